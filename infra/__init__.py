@@ -1,0 +1,1 @@
+"""Adapters to Ray, MLflow, object stores and local services."""

@@ -1,0 +1,1 @@
+"""GRPO for vision-language models, from a checkpoint to a published model."""

@@ -1,0 +1,1 @@
+"""The library: no Prefect, Ray, MLflow or boto3."""

@@ -1,0 +1,1 @@
+"""Hugging Face folders, Megatron checkpoints and the way between them."""

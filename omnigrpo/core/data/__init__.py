@@ -1,0 +1,1 @@
+"""From data as people have it to prepared shards, and back out as examples."""

@@ -1,0 +1,31 @@
+"""The `generation` section: how rollouts are sampled."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from omnigrpo.core.recipes.section import Section, convergence, execution
+
+
+class GenerationSettings(Section):
+    engine: Literal["vllm"] = execution("vllm", "What samples the rollouts.")
+    max_new_tokens: int = convergence(1024, "The longest completion, if the context leaves room.", ge=1)
+    temperature: float = convergence(1.0, "The sampling temperature.", gt=0)
+    top_p: float = convergence(1.0, "Sample from the likeliest tokens with this much mass.", gt=0, le=1)
+    top_k: int = convergence(0, "Sample from this many likeliest tokens; 0 keeps all.", ge=0)
+    logprobs: Literal["processed", "raw"] = convergence(
+        "processed", "Take logprobs after temperature and banned tokens, or before. The trainer does the same."
+    )
+    max_images: int = execution(8, "The most images in one prompt.", ge=1)
+    tp: int = execution(1, "GPUs per engine replica (tensor parallelism).", ge=1)
+    gpu_memory_fraction: float = execution(0.5, "The share of each GPU that the engine takes.", gt=0, lt=1)
+    cpu_cache_gib: float = execution(0.5, "The engine's attention and Mamba cache, on a CPU.", gt=0)
+
+    @model_validator(mode="after")
+    def _filters_need_raw_logprobs(self) -> Self:
+        if self.logprobs == "processed" and (self.top_p < 1 or self.top_k):
+            raise ValueError(
+                "top_p and top_k renormalise processed logprobs over tokens that the trainer cannot "
+                "reproduce; remove them, or set generation.logprobs to raw"
+            )
+        return self

@@ -1,0 +1,23 @@
+"""The whole recipe."""
+
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.data import DataSettings
+from omnigrpo.core.recipes.evaluate import EvaluateSettings
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.publish import PublishSettings
+from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.recipes.section import Section, execution, section
+from omnigrpo.core.recipes.train import TrainSettings
+
+
+class Recipe(Section):
+    name: str = execution("custom", "Names the MLflow experiment and the registered model.")
+    model: ModelSettings = section(ModelSettings, "The starting checkpoint.")
+    data: DataSettings = section(DataSettings, "The rows to train and evaluate on.")
+    rewards: RewardSettings = section(RewardSettings, "What a response earns.")
+    generation: GenerationSettings = section(GenerationSettings, "How rollouts are sampled.")
+    train: TrainSettings = section(TrainSettings, "GRPO.")
+    evaluate: EvaluateSettings = section(EvaluateSettings, "How models are scored.")
+    publish: PublishSettings = section(PublishSettings, "Where the trained model goes.")
+    cluster: ClusterSettings = section(ClusterSettings, "Where the stages run.")

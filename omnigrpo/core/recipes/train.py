@@ -1,0 +1,108 @@
+"""The `train` section: the objective, the optimizer and the parallel layout."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from omnigrpo.core.recipes.section import Section, convergence, execution, section
+
+type Precision = Literal["auto", "fp32", "bf16"]
+type Part = Literal["tower", "projector", "router", "language_model"]
+
+
+class ParallelSettings(Section):
+    tp: int = execution(1, "Tensor parallelism, always with sequence parallelism.", ge=1)
+    pp: int = execution(1, "Pipeline stages.", ge=1)
+    cp: int = execution(1, "Context parallelism.", ge=1)
+    ep: int = execution(1, "Expert parallelism.", ge=1)
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tp * self.pp * self.cp
+
+
+class LossSettings(Section):
+    baseline: Literal["group", "leave_one_out"] = convergence(
+        "group", "Compare a reward with its group's mean, or with the mean of the others."
+    )
+    scale_by_std: bool = convergence(True, "Divide advantages by the group's standard deviation.")
+    level: Literal["token", "sequence"] = convergence(
+        "token", "Clip and average by token, or by whole completion (GSPO)."
+    )
+    clip_low: float = convergence(0.2, "The ratio is clipped below at 1 minus this.", gt=0, lt=1)
+    clip_high: float = convergence(0.2, "The ratio is clipped above at 1 plus this.", gt=0)
+    dual_clip: float | None = convergence(None, "Cap the ratio here for negative advantages; often 3.", gt=1)
+    kl: float = convergence(0.0, "The weight of the KL term to the starting model; 0 loads none.", ge=0)
+    importance_cap: float | None = convergence(
+        None, "Weigh the loss by trainer over sampler probability, truncated here; often 2.", ge=1
+    )
+    mask_truncated: bool = convergence(False, "Leave completions that hit the length limit out of the loss.")
+
+
+class OptimizerSettings(Section):
+    lr: float = convergence(1e-6, "AdamW's learning rate, constant after warm-up.", gt=0)
+    warmup_steps: int = convergence(0, "Steps over which the rate rises linearly.", ge=0)
+    warmup_from: float = convergence(0.1, "The first step's share of the rate, in a warm-up.", ge=0, le=1)
+    beta1: float = convergence(0.9, "Adam's first-moment decay.", ge=0, lt=1)
+    beta2: float = convergence(0.999, "Adam's second-moment decay.", ge=0, lt=1)
+    eps: float = convergence(1e-8, "Adam's epsilon.", gt=0)
+    weight_decay: float = convergence(0.0, "Decoupled weight decay, on matrices only.", ge=0)
+    clip_grad: float = convergence(1.0, "The largest gradient norm.", gt=0)
+
+    def lr_at(self, step: int) -> float:
+        """The rate of a step, counted from 1. Every update of that step uses it."""
+        if step > self.warmup_steps:
+            return self.lr
+        return self.lr * (self.warmup_from + (1 - self.warmup_from) * (step - 1) / self.warmup_steps)
+
+
+class MismatchSettings(Section):
+    limit: float = convergence(2.0, "The highest TMPE that one completion may have.", gt=1)
+    action: Literal["mask", "stop"] = convergence(
+        "mask", "Past the limit: leave that completion out of the loss, or stop the run."
+    )
+
+
+class CheckpointSettings(Section):
+    every: int = execution(10, "Steps between saves. The last step is always saved.", ge=1)
+    keep_best: int = execution(0, "Keep this many best-validated saves beside the newest.", ge=0)
+
+
+class ValidationSettings(Section):
+    every: int = execution(0, "Steps between validations during training; 0 for none.", ge=0)
+    rows: int = execution(256, "The held-out rows that each of those uses.", ge=1)
+
+
+class TrainSettings(Section):
+    steps: int = convergence(100, "Rollout steps. Raising it extends a finished run.", ge=1)
+    seed: int = convergence(42, "Data order and sampling derive from it.", ge=0)
+    prompts_per_step: int = convergence(8, "Groups per rollout step.", ge=1)
+    group_size: int = convergence(16, "Completions per prompt.", ge=2)
+    updates_per_step: int = convergence(1, "Optimizer updates per rollout, each of whole groups.", ge=1)
+    sampling_rounds: int = convergence(
+        1, "Dynamic sampling: draw up to this many batches to replace groups whose rewards all agree.", ge=1
+    )
+    precision: Precision = convergence(
+        "bf16", "Of weights and activations. `auto` is bf16 where the hardware has it, else fp32."
+    )
+    freeze: tuple[Part, ...] = convergence(("router",), "The parts of the model that are not trained.")
+    loss: LossSettings = section(LossSettings, "The objective.")
+    optimizer: OptimizerSettings = section(OptimizerSettings, "AdamW and its schedule.")
+    mismatch: MismatchSettings = section(MismatchSettings, "When sampler and trainer disagree.")
+    share_prompts: bool = execution(True, "Run each prompt and its images once per group.")
+    row_tokens: int = execution(8192, "Tokens per packed row (a micro-batch). Lower it to save memory.", ge=1)
+    recompute: bool = execution(False, "Recompute activations in the backward pass, to save memory.")
+    parallel: ParallelSettings = section(ParallelSettings, "The layout; data parallelism takes the rest.")
+    checkpoints: CheckpointSettings = section(CheckpointSettings, "Saving.")
+    validation: ValidationSettings = section(ValidationSettings, "Validating during training.")
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.prompts_per_step % self.updates_per_step:
+            raise ValueError(
+                f"updates are of whole groups, so updates_per_step ({self.updates_per_step}) "
+                f"must divide prompts_per_step ({self.prompts_per_step})"
+            )
+        if self.checkpoints.keep_best and not self.validation.every:
+            raise ValueError("checkpoints.keep_best needs scores; set validation.every too")
+        return self

@@ -1,0 +1,1 @@
+"""Grading a response against its answer."""

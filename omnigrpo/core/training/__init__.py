@@ -1,0 +1,1 @@
+"""GRPO on megatron-core."""

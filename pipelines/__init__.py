@@ -1,0 +1,1 @@
+"""The programs that stages run on Ray, started by module name."""
