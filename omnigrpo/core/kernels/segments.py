@@ -1,8 +1,10 @@
 """Who sees whom in a packed row."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 ROOT = -1
 
@@ -25,3 +27,25 @@ class Segments:
     @property
     def total(self) -> int:
         return sum(self.lengths)
+
+    @cached_property
+    def branches(self) -> dict[int, list[int]]:
+        """The runs that continue each root."""
+        branches: dict[int, list[int]] = {}
+        for run, parent in enumerate(self.parents):
+            if parent == ROOT:
+                branches[run] = []
+            else:
+                branches[parent].append(run)
+        return branches
+
+    def plan[T](self, build: Callable[..., T], *options: Hashable) -> T:
+        """`build(self, *options)`, computed once per row and shared by all layers."""
+        key = (build, *options)
+        if key not in self._plans:
+            self._plans[key] = build(self, *options)
+        return self._plans[key]
+
+    @cached_property
+    def _plans(self) -> dict[Hashable, Any]:
+        return {}

@@ -1,0 +1,66 @@
+"""Causal attention over a packed row in which completions share their prompt."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from omnigrpo.core.kernels.segments import Segments
+
+BUNDLE_TOKENS = 256  # short branches go through one masked call together, up to this many tokens
+
+
+def shared_prompt_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    """Takes q [T, Hq, D] and k, v [T, Hkv, D]; returns [T, Hq, D]."""
+    return plain_attention(q, k, v, segments)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    pieces = segments.plan(_pieces, q.dtype, q.device)
+    sizes = [size for size, _, _ in pieces]
+    outputs = []
+    parts = zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+    for (size, is_root, mask), own in zip(pieces, parts, strict=True):
+        if is_root:
+            root = own
+            outputs.append(_attend(*own, None))
+            continue
+        keys, values = torch.cat([root[1], own[1]]), torch.cat([root[2], own[2]])
+        # A mask for a long branch would be quadratic in memory; repeating the root's queries is not.
+        queries = torch.cat([root[0], own[0]]) if mask is None else own[0]
+        outputs.append(_attend(queries, keys, values, mask)[-size:])
+    return torch.cat(outputs)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def _pieces(
+    segments: Segments, dtype: torch.dtype, device: torch.device
+) -> list[tuple[int, bool, Tensor | None]]:
+    """The row as (tokens, is a root, mask): roots, bundles of short branches, and long branches."""
+    pieces: list[tuple[int, bool, Tensor | None]] = []
+    for root, branches in segments.branches.items():
+        pieces.append((segments.lengths[root], True, None))
+        for bundle in _bundles([segments.lengths[branch] for branch in branches]):
+            is_long = sum(bundle) > BUNDLE_TOKENS
+            mask = None if is_long else _bundle_mask(segments.lengths[root], bundle).to(device, dtype)
+            pieces.append((sum(bundle), False, mask))
+    return pieces
+
+
+def _bundles(lengths: list[int]) -> list[list[int]]:
+    bundles: list[list[int]] = []
+    for length in lengths:
+        if bundles and sum(bundles[-1]) + length <= BUNDLE_TOKENS:
+            bundles[-1].append(length)
+        else:
+            bundles.append([length])
+    return bundles
+
+
+def _bundle_mask(root_length: int, lengths: list[int]) -> Tensor:
+    own = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths))
+    return torch.cat([torch.ones(len(own), root_length), own], dim=1).log()

@@ -1,0 +1,18 @@
+"""RMS norms, computed in fp32 and returned in the input's precision."""
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return grouped_rms_norm(x, weight, x.shape[-1], eps)
+
+
+def grouped_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+    """Normalises each run of `group_size` channels by itself."""
+    return plain_rms_norm(x, weight, group_size, eps)
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+    groups = functional.rms_norm(x.float().unflatten(-1, (-1, group_size)), (group_size,), eps=eps)
+    return (groups.flatten(-2) * weight).to(x.dtype)

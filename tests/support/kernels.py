@@ -1,0 +1,35 @@
+"""Comparing two implementations of one differentiable function."""
+
+import torch
+
+_generator = torch.Generator().manual_seed(0)
+
+
+def randn(*shape, scale=1.0):
+    return torch.randn(shape, generator=_generator) * scale
+
+
+def mamba_inputs(tokens, heads, groups, head_dim, state_dim):
+    channels = heads * head_dim + 2 * groups * state_dim
+    zxbcdt = randn(tokens, heads * head_dim + channels + heads)
+    # Slow decay, so that a state lost between chunks shows.
+    a = -torch.logspace(-1.5, 0.5, heads)
+    return [zxbcdt, randn(channels, 4, scale=0.5), randn(channels), randn(heads) - 2, a, randn(heads)]
+
+
+def output_and_gradients(function, inputs):
+    leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    return [output, *torch.autograd.grad(output, leaves, upstream.to(output))]
+
+
+def assert_same_function(function, reference, inputs, tolerance=2e-5):
+    """Output and gradients agree, by relative norm, with the reference's on fp32 copies of the inputs."""
+    found = output_and_gradients(function, inputs)
+    expected = output_and_gradients(reference, [tensor.float() for tensor in inputs])
+    errors = [
+        ((ours.float() - theirs).norm() / theirs.norm().clamp(min=1e-20)).item()
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
+    assert all(error <= tolerance for error in errors), errors
