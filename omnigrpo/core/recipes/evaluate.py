@@ -1,7 +1,21 @@
 """The `evaluate` section: how a model is scored on held-out rows."""
 
-from omnigrpo.core.recipes.section import Section
+from typing import Self
+
+from pydantic import model_validator
+
+from omnigrpo.core.recipes.section import Section, convergence, execution
 
 
 class EvaluateSettings(Section):
-    pass
+    max_rows: int | None = convergence(None, "Score this many rows of each set, drawn by the seed.", ge=1)
+    samples: int = convergence(1, "Responses per row. More than one gives pass@k.", ge=1)
+    temperature: float = convergence(0.0, "The sampling temperature; 0 is greedy.", ge=0)
+    seed: int = convergence(0, "The rows drawn and the samples derive from it.", ge=0)
+    batch_size: int = execution(64, "Prompts sent to the engine at once.", ge=1)
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("greedy samples are all the same; set a temperature above 0, or samples to 1")
+        return self

@@ -1,7 +1,43 @@
-"""The `rewards` section: what a response earns."""
+"""The `rewards` section: what a response earns, and so what the prompt asks for."""
 
-from omnigrpo.core.recipes.section import Section
+import difflib
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, model_validator
+
+from omnigrpo.core.recipes.section import Section, convergence
+
+type AnswerFormat = Literal["bare", "tags", "boxed"]
+
+ANSWER_CHECKS = ("exact", "choice", "math")
+BUILT_IN = ("format", *ANSWER_CHECKS)
 
 
 class RewardSettings(Section):
-    pass
+    answer_format: AnswerFormat = convergence(
+        "tags", "What the prompt asks for and `format` checks: a bare answer, answer tags or a box."
+    )
+    think: bool = convergence(False, "Also ask for, and check, reasoning in think tags before the answer.")
+    weights: dict[str, NonNegativeFloat] = convergence(
+        {"format": 0.1, "math": 0.9},
+        "By reward: `format`, `exact`, `choice`, `math`, or your own as `module:function`. Scaled to sum to 1.",
+    )
+    accuracy: str | None = convergence(
+        None, "The reward whose full score means a right answer. Unset is the heaviest built-in answer check."
+    )
+    timeout_s: float = convergence(2.0, "For one symbolic comparison or one call of your own reward.", gt=0)
+
+    @model_validator(mode="after")
+    def _rewards_exist(self) -> Self:
+        if not any(self.weights.values()):
+            raise ValueError("weights needs at least one reward with a weight above 0")
+        for name in (*self.weights, self.accuracy_reward):
+            if name not in BUILT_IN and ":" not in name:
+                close = difflib.get_close_matches(name, BUILT_IN, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(BUILT_IN)}."
+                raise ValueError(f"there is no reward {name!r}; {hint} Write your own as module:function")
+        return self
+
+    @property
+    def accuracy_reward(self) -> str:
+        return self.accuracy or max(ANSWER_CHECKS, key=lambda name: self.weights.get(name, 0))
