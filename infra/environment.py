@@ -1,0 +1,26 @@
+"""Environment variables that keep the libraries we start private and quiet."""
+
+import os
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+# For a cluster of one machine. Left alone, each of these listens on the outward address.
+LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def turn_telemetry_off() -> None:
+    """Call this before importing Prefect, MLflow or Ray: they read their settings once."""
+    os.environ.update(NO_TELEMETRY)

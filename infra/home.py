@@ -1,0 +1,9 @@
+"""Where state lives."""
+
+import os
+from pathlib import Path
+
+
+def home() -> Path:
+    """OMNIGRPO_HOME, or ~/.omnigrpo. Every node of a cluster must see it at the same path."""
+    return Path(os.environ.get("OMNIGRPO_HOME") or "~/.omnigrpo").expanduser().resolve()

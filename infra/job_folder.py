@@ -1,0 +1,57 @@
+"""The files through which a task and its job talk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.specs import Spec, Summary
+
+
+class Outcome(BaseModel):
+    """How a program ended. A crash or a stop leaves none."""
+
+    summary: Summary | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def out(self) -> Path:
+        return self.path / "out"
+
+    @property
+    def work(self) -> Path:
+        return self.path / "work"
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.path / "journal")
+
+    def write_spec(self, spec: Spec) -> None:
+        self._write("spec.json", spec)
+
+    def read_spec[S: Spec](self, kind: type[S]) -> S:
+        return kind.model_validate_json((self.path / "spec.json").read_bytes())
+
+    def write_outcome(self, outcome: Outcome) -> None:
+        self._write("outcome.json", outcome)
+
+    def read_outcome(self) -> Outcome:
+        try:
+            return Outcome.model_validate_json((self.path / "outcome.json").read_bytes())
+        except FileNotFoundError:
+            return Outcome()
+
+    def forget_outcome(self) -> None:
+        (self.path / "outcome.json").unlink(missing_ok=True)
+
+    def _write(self, name: str, content: BaseModel) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        partial = self.path / f".{name}"
+        partial.write_text(content.model_dump_json(indent=2), encoding="utf-8")
+        partial.replace(self.path / name)

@@ -1,0 +1,114 @@
+"""A job's progress, metrics and samples, as files.
+
+Jobs write here and their task passes it on to MLflow. So a tracking server that is down, or out of
+a node's reach, cannot hurt training, and a reused result can tell its curves again.
+"""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omnigrpo.core.tracking import SampleRollout
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+THUMBNAIL_SIZE = (512, 512)
+
+type Entry = dict[str, Any]  # `step`, and `metrics` or `samples`
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int = 0
+    total: int | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Journal:
+    """A `MetricsSink` that also takes progress. It holds only a path, so actors can be handed it."""
+
+    folder: Path
+
+    @property
+    def entries_file(self) -> Path:
+        return self.folder / "entries.jsonl"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.folder / "progress.json"
+
+    def progress(self, done: int, total: int | None = None, note: str = "") -> None:
+        """Move the stage's bar. Leave `total` out where it is unknown."""
+        partial = self.folder / f".progress.{os.getpid()}"
+        partial.write_text(json.dumps(asdict(Progress(done, total, note))))
+        partial.replace(self.progress_file)
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._append({"step": step, "metrics": {name: float(value) for name, value in metrics.items()}})
+
+    def log_samples(self, step: int, samples: Sequence[SampleRollout]) -> None:
+        self._append({"step": step, "samples": [self._describe(sample) for sample in samples]})
+
+    def begin_attempt(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.progress(0)
+        if self.entries_file.exists():
+            # An empty line marks the restart, and the first newline ends a line that a kill cut short.
+            with self.entries_file.open("a") as file:
+                file.write("\n\n")
+
+    def read_progress(self) -> Progress:
+        try:
+            return Progress(**json.loads(self.progress_file.read_text()))
+        except FileNotFoundError:
+            return Progress()
+
+    def read_entries(self, offset: int = 0) -> tuple[list[Entry], int]:
+        """The entries from a byte offset on, and the next offset. Steps done twice count once."""
+        if not self.entries_file.exists():
+            return [], offset
+        with self.entries_file.open("rb") as file:
+            file.seek(offset)
+            text = file.read()
+        text = text[: text.rfind(b"\n") + 1]
+        entries: list[Entry] = []
+        for attempt in text.split(b"\n\n"):
+            if fresh := [entry for line in attempt.splitlines() if (entry := _parse(line))]:
+                entries = [entry for entry in entries if entry["step"] < fresh[0]["step"]] + fresh
+        return entries, offset + len(text)
+
+    def _append(self, entry: Entry) -> None:
+        with self.entries_file.open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def _describe(self, sample: SampleRollout) -> dict[str, Any]:
+        return {
+            "id": sample.id,
+            "question": sample.question,
+            "answer": sample.answer,
+            "images": [self._save(image) for image in sample.images],
+            "responses": list(sample.responses),
+            "rewards": [float(reward) for reward in sample.rewards],
+        }
+
+    def _save(self, image: "Image") -> str:
+        thumbnail, encoded = image.convert("RGB"), io.BytesIO()
+        thumbnail.thumbnail(THUMBNAIL_SIZE)
+        thumbnail.save(encoded, "JPEG", quality=85)
+        name = hashlib.sha256(encoded.getvalue()).hexdigest()[:16] + ".jpg"
+        (self.folder / name).write_bytes(encoded.getvalue())
+        return name
+
+
+def _parse(line: bytes) -> Entry | None:
+    try:
+        return json.loads(line)
+    except ValueError:  # cut short by a kill
+        return None

@@ -1,0 +1,69 @@
+"""Runs a server while anyone holds its lease, then ends every process that the server started.
+
+A lease is a shared `flock`, which the kernel drops however its holder dies. So nothing is left
+behind even after `kill -9`.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lease", type=Path, required=True)
+    parser.add_argument("--grace", type=float, required=True, help="seconds between SIGTERM and SIGKILL")
+    parser.add_argument("--scratch", type=Path, help="a folder to remove at the end")
+    parser.add_argument("command", nargs="+")
+    arguments = parser.parse_args()
+
+    # Orphans become our children, so even those that leave the session can be found.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    over = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: over.set())
+    lease = os.open(arguments.lease, os.O_RDWR)
+    server = subprocess.Popen(arguments.command)
+    threading.Thread(target=_await_last_user, args=(lease, over), daemon=True).start()
+    threading.Thread(target=_reap_until_exit, args=(server.pid, over), daemon=True).start()
+    over.wait()
+    _end_descendants(arguments.grace)
+    if arguments.scratch:
+        shutil.rmtree(arguments.scratch, ignore_errors=True)
+
+
+def _await_last_user(lease: int, over: threading.Event) -> None:
+    # Held until we exit: a new user waits for that, then starts a server of its own.
+    fcntl.flock(lease, fcntl.LOCK_EX)
+    over.set()
+
+
+def _reap_until_exit(server_pid: int, over: threading.Event) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.wait()[0] != server_pid:
+            pass
+    over.set()
+
+
+def _end_descendants(grace: float) -> None:
+    ending = signal.SIGTERM if grace else signal.SIGKILL
+    while processes := psutil.Process().children(recursive=True):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(ending)
+        psutil.wait_procs(processes, timeout=grace or 1)
+        ending = signal.SIGKILL
+
+
+if __name__ == "__main__":
+    main()

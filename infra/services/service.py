@@ -1,0 +1,158 @@
+"""One loopback server, shared by the processes that hold its lease (see `keeper`)."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from omnigrpo.infra.environment import NO_TELEMETRY
+
+HOST = "127.0.0.1"
+START_SECONDS = 300
+# -P keeps a user's own `mlflow/` or `ray.py` off the servers' import path.
+PYTHON = (sys.executable, "-P")
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    grace_seconds: float = 5
+    scratch: Path | None = None  # removed when the server ends
+
+
+def free_port(preferred: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, preferred))
+        except OSError:
+            probe.bind((HOST, 0))
+        return probe.getsockname()[1]
+
+
+@dataclass(frozen=True)
+class KnownProcess:
+    """A process noted in a file. Its start time tells it from a later one with the same id."""
+
+    file: Path
+
+    def note(self, pid: int, **details: int) -> None:
+        self.file.write_text(json.dumps({"pid": pid, "started": _start_ticks(pid), **details}))
+
+    def find(self) -> psutil.Process | None:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, ValueError, psutil.NoSuchProcess):
+            noted = json.loads(self.file.read_text())
+            process = psutil.Process(noted["pid"])
+            if _start_ticks(process.pid) == noted["started"] and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+    def detail(self, name: str) -> int:
+        return json.loads(self.file.read_text())[name]
+
+    def wait(self) -> None:
+        while self.find():
+            time.sleep(0.05)
+
+
+def _start_ticks(pid: int) -> str:
+    # Counted from boot; psutil's create_time moves when the clock is set.
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+
+
+class Service:
+    """Creating one joins the server that runs from `folder`, or starts it without waiting."""
+
+    def __init__(self, name: str, folder: Path, launch: Callable[[int], Launch], preferred_port: int = 0):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.name = name
+        self.log_file = folder / "server.log"
+        self._keeper = keeper_of(folder)
+        self._lease_file = folder / "lease"
+        self.lease = os.open(self._lease_file, os.O_RDWR | os.O_CREAT)
+        fcntl.flock(self.lease, fcntl.LOCK_SH)
+        with FileLock(folder / "start.lock"):
+            if not self._keeper.find():
+                port = free_port(preferred_port)
+                self._keeper.note(self._start(launch(port)), port=port)
+            self.url = f"http://{HOST}:{self._keeper.detail('port')}"
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not ready():
+            if not self._keeper.find() or time.monotonic() > deadline:
+                tail = "\n".join(self.log_file.read_text(errors="replace").splitlines()[-20:])
+                raise RuntimeError(f"{self.name} did not start. The end of {self.log_file}:\n{tail}")
+            time.sleep(0.2)
+
+    def answers(self, path: str) -> bool:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(self.url + path, timeout=5):
+                return True
+        except (urllib.error.URLError, OSError):
+            return False
+
+    def release(self) -> None:
+        """Give the lease up. The last user returns only when the server's processes are gone."""
+        os.close(self.lease)
+        wait_if_unused(self._lease_file.parent)
+
+    def _start(self, launch: Launch) -> int:
+        keeper = [*PYTHON, "-m", "omnigrpo.infra.services.keeper", f"--lease={self._lease_file}"]
+        keeper += [
+            f"--grace={launch.grace_seconds}",
+            *([f"--scratch={launch.scratch}"] if launch.scratch else []),
+        ]
+        with self.log_file.open("w") as log:
+            # In a session of its own, Ctrl-C spares it, and the run can still record how it ended.
+            return subprocess.Popen(
+                [*keeper, "--", *launch.command],
+                env={**os.environ, **NO_TELEMETRY, **launch.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ).pid
+
+
+def keeper_of(folder: Path) -> KnownProcess:
+    return KnownProcess(folder / "keeper.json")
+
+
+def wait_if_unused(folder: Path) -> bool:
+    """Wait for the server of `folder` to end, unless somebody holds its lease. True if it has ended."""
+    while keeper := keeper_of(folder).find():
+        if _has_users(folder / "lease"):
+            return False
+        with contextlib.suppress(psutil.TimeoutExpired):
+            keeper.wait(timeout=0.5)
+    return True
+
+
+def _has_users(lease_file: Path) -> bool:
+    """Users share the lock, and a keeper that is stopping holds it alone."""
+    with contextlib.suppress(FileNotFoundError), lease_file.open("r+") as lease:
+        return not _can_lock(lease.fileno(), fcntl.LOCK_EX) and _can_lock(lease.fileno(), fcntl.LOCK_SH)
+    return False
+
+
+def _can_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,28 @@
+"""What a task tells the job that it submits. Paths are absolute, on storage that every node sees."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from omnigrpo.core.recipes.recipe import Recipe
+
+type Summary = dict[str, Any]  # JSON values
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    recipe: Recipe
+    out: Path  # empty at the start, and the result if the job succeeds; `manifest.json` is taken
+    work: Path  # on the same file system; outlives a failed job, so that the next can resume
+
+
+class PrepareSpec(Spec):
+    pass
+
+
+class TrainSpec(Spec):
+    checkpoint: Path  # the converted model
+    data: Path  # prepared
+    checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`

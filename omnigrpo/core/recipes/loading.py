@@ -1,0 +1,172 @@
+"""From a name or a file, and `--set` overrides, to a Recipe, or to every reason why not."""
+
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.section import Section
+from omnigrpo.core.recipes.yaml_text import parse_yaml
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(name_or_path: str | Path | None, overrides: Sequence[str] = ()) -> Recipe:
+    """`overrides` are `a.b=value`. With no name, they apply to the defaults."""
+    problems: list[str] = []
+    values = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
+    for override in overrides:
+        try:
+            _apply(values, override)
+        except UserError as error:
+            problems.append(str(error))
+    try:
+        recipe = Recipe.model_validate(_anchor_paths(values, Path.cwd()))
+    except ValidationError as error:
+        problems += [_explain(details) for details in error.errors()]
+    if problems:
+        subject = f"The recipe {name_or_path}" if name_or_path else "The recipe"
+        raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems]))
+    return recipe
+
+
+def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its pydantic field, sections included, in the order of the model."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for nested in _sections_in(field.annotation):
+            yield from recipe_keys(nested, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+
+
+def _find(name: str) -> Path:
+    if name in shipped_recipes():
+        return SHIPPED / f"{name}.yaml"
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    raise UserError(
+        f"There is no recipe {name!r}.{_suggest(name, shipped_recipes())} "
+        f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
+    )
+
+
+def _read(path: Path, problems: list[str]) -> dict[str, Any]:
+    try:
+        values = parse_yaml(path.read_bytes(), problems)
+    except (OSError, UserError) as error:
+        raise UserError(f"The recipe {path} cannot be read: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"The recipe {path} has no keys. It should have lines like `name: nightly`.")
+    sections = {key for key, field in recipe_keys() if _sections_in(field.annotation) == [field.annotation]}
+    return _anchor_paths(_drop_empty(values, sections), path.resolve().parent)
+
+
+def _drop_empty(values: dict[str, Any], sections: set[str], prefix: str = "") -> dict[str, Any]:
+    """A section whose keys are all commented out keeps its defaults."""
+    return {
+        key: _drop_empty(value, sections, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None or f"{prefix}{key}" not in sections
+    }
+
+
+def _anchor_paths(value: Any, base: Path, key: str = "") -> Any:
+    """Make local paths absolute, because jobs run in another directory."""
+    if isinstance(value, dict):
+        return {
+            _anchor_name(name, base, key): _anchor_paths(item, base, f"{key}.{name}".removeprefix("."))
+            for name, item in value.items()
+        }
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    if key == "publish.uri":
+        return str((base / Path(value).expanduser()).resolve())
+    if key == "rewards.accuracy":
+        return _anchor_reward(value, base)
+    if key in ("model.source", "model.hf_config", "data.source") or key.startswith("data.held_out."):
+        return _anchor_input(value, base)
+    return value
+
+
+def _anchor_name(name: Any, base: Path, section: str) -> Any:
+    if section == "data.mix":
+        return _anchor_input(str(name), base)
+    return _anchor_reward(str(name), base) if section == "rewards.weights" else name
+
+
+def _anchor_input(source: str, base: Path) -> str:
+    """What does not exist here may be a hub id, so it is left alone."""
+    path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
+    return str(path.resolve()) if os.path.exists(path) else source  # noqa: PTH110 (and on a long name)
+
+
+def _anchor_reward(name: str, base: Path) -> str:
+    file, _, function = name.rpartition(":")
+    return f"{_anchor_input(file, base)}:{function}" if file.endswith(".py") else name
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not key:
+        raise UserError(f"--set {override}: write it as key=value, such as train.steps=10")
+    fields = dict(recipe_keys())
+    *sections, name = key.split(".")
+    for mapping, field in fields.items():
+        if get_origin(field.annotation) is dict and key.startswith(f"{mapping}."):
+            sections, name = mapping.split("."), key.removeprefix(f"{mapping}.")  # its keys may hold dots
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise UserError(f"--set {override}: {section} has no keys of its own; set the whole of it")
+    if key in fields and fields[key].annotation in (str, str | None) and text not in ("null", "~"):
+        values[name] = text  # as typed: a prompt may hold braces, colons and `#`
+        return
+    try:
+        values[name] = parse_yaml(text.encode(), [])
+    except UserError as error:
+        raise UserError(f"--set {override}: {error}") from None
+
+
+def _explain(details: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in details["loc"])
+    match details["type"]:
+        case "extra_forbidden":
+            return f"{key}: no such key.{_suggest_key(key)}"
+        case "value_error":
+            return f"{key or 'recipe'}: {details['ctx']['error']}"
+        case "missing":
+            return f"{key}: this key is required"
+        case "model_type":
+            return f"{key}: this is a section, with keys of its own, not {details['input']!r}"
+        case "tuple_type" | "list_type":
+            return f"{key}: this is a list; write it as [a, b], not {details['input']!r}"
+    return f"{key}: {details['msg'].removeprefix('Input ')}, not {details['input']!r}"
+
+
+def _suggest_key(key: str) -> str:
+    keys = [known for known, _ in recipe_keys()]
+    if key in keys:
+        return " Nest it, one part to a line; dots are for --set."
+    # The right name in the wrong section is likelier than a misspelling.
+    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f" Did you mean {' or '.join(misplaced)}?" if misplaced else _suggest(key.lower(), keys)
+
+
+def _suggest(word: str, choices: Sequence[str]) -> str:
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(word, choices, n=1))

@@ -1,0 +1,1 @@
+"""Immutable folders, each described by the manifest that was written last."""

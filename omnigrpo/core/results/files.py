@@ -1,0 +1,38 @@
+"""Checksums of a folder's files."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from omnigrpo.core.errors import UserError
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Where a name from a listing or a manifest goes. One that would leave `folder` is refused."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts:
+        raise UserError(f"The file name {name!r} leads out of its folder. Remove or rename that file.")
+    return folder / relative
+
+
+def file_names(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Each file's SHA-256, or an empty string for one that is missing."""
+    files = {name: inside(folder, name) for name in names}
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(files, pool.map(_sha256, files.values()), strict=True))
+
+
+def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
+    return [name for name, found in checksums(folder, expected).items() if found != expected[name]]
+
+
+def _sha256(file: Path) -> str:
+    if not file.is_file():
+        return ""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,0 +1,38 @@
+"""Turns a function into a stage's program: `python -m omnigrpo.pipelines.STAGE JOB_FOLDER`."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.job_folder import JobFolder, Outcome
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.specs import Spec, Summary
+
+REFUSED = 2
+
+
+def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) -> None:
+    """Call `program`. Its summary, or its UserError, goes back to the task; anything else is a crash."""
+    job = JobFolder(Path(sys.argv[1]))
+    spec = job.read_spec(kind)
+    shutil.rmtree(spec.out, ignore_errors=True)
+    spec.out.mkdir(parents=True)
+    spec.work.mkdir(parents=True, exist_ok=True)
+    job.journal.begin_attempt()
+    try:
+        summary = program(spec, job.journal)
+    except UserError as error:
+        job.write_outcome(Outcome(refusal=_message(error)))
+        sys.exit(REFUSED)
+    job.write_outcome(Outcome(summary=summary))
+
+
+def _message(error: Exception) -> str:
+    """Ray wraps a worker's error in one of the same class, whose text is the whole traceback."""
+    from ray.exceptions import RayTaskError  # slow, and most programs need no Ray
+
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return str(error)

@@ -1,0 +1,85 @@
+"""Keeps every test on loopback and out of the user's own state, and shares the slow servers."""
+
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+
+from omnigrpo.infra.environment import LOOPBACK_ONLY, NO_TELEMETRY
+
+ROOT = Path(__file__).parent.parent
+
+for name in list(os.environ):
+    if name.startswith(("AWS_", "MLFLOW_", "PREFECT_", "RAY_")) and name != "AWS_CA_BUNDLE":
+        del os.environ[name]
+os.environ.update(NO_TELEMETRY | LOOPBACK_ONLY)
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_AUTH_MODE="token",
+    RAY_AUTH_TOKEN=secrets.token_hex(32),
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    # Until `ray_driver` connects, a stray `ray.init()` must fail rather than start a default cluster.
+    RAY_ADDRESS="use-the-ray_driver-fixture://",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    os.environ["OMNIGRPO_HOME"] = str(tmp_path_factory.mktemp("home"))
+    return Path(os.environ["OMNIGRPO_HOME"])
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(session_home):
+    """The embedded cluster, with 16 logical CPUs."""
+    from omnigrpo.infra.services.local_ray import LocalRay
+
+    cluster = LocalRay()
+    try:
+        cluster.wait()
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture(scope="session")
+def ray_driver(ray_cluster):
+    """Connects this process to the cluster, so that tests can call tasks and actors."""
+    import ray
+
+    ray.init(address=ray_cluster.wait())
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def journal(tmp_path):
+    """A real journal, for calling a stage's program directly."""
+    from omnigrpo.infra.journal import Journal
+
+    journal = Journal(tmp_path / "journal")
+    journal.begin_attempt()
+    return journal
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """A real SeaweedFS, and the environment that points boto3 at it."""
+    from tests.support.seaweed import seaweed
+
+    with seaweed(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The name of a new, empty bucket. This process's boto3 reaches it; Ray's workers do not."""
+    import boto3
+
+    for name, value in s3_server.items():
+        monkeypatch.setenv(name, value)
+    name = f"test-{secrets.token_hex(4)}"
+    boto3.client("s3").create_bucket(Bucket=name)
+    return name

@@ -1,0 +1,48 @@
+"""A real S3 server on loopback."""
+
+import os
+import secrets
+import shutil
+import socket
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from omnigrpo.infra.services.service import HOST, Launch, Service, free_port
+
+TOOLS = Path(__file__).parents[2] / ".tools" / "seaweedfs" / "bin"
+
+
+@contextmanager
+def seaweed(folder):
+    weed = shutil.which("weed") or shutil.which("weed", path=TOOLS)
+    if not weed:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS: run `make test-tools`")
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16)}
+
+    def launch(port):
+        command = [
+            weed,
+            "server",
+            f"-dir={folder}",
+            f"-ip={HOST}",
+            f"-ip.bind={HOST}",
+            "-master.telemetry=false",
+        ]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.max=1000", "-volume.minFreeSpace=0"]
+        command += ["-s3", f"-s3.port={port}", "-s3.port.iceberg=0", f"-s3.port.grpc={free_port()}"]
+        for part in ("master", "volume", "filer"):
+            command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
+        return Launch(command, keys, grace_seconds=0)
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, int(server.url.rpartition(":")[2]))) == 0
+
+    server = Service("SeaweedFS", folder / "service", launch)
+    try:
+        server.wait_until(listens)
+        yield keys | {"AWS_ENDPOINT_URL": server.url, "AWS_DEFAULT_REGION": "us-east-1"}
+    finally:
+        server.release()
