@@ -1,9 +1,10 @@
-"""Causal attention over a packed row in which completions share their prompt."""
+"""Attention over a packed row: causal where completions share a prompt, and within each image."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.segments import Segments
 
 BUNDLE_TOKENS = 256  # short branches go through one masked call together, up to this many tokens
@@ -11,7 +12,25 @@ BUNDLE_TOKENS = 256  # short branches go through one masked call together, up to
 
 def shared_prompt_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
     """Takes q [T, Hq, D] and k, v [T, Hkv, D]; returns [T, Hq, D]."""
+    if is_fast(q):
+        from omnigrpo.core.kernels.cuda.attention import fast_attention
+
+        return fast_attention(q, k, v, segments, causal=True)
     return plain_attention(q, k, v, segments)
+
+
+def image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> Tensor:
+    """The same for packed images, each a root: a patch sees all of its own image."""
+    if is_fast(q):
+        from omnigrpo.core.kernels.cuda.attention import fast_attention
+
+        return fast_attention(q, k, v, images, causal=False)
+    return plain_image_attention(q, k, v, images)
+
+
+def plain_image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> Tensor:
+    parts = zip(*(tensor.split(list(images.lengths)) for tensor in (q, k, v)), strict=True)
+    return torch.cat([_attend(*image) for image in parts])
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
@@ -22,18 +41,18 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tens
     for (size, is_root, mask), own in zip(pieces, parts, strict=True):
         if is_root:
             root = own
-            outputs.append(_attend(*own, None))
+            outputs.append(_attend(*own, is_causal=True))
             continue
         keys, values = torch.cat([root[1], own[1]]), torch.cat([root[2], own[2]])
         # A mask for a long branch would be quadratic in memory; repeating the root's queries is not.
         queries = torch.cat([root[0], own[0]]) if mask is None else own[0]
-        outputs.append(_attend(queries, keys, values, mask)[-size:])
+        outputs.append(_attend(queries, keys, values, mask, is_causal=mask is None)[-size:])
     return torch.cat(outputs)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
     return output[0].transpose(0, 1)
 
 

@@ -1,18 +1,102 @@
-"""The routed experts of a mixture-of-experts layer: up, squared ReLU, down."""
+"""A mixture-of-experts layer: routing, the trip to each expert's rank, and up, squared ReLU, down."""
+
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
+from torch.nn.functional import embedding
+
+from omnigrpo.core.kernels.dispatch import is_fast
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their fp32 weights, both [T, top_k]. The bias sways only the choice."""
+    scores = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
+    scores = scores.sigmoid()
+    chosen = (scores.detach() + bias).topk(top_k, dim=1, sorted=False).indices
+    probs = scores.gather(1, chosen)
+    return chosen, probs * (scale / (probs.sum(dim=1, keepdim=True) + 1e-20))
+
+
+def routed_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, group: ProcessGroup | None = None
+) -> Tensor:
+    """The weighted sum of each token's experts. Each rank of `group` holds up [E, F, H] and down [E, H, F]."""
+    if group is not None and group.size() > 1:
+        return _across_ranks(x, chosen, probs, up, down, group)
+    if is_fast(x) and len(x):
+        from omnigrpo.core.kernels.cuda.experts import fast_experts
+
+        return fast_experts(x, chosen, probs, up, down)
+    return plain_experts(x, chosen, probs, up, down)
 
 
 def grouped_experts(x: Tensor, up: Tensor, down: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> Tensor:
-    """Takes x [N, H] sorted by expert, up [E, F, H], down [E, H, F] and probs [N]; returns [N, H]."""
-    return plain_experts(x, up, down, tokens_per_expert, probs)
+    """The same for x [N, H] that a Megatron dispatcher has already sorted by expert."""
+    chosen = torch.repeat_interleave(tokens_per_expert.to(x.device), output_size=len(x))
+    return routed_experts(x, chosen[:, None], probs[:, None], up, down)
 
 
-def plain_experts(x: Tensor, up: Tensor, down: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> Tensor:
-    counts = tokens_per_expert.tolist()
+def plain_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    order = chosen.flatten().argsort(stable=True)
+    counts = chosen.flatten().bincount(minlength=len(up)).tolist()
+    copies, weights = embedding(order // chosen.shape[1], x), probs.flatten()[order, None]
     outputs = []
-    for tokens, weights, w_up, w_down in zip(x.split(counts), probs.split(counts), up, down, strict=True):
-        active = (tokens @ w_up.T).float().relu().square() * weights[:, None]
+    for tokens, weight, w_up, w_down in zip(
+        copies.split(counts), weights.split(counts), up, down, strict=True
+    ):
+        active = (tokens @ w_up.T).float().relu().square() * weight
         outputs.append(active.to(x.dtype) @ w_down.T)
-    return torch.cat(outputs)
+    return _combine(torch.cat(outputs), order, chosen)
+
+
+def _combine(outputs: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
+    return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
+
+
+def _across_ranks(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, group: ProcessGroup
+) -> Tensor:
+    experts, order = chosen.flatten().sort(stable=True)
+    edges = torch.arange(group.size() * len(up) + 1, device=x.device)
+    sent = torch.searchsorted(experts, edges).diff()
+    received = torch.empty_like(sent)
+    distributed.all_to_all_single(received, sent, group=group)
+    # The layer's one wait for the device: the exchange needs its sizes on the host.
+    to_each, from_each = torch.stack([sent, received]).view(2, group.size(), -1).sum(dim=2).tolist()
+    copies = _Exchange.apply(embedding(order // chosen.shape[1], x), to_each, from_each, group)
+    weights = _Exchange.apply(probs.flatten()[order], to_each, from_each, group)
+    own_experts = torch.repeat_interleave(received, output_size=len(copies)) % len(up)
+    outputs = routed_experts(copies, own_experts[:, None], weights[:, None], up, down)
+    return _combine(_Exchange.apply(outputs, from_each, to_each, group), order, chosen)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, to_each: list[int], from_each: list[int], group: ProcessGroup
+    ) -> Tensor:
+        ctx.way_back = (from_each, to_each, group)
+        received = rows.new_empty((sum(from_each), *rows.shape[1:]))
+        distributed.all_to_all_single(received, rows.contiguous(), from_each, to_each, group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+
+
+class _RouterLogits(torch.autograd.Function):
+    """Products of bf16 numbers are exact in fp32, so fp32 logits need no fp32 copy of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)
+        return grad @ weight, grad.T @ x if ctx.needs_input_grad[1] else None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.segments import ROOT, Segments
 
 PLAIN_CHUNK = 32
@@ -26,9 +27,12 @@ def mamba_scan(
 
     `a` is -exp(A_log). The time step has no floor, as in vLLM and Megatron.
     """
-    return plain_mamba_scan(
-        zxbcdt, conv_weight, conv_bias, dt_bias, a, d, groups, head_dim, state_dim, segments
-    )
+    arguments = (zxbcdt, conv_weight, conv_bias, dt_bias, a, d, groups, head_dim, state_dim, segments)
+    if is_fast(zxbcdt):
+        from omnigrpo.core.kernels.cuda.mamba import fast_mamba_scan
+
+        return fast_mamba_scan(*arguments)
+    return plain_mamba_scan(*arguments)
 
 
 def plain_mamba_scan(

@@ -3,6 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
+from omnigrpo.core.kernels.dispatch import is_fast
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return grouped_rms_norm(x, weight, x.shape[-1], eps)
@@ -10,6 +12,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def grouped_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
     """Normalises each run of `group_size` channels by itself."""
+    if is_fast(x):
+        from omnigrpo.core.kernels.cuda.norms import fast_rms_norm
+
+        return fast_rms_norm(x, weight, group_size, eps)
     return plain_rms_norm(x, weight, group_size, eps)
 
 

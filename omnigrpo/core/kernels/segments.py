@@ -1,10 +1,12 @@
 """Who sees whom in a packed row."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
+
+import torch
 
 ROOT = -1
 
@@ -49,3 +51,11 @@ class Segments:
     @cached_property
     def _plans(self) -> dict[Hashable, Any]:
         return {}
+
+
+def index_tensor(
+    values: Sequence[Any] | torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    """Sends host values to the device without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,5 +1,7 @@
 """The plain kernels against each completion run alone after its prompt, by the textbook formula."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import conv1d, scaled_dot_product_attention, silu, softplus
@@ -81,7 +83,8 @@ def test_each_token_goes_through_its_expert(counts):
 
 @pytest.mark.parametrize("tokens", [0, 11])
 def test_chunked_logprobs_are_the_log_softmax_without_banned_ids(tokens, monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * 20)
+    in_fours = replace(logprobs.plain_softmax(), chunk_logits=4 * 20)
+    monkeypatch.setattr(logprobs, "plain_softmax", lambda: in_fours)
     labels = torch.arange(tokens) + 4
 
     def whole(hidden, weight):

@@ -1,0 +1,95 @@
+"""Packed attention from PyTorch's variable-length flash kernel, with no mask and no repeated prompt.
+
+A branch attends twice, causally to itself and fully to its root, and the two results are weighed by their
+softmax denominators. Given the joint output and denominator, each pass's backward gives its exact share.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnigrpo.core.kernels.segments import Segments, index_tensor
+
+
+def fast_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool) -> Tensor:
+    return _Attention.apply(
+        q, k, v, segments.plan(_own_pass, causal, q.device), segments.plan(_root_pass, q.device)
+    )
+
+
+@dataclass(frozen=True)
+class _Pass:
+    bounds: tuple[Tensor, Tensor, int, int]  # where query and key sequences start, and the longest of each
+    causal: bool
+
+    @staticmethod
+    def of(queries: list[int], keys: list[int], causal: bool, device: torch.device) -> "_Pass":
+        q_starts, k_starts = (index_tensor([0, *accumulate(n)], device, torch.int32) for n in (queries, keys))
+        return _Pass((q_starts, k_starts, max(queries), max(keys)), causal)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """The output, the log of the denominator [heads, tokens], and two tensors for the backward pass."""
+        return torch.ops.aten._flash_attention_forward(q, k, v, *self.bounds, 0.0, self.causal, False)[:4]
+
+    def backward(self, tensors: tuple[Tensor, ...], dropout_state: list[Tensor]) -> tuple[Tensor, ...]:
+        return torch.ops.aten._flash_attention_backward(
+            *tensors, *self.bounds, 0.0, self.causal, *dropout_state
+        )
+
+
+type _RootPass = tuple[_Pass, Tensor, Tensor]  # with the tokens of all branches, and those of their roots
+
+
+def _own_pass(segments: Segments, causal: bool, device: torch.device) -> _Pass:
+    return _Pass.of(list(segments.lengths), list(segments.lengths), causal, device)
+
+
+def _root_pass(segments: Segments, device: torch.device) -> _RootPass | None:
+    queries, keys = [], []
+    for root, branches in segments.branches.items():
+        if branches:
+            first, last = branches[0], branches[-1]
+            keys.append(torch.arange(segments.starts[root], segments.starts[first]))
+            queries.append(
+                torch.arange(segments.starts[first], segments.starts[last] + segments.lengths[last])
+            )
+    if not keys:
+        return None
+    to_roots = _Pass.of([len(tokens) for tokens in queries], [len(tokens) for tokens in keys], False, device)
+    return to_roots, index_tensor(torch.cat(queries), device), index_tensor(torch.cat(keys), device)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, own: _Pass, shared: _RootPass | None) -> Tensor:
+        out, lse, *dropout_state = own.forward(q, k, v)
+        if shared is not None:
+            to_roots, branch, root = shared
+            root_out, root_lse, *_ = to_roots.forward(q.index_select(0, branch), k[root], v[root])
+            joint = torch.logaddexp(lse[:, branch], root_lse)
+            share = (root_lse - joint).exp().T[..., None].to(q.dtype)
+            out.index_copy_(0, branch, out.index_select(0, branch).lerp_(root_out, share))
+            lse.index_copy_(1, branch, joint)
+        ctx.save_for_backward(q, k, v, out, lse, *dropout_state)
+        ctx.own, ctx.shared = own, shared
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *dropout_state = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_q, grad_k, grad_v = ctx.own.backward((grad, q, k, v, out, lse), dropout_state)
+        if ctx.shared is not None:
+            to_roots, branch, root = ctx.shared
+            grad, q, out = (tensor.index_select(0, branch) for tensor in (grad, q, out))
+            shares = to_roots.backward(
+                (grad, q, k[root], v[root], out, lse.index_select(1, branch)), dropout_state
+            )
+            for total, tokens, share in zip(
+                (grad_q, grad_k, grad_v), (branch, root, root), shares, strict=True
+            ):
+                total.index_copy_(0, tokens, share.add_(total.index_select(0, tokens)))
+        return grad_q, grad_k, grad_v, None, None

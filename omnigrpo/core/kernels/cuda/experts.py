@@ -1,0 +1,107 @@
+"""All of a rank's experts in grouped matrix products. The host never learns who went where."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+from omnigrpo.core.kernels.cuda.activations import activate, activate_backward
+from omnigrpo.core.kernels.gradients import gradient_sum
+
+SUM_BLOCK = 1024
+PRODUCT = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": 3}
+
+
+def fast_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return _Experts.apply(x, chosen, probs.float(), up, down)
+
+
+class _Experts(torch.autograd.Function):
+    """Keeps only x and the up projection; the sorted copies and the activation are made again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        experts, order = chosen.flatten().to(torch.int16).sort(stable=True)
+        every_expert = torch.arange(len(up), dtype=torch.int16, device=x.device)
+        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+        tokens, weights = order // chosen.shape[1], probs.flatten()[order]
+        slots = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        slots = slots.view(chosen.shape)
+        hidden = grouped_mm(x.index_select(0, tokens), up.mT, offs=ends)
+        ctx.save_for_backward(x, hidden, weights, tokens, slots, ends)
+        ctx.up, ctx.down = up, down
+        return _sum_slots(grouped_mm(activate(hidden, weights), down.mT, offs=ends), slots)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, hidden, weights, tokens, slots, ends = ctx.saved_tensors
+        grad_up = grad_down = None
+        grad = grad.index_select(0, tokens)
+        grad_hidden = grouped_mm(grad, ctx.down, offs=ends)
+        active, grad_weights = activate_backward(grad_hidden, hidden, weights)
+        if ctx.needs_input_grad[4]:
+            grad_down = _weight_gradient(ctx.down, grad, active, ends)
+        del grad, active
+        if ctx.needs_input_grad[3]:
+            grad_up = _weight_gradient(ctx.up, grad_hidden, x.index_select(0, tokens), ends)
+        grad_x = _sum_slots(grouped_mm(grad_hidden, ctx.up, offs=ends), slots)
+        return grad_x, None, grad_weights[slots], grad_up, grad_down
+
+
+def _sum_slots(rows: Tensor, slots: Tensor) -> Tensor:
+    out = rows.new_empty((len(slots), rows.shape[1]))
+    grid = (len(slots), triton.cdiv(rows.shape[1], SUM_BLOCK))
+    _sum_rows[grid](rows, slots, out, slots.shape[1], rows.shape[1], SUM_BLOCK)
+    return out
+
+
+def _weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor, ends: Tensor) -> Tensor | None:
+    total, returned = gradient_sum(weight)
+    experts, rows, columns = weight.shape
+    grid = (triton.cdiv(columns, PRODUCT["BN"]), triton.cdiv(rows, PRODUCT["BM"]), experts)
+    _add_products[grid](total, grad, inputs, ends, rows, columns, **PRODUCT)
+    return returned
+
+
+@triton.jit
+def _sum_rows(
+    rows: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        total += tl.load(rows + tl.load(slots + token * TOP_K + choice) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+@triton.jit
+def _add_products(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, ends: tl.tensor,
+    M: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """total[e] += left[e's rows].T @ right[e's rows], in fp32. PyTorch's grouped product cannot add."""
+    expert = tl.program_id(2)
+    start = tl.load(ends + expert - 1, expert > 0, 0)
+    count = tl.load(ends + expert) - start
+    m, n = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)[:, None]
+    left += start.to(tl.int64) * M
+    right += start.to(tl.int64) * N
+    product = tl.zeros((BM, BN), tl.float32)
+    for done in range(0, count, BK):
+        a = tl.load(left + (k * M + m[None, :]), (k < count - done) & (m < M)[None, :], 0.0)
+        b = tl.load(right + (k * N + n[None, :]), (k < count - done) & (n < N)[None, :], 0.0)
+        product = tl.dot(tl.trans(a), b, product)
+        left += BK * M
+        right += BK * N
+    total += expert.to(tl.int64) * M * N + (m[:, None] * N + n[None, :])
+    # Nobody else writes this tile. The atomic only spares reading it into registers.
+    tl.atomic_add(total, product, (m < M)[:, None] & (n < N)[None, :], sem="relaxed")

@@ -1,0 +1,76 @@
+"""RMS norm over groups of channels, in one pass each way."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, store_tile
+
+TILE = 4096
+BACKWARD_TILES = 16  # per program, which writes one partial sum of the weight's gradient
+
+
+def fast_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+    return _RmsNorm.apply(x.reshape(-1, len(weight)).contiguous(), weight, group_size, eps).view(x.shape)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
+        block = block_for(group_size)
+        rows = max(1, TILE // block)
+        ctx.layout = (len(x), eps, len(weight), group_size, rows, block)
+        ctx.grid = (triton.cdiv(len(x), rows), len(weight) // group_size)
+        ctx.save_for_backward(x, weight)
+        out = torch.empty_like(x)
+        _forward[ctx.grid](x, weight, out, *ctx.layout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grid = (triton.cdiv(ctx.grid[0], BACKWARD_TILES), ctx.grid[1])
+        grad_x, partials = torch.empty_like(x), x.new_empty((grid[0], len(weight)), dtype=torch.float32)
+        _backward[grid](
+            grad.contiguous(), x, weight, grad_x, partials, *ctx.layout, BACKWARD_TILES, num_warps=8
+        )
+        return grad_x, partials.sum(dim=0), None, None
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, first = tl.program_id(0) * ROWS, tl.program_id(1) * GROUP
+    corner = token.to(tl.int64) * WIDTH + first
+    values = load_tile(x + corner, tokens - token, WIDTH, GROUP, ROWS, BLOCK).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / GROUP + eps)
+    store_tile(
+        out + corner, values * load_tile(weight + first, 1, 0, GROUP, 1, BLOCK), tokens - token, WIDTH, GROUP
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    grad: tl.tensor, x: tl.tensor, weight: tl.tensor, grad_x: tl.tensor, partials: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(1) * GROUP
+    gain = load_tile(weight + first, 1, 0, GROUP, 1, BLOCK).to(tl.float32)
+    grad_gain = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in tl.range(TILES, num_stages=3):
+        token = (tl.program_id(0) * TILES + tile) * ROWS
+        corner = token.to(tl.int64) * WIDTH + first
+        values = load_tile(x + corner, tokens - token, WIDTH, GROUP, ROWS, BLOCK).to(tl.float32)
+        upstream = load_tile(grad + corner, tokens - token, WIDTH, GROUP, ROWS, BLOCK).to(tl.float32)
+        scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / GROUP + eps)
+        values *= scale
+        grad_gain += upstream * values
+        upstream *= gain
+        along = tl.sum(upstream * values, 1, keep_dims=True) / GROUP
+        store_tile(grad_x + corner, (upstream - values * along) * scale, tokens - token, WIDTH, GROUP)
+    store_tile(partials + tl.program_id(0) * WIDTH + first, tl.sum(grad_gain, 0, keep_dims=True), 1, 0, GROUP)

@@ -1,0 +1,37 @@
+"""What the Triton kernels share."""
+
+import triton
+import triton.language as tl
+
+
+def block_for(width: int) -> int:
+    """Triton's tiles are powers of two, and its matrix products need at least 16."""
+    return max(16, triton.next_power_of_2(width))
+
+
+@triton.jit
+def load_tile(
+    corner: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.constexpr,
+    width: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A ROWS x COLUMNS tile, zero outside its first `rows` x `width` entries."""
+    i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return tl.load(corner + i * stride + j, (i < rows) & (j < width), 0.0)
+
+
+@triton.jit
+def store_tile(
+    corner: tl.tensor, tile: tl.tensor, rows: tl.tensor, stride: tl.constexpr, width: tl.constexpr
+) -> None:
+    i, j = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+    tl.store(corner + i * stride + j, tile, (i < rows) & (j < width))
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    gate = tl.sigmoid(x)
+    return gate * (1 + x * (1 - gate))

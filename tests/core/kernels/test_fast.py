@@ -1,0 +1,154 @@
+"""Each fast kernel against its plain twin: in bf16 on a GPU, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from omnigrpo.core.kernels import attention, experts, logprobs, mamba, norms
+from omnigrpo.core.kernels.gradients import AccumulatingLinear
+from omnigrpo.core.kernels.segments import ROOT, Segments
+from tests.support.kernels import assert_same_function, mamba_inputs, randn
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE, DTYPE, TOLERANCE = ("cpu", torch.float32, 1e-4) if INTERPRETED else ("cuda", torch.bfloat16, 1.2e-2)
+on_gpu = pytest.mark.gpu
+in_triton = (lambda test: test) if INTERPRETED else on_gpu
+
+SHORT_ROW = Segments((65, 1, 2, 70, 5, 2, 3, 1), (ROOT, 0, 0, 0, ROOT, ROOT, 5, 5))
+LONG_ROW = Segments((359, 1024, 1, 2, 64, 333, 700, 1, 130, 3), (ROOT, 0, 0, 0, 0, 0, ROOT, ROOT, 7, 7))
+ROW = SHORT_ROW if INTERPRETED else LONG_ROW
+
+
+def assert_twins(fast, plain, inputs, tolerance=TOLERANCE):
+    assert_same_function(fast, plain, [tensor.to(DEVICE, DTYPE) for tensor in inputs], tolerance)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is the interpreter's run")
+def test_the_triton_kernels_pass_in_the_interpreter():
+    # Triton reads the switch when it is imported, so it takes a process of its own.
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-m", "not gpu", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+@in_triton
+@pytest.mark.parametrize(
+    "sizes",
+    [(4, 2, 6, 16)] if INTERPRETED else [(64, 8, 64, 128), (8, 1, 64, 128), (8, 2, 16, 16), (4, 2, 80, 128)],
+)
+def test_mamba_scan(sizes):
+    from omnigrpo.core.kernels.cuda.mamba import fast_mamba_scan
+
+    assert_twins(
+        lambda *inputs: fast_mamba_scan(*inputs, *sizes[1:], ROW),
+        lambda *inputs: mamba.plain_mamba_scan(*inputs, *sizes[1:], ROW),
+        mamba_inputs(ROW.total, *sizes),
+    )
+
+
+@in_triton
+@pytest.mark.parametrize(("width", "group_size"), [(2688, 2688), (4096, 512), (24, 12)])
+def test_rms_norm(width, group_size):
+    from omnigrpo.core.kernels.cuda.norms import fast_rms_norm
+
+    assert_twins(
+        lambda x, weight: fast_rms_norm(x, weight, group_size, 0.1),
+        lambda x, weight: norms.plain_rms_norm(x, weight, group_size, 0.1),
+        [randn(19 if INTERPRETED else 777, 1, width), randn(width)],
+    )
+
+
+@in_triton
+def test_squared_relu():
+    from omnigrpo.core.kernels.cuda.activations import fast_squared_relu
+
+    assert_twins(fast_squared_relu, lambda x: x.relu().square(), [randn(9, 1, 3712)])
+
+
+@in_triton
+@pytest.mark.parametrize("sizes", [(50, 16, 24)] if INTERPRETED else [(1500, 2688, 1856), (3, 64, 32)])
+def test_experts(sizes):
+    from omnigrpo.core.kernels.cuda.experts import fast_experts
+
+    tokens, hidden, width = sizes
+    # The first, the last and a middle expert get no token.
+    chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :3]].to(DEVICE)
+    assert_twins(
+        lambda x, *rest: fast_experts(x, chosen, *rest),
+        lambda x, *rest: experts.plain_experts(x, chosen, *rest),
+        [randn(tokens, hidden), randn(tokens, 3), randn(7, width, hidden), randn(7, hidden, width)],
+    )
+
+
+@in_triton
+def test_logprobs(monkeypatch):
+    tokens, vocabulary = (7, 5000) if INTERPRETED else (1001, 49280)
+    labels = torch.linspace(3, vocabulary - 2, tokens).long().to(DEVICE)
+
+    def through(softmax):
+        def function(hidden, weight):
+            for twin in ("plain_softmax", "fast_softmax"):
+                monkeypatch.setattr(logprobs, twin, lambda: softmax)
+            return logprobs.token_logprobs(
+                hidden, weight, labels, temperature=0.7, banned=(2, vocabulary - 1)
+            )
+
+        return function
+
+    fast = replace(logprobs.fast_softmax(), chunk_logits=tokens // 2 * vocabulary)
+    assert_twins(
+        through(fast),
+        through(logprobs.plain_softmax()),
+        [randn(tokens, 64), randn(vocabulary, 64, scale=0.1)],
+    )
+
+
+@on_gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(32, 2, 128), (9, 3, 64), (4, 2, 16)])
+@pytest.mark.parametrize(
+    "row", [LONG_ROW, Segments((300, 1, 77), (ROOT,) * 3), Segments((9, 1, 1), (ROOT, 0, 0))]
+)
+def test_shared_prompt_attention(row, heads, kv_heads, width):
+    assert_twins(
+        lambda *qkv: attention.shared_prompt_attention(*qkv, row),
+        lambda *qkv: attention.plain_attention(*qkv, row),
+        [randn(row.total, count, width) for count in (heads, kv_heads, kv_heads)],
+    )
+
+
+@on_gpu
+def test_image_attention():
+    images = Segments((1130, 26, 300), (ROOT,) * 3)
+    assert_twins(
+        lambda *qkv: attention.image_attention(*qkv, images),
+        lambda *qkv: attention.plain_image_attention(*qkv, images),
+        [randn(images.total, 16, 80) for _ in range(3)],
+    )
+
+
+@on_gpu
+def test_the_router_chooses_as_it_does_in_fp32():
+    bias = randn(32, scale=0.1).cuda()
+
+    def dense_probs(x, weight):
+        chosen, probs = experts.route(x, weight, bias, 6, 2.5)
+        return probs.new_zeros(len(x), 32).scatter(1, chosen, probs)
+
+    assert_twins(dense_probs, dense_probs, [randn(200, 256), randn(32, 256, scale=0.05)])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+def test_a_linear_layer_adds_to_the_gradient_sum(device):
+    layer = AccumulatingLinear(64, 32, device=device, dtype=torch.bfloat16)
+    layer.weight.main_grad = torch.full((32, 64), 1000.0, device=device)
+    x = randn(5, 3, 64).to(device, torch.bfloat16).requires_grad_()
+    layer(x).sum().backward()
+    assert layer.weight.grad is None
+    added = x.float().sum(dim=(0, 1)).expand(32, -1)
+    torch.testing.assert_close(layer.weight.main_grad - 1000, added, rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(x.grad[0, 0], layer.weight.sum(dim=0))
+    assert (layer.bias.grad == 15).all()
