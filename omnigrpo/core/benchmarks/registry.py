@@ -1,0 +1,37 @@
+"""The benchmarks by name. Each is a module here whose `run` takes typed options and returns JSON values."""
+
+import inspect
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from omnigrpo.core.errors import UserError
+
+BENCHMARKS = {
+    "update": "forward, backward and optimizer step of the trainer, beside transformers",
+    "accuracy": "logprob error against fp32, beside transformers in bf16",
+    "memory": "bytes per parameter and losses of each optimizer state, and what offloading frees",
+    "kernels": "our norm and logprob kernels, beside Liger's",
+    "step": "a whole GRPO step, beside TRL",
+    "convert": "the memory that converting a large checkpoint takes",
+    "prepare": "the speed of preparing data",
+}
+
+
+def run_benchmark(name: str, options: Mapping[str, str]) -> dict[str, Any]:
+    if name not in BENCHMARKS:
+        raise UserError(f"There is no benchmark named {name!r}. Choose one of {', '.join(BENCHMARKS)}.")
+    run = import_module(f"omnigrpo.core.benchmarks.{name}").run
+    parameters = inspect.signature(run, eval_str=True).parameters
+    if unknown := sorted(set(options) - set(parameters)):
+        raise UserError(f"The {name} benchmark has no option {unknown[0]!r}. It takes {', '.join(parameters)}.")
+    return run(**{key: _parse(parameters[key], text) for key, text in options.items()})
+
+
+def _parse(parameter: inspect.Parameter, text: str) -> Any:
+    try:
+        return TypeAdapter(parameter.annotation).validate_python(text)
+    except ValidationError as error:
+        raise UserError(f"{parameter.name}={text} will not do. {error.errors()[0]['msg']}.") from None
