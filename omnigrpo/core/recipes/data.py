@@ -16,8 +16,8 @@ class ColumnSettings(Section):
 
 
 class LimitSettings(Section):
-    dropped_share: float = convergence(
-        0.5, "Fail if more than this share of a source's rows is faulty.", ge=0, le=1
+    faulty_share: float | None = convergence(
+        None, "Fail if more of a source is faulty. Unset is 0.1, or 0.5 under 100 rows.", ge=0, le=1
     )
     megapixels: float = convergence(64.0, "The largest image, judged from its header.", gt=0, le=170)
     image_mib: float = convergence(64.0, "The largest image file.", gt=0)
@@ -51,6 +51,7 @@ class DataSettings(Section):
     max_prompt_tokens: int | None = convergence(
         None, "Drop longer prompts. Unset drops those that leave no room in `model.context`.", ge=1
     )
+    text_only_rows: bool = convergence(False, "Keep rows of your own tables that have no image.")
     columns: ColumnSettings = section(ColumnSettings, "For your own JSON Lines, CSV or Parquet.")
     limits: LimitSettings = section(LimitSettings, "What is refused.")
     synthetic: SyntheticSettings = section(SyntheticSettings, "For `synthetic:counting` only.")

@@ -20,7 +20,7 @@ class RewardSettings(Section):
     think: bool = convergence(False, "Also ask for, and check, reasoning in think tags before the answer.")
     weights: dict[str, NonNegativeFloat] = convergence(
         {"format": 0.1, "math": 0.9},
-        "By reward: `format`, `exact`, `choice`, `math`, or your own as `module:function`. Scaled to sum to 1.",
+        "By reward: `format`, `exact`, `choice`, `math`, or your `module:function`. Scaled to sum to 1.",
     )
     accuracy: str | None = convergence(
         None, "The reward whose full score means a right answer. Unset is the heaviest built-in answer check."

@@ -1,0 +1,102 @@
+"""Zip files, whole or cut into parts, read where they lie."""
+
+import bisect
+import io
+import itertools
+import struct
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.data import LimitSettings
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the extra field
+_HARMLESS_BYTES = 64 * 2**20  # below this, a high ratio is just compressible text
+
+
+class JoinedFile(io.RawIOBase):
+    """Several files read as their concatenation."""
+
+    def __init__(self, parts: Sequence[Path]) -> None:
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(part.stat().st_size for part in parts)]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._starts[-1])[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        index = bisect.bisect_right(self._starts, self._position) - 1
+        if index == len(self._parts):
+            return 0
+        with self._parts[index].open("rb", buffering=0) as part:
+            part.seek(self._position - self._starts[index])
+            count = part.readinto(buffer)
+        self._position += count
+        return count
+
+
+def archive_parts(folder: Path, stem: str) -> tuple[Path, ...]:
+    """`stem.zip`, or else its parts `stem.zip_aa` or `stem.zip.001` onwards, in order."""
+    if (whole := folder / f"{stem}.zip").is_file():
+        return (whole,)
+    cut = [*folder.glob("*.zip_[a-z][a-z]"), *folder.glob("*.zip.[0-9][0-9]*")]
+    return tuple(sorted(part for part in cut if part.name.startswith(f"{stem}.zip")))
+
+
+def list_members(parts: Sequence[Path], stem: str, limits: LimitSettings) -> dict[str, zipfile.ZipInfo]:
+    """The files by their path below `stem`, whether or not the archive has that top folder."""
+    names = ", ".join(part.name for part in parts)
+    try:
+        with zipfile.ZipFile(io.BufferedReader(JoinedFile(parts))) as archive:
+            members = [info for info in archive.infolist() if not info.is_dir()]
+        if any(info.header_offset < 0 for info in members):
+            raise zipfile.BadZipFile("it is shorter than its directory says")
+    except (zipfile.BadZipFile, OSError) as error:
+        raise UserError(
+            f"{names} in {parts[0].parent} is not a whole zip archive ({error}). "
+            "A part is missing or cut short; download it again."
+        ) from error
+    _check_expansion(names, sum(part.stat().st_size for part in parts), members, limits)
+    return {f"/{info.filename}".split(f"/{stem}/", 1)[-1].lstrip("/"): info for info in members}
+
+
+def open_member(parts: Sequence[Path], info: zipfile.ZipInfo) -> IO[bytes]:
+    """Goes straight to the member, so that workers never load the directory of a huge archive."""
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        # Python cannot bound what the other methods expand to.
+        raise UserError(f"{parts[0].name} is not compressed with deflate; zip it again, or unpack it.")
+    file = io.BufferedReader(JoinedFile(parts))
+    file.seek(info.header_offset)
+    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
+    return zipfile.ZipExtFile(file, "r", info, close_fileobj=True)  # type: ignore[return-value]
+
+
+def _check_expansion(names: str, size: int, members: list[zipfile.ZipInfo], limits: LimitSettings) -> None:
+    # A member is never read past its declared size, so the directory can be believed.
+    expanded = sum(info.file_size for info in members)
+    if expanded > limits.archive_gib * 2**30:
+        raise UserError(
+            f"{names} expands to {expanded / 2**30:.1f} GiB, over the limit of {limits.archive_gib:g}. "
+            "If you trust it, raise data.limits.archive_gib."
+        )
+    if expanded > max(limits.archive_ratio * size, _HARMLESS_BYTES):
+        raise UserError(
+            f"{names} expands to {expanded / size:.0f} times its size, over the limit of "
+            f"{limits.archive_ratio:g}. If you trust it, raise data.limits.archive_ratio."
+        )

@@ -1,0 +1,77 @@
+"""CLEVR v1.0, CoGenT and their relatives: questions in big JSON files, images beside them."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from omnigrpo.core.data.layouts.splits import split_named_in
+from omnigrpo.core.data.records import Record, json_array_records
+from omnigrpo.core.data.rows import (
+    Drop,
+    Entry,
+    NamedImage,
+    Part,
+    RawRow,
+    Reason,
+    answer_text,
+    attempt,
+    question_text,
+)
+
+# By how the name of a program's last function starts, as the CLEVR paper groups them.
+_QUESTION_TYPES = {
+    "count": "count",
+    "exist": "exist",
+    "equal_integer": "compare number",
+    "less_than": "compare number",
+    "greater_than": "compare number",
+    "equal": "compare attribute",
+    "query": "query attribute",
+}
+
+
+def is_question_file(path: Path) -> bool:
+    if path.suffix != ".json":
+        return False
+    with path.open("rb") as file:
+        return b'"questions"' in file.read(2**16).replace(b"\0", b"")
+
+
+def question_files(folder: Path) -> list[Path]:
+    found = filter(is_question_file, sorted([*folder.glob("questions/*.json"), *folder.glob("*.json")]))
+    return list(found)
+
+
+def clevr_parts(files: list[Path]) -> list[Part]:
+    return [Part(partial(_read, file), split_named_in(file.stem)) for file in files]
+
+
+def _read(path: Path) -> Iterator[Entry]:
+    split = split_named_in(path.stem)
+    with path.open("rb") as file:
+        for number, record in json_array_records(file, path.name, "questions.item"):
+            yield (
+                f"{path.name}:{number}",
+                record if isinstance(record, Drop) else attempt(_row, record, split),
+            )
+
+
+def _row(record: Record, split: str) -> RawRow:
+    # The official test splits come without answers.
+    answer = answer_text(record.get("answer"), Reason.UNCHECKABLE if "test" in split else Reason.NO_ANSWER)
+    if not isinstance(name := record.get("image_filename"), str):
+        raise Drop(Reason.NO_IMAGE, "it has no image_filename")
+    folders = [str(folder) for folder in (record.get("split"), split) if folder]
+    paths = (*(f"images/{folder}/{name}" for folder in folders), f"images/{name}", name)
+    if name.startswith("/"):
+        paths = (name,)
+    return RawRow(question_text(record.get("question")), answer, (NamedImage(paths),), _question_type(record))
+
+
+def _question_type(record: Record) -> str:
+    match record.get("program"):
+        case [*_, {"function": str(function)} | {"type": str(function)}]:
+            return next(
+                (kind for start, kind in _QUESTION_TYPES.items() if function.startswith(start)), function
+            )
+    return ""

@@ -1,0 +1,112 @@
+"""MMPR v1.2 (an index of JSON Lines files of preference pairs) and the rows of MMPR-Tiny."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import json5
+
+from omnigrpo.core.data.records import Record, as_text, json_line_records
+from omnigrpo.core.data.root import Root, StoredFile
+from omnigrpo.core.data.rows import (
+    Drop,
+    Entry,
+    NamedImage,
+    Part,
+    RawRow,
+    Reason,
+    answer_text,
+    attempt,
+    question_text,
+)
+from omnigrpo.core.errors import UserError
+
+_LONGEST_CHECKABLE_ANSWER = 200  # characters; past that it is a caption or an essay
+# MMPR's questions ask for answer formats of their own, which would contradict the one that is rewarded.
+_OWN_INSTRUCTIONS = re.compile(
+    r"Your task is to answer the question below\.[^\n]{0,200}?Final answer:[ .…\"”']*(?:\s*Question:)?"
+    r"|Answer the preceding [\w -]{0,20}question\. The last line of your response[^\n]*"
+    r"|Answer the question using a single word or phrase\."
+    r"|Answer with the option's letter from the given choices directly\."
+    r"|Please (?:reason step by step, and )?put your final answer within \\boxed\{\}\."
+)
+
+
+def is_index(path: Path) -> bool:
+    if path.suffix != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(2**12).replace(b"\0", b"")
+    return b'"annotation"' in head and b'"root"' in head
+
+
+def mmpr_parts(root: Root, index: Path) -> list[Part]:
+    try:
+        with index.open("rb") as file, as_text(file, index.name) as text:
+            subsets = json5.load(text)
+        listed = [(name, str(subset["root"]), str(subset["annotation"])) for name, subset in subsets.items()]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{index} is not an MMPR index ({error!r}). Each of its entries needs `root` and `annotation`."
+        ) from error
+    return [
+        Part(partial(_read, root, name, images, _annotation(root, index, annotation)), deduplicate=True)
+        for name, images, annotation in listed
+    ]
+
+
+def tiny_row(record: Record, images: tuple[NamedImage | bytes, ...]) -> RawRow:
+    """A row in verl's form: the answer under `reward_model`, the question under `extra_info` or `prompt`."""
+    match record:
+        case {"extra_info": {"question": str(question)}} if question.strip():
+            pass
+        case {"prompt": [*_, {"role": "user", "content": str(question)}]}:
+            pass
+        case _:
+            raise Drop(Reason.NO_QUESTION)
+    truth = record["reward_model"].get("ground_truth") if isinstance(record["reward_model"], dict) else None
+    located = (_image(image.paths[0]) if isinstance(image, NamedImage) else image for image in images)
+    return RawRow(_bare_question(question), answer_text(truth), tuple(located))
+
+
+def _annotation(root: Root, index: Path, path: str) -> StoredFile:
+    found = attempt(root.find_image, _image(path))
+    if isinstance(found, Drop):
+        where = "outside" if found.reason == Reason.OUTSIDE_ROOT else "not in"
+        raise UserError(
+            f"{index.name} lists {path}, which is {where} {root.folder} and its annotations.zip. "
+            "Put it there, or remove that entry."
+        )
+    return found
+
+
+def _read(root: Root, subset: str, images: str, annotation: StoredFile) -> Iterator[Entry]:
+    try:
+        with annotation.open() as file:
+            for number, record in json_line_records(file, annotation.name, root.limits.row_kib):
+                row = record if isinstance(record, Drop) else attempt(_pair_row, record, images)
+                yield f"{subset}:{number}", row
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{annotation.parts[0]} is damaged ({error}); download it again.") from error
+
+
+def _pair_row(record: Record, folder: str) -> RawRow:
+    answer = answer_text(record.get("answer_gt"), Reason.UNCHECKABLE)
+    if len(answer) > _LONGEST_CHECKABLE_ANSWER:
+        raise Drop(Reason.UNCHECKABLE, f"{len(answer)} characters long")
+    named = record.get("image") or []
+    paths = (f"{folder}/{name}" for name in (named if isinstance(named, list) else [named]))
+    question = _bare_question(record.get("question"))
+    return RawRow(question, answer, tuple(map(_image, paths)), question_type=Path(folder).name)
+
+
+def _image(path: str) -> NamedImage:
+    """MMPR's paths start one folder above the download, with the data set's own name."""
+    return NamedImage((re.sub(r"^(?:\./)?(?:[\w-]+/)?MMPR[^/]*/", "", path), path, f"images/{path}"))
+
+
+def _bare_question(value: object) -> str:
+    return question_text(re.sub(r"\n{2,}", "\n", _OWN_INSTRUCTIONS.sub("", question_text(value))))

@@ -1,0 +1,72 @@
+"""Measuring prompts with the model's own processor. A prompt that does not fit is dropped, never cut."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.data.rows import Drop, Reason, attempt
+from omnigrpo.core.data.shards import written_whole
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.model import ModelSettings
+
+if TYPE_CHECKING:
+    from omnigrpo.core.models.processor import Processor
+
+type Sizes = list[tuple[int, int]]
+type Measured = tuple[int | None, str | None, str | None]  # tokens, or the reason and detail of a drop
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """What a worker needs to build the processor, which it then keeps."""
+
+    folder: Path
+    identity: str
+    model: ModelSettings
+    max_tokens: int
+
+    def measure(self, question: str, sizes: Sizes) -> int:
+        processor = _processor(self)
+        text = question.replace(IMAGE_PLACEHOLDER, " ")
+        if reserved := [token for token in processor.reserved_tokens if token in text]:
+            raise Drop(Reason.RESERVED_TOKEN, reserved[0])
+        try:
+            tokens = processor.prompt_length(question, sizes)
+        except UserError as error:
+            raise Drop(Reason.IMAGE_REFUSED, str(error)) from error
+        if tokens > self.max_tokens:
+            limit = f"model.context and data.max_prompt_tokens allow {self.max_tokens}"
+            raise Drop(Reason.PROMPT_TOO_LONG, f"{tokens} tokens; {limit}")
+        return tokens
+
+
+@dataclass(frozen=True)
+class PromptBatch:
+    positions: list[int]
+    prompts: list[tuple[str, Sizes]]
+    ruler: Ruler
+    folder: Path
+
+
+def measure_prompts(batch: PromptBatch) -> list[tuple[int, Measured]]:
+    inputs = json.dumps([batch.ruler.identity, batch.ruler.max_tokens, batch.prompts])
+    path = batch.folder / f"lengths-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
+    if not path.exists():
+        results = (attempt(batch.ruler.measure, *prompt) for prompt in batch.prompts)
+        rows = [(None, it.reason, it.detail) if isinstance(it, Drop) else (it, None, None) for it in results]
+        with written_whole(path) as partial:
+            partial.write_text(json.dumps(rows))
+    return list(zip(batch.positions, json.loads(path.read_text()), strict=True))
+
+
+@functools.lru_cache(maxsize=1)
+def _processor(ruler: Ruler) -> Processor:
+    from omnigrpo.core.models.processor import Processor  # loads torch, which only these workers need
+
+    return Processor(ruler.folder, ruler.model)

@@ -1,0 +1,163 @@
+"""Preparation: read, decode each image once, measure each prompt, hold some out, write shards.
+
+This process streams the rows through a ledger; decoding and measuring go to `parallel_map` in batches.
+Each finished batch is a file named after its inputs, so a second attempt does only what is missing.
+"""
+
+import itertools
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from omnigrpo.core.data import holdout
+from omnigrpo.core.data.drops import DROPPED, list_drops, refuse_heavy_losses
+from omnigrpo.core.data.inputs import processor_identity
+from omnigrpo.core.data.intake import Source, take_in
+from omnigrpo.core.data.ledger import Ledger
+from omnigrpo.core.data.lengths import PromptBatch, Ruler, measure_prompts
+from omnigrpo.core.data.parallel import ParallelMap
+from omnigrpo.core.data.prepared import INDEX, PreparedData, RowSet, Summary
+from omnigrpo.core.data.report import REPORT, report_page
+from omnigrpo.core.data.rows import TRAIN
+from omnigrpo.core.data.shards import ImageBatch, store_images
+from omnigrpo.core.data.source import Remote, open_source
+from omnigrpo.core.data.writing import write_images, write_rows
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.recipe import Recipe
+
+type OnProgress = Callable[[int, int | None, str], None]  # done, total where known, what is counted
+
+_WORK = ".work"
+_BATCH_IMAGES = 128
+_BATCH_BYTES = 32 * 2**20
+_BATCH_PROMPTS = 1024
+
+
+def prepare(
+    recipe: Recipe,
+    out: Path,
+    parallel_map: ParallelMap = map,
+    remote: Remote | None = None,
+    on_progress: OnProgress | None = None,
+) -> Summary:
+    """Fill `out`, which is new, empty or left by an earlier call."""
+    progress = on_progress or (lambda done, total, note: None)
+    ruler = _ruler(recipe)
+    work = _start(out)
+    sources = _open_sources(recipe, remote, work)
+    with closing(Ledger(work / "ledger.sqlite")) as ledger:
+        for shard, results in parallel_map(store_images, _image_batches(sources, ledger, recipe, work)):
+            ledger.record_images(shard, results)
+            progress(results[-1][0], None, "images")
+        ledger.drop_rows_with_faulty_images()
+        ledger.drop_duplicates()
+        done, total = 0, ledger.value("SELECT count(*) FROM kept")
+        for lengths in parallel_map(measure_prompts, _prompt_batches(ledger, ruler, work)):
+            ledger.record_lengths(lengths)
+            progress(done := done + len(lengths), total, "prompts")
+        notes = [note for source in sources for note in _settle_splits(source, ledger, recipe)]
+        holdout.separate(ledger)
+        for source in sources:
+            refuse_heavy_losses(ledger, source, recipe.data.limits.faulty_share, out)
+        summary = _write(sources, ledger, notes, out, parallel_map)
+        (out / REPORT).write_text(report_page(PreparedData(out), sources, ledger), encoding="utf-8")
+    shutil.rmtree(work)
+    return summary
+
+
+def _ruler(recipe: Recipe) -> Ruler:
+    folder = resolve_model(recipe.model).metadata_folder()
+    room = recipe.model.context - 1
+    max_tokens = min(recipe.data.max_prompt_tokens or room, room)
+    return Ruler(folder, processor_identity(folder, recipe), recipe.model, max_tokens)
+
+
+def _start(out: Path) -> Path:
+    """Clear what an earlier call wrote, except its finished batches."""
+    work = out / _WORK
+    if out.exists() and any(out.iterdir()) and not work.is_dir() and not (out / INDEX).is_file():
+        raise UserError(f"{out} holds other files. Prepare into a new or empty folder.")
+    work.mkdir(parents=True, exist_ok=True)
+    for name in (INDEX, REPORT, DROPPED):
+        (out / name).unlink(missing_ok=True)
+    for name in ("images", "rows"):
+        shutil.rmtree(out / name, ignore_errors=True)
+    return work
+
+
+def _open_sources(recipe: Recipe, remote: Remote | None, work: Path) -> list[Source]:
+    data = recipe.data
+    if TRAIN in data.held_out:
+        raise UserError(f"data.held_out cannot have a set named {TRAIN!r}. Choose another name.")
+    listed = [(given, weight, "") for given, weight in [(data.source, 1.0), *data.mix.items()]]
+    listed += [(given, 0.0, name) for name, given in data.held_out.items()]
+    return [
+        Source(number, given, open_source(given, data, remote, work / f"generated-{number}"), weight, name)
+        for number, (given, weight, name) in enumerate(listed)
+    ]
+
+
+def _image_batches(sources: list[Source], ledger: Ledger, recipe: Recipe, work: Path) -> Iterator[ImageBatch]:
+    batch, size = ImageBatch([], [], recipe.data.limits, work), 0
+    for number, image in itertools.chain.from_iterable(take_in(source, ledger, recipe) for source in sources):
+        batch.numbers.append(number)
+        batch.images.append(image)
+        size += len(image) if isinstance(image, bytes) else image.size
+        if len(batch.images) == _BATCH_IMAGES or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = ImageBatch([], [], recipe.data.limits, work), 0
+    if batch.images:
+        yield batch
+
+
+def _prompt_batches(ledger: Ledger, ruler: Ruler, work: Path) -> Iterator[PromptBatch]:
+    for rows in itertools.batched(ledger.prompts(), _BATCH_PROMPTS):
+        yield PromptBatch([row[0] for row in rows], [row[1:] for row in rows], ruler, work)
+
+
+def _settle_splits(source: Source, ledger: Ledger, recipe: Recipe) -> list[str]:
+    """A training source keeps its own held-out sets; with none, and none in the recipe, some are drawn."""
+    splits = _splits(source, ledger)
+    if source.held_out_as or (TRAIN in splits and len(splits) > 1) or not splits:
+        return []
+    notes = []
+    if TRAIN not in splits:
+        notes.append(f"{source.given} has no training split, so {' and '.join(splits)} is trained on.")
+        ledger.execute("UPDATE rows SET split = ? WHERE source = ?", (TRAIN, source.number))
+    if not recipe.data.held_out:
+        notes += holdout.split_by_image(
+            ledger, source.number, f"{source.prefix}val", recipe.data.held_out_share
+        )
+    return notes
+
+
+def _splits(source: Source, ledger: Ledger) -> list[str]:
+    """Validation sets come before test sets."""
+    query = "SELECT DISTINCT split FROM kept WHERE source = ? ORDER BY instr(split, 'test') > 0, split"
+    return [split for (split,) in ledger.execute(query, (source.number,))]
+
+
+def _write(
+    sources: list[Source], ledger: Ledger, notes: list[str], out: Path, parallel_map: ParallelMap
+) -> Summary:
+    images = write_images(ledger, out / _WORK, out, parallel_map)
+    train, held_out = [], {}
+    for source in sorted(sources, key=lambda source: not source.held_out_as):  # the recipe's own sets lead
+        for split in _splits(source, ledger):
+            if split in held_out:
+                raise UserError(
+                    f"{source.given} has a set {split!r} of its own. Take it out of data.held_out."
+                )
+            folder = f"rows/{split}-{source.number}"
+            rows = write_rows(ledger, source.number, split, out / folder)
+            if split == TRAIN:
+                train.append(RowSet(folder=folder, rows=rows, weight=source.weight))
+            else:
+                held_out[split] = RowSet(folder=folder, rows=rows)
+    summary = Summary(
+        train=train, held_out=held_out, images=images, dropped=list_drops(ledger, out), notes=notes
+    )
+    (out / INDEX).write_text(summary.model_dump_json(indent=2), encoding="utf-8")
+    return summary

@@ -1,0 +1,186 @@
+"""JSON Lines, JSON, CSV and Parquet as people save them, streamed as dictionaries."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+import json5
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from omnigrpo.core.data.rows import Drop, Reason, attempt
+from omnigrpo.core.errors import UserError
+
+type Record = dict[str, Any]
+type Records = Iterator[tuple[int, Record | Drop]]  # numbered from 1, by line where the file has lines
+type HeaderTest = Callable[[Sequence[str]], bool]
+
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_LINES_ABOVE_HEADER = 30
+_TRAILING_COMMA = re.compile(r",\s*[}\]]")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
+
+
+def column_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> Records:
+    """By the file's suffix, with `column_name` applied to the keys."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        yield from _parquet_records(path)
+        return
+    with path.open("rb") as file:
+        if suffix in (".csv", ".tsv"):
+            yield from _csv_records(file, path.name, max_kib, is_header)
+        elif file.peek().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"["):
+            yield from json_array_records(file, path.name, "item")
+        else:
+            yield from json_line_records(file, path.name, max_kib)
+
+
+@contextmanager
+def as_text(file: IO[bytes], name: str, newline: str | None = None) -> Iterator[IO[str]]:
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    try:
+        yield io.TextIOWrapper(file, encoding, newline=newline)
+    except UnicodeError as error:
+        raise UserError(f"{name} is not UTF-8 text. Save it again with the UTF-8 encoding.") from error
+
+
+def json_line_records(file: IO[bytes], name: str, max_kib: int) -> Records:
+    with as_text(file, name) as text:
+        for number, line in enumerate(_bounded_lines(text, max_kib), start=1):
+            if line is None:
+                yield number, Drop(Reason.ROW_TOO_LARGE, f"over data.limits.row_kib ({max_kib})")
+            elif line := line.strip().strip("\ufeff,"):
+                yield number, attempt(_parse_line, line)
+
+
+def json_array_records(file: IO[bytes], name: str, prefix: str) -> Records:
+    with as_text(file, name) as text:
+        utf8 = codecs.EncodedFile(file, "utf-8", text.encoding)  # type: ignore[attr-defined]
+        try:
+            for number, item in enumerate(ijson.items(utf8, prefix, use_float=True), start=1):
+                yield number, attempt(_as_record, item)
+        except ijson.JSONError as error:
+            raise UserError(
+                f"{name} is not valid JSON: {' '.join(str(error).split()[:40])}. "
+                "Look for a trailing comma, a comment or a download cut short."
+            ) from error
+
+
+def _bounded_lines(text: IO[str], max_kib: int) -> Iterator[str | None]:
+    """None stands for a line that is too long; it is never held whole."""
+    limit = max_kib * 1024
+    while line := text.readline(limit):
+        if len(line) < limit or line.endswith("\n"):
+            yield line
+            continue
+        while line and not line.endswith("\n"):
+            line = text.readline(limit)
+        yield None
+
+
+def _parse_line(line: str) -> Record:
+    try:
+        try:
+            return _as_record(json.loads(line, strict=False))
+        except json.JSONDecodeError:
+            if not _TRAILING_COMMA.search(line):
+                raise
+            return _as_record(json5.loads(line))  # far slower, so only where it can help
+    except (ValueError, RecursionError) as error:
+        raise Drop(Reason.MALFORMED, f"not a JSON object on one line ({error}): {line[:60]}") from error
+
+
+def _as_record(value: object) -> Record:
+    if not isinstance(value, dict):
+        raise Drop(Reason.MALFORMED, f"not a JSON object: {str(value)[:60]}")
+    return {column_name(key): item for key, item in value.items()}
+
+
+def _csv_records(file: IO[bytes], name: str, max_kib: int, is_header: HeaderTest) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), max_kib * 1024))
+    with as_text(file, name, newline="") as text:
+        lines = _csv_lines(text, name, max_kib)
+        head = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+        above, delimiter, header = _find_header(head, name, is_header)
+        body = itertools.chain(head[above:], lines)
+        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+        number = above + 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)) and list(map(column_name, cells)) != header:
+                    _refuse_decimal_commas(cells if delimiter != "," else (), header, is_header, name, number)
+                    yield number, attempt(_csv_record, header, cells)
+                number = above + reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f"{name}, line {number}: {error}. Close every quoted cell, and double the quotes inside one."
+            ) from error
+
+
+def _csv_lines(text: IO[str], name: str, max_kib: int) -> Iterator[str]:
+    for number, line in enumerate(_bounded_lines(text, max_kib), start=1):
+        if line is None:  # skipping it could leave a quoted cell open
+            raise UserError(f"{name}, line {number} is over data.limits.row_kib ({max_kib}). Raise it.")
+        yield line
+
+
+def _find_header(head: list[str], name: str, is_header: HeaderTest) -> tuple[int, str, list[str]]:
+    """The header is the first line that some delimiter cuts into the columns that we need."""
+    for (number, line), delimiter in itertools.product(enumerate(head, start=1), ",;\t|"):
+        cells = next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
+        header = [column_name(cell) for cell in cells]
+        if is_header(header):
+            if repeated := [column for column in header if column and header.count(column) > 1]:
+                raise UserError(f"{name} has two columns named {repeated[0]!r}. Rename one.")
+            return number, delimiter, header
+    start = repr(head[0].strip()[:100]) if head else "nothing"
+    raise UserError(
+        f"{name} has no header line that names the question and answer columns; it starts with {start}. "
+        "Add one, or name yours in data.columns."
+    )
+
+
+def _refuse_decimal_commas(
+    cells: Sequence[str], header: list[str], is_header: HeaderTest, name: str, number: int
+) -> None:
+    for column, cell in zip(header, cells, strict=False):
+        if _DECIMAL_COMMA.fullmatch(cell.strip()) and not is_header([c for c in header if c != column]):
+            raise UserError(
+                f"{name}, line {number}: {cell!r} may be a decimal, thousands or a list. "
+                "Write decimals with a point, thousands without a comma, and lists as '1, 2'."
+            )
+
+
+def _csv_record(header: list[str], cells: list[str]) -> Record:
+    stray = cells[max(index for index, column in enumerate(header, start=1) if column) :]
+    if any(map(str.strip, stray)):
+        raise Drop(Reason.MALFORMED, "more cells than the header has; quote text that holds the delimiter")
+    return dict(zip(header, cells + [""] * len(header), strict=False))
+
+
+def _parquet_records(path: Path) -> Records:
+    try:
+        # Unbuffered, Arrow reads a whole row group of images at once.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(batch_size=32, use_threads=False)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from enumerate(map(_as_record, rows), start=1)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path.name} is not a readable Parquet file ({error}). "
+            "It may be cut short or a Git LFS pointer; download it again."
+        ) from error

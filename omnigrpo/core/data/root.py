@@ -1,0 +1,82 @@
+"""A data folder. Every path that the data names goes through it, and cannot leave it."""
+
+import functools
+import hashlib
+import os
+import posixpath
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from omnigrpo.core.data.archives import archive_parts, list_members, open_member
+from omnigrpo.core.data.rows import Drop, NamedImage, Reason
+from omnigrpo.core.recipes.data import LimitSettings
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file on disk or in an archive. Small enough to send to a worker."""
+
+    name: str
+    size: int
+    version: int  # its modification time or checksum
+    parts: tuple[Path, ...]  # the file itself, or the archive that holds it
+    member: zipfile.ZipInfo | None = None
+
+    def open(self) -> IO[bytes]:
+        return open_member(self.parts, self.member) if self.member else self.parts[0].open("rb")
+
+    def content_hash(self) -> str:
+        if self.member:  # the archive's own checksum saves reading it
+            return f"{self.size}:{self.version}"
+        with self.parts[0].open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Root:
+    def __init__(self, folder: Path, limits: LimitSettings) -> None:
+        self.folder = folder.resolve()
+        self.limits = limits
+        self._boundary = _hub_cache_of(self.folder) or self.folder
+        self._archive = functools.cache(self._list_archive)
+        self.find = functools.lru_cache(maxsize=256)(self._find)
+
+    def find_image(self, image: NamedImage) -> StoredFile:
+        for path in image.paths:
+            if file := self.find(path):
+                return file
+        hint = " (URLs are not fetched)" if "://" in image.paths[0] else ""
+        raise Drop(Reason.IMAGE_MISSING, image.paths[0] + hint)
+
+    def _find(self, named: str) -> StoredFile | None:
+        """The file at this path, or in the archive that is named like the path's first folder."""
+        name = posixpath.normpath(named.replace("\\", "/"))
+        try:
+            path = Path(os.path.realpath(self.folder / name))
+            if name.split("/")[0] == ".." or not path.is_relative_to(self._inside(name)):
+                raise Drop(Reason.OUTSIDE_ROOT, named)
+            if path.is_file():
+                status = path.stat()
+                return StoredFile(name, status.st_size, status.st_mtime_ns, (path,))
+            stem, _, below = name.partition("/")
+            parts, members = self._archive(stem) if below else ((), {})
+        except (OSError, ValueError):  # not a possible file name
+            return None
+        member = members.get(below)
+        return StoredFile(name, member.file_size, member.CRC, parts, member) if member else None
+
+    def _inside(self, name: str) -> Path:
+        return self.folder if name.startswith("/") else self._boundary
+
+    def _list_archive(self, stem: str) -> tuple[tuple[Path, ...], dict[str, zipfile.ZipInfo]]:
+        parts = archive_parts(self.folder, stem)
+        return parts, list_members(parts, stem, self.limits) if parts else {}
+
+
+def _hub_cache_of(folder: Path) -> Path | None:
+    """In the hub's cache, every file of a snapshot is a link to a blob kept elsewhere in that cache."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
+            return parent.parent.parent
+    return None

@@ -1,0 +1,99 @@
+"""Rows as a layout reads them, and the reasons for which one is dropped."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from enum import StrEnum
+
+TRAIN = "train"
+
+
+class Reason(StrEnum):
+    MALFORMED = "malformed row"
+    ROW_TOO_LARGE = "row too large"
+    NO_QUESTION = "no question"
+    NO_ANSWER = "no answer"
+    NO_IMAGE = "no image"
+    PLACEHOLDERS = "placeholders do not match images"
+    TOO_MANY_IMAGES = "too many images"
+    OUTSIDE_ROOT = "image path outside the data folder"
+    IMAGE_MISSING = "image missing"
+    IMAGE_TOO_LARGE = "image too large"
+    IMAGE_UNREADABLE = "image unreadable"
+    IMAGE_REFUSED = "image refused by the model"
+    RESERVED_TOKEN = "reserved token in the question"
+    PROMPT_TOO_LONG = "prompt too long"
+    HELD_OUT_IMAGE = "image is in a held-out set"
+    DUPLICATE = "duplicate"
+    UNCHECKABLE = "no checkable answer"
+
+
+# Sound data has these by design, so they do not count towards the limit on faulty rows.
+EXPECTED_REASONS = (Reason.DUPLICATE, Reason.UNCHECKABLE)
+
+
+class Drop(Exception):
+    """Raised for one row or image; the others go on."""
+
+    def __init__(self, reason: Reason, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail[:300].encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class NamedImage:
+    paths: tuple[str, ...]  # where it may be under the root, likeliest first
+
+
+@dataclass(frozen=True)
+class RawRow:
+    question: str
+    answer: str
+    images: tuple[NamedImage | bytes, ...]
+    question_type: str = ""
+    split: str = ""  # TRAIN, a held-out set's name, or empty when the data does not say
+
+
+type Entry = tuple[str, RawRow | Drop]  # the row's id, which says where it stands in its file
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file of rows."""
+
+    read: Callable[[], Iterator[Entry]]
+    split: str = ""
+    deduplicate: bool = False
+
+
+def attempt[T](build: Callable[..., T], *arguments: object) -> T | Drop:
+    try:
+        return build(*arguments)
+    except Drop as drop:
+        return drop
+
+
+def question_text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise Drop(Reason.NO_QUESTION, "" if value is None or isinstance(value, str) else "it is not text")
+    return value.replace("\r\n", "\n").strip()
+
+
+def answer_text(value: object, if_absent: Reason = Reason.NO_ANSWER) -> str:
+    """An answer of any scalar type, as a response would state it."""
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case float() if math.isfinite(value):
+            return str(int(value)) if value.is_integer() else format(Decimal(repr(value)), "f")
+        case int() | Decimal():
+            return str(value)
+        case str() if value.strip():
+            return value.replace("\r\n", "\n").strip()
+        case [first, *others] if all(other == first for other in others):
+            return answer_text(first, if_absent)
+        case [_, *_] | dict():
+            raise Drop(if_absent, f"not one value: {value}")
+    raise Drop(if_absent)

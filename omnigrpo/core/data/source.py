@@ -1,0 +1,136 @@
+"""What a source names: a path, `s3://`, a hub data set or the generator. Nothing here loads torch."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal, Protocol
+
+from omnigrpo.core.data import hub, synthetic
+from omnigrpo.core.data.layouts.detect import Layout, detect_layout
+from omnigrpo.core.data.records import TABLE_SUFFIXES
+from omnigrpo.core.data.rows import Drop, NamedImage, attempt
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.data import DataSettings
+
+
+class Remote(Protocol):
+    """An object store. Both methods take a prefix."""
+
+    def identity(self, uri: str) -> str:
+        """A hash that changes when any object under the prefix does."""
+
+    def fetch(self, uri: str) -> Path:
+        """A folder that mirrors the prefix."""
+
+
+def pin_sources(settings: DataSettings) -> DataSettings:
+    """The same sources, named so that another process, later, reads what they mean now."""
+    pinned = {
+        "source": _pin(settings.source),
+        "mix": {_pin(source): weight for source, weight in settings.mix.items()},
+        "held_out": {name: _pin(source) for name, source in settings.held_out.items()},
+    }
+    return settings.model_copy(update=pinned)
+
+
+def data_identity(settings: DataSettings, remote: Remote | None = None) -> str:
+    """A hash of what the sources hold, with their weights and names. Moving a folder does not change it."""
+    sources = [("source", settings.source), *((weight, source) for source, weight in settings.mix.items())]
+    sources += settings.held_out.items()
+    identities = [(role, _identity(source, settings, remote)) for role, source in sources]
+    return hashlib.sha256(json.dumps(identities).encode()).hexdigest()
+
+
+def open_source(source: str, settings: DataSettings, remote: Remote | None, scratch: Path) -> Layout:
+    """Bring the source onto a disk, if it is not on one, and detect its layout."""
+    match _kind(source):
+        case "synthetic":
+            synthetic.write_counting_scenes(settings.synthetic, path := scratch)
+        case "s3":
+            prefix, file = _prefix_and_file(source)
+            if not (path := _needed(remote, source).fetch(prefix) / file).exists():
+                raise UserError(f"There is no object {source}. Check the key.")
+        case "hub":
+            path = hub.download(hub.pin(source))
+        case "path":
+            path = Path(source).expanduser().absolute()
+    return detect_layout(path, settings)
+
+
+def _kind(source: str) -> Literal["synthetic", "s3", "hub", "path"]:
+    if source == synthetic.SOURCE:
+        return "synthetic"
+    if source.startswith("s3://"):
+        return "s3"
+    path = Path(source).expanduser()
+    if path.exists():
+        return "path"
+    if (
+        hub.HUB_ID.fullmatch(source)
+        and path.suffix not in TABLE_SUFFIXES
+        and not Path(path.parts[0]).exists()
+    ):
+        return "hub"
+    raise UserError(
+        f"There is no data at {source}. Give an existing folder or file, s3://bucket/prefix, "
+        f"a hub id such as owner/name@revision, or {synthetic.SOURCE}."
+    )
+
+
+def _pin(source: str) -> str:
+    kind = _kind(source)
+    if kind == "path":
+        return str(Path(source).expanduser().absolute())
+    return hub.pin(source) if kind == "hub" else source
+
+
+def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str:
+    match _kind(source):
+        case "synthetic":
+            return f"{source} {synthetic.VERSION} {settings.synthetic.model_dump_json()}"
+        case "s3":
+            prefix, file = _prefix_and_file(source)
+            return f"{_needed(remote, source).identity(prefix)} {file}"
+        case "hub":
+            return hub.pin(source)
+        case "path":
+            return _content_hash(detect_layout(Path(_pin(source)), settings))
+
+
+def _content_hash(layout: Layout) -> str:
+    """Of the rows and the images that they name; other files in the folder do not matter."""
+    digest = hashlib.sha256()
+    previous = None
+    for part in layout.parts:
+        for row_id, row in part.read():
+            if isinstance(row, Drop):
+                digest.update(ascii((row_id, row.reason.value)).encode())
+                continue
+            fields = (row_id, part.split, row.split, row.question, row.answer, row.question_type)
+            digest.update(ascii(fields).encode())
+            if row.images != previous:  # the questions on one image usually follow each other
+                hashes = [_image_hash(layout, image) for image in row.images]
+            digest.update(ascii(hashes).encode())
+            previous = row.images
+    return digest.hexdigest()
+
+
+def _image_hash(layout: Layout, image: NamedImage | bytes) -> str:
+    if isinstance(image, bytes):
+        return hashlib.sha256(image).hexdigest()
+    file = attempt(layout.root.find_image, image)
+    if isinstance(file, Drop):
+        return file.reason.value
+    return "too large" if file.size > layout.root.limits.image_mib * 2**20 else file.content_hash()
+
+
+def _prefix_and_file(uri: str) -> tuple[str, str]:
+    """A table names its images relative to itself, so one object means its whole prefix."""
+    prefix, _, name = uri.rpartition("/")
+    return (prefix, name) if name.lower().endswith(TABLE_SUFFIXES) else (uri, "")
+
+
+def _needed(remote: Remote | None, source: str) -> Remote:
+    if remote is None:
+        raise UserError(f"{source} needs an object store; pass `remote`, or copy the data to a folder.")
+    return remote

@@ -1,0 +1,99 @@
+"""Two models on the same rows, pair by pair."""
+
+from dataclasses import dataclass
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.evaluation.result import Evaluation, ScoredRow, SetResult
+from omnigrpo.core.evaluation.statistics import Interval, difference_interval, sign_flip_p_value
+
+type Pair = tuple[ScoredRow, ScoredRow]
+
+
+@dataclass(frozen=True)
+class SetComparison:
+    before: float
+    after: float
+    interval: Interval  # of the difference
+    p_value: float  # two-sided
+    pairs: list[Pair]
+
+    @property
+    def difference(self) -> float:
+        return self.after - self.before
+
+    @property
+    def n(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def fixed_pairs(self) -> list[Pair]:
+        return [(before, after) for before, after in self.pairs if after.accuracy > before.accuracy]
+
+    @property
+    def broken_pairs(self) -> list[Pair]:
+        return [(before, after) for before, after in self.pairs if after.accuracy < before.accuracy]
+
+    @property
+    def fixed(self) -> int:
+        return len(self.fixed_pairs)
+
+    @property
+    def broken(self) -> int:
+        return len(self.broken_pairs)
+
+    @property
+    def fixed_from_unreadable(self) -> int:
+        """Fixed rows that had no readable answer before. Only these can be a gain in form alone."""
+        return sum(not any(it.grade.readable for it in before.responses) for before, _ in self.fixed_pairs)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Evaluation
+    after: Evaluation
+    sets: dict[str, SetComparison]  # the first is the main one
+
+    @property
+    def main(self) -> SetComparison:
+        return next(iter(self.sets.values()))
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"{name}/{figure}": float(value)
+            for name, it in self.sets.items()
+            for figure, value in {
+                "difference": it.difference,
+                "difference_low": it.interval[0],
+                "difference_high": it.interval[1],
+                "p_value": it.p_value,
+                "fixed": it.fixed,
+                "fixed_from_unreadable": it.fixed_from_unreadable,
+                "broken": it.broken,
+            }.items()
+        }
+
+
+def compare(before: Evaluation, after: Evaluation) -> Comparison:
+    if _asked(before) != _asked(after):
+        raise UserError(
+            "These evaluations are of different rows, so they cannot be paired. "
+            "Evaluate both models with the same data and evaluate settings."
+        )
+    sets = {name: _compare_set(before.sets[name], result) for name, result in after.sets.items()}
+    return Comparison(before, after, sets)
+
+
+def _asked(evaluation: Evaluation) -> dict[str, list[tuple[str, ...]]]:
+    return {
+        name: [(row.id, row.image, row.question, row.answer) for row in result.rows]
+        for name, result in evaluation.sets.items()
+    }
+
+
+def _compare_set(before: SetResult, after: SetResult) -> SetComparison:
+    pairs = list(zip(before.rows, after.rows, strict=True))
+    images = [row.image for row in after.rows]
+    # In whole numbers, which the exact test needs, also when the two took different numbers of samples.
+    changes = [new.right * len(old.responses) - old.right * len(new.responses) for old, new in pairs]
+    interval = difference_interval([new.accuracy - old.accuracy for old, new in pairs], images)
+    return SetComparison(before.accuracy, after.accuracy, interval, sign_flip_p_value(changes, images), pairs)

@@ -1,0 +1,18 @@
+"""Evaluations and comparisons as pages with images. `sets` are the examples that were evaluated."""
+
+from collections.abc import Mapping, Sequence
+
+from omnigrpo.core.data.example import Example
+from omnigrpo.core.data.html import render
+from omnigrpo.core.evaluation.compare import Comparison
+from omnigrpo.core.evaluation.result import Evaluation
+
+_CARDS = 24  # in each list; the table has every row
+
+
+def evaluation_page(evaluation: Evaluation, sets: Mapping[str, Sequence[Example]]) -> str:
+    return render("evaluation/templates/evaluation.html", evaluation=evaluation, examples=sets, cards=_CARDS)
+
+
+def comparison_page(comparison: Comparison, sets: Mapping[str, Sequence[Example]]) -> str:
+    return render("evaluation/templates/comparison.html", comparison=comparison, examples=sets, cards=_CARDS)

@@ -1,0 +1,182 @@
+"""An evaluation: every response with its grade, and the figures that follow from them."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.evaluation.statistics import Interval, gap_interval, pass_at, share_interval
+from omnigrpo.core.rewards.grader import Grade
+
+FORMAT_VERSION = 1
+_INDEX = "evaluation.json"
+_ROWS = "rows.parquet"
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    tokens: int
+    truncated: bool
+    grade: Grade
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    index: int  # in its set
+    id: str
+    image: str  # the key of its first image, which clusters it; its id if it has none
+    question: str
+    answer: str
+    question_type: str
+    responses: tuple[Response, ...]
+
+    @property
+    def right(self) -> int:
+        return sum(response.grade.correct for response in self.responses)
+
+    @property
+    def accuracy(self) -> float:
+        return self.right / len(self.responses)
+
+
+@dataclass(frozen=True)
+class SetResult:
+    rows: list[ScoredRow]
+
+    @property
+    def n(self) -> int:
+        return len(self.rows)
+
+    @property
+    def images(self) -> int:
+        return len({row.image for row in self.rows})
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(row.accuracy for row in self.rows)
+
+    @cached_property
+    def interval(self) -> Interval:
+        return share_interval([row.accuracy for row in self.rows], [row.image for row in self.rows])
+
+    @cached_property
+    def by_type(self) -> dict[str, "SetResult"]:
+        groups = defaultdict(list)
+        for row in self.rows:
+            groups[row.question_type].append(row)
+        return {name: SetResult(rows) for name, rows in sorted(groups.items())}
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        readable = self._mean(lambda it: it.grade.readable)
+        return {
+            "accuracy": self.accuracy,
+            "accuracy_low": self.interval[0],
+            "accuracy_high": self.interval[1],
+            "n": self.n,
+            "readable_rate": readable,
+            "accuracy_when_readable": self.accuracy / readable if readable else 0.0,
+            "format_rate": self._mean(lambda it: it.grade.formatted),
+            "truncation_rate": self._mean(lambda it: it.truncated),
+            "grader_failures": sum(it.grade.failed for row in self.rows for it in row.responses),
+            "reward": self._mean(lambda it: it.grade.reward),
+            "response_tokens": self._mean(lambda it: it.tokens),
+        } | {f"pass_at_{k}": chance for k, chance in self.pass_at_k.items()}
+
+    @cached_property
+    def pass_at_k(self) -> dict[int, float]:
+        samples = len(self.rows[0].responses)
+        ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
+        return {k: fmean(pass_at(k, row.right, samples) for row in self.rows) for k in ks}
+
+    def _mean(self, of: Callable[[Response], float]) -> float:
+        return fmean(of(response) for row in self.rows for response in row.responses)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    sets: dict[str, SetResult]  # the first is the main one
+
+    @property
+    def main(self) -> SetResult:
+        return next(iter(self.sets.values()))
+
+    @property
+    def accuracy(self) -> float:
+        return self.main.accuracy
+
+    @property
+    def n(self) -> int:
+        return self.main.n
+
+    @property
+    def interval(self) -> Interval:
+        return self.main.interval
+
+    @property
+    def readable_rate(self) -> float:
+        return self.main.figures["readable_rate"]
+
+    @property
+    def gap(self) -> tuple[float, Interval] | None:
+        """valA less valB: what CoGenT's unseen pairings of colour and shape cost."""
+        if not {"valA", "valB"} <= self.sets.keys():
+            return None
+        a, b = self.sets["valA"], self.sets["valB"]
+        return a.accuracy - b.accuracy, gap_interval(a.accuracy, a.interval, b.accuracy, b.interval)
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {}
+        for name, result in self.sets.items():
+            metrics |= {f"{name}/{figure}": float(value) for figure, value in result.figures.items()}
+            for kind, part in result.by_type.items():
+                metrics[f"{name}/accuracy_by_type/{re.sub(r'[^\w-]+', '_', kind)}"] = part.accuracy
+        if self.gap:
+            gap, (low, high) = self.gap
+            metrics |= {"valA_valB_gap": gap, "valA_valB_gap_low": low, "valA_valB_gap_high": high}
+        return metrics
+
+    def table(self) -> dict[str, list[Any]]:
+        """One line a response, by column."""
+        lines = [
+            {"set": name, "id": row.id, "question_type": row.question_type, "question": row.question}
+            | {"expected": row.answer, "response": it.text, "tokens": it.tokens, "truncated": it.truncated}
+            | asdict(it.grade)
+            for name, result in self.sets.items()
+            for row in result.rows
+            for it in row.responses
+        ]
+        return {column: [line[column] for line in lines] for column in lines[0]}
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = [{"set": name} | asdict(row) for name, result in self.sets.items() for row in result.rows]
+        pq.write_table(pa.Table.from_pylist(rows), folder / _ROWS, compression="zstd")
+        index = {"format_version": FORMAT_VERSION, "metrics": self.metrics()}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / _INDEX).is_file():
+            raise UserError(f"{folder} holds no evaluation. Make one with `omnigrpo evaluate`.")
+        if (version := json.loads((folder / _INDEX).read_bytes())["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has an evaluation of format {version}, and this omnigrpo reads up to "
+                f"{FORMAT_VERSION}. Upgrade omnigrpo, or evaluate again."
+            )
+        sets = defaultdict(list)
+        for row in pq.ParquetFile(folder / _ROWS).read().to_pylist():
+            responses = tuple(Response(**it | {"grade": Grade(**it["grade"])}) for it in row.pop("responses"))
+            name = row.pop("set")
+            sets[name].append(ScoredRow(**row, responses=responses))
+        return cls({name: SetResult(rows) for name, rows in sets.items()})

@@ -1,0 +1,80 @@
+"""Intervals and tests that count an image once: questions on the same image succeed and fail together."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+CONFIDENCE = 0.95
+
+type Interval = tuple[float, float]
+
+
+def share_interval(scores: Sequence[float], clusters: Sequence[str]) -> Interval:
+    """Wilson's interval for the mean of scores in [0, 1], at the sample size that the clusters are worth."""
+    from scipy import stats
+
+    mean, sizes = float(np.mean(scores)), np.array(list(Counter(clusters).values()))
+    variance = _variance_of_mean(scores, clusters)
+    # With no spread to learn from, assume the worst: all of an image's questions go the same way.
+    worst = sizes.sum() ** 2 / (sizes**2).sum()
+    size = min(mean * (1 - mean) / variance, len(scores)) if variance > 1e-18 else worst
+    spread = stats.norm.ppf((1 + CONFIDENCE) / 2) ** 2 / size
+    half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
+    return float(min(max(low, 0), mean)), float(max(min(high, 1), mean))
+
+
+def difference_interval(differences: Sequence[float], clusters: Sequence[str]) -> Interval:
+    """Student's interval for the mean of paired differences, with a cluster-robust error."""
+    from scipy import stats
+
+    if (count := len(set(clusters))) < 2:
+        return -1.0, 1.0
+    # Seeing no spread among n images does not rule out a change on about 1 in n.
+    error = max(math.sqrt(_variance_of_mean(differences, clusters)), 1 / count)
+    mean, half = float(np.mean(differences)), float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * error
+    return max(mean - half, -1.0), min(mean + half, 1.0)
+
+
+def gap_interval(
+    first: float, first_interval: Interval, second: float, second_interval: Interval
+) -> Interval:
+    """Newcombe's interval for the difference of two shares measured on different images."""
+    below = math.hypot(first - first_interval[0], second_interval[1] - second)
+    above = math.hypot(first_interval[1] - first, second - second_interval[0])
+    return first - second - below, first - second + above
+
+
+def sign_flip_p_value(changes: Sequence[int], clusters: Sequence[str]) -> float:
+    """The exact two-sided chance of so large a total if each image's change could as well be its opposite.
+
+    With one question an image, this is McNemar's exact test.
+    """
+    from scipy import signal, stats
+
+    totals = [int(total) for total in _cluster_sums(changes, clusters) if total]
+    unit = math.gcd(*totals) or 1
+    chances = np.ones(1)  # of each sum of the sizes that come out positive
+    for size, count in Counter(abs(total) // unit for total in totals).items():
+        term = np.zeros(size * count + 1)
+        term[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = signal.convolve(chances, term).clip(min=0)
+    lesser = min(sum(total for total in totals if total > 0), -sum(total for total in totals if total < 0))
+    return float(min(2 * chances[: lesser // unit + 1].sum(), 1))
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _variance_of_mean(values: Sequence[float], clusters: Sequence[str]) -> float:
+    residuals = _cluster_sums(np.subtract(values, np.mean(values)).tolist(), clusters)
+    count = len(residuals)
+    return float(count / (count - 1) * (residuals**2).sum() / len(values) ** 2) if count > 1 else 0.0
+
+
+def _cluster_sums(values: Sequence[float], clusters: Sequence[str]) -> np.ndarray:
+    return np.bincount(np.unique(clusters, return_inverse=True)[1], weights=values)

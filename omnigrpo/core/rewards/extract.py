@@ -1,0 +1,65 @@
+"""Finding the one answer that a response gives. The expected answer has no say in this."""
+
+import re
+
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL | re.IGNORECASE)
+_BRACES = re.compile(r"\\boxed\s?\{|\\.|[{}]", re.DOTALL)
+_STRAY_TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
+_ANNOUNCED = re.compile(
+    r"\banswer\**(?: (?:is|would be|should be)\b\**\s?:?|\s?[:：=])\**|答案[是为:：]+", re.IGNORECASE
+)
+# A full stop after a lone letter marks an option, as in "B. seven".
+_SENTENCE_END = re.compile(r"(?<=[.!?。])(?<!\b[A-Z]\.)\s+|\n")
+_SECOND_THOUGHTS = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|actually|wait|also|could|might|wrong)\b", re.IGNORECASE
+)
+_LONGEST_LIST_ITEM = 2  # words
+_TAIL = 2000  # characters; a final statement is within them
+
+
+def final_answer(response: str) -> str | None:
+    """What the last answer tag or box holds; without either, the final stated answer."""
+    marked = marked_answer(response)
+    return (_stated_answer(response) if marked is None else marked) or None
+
+
+def marked_answer(text: str) -> str | None:
+    tags = [(match.end(), match[1]) for match in _TAGGED.finditer(text)]
+    if not (marks := tags + boxes(text)):
+        return None
+    content = max(marks)[1]
+    inner = boxes(content)
+    return (inner[0][1] if len(inner) == 1 else content).strip()
+
+
+def boxes(text: str) -> list[tuple[int, str]]:
+    """Where each closed `\\boxed{}` ends, and what it holds."""
+    if "\\boxed" not in text:
+        return []
+    found: list[tuple[int, str]] = []
+    opened: list[re.Match[str]] = []
+    for token in _BRACES.finditer(text):
+        if token[0] == "{" or token[0].startswith("\\boxed"):
+            opened.append(token)
+        elif token[0] == "}" and opened and (start := opened.pop())[0] != "{":
+            found.append((token.end(), text[start.end() : token.start()]))
+    return found
+
+
+def _stated_answer(response: str) -> str | None:
+    reasoning, _, reply = response.rpartition("</think>")
+    text = _STRAY_TAG.sub("\n", reply if reply.strip() else reasoning)[-_TAIL:]
+    _, *announced = _ANNOUNCED.split(text)
+    if announced:
+        first, *rest = _sentences(announced[-1]) or [""]
+        return None if any(_SECOND_THOUGHTS.search(it) or _is_list_item(it) for it in rest) else first
+    *earlier, last = _sentences(text) or [""]
+    return None if earlier and _is_list_item(earlier[-1]) and _is_list_item(last) else last
+
+
+def _sentences(text: str) -> list[str]:
+    return [sentence.strip() for sentence in _SENTENCE_END.split(text) if any(map(str.isalnum, sentence))]
+
+
+def _is_list_item(sentence: str) -> bool:
+    return len(sentence.split()) <= _LONGEST_LIST_ITEM and not sentence.endswith(":")

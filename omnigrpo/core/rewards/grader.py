@@ -1,0 +1,116 @@
+"""What a response earns: the recipe's rewards, combined by weight."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from omnigrpo.core.data.example import Example
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.rewards.choice import is_right_choice
+from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names
+from omnigrpo.core.rewards.equivalence import are_equivalent, quick_verdict
+from omnigrpo.core.rewards.exact import is_exact, is_readable
+from omnigrpo.core.rewards.extract import final_answer
+from omnigrpo.core.rewards.formats import is_formatted
+from omnigrpo.core.rewards.responses import read_responses
+from omnigrpo.core.rewards.sandbox import CallFailed, Sandbox
+
+logger = logging.getLogger(__name__)
+
+_WARM_UP = (r"\frac{\sqrt{2}}{2}\pi + x^2", r"0.5 \cdot (1 - y)")  # the parser builds its tables on first use
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float
+    correct: bool
+    formatted: bool
+    failed: bool = False  # a reward timed out or crashed, and so scored 0
+    failure: str = ""
+    answer: str | None = None  # what was judged
+    readable: bool = False  # that is of the kind asked for, such as a number, right or wrong
+
+
+class Grader:
+    """Safe to use from any thread. Only expressions and users' rewards start a helper process."""
+
+    def __init__(self, settings: RewardSettings, opens_thinking: bool) -> None:
+        self._settings = settings
+        self._opens_thinking = opens_thinking
+        self._weights = {name: weight for name, weight in settings.weights.items() if weight}
+        self._sandbox = Sandbox(settings.timeout_s)
+        for name in custom_names(settings):
+            try:
+                self._sandbox.prepare(check_reward, name)
+            except CallFailed as failure:
+                self.close()
+                raise UserError(
+                    f"Cannot load the reward {name}: {failure}. Name a function of (response, example) "
+                    "as package.module:function or path/to/file.py:function."
+                ) from failure
+
+    def grade(self, responses: Sequence[str], example: Example) -> list[Grade]:
+        grades = {response: self._grade(response, example) for response in dict.fromkeys(responses)}
+        return [grades[response] for response in responses]
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _grade(self, response: str, example: Example) -> Grade:
+        answer = final_answer(response)
+        scores = {"format": float(is_formatted(response, self._settings, self._opens_thinking))}
+        failures = []
+        for name in dict.fromkeys([*self._weights, self._settings.accuracy_reward]):
+            try:
+                if name not in scores:
+                    scores[name] = self._score(name, response, answer, example)
+            except CallFailed as failure:
+                scores[name] = 0.0
+                failures.append(f"{name}: {failure}")
+                logger.warning("The reward %s scored 0 on %s: %s", name, example.id, failure)
+        correct = scores[self._settings.accuracy_reward] >= 1
+        # Dividing once, at the end, makes full marks exactly 1.
+        earned = sum(weight * scores[name] for name, weight in self._weights.items())
+        return Grade(
+            reward=earned / sum(self._weights.values()),
+            correct=correct,
+            formatted=bool(scores["format"]),
+            failed=bool(failures),
+            failure="; ".join(failures),
+            answer=answer,
+            readable=correct or (answer is not None and is_readable(answer, example.answer)),
+        )
+
+    def _score(self, name: str, response: str, answer: str | None, example: Example) -> float:
+        if ":" in name:
+            self._sandbox.prepare(check_reward, name)
+            return self._sandbox.call(call_reward, name, response, example)
+        if answer is None:
+            return 0.0
+        truth = example.answer
+        exact = name != "choice" and is_exact(answer, truth)
+        chosen = exact or (name != "exact" and is_right_choice(answer, truth, example.question))
+        return float(chosen or (name == "math" and self._is_equivalent(answer, truth)))
+
+    def _is_equivalent(self, answer: str, truth: str) -> bool:
+        verdict = quick_verdict(answer, truth)
+        if isinstance(verdict, bool):
+            return verdict
+        self._sandbox.prepare(are_equivalent, *_WARM_UP)
+        return self._sandbox.call(are_equivalent, *verdict)
+
+
+def grade_file(path: Path, settings: RewardSettings | None = None) -> list[Grade]:
+    """A grade for each row of a table with `response` and `answer`, and perhaps `question`."""
+    rows = list(read_responses(path))  # a bad row is refused before any is graded
+    with Grader(settings or RewardSettings(), opens_thinking=False) as grader:
+        return [grader.grade([response], example)[0] for response, example in rows]

@@ -1,0 +1,38 @@
+"""Reading a file of responses to grade. No row is skipped, since verdicts are matched to rows by order."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from omnigrpo.core.data.example import Example
+from omnigrpo.core.data.rows import Drop, Reason, answer_text, attempt
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.rewards.extract import marked_answer
+
+_ROW_KIB = 4096
+_NEEDED = {"response", "answer"}
+
+
+def read_responses(path: Path) -> Iterator[tuple[str, Example]]:
+    from omnigrpo.core.data.records import read_records  # loads Arrow, which grading itself does not need
+
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give JSON Lines with `response` and `answer`.")
+    number = 0
+    for number, record in read_records(path, _ROW_KIB, _NEEDED.issubset):
+        row = record if isinstance(record, Drop) else attempt(_row, record, f"{path.name}:{number}")
+        if isinstance(row, Drop):
+            problem = ": ".join(filter(None, (row.reason, row.detail)))
+            raise UserError(f"{path}, line {number}: {problem}. Each row needs a `response` and an `answer`.")
+        yield row
+    if not number:
+        raise UserError(f"{path} has no rows. Give JSON Lines with `response` and `answer`.")
+
+
+def _row(record: dict[str, object], row_id: str) -> tuple[str, Example]:
+    truth = answer_text(record.get("answer"))
+    response = record.get("response")
+    if isinstance(response, bool | int | float):
+        response = str(response)
+    if not isinstance(response, str):
+        raise Drop(Reason.MALFORMED, "its response is missing or not text")
+    return response, Example(row_id, str(record.get("question") or ""), marked_answer(truth) or truth)

@@ -1,0 +1,158 @@
+"""Calls that may hang or crash, made in another process under a hard time limit.
+
+Signals work only on the main thread and cannot stop a long C call; killing a process always works.
+A supervisor imports what the calls need and forks the process that makes them, so replacing a killed
+one takes milliseconds. When its owner goes away, the supervisor ends both.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+_START_TIMEOUT_S = 300
+
+
+class CallFailed(Exception):
+    """The call timed out, raised or killed its process."""
+
+
+class Sandbox:
+    """Safe to share between threads. It starts on first use, and again after `close`."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        self._stop: Callable[[], object] = lambda: None
+        self._prepared: set[tuple[Any, ...]] = set()
+
+    def prepare(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Call once in the supervisor, outside the time limit, so that later calls find it warm."""
+        with self._lock:
+            self._connect()
+            if (function, *arguments) not in self._prepared:
+                self._request(function, arguments, None)
+                self._prepared.add((function, *arguments))
+
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        with self._lock:
+            return self._request(function, arguments, self._timeout_s)
+
+    def close(self) -> None:
+        self._stop()
+        self._connection, self._prepared = None, set()
+
+    def _connect(self) -> Connection:
+        if self._connection is None:
+            self._connection, theirs = multiprocessing.Pipe()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-m", __name__, str(theirs.fileno())],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # a reward's prints must not reach a command's JSON
+                )
+            self._stop = weakref.finalize(self, _stop, process, self._connection)
+        return self._connection
+
+    def _request(self, function: Callable[..., Any], arguments: tuple[Any, ...], limit: float | None) -> Any:
+        connection = self._connect()
+        try:
+            connection.send((function, arguments, limit))
+            if not connection.poll((limit or 0) + _START_TIMEOUT_S):
+                raise TimeoutError
+            succeeded, value = connection.recv()
+        except BaseException as error:  # also an interrupt: its late reply would answer the next call
+            self.close()
+            if isinstance(error, EOFError | OSError):
+                raise CallFailed("the grading process died") from error
+            raise
+        if not succeeded:
+            raise CallFailed(value)
+        return value
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    connection.close()
+    process.terminate()
+    process.wait()
+
+
+class _Caller:
+    """The forked process that makes the calls."""
+
+    def __init__(self, owner: Connection) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                owner.close()
+                self._connection.close()
+                while True:
+                    theirs.send(_outcome(*theirs.recv()))
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], limit: float
+    ) -> tuple[bool, Any]:
+        try:
+            self._connection.send((function, arguments))
+            if not self._connection.poll(limit):
+                raise CallFailed(f"timed out after {limit:g} s")
+            return self._connection.recv()
+        except (EOFError, OSError) as error:
+            raise CallFailed("crashed its process") from error
+
+    def kill(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        self._connection.close()
+
+
+def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+    try:
+        return True, function(*arguments)
+    except Exception as error:
+        return False, f"{type(error).__name__}: {error}"
+
+
+def _supervise(owner: Connection) -> None:
+    caller = None
+    try:
+        while True:
+            function, arguments, limit = owner.recv()
+            if limit is None:
+                outcome, stale = _outcome(function, arguments), True
+            else:
+                caller = caller or _Caller(owner)
+                try:
+                    outcome, stale = caller.call(function, arguments, limit), False
+                except CallFailed as failure:
+                    outcome, stale = (False, str(failure)), True
+            if stale and caller:
+                caller, killed = None, caller
+                killed.kill()
+            owner.send(outcome)
+    except (EOFError, OSError):
+        pass
+    finally:
+        if caller:
+            caller.kill()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off
+    _supervise(Connection(int(sys.argv[1])))

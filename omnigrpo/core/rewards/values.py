@@ -1,0 +1,103 @@
+"""Reading a short answer as text, as a number or as a quantity, whichever way it is written."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+_DIGITS = "one|two|three|four|five|six|seven|eight|nine"
+_SMALL = f"zero|{_DIGITS}|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|seventeen|eighteen|nineteen"
+_TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+_NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split("|"))}
+_NUMBER_WORDS |= {word: 20 + 10 * step for step, word in enumerate(_TENS.split("|"))}
+_SPELLED = re.compile(rf"\b(?:({_TENS})(?:[ -]({_DIGITS}))?|({_SMALL}))\b")
+_UNITS = {
+    "°": "°|degrees?|deg|度",
+    "%": "%|percent",
+    "mm": "mm|millimet(?:er|re)s?|毫米",
+    "cm": "cm|centimet(?:er|re)s?|厘米",
+    "dm": "dm|分米",
+    "km": "km|kilomet(?:er|re)s?|千米",
+    "m": "m|met(?:er|re)s?|米",
+    "in": "inch(?:es)?",
+    "ft": "ft|foot|feet",
+    "mi": "miles?|海里",
+    "kg": "kg|kilograms?",
+    "g": "grams?",
+    "s": "sec(?:ond)?s?",
+    "min": "min(?:ute)?s?",
+    "h": "hours?",
+    "$": "dollars?",
+    "¢": "cents?",
+    "": "units?",
+}
+_UNIT = re.compile(
+    r"(?:(?<=[\d})π])|(?<=\s)|(?<=\\pi))(?P<square>square |sq\.? |平方)?(?:"
+    + "|".join(f"(?P<unit{index}>{spellings})" for index, spellings in enumerate(_UNITS.values()))
+    + r")(?:\^\{?(?P<power>[23])\}?)?$"
+)
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d{1,40})(?:\.\d{1,40})?|\.\d{1,40}"
+_NUMBER = re.compile(rf"[-+]?(?:{_DECIMAL})(?:e[-+]?\d{{1,2}})?")
+_RATIO = re.compile(rf"([-+]?)(?:({_DECIMAL}) ?/ ?({_DECIMAL})|\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}})")
+_SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s?\{([^{}]*)\}", r" \1 "),
+        (r"\^\s?\{?\\circ\}?|\\degree", "°"),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\%", "%"),
+        (r"\{,\}", ","),
+        (r"(?<!\\)\\[,;!: ]|\\left(?![a-z])|\\right(?![a-z])|(?<!\\)\\[()\[\]]|\\?\$|`", " "),
+        (r"(?<![\w)}])\*\*|\*\*(?![\w({])", ""),  # bold, not a power
+        (r"[−–]", "-"),
+        (r"⁄", "/"),
+        (r"\s+", " "),
+    )
+]
+
+
+class Quantity(NamedTuple):
+    amount: str  # a number or an expression
+    unit: str
+
+
+def clean(text: str) -> str:
+    """Without markup, quotes and closing punctuation. Signs, points and case stay."""
+    # NFKC alone would turn 2² into 22, and 1½ into 11/2.
+    text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0]}}}", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
+    text = unicodedata.normalize("NFKC", text.replace("º", "°"))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    text = text.lstrip(" \"'“”*").rstrip(" \"'“”*.。,;")
+    return text.rstrip("!") if text[-2:-1].isalpha() else text
+
+
+def as_words(text: str) -> str:
+    """Cleaned text in the form in which it is compared: lower case, digits for numbers, yes for true."""
+    text = re.sub(r"^(?:an?|the) (?=[a-z]{2})", "", text.casefold())
+    text = _SPELLED.sub(lambda match: str(sum(_NUMBER_WORDS[word] for word in match.groups() if word)), text)
+    text = re.sub(r"^(?:minus |negative |- )(?=\d)", "-", text)
+    return {"true": "yes", "false": "no"}.get(text, text).replace("grey", "gray")
+
+
+def as_quantity(text: str) -> Quantity:
+    if not (match := _UNIT.search(text)) or not (amount := text[: match.start()].strip()):
+        return Quantity(text, "")
+    unit = next(name for index, name in enumerate(_UNITS) if match[f"unit{index}"])
+    return Quantity(amount, unit and unit + (match["power"] or ("2" if match["square"] else "")))
+
+
+def as_number(text: str) -> Fraction | None:
+    """Exact, so that no two different decimals are ever equal."""
+    if _NUMBER.fullmatch(text):
+        return Fraction(text.replace(",", ""))
+    if match := _RATIO.fullmatch(text):
+        top, bottom = (Fraction(part.replace(",", "")) for part in match.groups()[1:] if part)
+        return (-top if match[1] == "-" else top) / bottom if bottom else None
+    return None
+
+
+def units_agree(first: Quantity, second: Quantity) -> bool:
+    """A unit may be left out, but not swapped for another."""
+    return not first.unit or not second.unit or first.unit == second.unit

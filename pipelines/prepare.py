@@ -1,0 +1,54 @@
+"""The prepare stage: the library's preparation, with its batches run as Ray tasks."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from omnigrpo.core.data import prepare as library
+from omnigrpo.core.data.parallel import ParallelMap, bounded_map
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.s3 import S3Remote
+from omnigrpo.infra.specs import PrepareSpec, Summary
+from omnigrpo.pipelines.harness import run_job
+
+# One process reads the rows, and it cannot keep more workers than this busy.
+_MOST_WORKERS = 64
+
+
+def prepare(spec: PrepareSpec, journal: Journal) -> Summary:
+    if not ray.is_initialized():
+        ray.init()
+    summary = library.prepare(spec.recipe, spec.work, _ray_map(), S3Remote(), journal.progress)
+    # The work folder outlives a failed attempt, so the next one resumes there.
+    spec.work.replace(spec.out)
+    journal.log_metrics(0, summary.metrics())
+    return {
+        "kept": summary.kept,
+        "dropped": summary.dropped,
+        "train_rows": summary.train_rows,
+        "held_out_rows": summary.held_out_rows,
+        "notes": summary.notes,
+    }
+
+
+def _ray_map() -> ParallelMap:
+    # A single machine may declare more CPUs to Ray than it has.
+    nodes = sum(node["Alive"] for node in ray.nodes())
+    cores = min(int(ray.cluster_resources()["CPU"]), nodes * len(os.sched_getaffinity(0)))
+    call = ray.remote(_call)
+
+    def submit(function: Callable[[Any], Any], item: Any) -> Future[Any]:
+        return call.remote(function, item).future()
+
+    return bounded_map(submit, window=min(cores, _MOST_WORKERS) + 1)
+
+
+def _call(function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
+
+
+if __name__ == "__main__":
+    run_job(prepare, PrepareSpec)
