@@ -14,7 +14,8 @@ class GenerationSettings(Section):
     top_p: float = convergence(1.0, "Sample from the likeliest tokens with this much mass.", gt=0, le=1)
     top_k: int = convergence(0, "Sample from this many likeliest tokens; 0 keeps all.", ge=0)
     logprobs: Literal["processed", "raw"] = convergence(
-        "processed", "Take logprobs after temperature and banned tokens, or before. The trainer does the same."
+        "processed",
+        "Take logprobs after temperature and banned tokens, or before. The trainer does the same.",
     )
     max_images: int = execution(8, "The most images in one prompt.", ge=1)
     tp: int = execution(1, "GPUs per engine replica (tensor parallelism).", ge=1)

@@ -12,7 +12,11 @@ from omnigrpo.core.recipes.train import TrainSettings
 
 
 class Recipe(Section):
-    name: str = execution("custom", "Names the MLflow experiment and the registered model.")
+    name: str = execution(
+        "custom",
+        "Names the MLflow experiment and the registered model.",
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$",
+    )
     model: ModelSettings = section(ModelSettings, "The starting checkpoint.")
     data: DataSettings = section(DataSettings, "The rows to train and evaluate on.")
     rewards: RewardSettings = section(RewardSettings, "What a response earns.")

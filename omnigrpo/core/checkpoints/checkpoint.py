@@ -1,0 +1,61 @@
+"""Our checkpoint: a `torch_dist` folder, the source's config and tokenizer in hf/, and a list of tensors."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from omnigrpo.core.checkpoints.hf_folder import copy_metadata
+from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.models.registry import load_family
+
+FORMAT_VERSION = 1
+LISTING = "checkpoint.json"  # written last
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    """A hub tensor as the source had it. An export gives it back in this form."""
+
+    shape: Shape
+    dtype: str
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.metadata_folder = folder / "hf"
+        try:
+            listing = json.loads((folder / LISTING).read_bytes())
+            version = listing["format_version"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{folder} is not a whole omnigrpo checkpoint: it has no readable {LISTING}. "
+                "Make one with `omnigrpo convert SOURCE --out DIR`."
+            ) from None
+        if version != FORMAT_VERSION:
+            raise UserError(f"{folder} has checkpoint format {version}, which is too new. Upgrade omnigrpo.")
+        self.source_tensors = {
+            name: SourceTensor(tuple(shape), dtype) for name, (shape, dtype) in listing["tensors"].items()
+        }
+
+    @cached_property
+    def family(self) -> Family:
+        return load_family(self.metadata_folder)
+
+    @cached_property
+    def tensors(self) -> list[HubTensor]:
+        return [self.family.locate(name, tensor.shape) for name, tensor in self.source_tensors.items()]
+
+
+def finish_checkpoint(folder: Path, metadata_folder: Path, tensors: Mapping[str, SourceTensor]) -> None:
+    """Turn a `torch_dist` folder into our checkpoint."""
+    copy_metadata(metadata_folder, folder / "hf")
+    family = load_family(metadata_folder)
+    if (portable := family.portable_config()) != family.source_config:
+        (folder / "hf" / "config.json").write_text(json.dumps(portable, indent=2))
+    listed = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    (folder / LISTING).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": listed}))

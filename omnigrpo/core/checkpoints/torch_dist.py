@@ -1,0 +1,117 @@
+"""Megatron's `torch_dist` format, one region at a time.
+
+Megatron's own saver and loader want the whole state at once, and the loader unpickles freely. These
+stream, so memory follows the largest tensor, and they read in any layout what was written in another.
+"""
+
+import io
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from omnigrpo.core.checkpoints.tensor_map import Region
+from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, Chunk, StoredTensor, read_index
+from omnigrpo.core.errors import UserError
+
+type Index = dict[str, StoredTensor]
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+class TorchDistReader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.index = read_index(folder)
+        # Neighbouring regions often lie in one chunk, as when another saver stacked layers or experts.
+        self._last: tuple[Chunk, Tensor] | None = None
+
+    def read(self, region: Region) -> Tensor:
+        stored = self.index.get(region.key)
+        if stored is None or stored.shape != region.stored_shape:
+            raise self._damaged(f"it has no {region.key} of shape {list(region.stored_shape)}")
+        out = torch.empty(region.box.shape, dtype=getattr(torch, stored.dtype))
+        filled = 0
+        for chunk in stored.chunks:
+            if chunk.box == region.box:
+                return self._load(chunk)
+            if overlap := chunk.box.overlap(region.box):
+                if self._last is None or self._last[0] != chunk:
+                    self._last = (chunk, self._load(chunk))
+                out[overlap.within(region.box)] = self._last[1][overlap.within(chunk.box)]
+                filled += overlap.size
+        if filled != region.box.size:
+            raise self._damaged(f"a part of {region.key} is missing")
+        return out
+
+    def _load(self, chunk: Chunk) -> Tensor:
+        try:
+            with (self.folder / chunk.file).open("rb") as file:
+                file.seek(chunk.start)
+                archive = io.BytesIO(file.read(chunk.length))
+            # torch.save writes a checksum per record, but torch.load never looks at it.
+            if damaged := zipfile.ZipFile(archive).testzip():
+                raise ValueError(f"{damaged} fails its checksum")
+            archive.seek(0)
+            return torch.load(archive, map_location="cpu", weights_only=True).reshape(chunk.box.shape)
+        except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+            raise self._damaged(f"cannot read {chunk.file}: {error}") from None
+
+    def _damaged(self, cause: str) -> UserError:
+        return UserError(f"The checkpoint {self.folder} is damaged: {cause}. Convert or copy it again.")
+
+
+def write_regions(regions: Iterable[tuple[Region, Tensor]], folder: Path, rank: int = 0) -> Index:
+    """Write one rank's file. The folder is a checkpoint once `write_index` has every rank's result."""
+    folder.mkdir(parents=True, exist_ok=True)
+    name = f"__{rank}_0.distcp"
+    index: Index = {}
+    with (folder / name).open("wb") as file:
+        for region, tensor in regions:
+            start = file.tell()
+            torch.save(_alone(tensor).view(region.box.shape), file)
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            stored = index.setdefault(region.key, StoredTensor(region.stored_shape, dtype, []))
+            if stored.dtype != dtype:
+                raise UserError(f"The tensors fused into {region.key} differ in dtype. Save them in one.")
+            stored.chunks.append(Chunk(region.box, name, start, file.tell() - start))
+        file.flush()
+        os.fsync(file.fileno())
+    return index
+
+
+def write_index(indexes: Iterable[Index], folder: Path) -> None:
+    tensors: dict[str, dcp.STORAGE_TYPES] = {}
+    places = {}
+    for index in indexes:
+        for key, stored in index.items():
+            properties = dcp.TensorProperties(getattr(torch, stored.dtype))
+            entry = tensors.setdefault(
+                key, dcp.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
+            )
+            assert isinstance(entry, dcp.TensorStorageMetadata)
+            for chunk in stored.chunks:
+                offset = torch.Size(chunk.box.offset)
+                entry.chunks.append(dcp.ChunkStorageMetadata(offset, torch.Size(chunk.box.shape)))
+                places[dcp.MetadataIndex(key, offset)] = _StorageInfo(chunk.file, chunk.start, chunk.length)
+    torch.save({}, folder / "common.pt")
+    (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
+    (folder / INDEX_FILE).write_bytes(pickle.dumps(dcp.Metadata(tensors, storage_data=places)))
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """The tensor on the host with a storage of its own; torch.save writes a view's whole storage."""
+    tensor = tensor.detach().cpu().contiguous()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

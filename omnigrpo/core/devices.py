@@ -1,0 +1,19 @@
+"""The device that this process computes on, and the precision that suits it."""
+
+import torch
+
+from omnigrpo.core.recipes.train import Precision
+
+
+def compute_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def resolve_dtype(precision: Precision) -> torch.dtype:
+    if precision == "auto":
+        # Without bf16 instructions a CPU emulates them, several times slower than fp32.
+        native = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
+        return torch.bfloat16 if native else torch.float32
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]

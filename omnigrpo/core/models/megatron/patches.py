@@ -1,0 +1,94 @@
+"""Every patch to megatron-core and what it assumes of torch. They apply in memory, to this process only."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.ssm import mamba_mixer
+from megatron.core.tensor_parallel import random as megatron_random
+
+from omnigrpo.core.models.megatron.layers import GroupedNorm
+from omnigrpo.core.patching import replace_attribute
+
+
+@functools.cache
+def patch_megatron() -> None:
+    _run_mamba_without_mamba_ssm()
+    if not torch.cuda.is_available():
+        _point_cuda_at_the_cpu()
+        _accept_tensor_splits()
+        # Megatron compiles its small fusions, which on a CPU takes a C++ compiler and minutes.
+        torch.compiler.set_stance("force_eager")
+
+
+def _run_mamba_without_mamba_ssm() -> None:
+    """The mixer takes our scan through its spec, but still demands mamba_ssm and takes its norm from it."""
+    replace_attribute(mamba_mixer, "HAVE_MAMBA_SSM", True)
+    replace_attribute(mamba_mixer, "ExtendedRMSNorm", GroupedNorm)
+    replace_attribute(mamba_mixer, "_check_mamba_sequence_packing_support", lambda **_: (True, None))
+
+
+class _NoStream:
+    """A stream or an event where all work is synchronous."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> type["_NoStream"]:
+        return _NoStream
+
+
+def _point_cuda_at_the_cpu() -> None:
+    """Megatron names CUDA wherever it allocates, synchronises or forks a random state."""
+    for name in ("Stream", "Event", "current_stream", "default_stream", "synchronize"):
+        replace_attribute(torch.cuda, name, _NoStream)
+    replace_attribute(torch.cuda, "stream", lambda _: contextlib.nullcontext())
+    replace_attribute(torch.cuda, "current_device", lambda: torch.device("cpu"))
+    replace_attribute(torch.cuda, "is_current_stream_capturing", lambda: False)
+    # With no dropout, and every weight loaded, nothing draws from the device's random state.
+    for owner, name in ((torch.cuda, "get_rng_state"), (megatron_random, "_get_cuda_rng_state")):
+        replace_attribute(owner, name, lambda *_, **__: torch.empty(0))
+    replace_attribute(megatron_random, "_set_cuda_rng_state", lambda *_, **__: None)
+    replace_attribute(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
+    replace_attribute(torch.Tensor, "type", _with_cuda_type_names(torch.Tensor.type))
+    for name in ("zeros", "empty", "tensor"):
+        replace_attribute(torch, name, _on_the_cpu(getattr(torch, name)))
+
+
+def _with_cuda_type_names(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The optimizer sorts parameters by comparing `type()` with 'torch.cuda.FloatTensor' and the like."""
+
+    def type_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    return type_
+
+
+def _on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _accept_tensor_splits() -> None:
+    """The expert dispatcher leaves its split sizes as tensors when it has no device to copy them from."""
+    original = dist.all_to_all_single
+
+    def all_to_all_single(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+    ) -> Any:
+        sizes = [
+            None if split is None else [int(n) for n in split]
+            for split in (output_split_sizes, input_split_sizes)
+        ]
+        return original(output, input, *sizes, **kwargs)
+
+    replace_attribute(dist, "all_to_all_single", all_to_all_single)

@@ -1,0 +1,149 @@
+"""One rank's part of the whole model: a packed row in, its completions' logprobs out."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.initialization import no_init_weights
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from omnigrpo.core.devices import compute_device, resolve_dtype
+from omnigrpo.core.kernels.logprobs import token_logprobs
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.models.megatron.context_parallel import join_stretches, places_within, stretch
+from omnigrpo.core.models.megatron.image_features import ImageFeatures
+from omnigrpo.core.models.megatron.layers import RowParams
+from omnigrpo.core.models.megatron.spec import build_language_model
+from omnigrpo.core.models.vision import VisionEncoder
+from omnigrpo.core.recipes.train import Part, TrainSettings
+from omnigrpo.core.rows import Row
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What the sampler did to its logits before it reported a logprob. The default is nothing."""
+
+    temperature: float = 1.0
+    banned: tuple[int, ...] = ()
+
+
+class Policy(MegatronModule):
+    def __init__(self, family: Family, settings: TrainSettings, distribution: Distribution) -> None:
+        dtype = resolve_dtype(settings.precision)
+        language = build_language_model(family.language, settings, dtype)
+        super().__init__(language.config)
+        self.family, self.distribution, self.device = family, distribution, compute_device()
+        self.language = language
+        self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
+        self.image_features = self.vision and ImageFeatures(
+            self.vision,
+            family.capabilities,
+            family.language.hidden,
+            parallel_state.get_tensor_and_context_parallel_group(),
+        )
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(part_of(name) not in settings.freeze)
+        # What Megatron's schedule and gradient reduction ask of a model.
+        self.model_type, self.pre_process = language.model_type, language.pre_process
+        self.share_embeddings_and_output_weights = language.share_embeddings_and_output_weights
+        self.shared_embedding_or_output_weight = language.shared_embedding_or_output_weight
+        self.set_input_tensor = language.set_input_tensor
+
+    def forward(self, row: Row) -> Tensor:
+        """Hidden states for the next pipeline stage; on the last, a logprob for each of the row's targets."""
+        groups = self.language.pg_collection
+        own = stretch(len(row.token_ids), groups.cp.rank(), groups.cp.size())
+        embedded = self._embed(row, own) if self.language.pre_process else None
+        hidden = self.language.decoder(
+            embedded, attention_mask=None, packed_seq_params=self._describe(row, own)
+        )
+        return self._score(hidden, row, own) if self.language.post_process else hidden
+
+    def _embed(self, row: Row, own: slice) -> Tensor:
+        groups = self.language.pg_collection
+        embedded = self.language.embedding(self._moved(row.token_ids[None, own]), position_ids=None)
+        if row.media:
+            assert self.image_features
+            # The embedding has already been cut again, among the tensor-parallel ranks.
+            start = own.start + groups.tp.rank() * len(embedded)
+            chosen, places = places_within(row.image_places, slice(start, start + len(embedded)))
+            embedded = embedded.index_copy(
+                0, self._moved(places), self.image_features(row.media)[chosen, None]
+            )
+        # Recomputed layers and later stages get gradients only if their input asks for one.
+        return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
+
+    def _describe(self, row: Row, own: slice) -> RowParams:
+        length = len(row.token_ids)
+        bounds = torch.tensor([0, length], dtype=torch.int32)
+        return RowParams(
+            qkv_format="thd",
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            max_seqlen_q=length,
+            max_seqlen_kv=length,
+            total_tokens=length,
+            segments=row.segments,
+            rotation=self._rotation(row.positions[own]),
+        )
+
+    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+        shape = self.family.language
+        if shape.rope_theta is None:
+            return None
+        exponents = torch.arange(0, shape.head_dim, 2, device=self.device) / shape.head_dim
+        angles = self._moved(positions)[:, None, None] * (1.0 / shape.rope_theta**exponents)
+        return angles.cos(), angles.sin()
+
+    def _score(self, hidden: Tensor, row: Row, own: slice) -> Tensor:
+        groups, targets = self.language.pg_collection, row.targets
+        if groups.tp.size() > 1:
+            hidden = gather_from_sequence_parallel_region(hidden, group=groups.tp)
+        chosen, places = places_within(targets.places, own)
+        tied = self.share_embeddings_and_output_weights
+        logprobs = token_logprobs(
+            hidden.squeeze(1).index_select(0, self._moved(places)),
+            self.shared_embedding_or_output_weight() if tied else self.language.output_layer.weight,
+            self._moved(targets.labels[chosen]),
+            temperature=self.distribution.temperature,
+            banned=self.distribution.banned,
+            group=groups.tp if groups.tp.size() > 1 else None,
+        )
+        return join_stretches(logprobs, chosen, len(targets.labels), groups.cp)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+
+def part_of(name: str) -> Part:
+    """The freezable part that a parameter of a Policy belongs to."""
+    if name.startswith("vision."):
+        return "tower" if name.startswith("vision.tower.") else "projector"
+    return "router" if ".router." in name else "language_model"
+
+
+def _build_vision(family: Family, dtype: torch.dtype, recompute: bool) -> VisionEncoder | None:
+    with compute_device(), no_init_weights():
+        vision = family.build_vision()
+    if vision is None:
+        return None
+    vision.to(compute_device(), dtype).eval()  # no dropout: the sampler has none
+    for parameter in vision.parameters():
+        # Tensor-parallel ranks encode different images, so their copies would otherwise drift apart.
+        vars(parameter)["sum_gradients_across_tp_domain"] = True
+    if recompute:
+        _recompute_layers(vision.tower)
+    return vision
+
+
+def _recompute_layers(tower: Any) -> None:
+    tower._set_gradient_checkpointing(gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
+    for module in tower.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # it checkpoints only then; its children stay in evaluation mode

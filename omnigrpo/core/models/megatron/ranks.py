@@ -1,0 +1,44 @@
+"""Joining the other ranks, in a plain process, under torchrun or in a Ray actor."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.models.megatron.patches import patch_megatron
+from omnigrpo.core.recipes.train import ParallelSettings
+
+
+def join_world() -> int:
+    """Start torch.distributed from torchrun's variables, or alone. Returns the number of ranks."""
+    if not dist.is_initialized():
+        gpu = torch.cuda.is_available()
+        if gpu:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        # A group that is bound to its device connects at once, and never guesses a device in a barrier.
+        backend, device = ("nccl", compute_device()) if gpu else ("gloo", None)
+        if "RANK" in os.environ:
+            dist.init_process_group(backend, device_id=device)
+        else:
+            # A lone rank has nobody to listen for.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    return dist.get_world_size()
+
+
+def arrange_ranks(parallel: ParallelSettings) -> None:
+    """Give Megatron this layout, in place of any that it had."""
+    patch_megatron()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)

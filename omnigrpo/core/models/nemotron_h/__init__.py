@@ -1,0 +1,1 @@
+"""Nemotron-H: a text-only hybrid of Mamba2, attention and experts."""

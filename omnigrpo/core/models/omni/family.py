@@ -1,0 +1,82 @@
+"""Omni's config, tensor names and capabilities."""
+
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import NemotronH_Omni_Reasoning_V3_Config
+
+from omnigrpo.core.checkpoints.tensor_map import HubTensor, whole_tensor
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.family import Capabilities, ImageProcessing, require_settings
+from omnigrpo.core.models.nemotron_h.family import NemotronH, hybrid_names
+from omnigrpo.core.models.omni.bridge import bridge_layout
+from omnigrpo.core.models.omni.config import portable_omni_config
+from omnigrpo.core.models.vision import VisionEncoder
+from omnigrpo.core.recipes.model import ModelSettings
+
+
+class Omni(NemotronH):
+    name = "Nemotron Omni"
+    names = hybrid_names("language_model.")
+    optional_tensors = (
+        r"vision_model\.radio_model\.(input_conditioner\.norm_(mean|std)|summary_idxs"
+        r"|model\.patch_generator\.video_embedder\.weight|model\.blocks\.\d+\.layer_scale[12]\.lambda1)"
+        r"|sound_encoder\.encoder\.feature_extractor\.featurizer\.(fb|window)"
+    )
+
+    @cached_property
+    def config(self) -> Any:
+        config = NemotronH_Omni_Reasoning_V3_Config.from_dict(self.portable_config())
+        if config.text_config.num_nextn_predict_layers:
+            raise UserError(
+                "This Omni has multi-token prediction (MTP) heads, which cannot train on rows that the "
+                "caller packs, with or without context parallelism. Use a checkpoint without MTP."
+            )
+        require_settings(config, {"downsample_ratio": 0.5})
+        require_settings(config.vision_config, {"layerscale_value": 1.0, "use_swiglu_ffn": False})
+        return config
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(images=True, mixed_image_sizes=True)
+
+    def portable_config(self) -> dict[str, Any]:
+        return portable_omni_config(super().portable_config())
+
+    def build_vision(self) -> VisionEncoder:
+        from omnigrpo.core.models.omni.vision import RadioEncoder
+
+        return RadioEncoder(deepcopy(self.config))
+
+    def image_processing(self, folder: Path, settings: ModelSettings) -> ImageProcessing:
+        from omnigrpo.core.models.omni.images import DynamicImages
+
+        return DynamicImages(self.config)
+
+    def processor_files(self) -> dict[str, dict[str, Any]]:
+        limits = {key: self.config.vision_config.args[key] for key in ("min_num_patches", "max_num_patches")}
+        kind = {"image_processor_type": "NemotronH_Omni_Reasoning_V3ImageProcessor"}
+        return {"preprocessor_config.json": kind | limits}
+
+    def unused_tensors(self) -> list[HubTensor]:
+        from omnigrpo.core.models.omni.sound import sound_shapes
+
+        return [whole_tensor(name, shape, "unused") for name, shape in sound_shapes(self.config).items()]
+
+    def check_optional_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        if name.endswith(".lambda1") and not (tensor == 1).all():
+            raise UserError(
+                f"{name} is not 1, but vLLM ignores RADIO's LayerScale and would sample from another model. "
+                "Fold it into the projection before it, and save the checkpoint again."
+            )
+
+    def bridge_tensors(self, stored_keys: set[str]) -> list[HubTensor]:
+        return bridge_layout(self.model_tensors + self.unused_tensors(), self.config, stored_keys)
+
+    def _reference_class(self) -> Any:
+        from transformers import NemotronH_Omni_Reasoning_V3
+
+        return NemotronH_Omni_Reasoning_V3

@@ -1,0 +1,55 @@
+"""Omni sees an image at its own aspect ratio, as a grid of patches."""
+
+from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor
+from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import (
+    NemotronH_Omni_Reasoning_V3ImageProcessor,
+    get_patch_grid_size,
+)
+
+from omnigrpo.core.errors import UserError
+
+MERGE = 2  # each MERGE x MERGE block of patches becomes one token
+
+
+class DynamicImages:
+    reserved_tokens: tuple[str, ...] = (
+        "<image>",
+        "<img>",
+        "</img>",
+        "<so_embedding>",
+        "<so_start>",
+        "<so_end>",
+    )
+
+    def __init__(self, config: Any) -> None:
+        self.image_token_id: int = config.image_token_id
+        # From config.json, where vLLM takes them too, and not from the processor's own file.
+        limits = config.vision_config.args
+        self._processor = NemotronH_Omni_Reasoning_V3ImageProcessor(
+            patch_size=config.patch_size,
+            image_mean=config.norm_mean,
+            image_std=config.norm_std,
+            min_num_patches=limits["min_num_patches"],
+            max_num_patches=limits["max_num_patches"],
+        )
+
+    def message_content(self, question: str) -> Any:
+        return question
+
+    def placeholder(self, width: int, height: int) -> str:
+        settings = self._processor
+        try:
+            rows, columns = get_patch_grid_size(
+                height, width, settings.patch_size, MERGE, settings.min_num_patches, settings.max_num_patches
+            )
+        except ZeroDivisionError:
+            rows = columns = 0
+        if not 0 < rows * columns <= settings.max_num_patches:
+            raise UserError(f"A {width}x{height} image is too thin for this model. Pad or crop it.")
+        return f"<img>{'<image>' * (rows * columns // MERGE**2)}</img>"
+
+    def pixels(self, image: Image) -> dict[str, Tensor]:
+        return dict(self._processor([image], return_tensors="pt"))

@@ -1,0 +1,43 @@
+"""From a config.json to its family. Looking a family up loads no torch; building one does."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.family import Family
+
+_OMNI = "omnigrpo.core.models.omni.family:Omni"
+_FAMILY_BY_MODEL_TYPE = {
+    "idefics3": "omnigrpo.core.models.smolvlm.family:SmolVLM",
+    "nemotron_h": "omnigrpo.core.models.nemotron_h.family:NemotronH",
+    "nemotron_h_omni": _OMNI,
+    "NemotronH_Nano_Omni_Reasoning_V3": _OMNI,
+    "NemotronH_Nano_VL_V2": _OMNI,
+}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The folder's config.json, if it is of a supported family."""
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Give a complete Hugging Face model folder.") from None
+    model_type = config.get("model_type") if isinstance(config, dict) else None
+    if model_type not in _FAMILY_BY_MODEL_TYPE:
+        raise UserError(
+            f"{path} has model_type {model_type!r}, which is not supported. "
+            "Use a SmolVLM (idefics3), Nemotron Omni or Nemotron-H checkpoint."
+        )
+    return config
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    return resolve_name(_FAMILY_BY_MODEL_TYPE[config["model_type"]])(config)
+
+
+def load_family(folder: Path) -> Family:
+    return family_of(read_config(folder))

@@ -1,0 +1,1 @@
+"""SmolVLM (Idefics3): a SigLIP tower and a Llama."""

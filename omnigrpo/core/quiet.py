@@ -1,0 +1,24 @@
+"""Silencing library notices that a user can do nothing about, so that real warnings stand out."""
+
+import logging
+import warnings
+
+_WARNINGS = (
+    "Transformer Engine and Apex are not installed",
+    "Apex is not installed",
+    "absl.logging is not installed",
+    r"`torch\.distributed\.\w+` is deprecated",
+)
+_LOG_LINES = {
+    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
+    "megatron.core.tensor_parallel.random": "CPU RNG state changed",
+    # It checks Idefics3's default config, not the model's.
+    "transformers.configuration_utils": "got 128002",
+}
+
+
+def hide_known_notices() -> None:
+    for message in _WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    for logger, text in _LOG_LINES.items():
+        logging.getLogger(logger).addFilter(lambda record, text=text: text not in record.getMessage())  # type: ignore[misc]
