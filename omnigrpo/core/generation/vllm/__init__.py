@@ -1,0 +1,1 @@
+"""The adapter to vLLM. Nothing outside this package imports it."""

@@ -1,0 +1,142 @@
+"""vLLM as an Engine, in this process."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omnigrpo.core.devices import resolve_dtype
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.generation.buckets import in_buckets
+from omnigrpo.core.generation.engine import NamedTensors, Request, Sampling
+from omnigrpo.core.generation.vllm.options import engine_options, import_vllm
+from omnigrpo.core.groups import Completion, Group, Prompt
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import Precision
+
+
+class RefitError(RuntimeError):
+    """The engine does not hold the weights that it was sent."""
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        folder: Path,
+        model: ModelSettings,
+        generation: GenerationSettings,
+        precision: Precision,
+        load_weights: bool = True,
+    ) -> None:
+        """Without `load_weights` the folder needs none, and the first refit must bring every tensor."""
+        self.processor = Processor(folder, model)
+        self._vllm = import_vllm()
+        self._max_images = generation.max_images
+        self._version = 0
+        self._vision_changed = False
+        self._vision_tensors = {
+            t.name for t in self.processor.family.model_tensors if t.part in ("tower", "projector")
+        }
+        options = engine_options(self.processor.family, model, generation, load_weights)
+        self._llm = self._vllm.LLM(os.fspath(folder), dtype=resolve_dtype(precision), **options)
+        self._llm.collective_rpc("omnigrpo_start", args=(load_weights,))
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        prompts = [self._engine_prompt(request.prompt) for request in requests]
+        parameters = [self._sampling_parameters(request, sampling) for request in requests]
+        outputs = self._llm.generate(prompts, parameters, use_tqdm=False)
+        return [
+            self._group(request.prompt, output) for request, output in zip(requests, outputs, strict=True)
+        ]
+
+    def refit(self, tensors: NamedTensors, version: int) -> None:
+        for bucket in in_buckets(tensors):
+            self.load_bucket(bucket)
+        self.finish_refit(version)
+
+    def load_bucket(self, bucket: Sequence[tuple[str, torch.Tensor]]) -> None:
+        self._vision_changed |= any(name in self._vision_tensors for name, _ in bucket)
+        for skipped in self._llm.collective_rpc("omnigrpo_load", args=(bucket,)):
+            if skipped:
+                raise RefitError(f"vLLM skipped {len(skipped)} tensors of a refit: {', '.join(skipped[:8])}")
+
+    def finish_refit(self, version: int) -> None:
+        for unwritten in self._llm.collective_rpc("omnigrpo_unwritten"):
+            if unwritten:
+                raise RefitError(
+                    f"{len(unwritten)} of vLLM's parameters were never sent: {', '.join(unwritten[:8])}"
+                )
+        # Both caches hold what the old weights computed. A frozen tower's features stay good.
+        if not self._llm.reset_prefix_cache():
+            raise RefitError("vLLM kept its prefix cache, which holds the old weights' results")
+        if self._vision_changed:
+            self._llm.llm_engine.reset_encoder_cache()
+        self._version, self._vision_changed = version, False
+
+    def sleep(self) -> None:
+        if torch.cuda.is_available():
+            self._llm.sleep(level=1)  # weights wait on the host, so frozen ones need no refit
+
+    def wake(self) -> None:
+        if torch.cuda.is_available():
+            self._llm.wake_up()
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _engine_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        if len(prompt.media) > self._max_images:
+            raise UserError(
+                f"Prompt {prompt.id} has {len(prompt.media)} images. Raise generation.max_images."
+            )
+        if not prompt.media:
+            return {"prompt_token_ids": list(prompt.token_ids)}
+        # One placeholder per image: vLLM expands them itself, and would expand ours again.
+        return {
+            "prompt_token_ids": self.processor.tokenize(prompt.text),
+            "multi_modal_data": {"image": [media.image for media in prompt.media]},
+        }
+
+    def _sampling_parameters(self, request: Request, sampling: Sampling) -> Any:
+        length, context = len(request.prompt.token_ids), self.processor.context
+        if length >= context:
+            raise UserError(
+                f"Prompt {request.prompt.id} has {length} tokens, which leaves nothing of a context of "
+                f"{context}. Raise model.context."
+            )
+        return self._vllm.SamplingParams(
+            n=sampling.samples,
+            seed=request.seed,
+            max_tokens=min(sampling.max_new_tokens, context - length),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            bad_words=list(self.processor.reserved_tokens),
+            ignore_eos=True,  # the processor's stop tokens are the only ones
+            stop_token_ids=[] if sampling.ignore_stop else list(self.processor.stop_token_ids),
+            logprobs=0,
+            detokenize=False,
+        )
+
+    def _group(self, prompt: Prompt, output: Any) -> Group:
+        if tuple(output.prompt_token_ids) != prompt.token_ids:
+            raise UserError(
+                f"vLLM made {len(output.prompt_token_ids)} tokens of prompt {prompt.id}, which differ from the "
+                f"trainer's {len(prompt.token_ids)}. vLLM shrinks images that nearly fill the context: "
+                "raise model.context, or use smaller images."
+            )
+        completions = tuple(
+            Completion(
+                tuple(sample.token_ids),
+                tuple(
+                    step[token].logprob for token, step in zip(sample.token_ids, sample.logprobs, strict=True)
+                ),
+                "length" if sample.finish_reason == "length" else "stop",
+            )
+            for sample in output.outputs
+        )
+        return Group(prompt, completions, self._version)

@@ -1,0 +1,67 @@
+"""How vLLM is started."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.model import ModelSettings
+
+
+def import_vllm() -> Any:
+    if find_spec("vllm") is None:
+        raise UserError("vLLM is not installed. Run `make install`, or on a GPU install omnigrpo[cuda].")
+    # The engine's core stays in this process, so that a refit hands tensors over without serialising.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    if not torch.cuda.is_available():
+        # Even an eager engine compiles its sampler, which on a CPU takes a C++ compiler and minutes.
+        torch.compiler.set_stance("force_eager")
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    import vllm
+
+    return vllm
+
+
+def engine_options(
+    family: Family, model: ModelSettings, generation: GenerationSettings, load_weights: bool
+) -> dict[str, Any]:
+    options = {
+        "load_format": "auto" if load_weights else "dummy",
+        "max_model_len": model.context,
+        "tensor_parallel_size": generation.tp,
+        "logprobs_mode": f"{generation.logprobs}_logprobs",
+        "generation_config": "vllm",  # the checkpoint's own sampling defaults must not apply unseen
+        "worker_extension_cls": "omnigrpo.core.generation.vllm.worker.RefitExtension",
+        "disable_log_stats": True,
+    }
+    if family.capabilities.images:
+        options |= {
+            "limit_mm_per_prompt": {"image": generation.max_images, "video": 0, "audio": 0},
+            "mm_processor_cache_gb": 0,  # its two sides fall out of step when the engine sleeps
+            "skip_mm_profiling": True,
+        }
+    device = _gpu_options(generation) if torch.cuda.is_available() else _cpu_options(generation)
+    return options | device | family.engine_options(model)
+
+
+def _gpu_options(generation: GenerationSettings) -> dict[str, Any]:
+    return {
+        "gpu_memory_utilization": generation.gpu_memory_fraction,
+        "enable_sleep_mode": True,
+        "distributed_executor_backend": "mp" if generation.tp > 1 else "uni",
+        "moe_backend": "triton",  # the others reorder expert weights, which a refit in place would undo
+    }
+
+
+def _cpu_options(generation: GenerationSettings) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": int(generation.cpu_cache_gib * 2**30),
+        "block_size": 32,  # a group shares its prompt's whole blocks, and the default is longer than many
+    }

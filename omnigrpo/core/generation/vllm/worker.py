@@ -1,0 +1,39 @@
+"""What we add to each vLLM worker. vLLM imports this by name before it builds the model."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from omnigrpo.core.generation.vllm.arrivals import Arrivals
+from omnigrpo.core.generation.vllm.patches import patch_vllm, reset_layer_scales
+
+patch_vllm()
+
+_NEVER_RUN = re.compile(r"sound_encoder\.|.*\.video_embedder\.")
+
+
+class RefitExtension:
+    get_model: Callable[[], nn.Module]  # the worker's own
+    _unwritten: set[str]
+
+    def omnigrpo_start(self, has_weights: bool) -> None:
+        model = self.get_model()
+        waiting = () if has_weights else (name for name, _ in model.named_parameters())
+        self._unwritten = {name for name in waiting if not _NEVER_RUN.match(name)}
+        self._unwritten -= set(reset_layer_scales(model))
+
+    def omnigrpo_load(self, tensors: Sequence[tuple[str, Tensor]]) -> list[str]:
+        """Load in place, and return the names that reached no parameter.
+
+        vLLM's own `reload_weights` swaps parameters out while it loads, and leaves Omni's projector stale.
+        """
+        model = self.get_model()
+        with Arrivals(model, tensors) as arrivals:
+            model.load_weights(iter(tensors))  # type: ignore[operator]
+        self._unwritten -= arrivals.written
+        return [name for name, _ in tensors if name not in arrivals.arrived]
+
+    def omnigrpo_unwritten(self) -> list[str]:
+        """Parameters that still hold the random values of a dummy start."""
+        return sorted(self._unwritten)

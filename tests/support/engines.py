@@ -1,0 +1,25 @@
+"""Real vLLM engines on the tiny models, each started once."""
+
+import functools
+
+from omnigrpo.core.generation.vllm.engine import VllmEngine
+from omnigrpo.core.recipes.generation import GenerationSettings
+from tests.support.models import OMNI, converted, hub_folder, model_settings
+
+
+def new_engine(name, precision="fp32", load_weights=True, **generation):
+    folder = hub_folder(name) if load_weights else converted(name).metadata_folder
+    settings = GenerationSettings(cpu_cache_gib=0.1, **generation)
+    return VllmEngine(folder, model_settings(name), settings, precision, load_weights)
+
+
+@functools.cache
+def unchanged_engine(name=OMNI):
+    """Holds the model's own weights. Never refit it."""
+    return new_engine(name)
+
+
+@functools.cache
+def refit_engine(name, precision="fp32", logprobs="processed"):
+    """Started as a training run starts it, with no weights. Refit it whole before use."""
+    return new_engine(name, precision, load_weights=False, logprobs=logprobs)
