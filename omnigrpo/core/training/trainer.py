@@ -1,0 +1,170 @@
+"""One rank of the trainer. Every method is collective: all ranks call it, in the same order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.models.layout import check_layout
+from omnigrpo.core.models.megatron.policy import Distribution, Policy
+from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world
+from omnigrpo.core.models.megatron.shards import ModelShards
+from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.rows import Row
+from omnigrpo.core.training.figures import Figures, combine, over_all_ranks
+from omnigrpo.core.training.health import check_agreement, check_gradients
+from omnigrpo.core.training.loss import Logprobs, row_loss
+from omnigrpo.core.training.optimizer import Optimizer
+from omnigrpo.core.training.reference import ReferenceWeights
+from omnigrpo.core.training.updates import Planner, RewardedGroup, Update
+
+type RowLogprobs = Sequence[Tensor | None]  # per row; None on all but the last pipeline stage
+
+
+class Trainer:
+    def __init__(
+        self,
+        family: Family,
+        settings: TrainSettings,
+        load_weights: Callable[[ModelShards], None],
+        distribution: Distribution = Distribution(),  # noqa: B008
+    ) -> None:
+        """`load_weights` gives the starting model, which is also the KL term's reference."""
+        ranks = join_world()
+        check_layout(family, settings.parallel, ranks)
+        if not any(tensor.part not in settings.freeze for tensor in family.model_tensors):
+            raise UserError("train.freeze leaves nothing of this model to train. Take a part out of it.")
+        arrange_ranks(settings.parallel)
+        self.settings = settings
+        self.replica: int = parallel_state.get_data_parallel_rank()
+        self.planner = Planner(settings, ranks // settings.parallel.ranks_per_replica, family.image_token_id)
+        self.policy = Policy(family, settings, distribution)
+        self.shards = ModelShards(self.policy)
+        load_weights(self.shards)
+        trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+        self._reference = ReferenceWeights(trained) if settings.loss.kl else None
+        self._model = _data_parallel(self.policy)
+        self.optimizer = Optimizer(self._model, self.shards.shards, settings.optimizer)
+
+    def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
+        """One GRPO step. Every rank is given all the groups, and keeps its replica's share."""
+        return self.run_updates(self.planner.plan(groups)[self.replica], step)
+
+    def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
+        # The first update is on-policy: its own forward pass gives the old logprobs.
+        old = [None, *(self.logprobs(update.rows) for update in updates[1:])]
+        references = self._reference_logprobs(updates)
+        lr = self.settings.optimizer.lr_at(step)
+        figures, norms = [], []
+        for update, own_old, reference in zip(updates, old, references, strict=True):
+            figures.append(self.forward_backward(update, own_old, reference))
+            check_agreement(figures[-1], self.settings.mismatch, step)
+            norms.append(self.optimizer.step(lr))
+        check_gradients(norms, step)
+        return _step_metrics(combine(figures), norms) | {"lr": lr}
+
+    def forward_backward(
+        self, update: Update, old: RowLogprobs | None = None, reference: RowLogprobs | None = None
+    ) -> Figures:
+        """Leave the update's gradient, summed over all ranks, for the optimizer."""
+        self._model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        planned = max(update.normaliser, 1)
+
+        def loss_of(index: int, current: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            logprobs = Logprobs(current, old[index] if old else None, reference[index] if reference else None)
+            loss, figures = row_loss(
+                logprobs, update.rows[index].targets, self.settings.loss, self.settings.mismatch.limit
+            )
+            return loss / planned, figures
+
+        figures = over_all_ranks(self._run_rows(update.rows, loss_of, forward_only=False))
+        # Completions are found to mismatch only now, and must not dilute the others.
+        counted = max(planned - figures["uncounted"], 1)
+        if counted != planned:
+            self._model.scale_gradients(planned / counted)
+        for name in ("loss", "kl", "clipped"):
+            figures[name] /= counted
+        figures["row_tokens"] = update.row_tokens
+        return figures
+
+    @torch.no_grad()
+    def logprobs(self, rows: Sequence[Row]) -> RowLogprobs:
+        results = self._run_rows(
+            rows, lambda _, current: (current.sum(), {"logprobs": current}), forward_only=True
+        )
+        return [result["logprobs"] for result in results] or [None] * len(rows)
+
+    def weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """The model under its hub names, one tensor at a time. Use each before the next update."""
+        for tensor in self.policy.family.model_tensors:
+            if not (trained_only and tensor.part in self.settings.freeze):
+                yield tensor.name, tensor.assemble(self.shards)
+
+    def _reference_logprobs(self, updates: Sequence[Update]) -> Sequence[RowLogprobs | None]:
+        if self._reference is None:
+            return [None] * len(updates)
+        with self._reference.in_place():
+            return [self.logprobs(update.rows) for update in updates]
+
+    def _run_rows(
+        self,
+        rows: Sequence[Row],
+        loss_of: Callable[[int, Tensor], tuple[Tensor, dict[str, Tensor]]],
+        forward_only: bool,
+    ) -> list[dict[str, Tensor]]:
+        def forward(indexes: Iterator[int], model: Any) -> tuple[Tensor, Any]:
+            index = next(indexes)
+
+            def finish(logprobs: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+                loss, figures = loss_of(index, logprobs)
+                return loss, loss.new_zeros((), dtype=torch.int), figures
+
+            return model(rows[index]), finish
+
+        if not rows:
+            return []
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(range(len(rows))),
+            model=[self._model],
+            num_microbatches=len(rows),
+            seq_length=self.settings.row_tokens,  # unused: stages tell each other every row's shape
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
+
+
+def _data_parallel(policy: Policy) -> Any:
+    config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+    # Given no token count, Megatron adds the gradients up and leaves the normalising to the loss.
+    policy.config.finalize_model_grads_func = lambda models, _, **options: finalize_model_grads(
+        models, **options
+    )
+    return DistributedDataParallel(policy.config, config, policy)
+
+
+def _step_metrics(total: Figures, norms: Sequence[float]) -> dict[str, float]:
+    finite = [norm for norm in norms if math.isfinite(norm)]
+    return {
+        "loss": total["loss"] / len(norms),
+        "kl": total["kl"] / len(norms),
+        "clipped_share": total["clipped"] / len(norms),
+        "grad_norm": sum(finite) / len(finite),
+        "skipped_updates": len(norms) - len(finite),
+        "tmpe": total["errors"] / total["tokens"],
+        "worst_tmpe": total["worst_tmpe"],
+        "mismatched_completions": total["mismatched"],
+        "row_tokens": total["row_tokens"],
+    }

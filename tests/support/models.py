@@ -1,0 +1,109 @@
+"""Tiny real models, and recorded rollouts for them."""
+
+import functools
+import io
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.data.example import Example, ImageFile
+from omnigrpo.core.groups import Completion, Group
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.models.random_configs import SPECIAL_TOKENS
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.training.updates import RewardedGroup
+
+OMNI, SMOLVLM, HYBRID = "random:tiny-omni", "random:tiny-smolvlm", "random:tiny-nemotron-h"
+_scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
+
+
+def model_settings(name):
+    return ModelSettings(source=name, context=512)
+
+
+def hub_folder(name):
+    return resolve_model(model_settings(name)).weights_folder()
+
+
+@functools.cache
+def processor(name):
+    return Processor(hub_folder(name), model_settings(name))
+
+
+@functools.cache
+def converted(name):
+    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    convert(resolve_model(model_settings(name)), folder)
+    return Checkpoint(folder)
+
+
+def image_file(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    data = io.BytesIO()
+    Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR).save(data, "PNG")
+    return ImageFile(f"{width}x{height}-{seed}", data.getvalue())
+
+
+def examples(name):
+    """Images of mixed sizes, two to a prompt, and none."""
+    if not processor(name).family.capabilities.images:
+        return [Example(f"row{n}", "Is it so? " * n, "1") for n in range(1, 5)]
+    return [
+        Example("wide", "<image>How many?", "1", (image_file(120, 50),)),
+        Example("text", "No picture here.", "2"),
+        Example("pair", "Is <image> like <image>?", "3", (image_file(64, 64, 1), image_file(70, 130, 2))),
+        Example("large", "<image>Colour?", "4", (image_file(200, 200, 3),)),
+    ]
+
+
+@functools.cache
+def recorded_groups(name):
+    """Ragged completions, whose sampler logprobs are transformers' in fp32."""
+    from omnigrpo.core.models.reference import reference_logprobs
+
+    model, draw = reference_model(name), random.Random(0)
+    groups = []
+    for example, lengths in zip(examples(name), [(1, 5, 9), (4, 2, 2), (7, 3, 12), (6, 6, 1)], strict=True):
+        prompt = processor(name).encode(example)
+        completions = []
+        for length in lengths:
+            ids = tuple(draw.randrange(len(SPECIAL_TOKENS), 256) for _ in range(length))
+            with torch.no_grad():
+                logprobs = reference_logprobs(model, prompt, Completion(ids, (), "stop"))
+            completions.append(Completion(ids, tuple(logprobs.tolist()), "length" if length > 8 else "stop"))
+        groups.append(RewardedGroup(Group(prompt, tuple(completions)), [draw.random() for _ in lengths]))
+    return groups
+
+
+def reference_model(name, dtype=torch.float32):
+    return processor(name).family.load_reference(hub_folder(name), dtype)
+
+
+def train_settings(**keys):
+    # Recorded rollouts grow stale as the model learns, so the mismatch limit is out of the way.
+    defaults = {
+        "precision": "fp32",
+        "prompts_per_step": 4,
+        "optimizer": {"lr": 1e-3},
+        "mismatch": {"limit": 1e6},
+    }
+    return TrainSettings.model_validate(defaults | keys)
+
+
+def new_trainer(checkpoint, distribution=None, **keys):
+    from omnigrpo.core.models.megatron.policy import Distribution
+    from omnigrpo.core.training.trainer import Trainer
+
+    def load(shards):
+        shards.load(TorchDistReader(checkpoint.folder))
+
+    return Trainer(checkpoint.family, train_settings(**keys), load, distribution or Distribution())
