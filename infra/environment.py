@@ -1,6 +1,10 @@
 """Environment variables that keep the libraries we start private and quiet."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+VERBOSE = "OMNIGRPO_VERBOSE"  # if set, the terminal shows the jobs' logs too
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -24,3 +28,22 @@ LOOPBACK_ONLY = {
 def turn_telemetry_off() -> None:
     """Call this before importing Prefect, MLflow or Ray: they read their settings once."""
     os.environ.update(NO_TELEMETRY)
+
+
+def no_proxy_for_loopback() -> dict[str, str]:
+    hosts = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+    return {"NO_PROXY": hosts, "no_proxy": hosts}
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

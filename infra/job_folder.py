@@ -1,5 +1,6 @@
 """The files through which a task and its job talk."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from pydantic import BaseModel
 
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
+
+JOURNAL = "journal"
 
 
 class Outcome(BaseModel):
@@ -30,7 +33,26 @@ class JobFolder:
 
     @property
     def journal(self) -> Journal:
-        return Journal(self.path / "journal")
+        return Journal(self.path / JOURNAL)
+
+    def continue_journal(self, shared: Path) -> None:
+        """Keep the journal in `shared`, where it outlives this job."""
+        shared.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.journal.folder.unlink(missing_ok=True)
+        self.journal.folder.symlink_to(shared)
+
+    def keep_journal(self) -> None:
+        """Copy the journal into the result."""
+        if self.journal.size:
+            skipped = shutil.ignore_patterns("*progress*")
+            shutil.copytree(self.journal.folder, self.out / JOURNAL, ignore=skipped, dirs_exist_ok=True)
+
+    def discard_attempt(self) -> None:
+        """Remove what a failed job made, but not work that the next can resume."""
+        self.forget_outcome()
+        resumable = self.work.is_dir() and any(self.work.iterdir())
+        shutil.rmtree(self.out if resumable else self.path, ignore_errors=True)
 
     def write_spec(self, spec: Spec) -> None:
         self._write("spec.json", spec)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 THUMBNAIL_SIZE = (512, 512)
+# An empty line marks a restart. The first newline ends a line that a kill cut short.
+RESTART_MARK = b"\n\n"
 
 type Entry = dict[str, Any]  # `step`, and `metrics` or `samples`
 
@@ -44,6 +46,10 @@ class Journal:
     def progress_file(self) -> Path:
         return self.folder / "progress.json"
 
+    @property
+    def size(self) -> int:
+        return self.entries_file.stat().st_size if self.entries_file.exists() else 0
+
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
         """Move the stage's bar. Leave `total` out where it is unknown."""
         partial = self.folder / f".progress.{os.getpid()}"
@@ -59,10 +65,9 @@ class Journal:
     def begin_attempt(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.progress(0)
-        if self.entries_file.exists():
-            # An empty line marks the restart, and the first newline ends a line that a kill cut short.
-            with self.entries_file.open("a") as file:
-                file.write("\n\n")
+        if self.size:
+            with self.entries_file.open("ab") as file:
+                file.write(RESTART_MARK)
 
     def read_progress(self) -> Progress:
         try:
@@ -72,14 +77,14 @@ class Journal:
 
     def read_entries(self, offset: int = 0) -> tuple[list[Entry], int]:
         """The entries from a byte offset on, and the next offset. Steps done twice count once."""
-        if not self.entries_file.exists():
+        if not self.size:
             return [], offset
         with self.entries_file.open("rb") as file:
             file.seek(offset)
             text = file.read()
         text = text[: text.rfind(b"\n") + 1]
         entries: list[Entry] = []
-        for attempt in text.split(b"\n\n"):
+        for attempt in text.split(RESTART_MARK):
             if fresh := [entry for line in attempt.splitlines() if (entry := _parse(line))]:
                 entries = [entry for entry in entries if entry["step"] < fresh[0]["step"]] + fresh
         return entries, offset + len(text)

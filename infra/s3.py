@@ -1,7 +1,5 @@
 """S3 and its likes, through boto3 and its usual settings (AWS_ENDPOINT_URL, profiles, roles)."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from filelock import FileLock
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import inside
+from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.home import home
 
 TRANSFERS_AT_ONCE = 8
@@ -63,7 +62,7 @@ class Prefix:
             yield
         except (BotoCoreError, ClientError) as error:
             raise UserError(
-                f"Cannot use {self.uri}: {error}. Check the bucket's name, AWS_ENDPOINT_URL and your credentials."
+                f"Cannot use {self.uri}: {error}. Check the bucket, AWS_ENDPOINT_URL and your credentials."
             ) from None
 
 
@@ -71,13 +70,13 @@ class S3Remote:
     """Data sources in a bucket, mirrored under OMNIGRPO_HOME."""
 
     def identity(self, uri: str) -> str:
-        return _digest(self._listing(Prefix(uri)))
+        return digest(self._listing(Prefix(uri)))
 
     def fetch(self, uri: str) -> Path:
         prefix = Prefix(uri)
         listing = self._listing(prefix)
         # Named by content, so a file that is there is the right one: boto3 renames it into place.
-        mirror = home() / "mirrors" / _digest(listing)[:16]
+        mirror = home() / "mirrors" / digest(listing)
         files = {name: inside(mirror, name) for name in listing}
         mirror.mkdir(parents=True, exist_ok=True)
         with FileLock(mirror.with_suffix(".lock")), ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
@@ -91,7 +90,3 @@ class S3Remote:
         if not listing:
             raise UserError(f"There is nothing under {prefix.uri}. Check the prefix.")
         return listing
-
-
-def _digest(listing: dict[str, tuple[str, int]]) -> str:
-    return hashlib.sha256(json.dumps(listing, sort_keys=True).encode()).hexdigest()

@@ -26,3 +26,21 @@ class TrainSpec(Spec):
     checkpoint: Path  # the converted model
     data: Path  # prepared
     checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`
+
+
+class ExportSpec(Spec):
+    checkpoint: Path
+
+
+class EvaluateSpec(Spec):
+    """Scores `recipe.model`, a Hugging Face folder or hub id."""
+
+    data: Path
+
+
+class PublishSpec(Spec):
+    """Publishes `recipe.model`, a Hugging Face folder or hub id."""
+
+    uri: str
+    card: str
+    inputs: dict[str, Any]  # for the published manifest

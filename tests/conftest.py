@@ -83,3 +83,25 @@ def bucket(s3_server, monkeypatch):
     name = f"test-{secrets.token_hex(4)}"
     boto3.client("s3").create_bucket(Bucket=name)
     return name
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(session_home):
+    """The address of an embedded MLflow. Only `mlflow` points clients at it."""
+    from omnigrpo.infra.services.servers import SERVERS
+    from omnigrpo.infra.services.service import release
+
+    service = SERVERS["mlflow"].join()
+    try:
+        SERVERS["mlflow"].wait(service)
+        yield service.url
+    finally:
+        release(service)
+
+
+@pytest.fixture
+def mlflow(mlflow_server, monkeypatch):
+    from omnigrpo.infra.tracking.client import mlflow_client
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+    return mlflow_client()

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from omnigrpo.infra.environment import LOOPBACK_ONLY
-from omnigrpo.infra.services.service import PYTHON, Launch, Service
+from omnigrpo.infra.services.service import PYTHON, Launch, Service, release
 
 # An idle cluster should leave the cores to training.
 FRUGAL = {
@@ -36,7 +36,7 @@ class LocalRay:
         return address_file.read_text()
 
     def stop(self) -> None:
-        self._service.release()
+        release(self._service)
 
     def _launch(self, port: int) -> Launch:
         environment = {

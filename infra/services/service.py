@@ -2,14 +2,13 @@
 
 import contextlib
 import fcntl
+import http.client
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,7 +77,7 @@ class Service:
 
     def __init__(self, name: str, folder: Path, launch: Callable[[int], Launch], preferred_port: int = 0):
         folder.mkdir(parents=True, exist_ok=True)
-        self.name = name
+        self.name, self.folder = name, folder
         self.log_file = folder / "server.log"
         self._keeper = keeper_of(folder)
         self._lease_file = folder / "lease"
@@ -88,7 +87,8 @@ class Service:
             if not self._keeper.find():
                 port = free_port(preferred_port)
                 self._keeper.note(self._start(launch(port)), port=port)
-            self.url = f"http://{HOST}:{self._keeper.detail('port')}"
+            self.port = self._keeper.detail("port")
+        self.url = f"http://{HOST}:{self.port}"
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -99,17 +99,12 @@ class Service:
             time.sleep(0.2)
 
     def answers(self, path: str) -> bool:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with direct.open(self.url + path, timeout=5):
-                return True
-        except (urllib.error.URLError, OSError):
-            return False
-
-    def release(self) -> None:
-        """Give the lease up. The last user returns only when the server's processes are gone."""
-        os.close(self.lease)
-        wait_if_unused(self._lease_file.parent)
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
+            try:
+                connection.request("GET", path)
+                return connection.getresponse().status == http.client.OK
+            except (OSError, http.client.HTTPException):
+                return False
 
     def _start(self, launch: Launch) -> int:
         keeper = [*PYTHON, "-m", "omnigrpo.infra.services.keeper", f"--lease={self._lease_file}"]
@@ -127,6 +122,14 @@ class Service:
                 stderr=log,
                 start_new_session=True,
             ).pid
+
+
+def release(*services: Service) -> None:
+    """Give the leases up. A server's last user returns only when its processes are gone."""
+    for service in services:
+        os.close(service.lease)
+    for service in services:
+        wait_if_unused(service.folder)
 
 
 def keeper_of(folder: Path) -> KnownProcess:

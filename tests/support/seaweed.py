@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from omnigrpo.infra.services.service import HOST, Launch, Service, free_port
+from omnigrpo.infra.services.service import HOST, Launch, Service, free_port, release
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "seaweedfs" / "bin"
 
@@ -38,11 +38,11 @@ def seaweed(folder):
 
     def listens():
         with socket.socket() as probe:
-            return probe.connect_ex((HOST, int(server.url.rpartition(":")[2]))) == 0
+            return probe.connect_ex((HOST, server.port)) == 0
 
     server = Service("SeaweedFS", folder / "service", launch)
     try:
         server.wait_until(listens)
         yield keys | {"AWS_ENDPOINT_URL": server.url, "AWS_DEFAULT_REGION": "us-east-1"}
     finally:
-        server.release()
+        release(server)

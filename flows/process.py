@@ -1,0 +1,90 @@
+"""What every command promises as a process: its standard output, its exit code and its signals."""
+
+import json
+import math
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+from typer import TyperException
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.environment import VERBOSE, turn_telemetry_off
+from omnigrpo.infra.runtimes.runtime import JobError
+
+type Report = tuple[dict[str, Any], str]  # the same outcome for a script and for a person
+
+FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
+
+
+class Interrupted(BaseException):
+    """Raised by a signal, so that jobs are stopped and servers released on the way out."""
+
+
+class Output:
+    """While a command works, whatever a library or a child prints goes to standard error."""
+
+    def __init__(self, as_json: bool, verbose: bool = False):
+        self._as_json = as_json
+        self._text = ""
+        if verbose:
+            os.environ[VERBOSE] = "1"
+
+    def show(self, values: dict[str, Any], text: str) -> None:
+        self._text = json.dumps(_finite(values)) if self._as_json else text
+
+    def __enter__(self) -> Self:
+        self._stdout = os.dup(1)
+        os.dup2(2, 1)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        sys.stdout.flush()
+        if failure:
+            os.dup2(self._stdout, 1)  # for `guard`
+            return
+        # The redirection stays, for what libraries print as the process exits.
+        with os.fdopen(self._stdout, "w", errors="backslashreplace") as stdout:
+            print(self._text, file=stdout)
+
+
+def guard(command: Callable[[], int | None], as_json: bool) -> int:
+    """Run a command, and return its exit code. Only a fault of our own shows a traceback."""
+    turn_telemetry_off()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
+            signal.signal(number, _interrupt)
+    try:
+        return command() or 0
+    except TyperException as error:
+        code, message = BAD_INPUT, f"{error.format_message()} See --help."
+    except UserError as error:
+        code, message = BAD_INPUT, str(error)
+    except (JobError, OSError) as error:
+        code, message = FAILED, str(error)
+    except Interrupted as interruption:
+        code, message = SIGNALLED + interruption.args[0], "Stopped. Run the same command to continue."
+    except Exception as error:
+        traceback.print_exc()
+        code, message = FAILED, f"{type(error).__name__}: {error}"
+    print(message if code > SIGNALLED else f"Error: {message}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    return code
+
+
+def _interrupt(number: int, _frame: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,88 @@
+"""The commands that run a Prefect flow on a recipe, and record it in MLflow."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.flows import preflight, reports
+from omnigrpo.flows.process import Report
+from omnigrpo.infra.published import is_remote
+from omnigrpo.infra.services.servers import SERVERS, servers
+from omnigrpo.tasks.inputs import resolve_other_model
+
+FLOWS = "omnigrpo.flows.grpo"
+DRAIN_SECONDS = 10
+
+
+def run(name: str, overrides: Sequence[str]) -> Report:
+    inputs = preflight.for_run(load_recipe(name, overrides))
+    with inputs.remembered():
+        return _run_flow("run", inputs.recipe)
+
+
+def train(name: str, overrides: Sequence[str]) -> Report:
+    inputs = preflight.for_train(load_recipe(name, overrides))
+    with inputs.remembered():
+        return _run_flow("train", inputs.recipe)
+
+
+def evaluate(name: str, overrides: Sequence[str], model: str | None, against: str | None) -> Report:
+    inputs = preflight.for_evaluate(load_recipe(name, overrides))
+    recipe = inputs.recipe
+    with inputs.remembered():
+        return _run_flow("evaluate", recipe, model=_checked(recipe, model), against=_checked(recipe, against))
+
+
+def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
+    recipe = load_recipe(name, overrides)
+    if model:
+        preflight.for_publish(recipe)
+        return _run_flow("publish", recipe, model=_checked(recipe, model))
+    # The card needs both scores, so this is the whole flow, with its training reused.
+    inputs = preflight.for_run(recipe)
+    preflight.require_trained(inputs)
+    with inputs.remembered():
+        return _run_flow("run", inputs.recipe)
+
+
+def _checked(recipe: Recipe, model: str | None) -> str | None:
+    """An alias needs MLflow, so the flow looks it up."""
+    if model and not is_remote(model):
+        resolve_other_model(recipe, model)
+    return model
+
+
+def _run_flow(name: str, recipe: Recipe, **parameters: Any) -> Report:
+    # Prefect reads its settings on import. Its log stays in its UI, and the terminal has the bars.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with servers("prefect", "mlflow", meanwhile=lambda: importlib.import_module(FLOWS)):
+        _check_prefect()
+        try:
+            summary = getattr(importlib.import_module(FLOWS), name)(recipe, **parameters)
+        finally:
+            _drain_prefect()
+    return summary, reports.of_flow(summary)
+
+
+def _check_prefect() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise UserError(
+                f"Cannot reach Prefect at {SERVERS['prefect'].ui_address}: {error}. "
+                "Check PREFECT_API_URL, or unset it to use an embedded server."
+            )
+
+
+def _drain_prefect() -> None:
+    """Task states and logs are sent in the background, and must arrive before the server stops."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+    APILogWorker.drain_all(timeout=DRAIN_SECONDS)

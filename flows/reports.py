@@ -1,0 +1,66 @@
+"""A command's outcome, as a person reads it."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from omnigrpo.infra.services.servers import SERVERS
+
+
+def of_values(summary: Mapping[str, Any]) -> str:
+    values = {name: value for name, value in summary.items() if name != "notes"}  # shown as the stage ended
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=1000).rstrip()
+
+
+def of_flow(summary: Mapping[str, Any]) -> str:
+    rows = []
+    if "baseline" in summary:
+        rows.append(("Accuracy before" if "trained" in summary else "Against", _score(summary["baseline"])))
+    if "trained" in summary:
+        rows.append(("Accuracy after", _score(summary["trained"])))
+    if "accuracy" in summary and "interval" in summary:
+        rows.append(("Accuracy", _score(summary)))
+    if "comparison" in summary:
+        comparison = summary["comparison"]
+        rows.append(("Difference", _difference(comparison)))
+        if comparison["fixed"]:
+            rows.append(
+                ("", f"{comparison['fixed_from_unreadable']} of the fixed had no readable answer before")
+            )
+    for label, name in (("Result", "folder"), ("Model", "published_uri"), ("Registered as", "registered_as")):
+        if name in summary:
+            rows.append((label, summary[name]))
+    return "\n" + "\n".join(f"{label:<17}{text}" for label, text in rows + _user_interfaces(summary))
+
+
+def command(name: str) -> str:
+    """As the user can type it, whether or not the environment is activated."""
+    program = "omnigrpo" if shutil.which("omnigrpo") else shlex.quote(sys.argv[0])
+    return f"{program} {name}"
+
+
+def _score(score: Mapping[str, Any]) -> str:
+    low, high = score["interval"]
+    return f"{score['accuracy']:.1%} of {score['n']} held-out rows (95% interval {low:.1%} to {high:.1%})"
+
+
+def _difference(comparison: Mapping[str, Any]) -> str:
+    return (
+        f"{100 * comparison['difference']:+.1f} points: {comparison['fixed']} fixed, "
+        f"{comparison['broken']} broken, p = {comparison['p_value']:.2g}"
+    )
+
+
+def _user_interfaces(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    prefect, mlflow = SERVERS["prefect"].ui_address, SERVERS["mlflow"].ui_address
+    run_page = f"/#/experiments/{summary['mlflow_experiment_id']}/runs/{summary['mlflow_run_id']}"
+    rows = [("MLflow run", mlflow + run_page if mlflow else summary["mlflow_run_id"])]
+    if prefect:
+        rows.append(("Prefect", prefect))
+    if not (prefect and mlflow):
+        rows.append(("Open the UIs", command("up")))
+    return rows

@@ -1,0 +1,45 @@
+"""The seam between a task and whatever runs its job."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+type Status = Literal["pending", "running", "succeeded", "failed", "stopped"]
+
+UNFINISHED: tuple[Status, ...] = ("pending", "running")
+
+
+class JobError(Exception):
+    """A job ended with no result. The message holds the end of its log."""
+
+
+class JobStoppedError(JobError):
+    """Somebody stopped it, so it is not tried again."""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    key: str
+    module: str  # run as `python -m MODULE FOLDER`
+    folder: Path
+    gpus: int = 0  # for the program itself; its actors reserve their own
+
+
+class Job(Protocol):
+    id: str
+
+    def status(self) -> Status: ...
+
+    def read_log(self) -> str:
+        """What was printed since the last call. Once the job has ended, all the rest."""
+
+    def cancel(self) -> None:
+        """Stop the job, and wait a bounded time for that."""
+
+
+class Runtime(Protocol):
+    def submit(self, request: JobRequest) -> Job:
+        """While a job with this key is unfinished, this gives that job rather than a second."""
+
+    def attach(self, key: str) -> Job | None:
+        """The unfinished job with this key, whoever submitted it."""

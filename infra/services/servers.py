@@ -1,0 +1,194 @@
+"""Prefect and MLflow: the configured servers, or embedded ones on the state under OMNIGRPO_HOME."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from omnigrpo.infra.environment import environment, no_proxy_for_loopback
+from omnigrpo.infra.home import home
+from omnigrpo.infra.services.service import (
+    HOST,
+    PYTHON,
+    KnownProcess,
+    Launch,
+    Service,
+    keeper_of,
+    release,
+    wait_if_unused,
+)
+
+type Name = Literal["prefect", "mlflow"]
+
+# They poll for schedules, workers and automations, none of which an embedded server has.
+IDLE_PREFECT_SERVICES = (
+    "CANCELLATION_CLEANUP",
+    "CLEANUP_RECONCILER",
+    "FOREMAN",
+    "LATE_RUNS",
+    "PAUSE_EXPIRATIONS",
+    "REPOSSESSOR",
+    "SCHEDULER",
+    "TRIGGERS",
+)
+
+
+def _launch_prefect(state: Path, port: int) -> Launch:
+    url = f"http://{HOST}:{port}"
+    settings = {
+        "PREFECT_HOME": str(state),
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{state}/prefect.db",
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url,  # the default lets any web page call the API
+        "PREFECT_SERVER_MEMO_STORE_PATH": str(state / "memo_store.toml"),
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(state / "ui"),  # the default is inside site-packages
+        "PREFECT__SERVER_FINAL": "1",
+        **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in IDLE_PREFECT_SERVICES},
+    }
+    command = [*PYTHON, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command += [f"--host={HOST}", f"--port={port}", "--no-access-log", "--timeout-graceful-shutdown=2"]
+    return Launch(command, settings, grace_seconds=10)
+
+
+def _launch_mlflow(state: Path, port: int) -> Launch:
+    command = [*PYTHON, "-m", "mlflow", "server", f"--host={HOST}", f"--port={port}", "--workers=1"]
+    command += [
+        f"--backend-store-uri=sqlite:///{state}/mlflow.db",
+        f"--artifacts-destination={state}/artifacts",
+    ]
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    return Launch(command, settings)
+
+
+@dataclass(frozen=True)
+class Server:
+    name: Name
+    variable: str  # where its clients look for it
+    api_path: str
+    launch: Callable[[Path, int], Launch]
+
+    @property
+    def configured(self) -> str | None:
+        return os.environ.get(self.variable) or None
+
+    @property
+    def state(self) -> Path:
+        return home() / "servers" / self.name
+
+    @property
+    def runtime_folder(self) -> Path:
+        """Leases and process ids mean nothing on another machine that shares the home."""
+        return home() / "servers" / "running" / socket.gethostname() / self.name
+
+    @property
+    def holder(self) -> KnownProcess:
+        return KnownProcess(self.runtime_folder / "holder.json")
+
+    @property
+    def ui_address(self) -> str | None:
+        """Where a browser finds it, if it is there once this process ends."""
+        if self.configured:
+            return re.sub(r"//[^/@]+@", "//", self.configured).rstrip("/").removesuffix(self.api_path)
+        keeper = keeper_of(self.runtime_folder)
+        return f"http://{HOST}:{keeper.detail('port')}" if self.holder.find() and keeper.find() else None
+
+    @property
+    def _unfinished(self) -> Path:
+        return self.state / "being-created"
+
+    def join(self, preferred_port: int = 0) -> Service:
+        return Service(self.name, self.runtime_folder, self._launch_on_sound_state, preferred_port)
+
+    def wait(self, service: Service) -> None:
+        service.wait_until(lambda: service.answers(f"{self.api_path}/health"))
+        self._unfinished.unlink(missing_ok=True)
+
+    def _launch_on_sound_state(self, port: int) -> Launch:
+        # A first start that was interrupted leaves half a schema, from which neither server recovers.
+        if self._unfinished.exists():
+            shutil.rmtree(self.state)
+        if not self.state.exists():
+            self.state.mkdir(parents=True)
+            self._unfinished.touch()
+        return self.launch(self.state, port)
+
+
+SERVERS: dict[Name, Server] = {
+    "prefect": Server("prefect", "PREFECT_API_URL", "/api", _launch_prefect),
+    "mlflow": Server("mlflow", "MLFLOW_TRACKING_URI", "", _launch_mlflow),
+}
+
+
+@contextmanager
+def servers(*names: Name, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Inside, each server's variable is set. Those not configured start together, during `meanwhile`."""
+    with _joined(dict.fromkeys(names, 0)) as services, ExitStack() as stack:
+        for server, service in services.items():
+            stack.enter_context(environment(_client_settings(server, service)))
+        meanwhile()
+        for server, service in services.items():
+            server.wait(service)
+        yield
+
+
+@contextmanager
+def _joined(ports: dict[Name, int]) -> Iterator[dict[Server, Service]]:
+    services = {}
+    try:
+        for server in (SERVERS[name] for name in ports if not SERVERS[name].configured):
+            services[server] = server.join(ports[server.name])
+        yield services
+    finally:
+        release(*services.values())
+
+
+def _client_settings(server: Server, service: Service) -> dict[str, str]:
+    settings = {server.variable: service.url + server.api_path, **no_proxy_for_loopback()}
+    if server.name == "prefect":
+        settings["PREFECT_HOME"] = str(server.state)  # else the user's own profile would apply
+    return settings
+
+
+def serve(ports: dict[Name, int]) -> None:
+    """Start the servers that are not configured, and keep them after this process ends."""
+    with _joined(ports) as services:
+        for server, service in services.items():
+            server.wait(service)
+        for server, service in services.items():
+            if not server.holder.find():
+                server.holder.note(_hold(service))
+
+
+def stop_serving() -> dict[Name, str]:
+    """Undo `serve`. A server that a run still uses stops when that run ends."""
+    holders = {name: holder for name, server in SERVERS.items() if (holder := server.holder.find())}
+    for name, holder in holders.items():
+        holder.terminate()
+        SERVERS[name].holder.wait()
+    states: dict[Name, str] = {}
+    for name, server in SERVERS.items():
+        if not wait_if_unused(server.runtime_folder):
+            states[name] = "in use by a run, and stops with it"
+        else:
+            states[name] = "stopped" if name in holders else "not running"
+    return states
+
+
+def _hold(service: Service) -> int:
+    """Hand the lease to a process that only sleeps."""
+    nowhere = subprocess.DEVNULL
+    return subprocess.Popen(
+        ["sleep", "infinity"],
+        pass_fds=[service.lease],
+        stdin=nowhere,
+        stdout=nowhere,
+        stderr=nowhere,
+        start_new_session=True,
+    ).pid

@@ -1,0 +1,1 @@
+"""MLflow: one run for each flow run, and the model registry."""

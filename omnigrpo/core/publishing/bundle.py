@@ -1,0 +1,26 @@
+"""The files of a published model."""
+
+from pathlib import Path
+from typing import Any
+
+from omnigrpo.core.results.files import checksums, file_names
+from omnigrpo.core.results.manifest import MANIFEST, Manifest
+
+STAGE = "model"  # as its manifest names it
+CARD = "README.md"
+CHECKSUMS = "SHA256SUMS"
+
+
+def bundle(model: Path, card: str, inputs: dict[str, Any], extras: Path) -> tuple[dict[str, Path], Manifest]:
+    """Each file to publish, by name, and their manifest. The card and checksums are written to `extras`."""
+    names = [
+        name
+        for name in file_names(model)
+        if name not in (CARD, CHECKSUMS, MANIFEST) and not any(p.startswith(".") for p in name.split("/"))
+    ]
+    (extras / CARD).write_text(card, encoding="utf-8")
+    sums = checksums(model, names) | checksums(extras, [CARD])
+    lines = [f"{checksum}  {name}\n" for name, checksum in sorted(sums.items())]
+    (extras / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
+    files = {name: model / name for name in names} | {name: extras / name for name in (CARD, CHECKSUMS)}
+    return files, Manifest.of(STAGE, inputs, {}, sums | checksums(extras, [CHECKSUMS]))

@@ -1,0 +1,62 @@
+"""The model card. It holds no date or run id, so one model always gets the same card."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+USE = """\
+## Use
+
+```sh
+sha256sum --check SHA256SUMS
+vllm serve .
+```
+
+transformers loads this folder with `AutoProcessor` and `AutoModelForImageTextToText`.
+The licences of the base model and of the training data apply."""
+
+
+def model_card(
+    name: str,
+    base_model: str,
+    scores: Mapping[str, Mapping[str, Any]],
+    training: Mapping[str, Any] | None,
+) -> str:
+    """`scores` holds `accuracy`, `interval` and `n` by model; `training` holds the data and settings."""
+    metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["omnigrpo"]}
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", base_model):
+        metadata["base_model"] = base_model
+    origin = "Trained with GRPO from" if training else "Published from"
+    sections = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {_plain(name)}",
+        f"{origin} {_plain(base_model)} by omnigrpo.",
+        _scores_section(scores),
+        USE,
+        _training_section(training) if training else "",
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _scores_section(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    if not scores:
+        return "It was not evaluated when it was published."
+    rows = [
+        f"| {label} | {score['accuracy']:.1%} | {score['interval'][0]:.1%} to {score['interval'][1]:.1%} "
+        f"| {score['n']} |"
+        for label, score in scores.items()
+    ]
+    header = ["## Held-out accuracy", "", "| Model | Accuracy | 95% interval | Rows |", "|---|---|---|---|"]
+    return "\n".join(header + rows)
+
+
+def _training_section(training: Mapping[str, Any]) -> str:
+    # Indented rather than fenced, so that no value can end the block.
+    lines = yaml.safe_dump(dict(training), sort_keys=False).splitlines()
+    return "## Training\n\n" + "\n".join(f"    {line}" for line in lines)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(text.split()))

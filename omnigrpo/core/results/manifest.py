@@ -1,0 +1,90 @@
+"""`manifest.json`: what a folder was made from and what it holds. A folder without one is unfinished."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.results.files import checksums, file_names
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class DamagedManifestError(ValueError):
+    pass
+
+
+def digest(value: Any) -> str:
+    """A short hash of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    format_version: int = FORMAT_VERSION
+    stage: str
+    key: str  # the digest of `stage` and `inputs`
+    inputs: dict[str, Any]
+    summary: dict[str, Any]
+    files: dict[str, str]  # SHA-256 by name
+    seal: str = ""  # the digest of all the above, so that damage to this file shows too
+
+    @classmethod
+    def of(cls, stage: str, inputs: dict[str, Any], summary: dict[str, Any], files: dict[str, str]) -> Self:
+        unsealed = cls(
+            stage=stage, key=result_key(stage, inputs), inputs=inputs, summary=summary, files=files
+        )
+        return unsealed.model_copy(update={"seal": unsealed._expected_seal()})
+
+    @classmethod
+    def parse(cls, text: bytes, location: Path | str) -> Self:
+        try:
+            values = json.loads(text)
+            if values["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{location} was written in format {values['format_version']} by a newer omnigrpo; "
+                    f"this one reads format {FORMAT_VERSION}. Upgrade omnigrpo."
+                )
+            manifest = cls.model_validate(values)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise DamagedManifestError(f"its {MANIFEST} cannot be read") from error
+        if manifest.seal != manifest._expected_seal():
+            raise DamagedManifestError(f"its {MANIFEST} was changed")
+        return manifest
+
+    @property
+    def content(self) -> str:
+        """Identifies the files' bytes, where `key` identifies what they were made from."""
+        return digest(self.files)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=2).encode() + b"\n"
+
+    def _expected_seal(self) -> str:
+        return digest(self.model_dump(exclude={"seal"}))
+
+
+def result_key(stage: str, inputs: dict[str, Any]) -> str:
+    return digest([stage, inputs])
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    file = folder / MANIFEST
+    return Manifest.parse(file.read_bytes(), folder) if file.is_file() else None
+
+
+def describe(folder: Path, stage: str, inputs: dict[str, Any], summary: dict[str, Any]) -> Manifest:
+    names = [name for name in file_names(folder) if name != MANIFEST]
+    return Manifest.of(stage, inputs, summary, checksums(folder, names))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    with (folder / MANIFEST).open("wb") as file:
+        file.write(manifest.to_bytes())
+        os.fsync(file.fileno())

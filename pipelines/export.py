@@ -1,0 +1,15 @@
+"""Exports our checkpoint as a Hugging Face folder."""
+
+from omnigrpo.core.checkpoints.export import export
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.specs import ExportSpec, Summary
+from omnigrpo.pipelines.harness import run_job
+
+
+def main(spec: ExportSpec, journal: Journal) -> Summary:
+    journal.progress(0, note="writing safetensors")
+    return {"tensors": export(spec.checkpoint, spec.out)}
+
+
+if __name__ == "__main__":
+    run_job(main, ExportSpec)

@@ -1,0 +1,149 @@
+"""From a plan to its result: reuse a finished one, or submit the job, follow it and commit."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.results.manifest import describe, digest
+from omnigrpo.core.results.slot import DamagedResultError, Result, Slot
+from omnigrpo.infra.display import Bar, Display, open_display
+from omnigrpo.infra.home import home, lock_file
+from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.journal import Progress
+from omnigrpo.infra.runtimes.choice import open_runtime
+from omnigrpo.infra.runtimes.runtime import JobError, JobRequest, JobStoppedError, Runtime
+from omnigrpo.infra.specs import Summary
+from omnigrpo.tasks.following import Follower, Listener
+from omnigrpo.tasks.plans import Plan
+
+
+class Builder:
+    def __init__(self, cluster: ClusterSettings, display: Display, stack: contextlib.ExitStack):
+        self.display = display
+        self._cluster, self._stack = cluster, stack
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        """Opened on first use: a run that reuses everything starts no cluster."""
+        return self._stack.enter_context(open_runtime(self._cluster))
+
+    def build(self, plan: Plan, label: str, listener: Listener) -> Result:
+        """The result under OMNIGRPO_HOME. A damaged one is made again."""
+
+        def find_or_clear() -> Result | None:
+            try:
+                return plan.slot.find()
+            except DamagedResultError:
+                self.display.say(f"The stored result {plan.slot.folder} is damaged. Making it again.")
+                shutil.rmtree(plan.slot.folder)
+                return None
+
+        return self._fill(plan, plan.slot, label, listener, find_or_clear)
+
+    def build_into(self, plan: Plan, out: Path) -> Result:
+        """The result in a folder of the user's, from which nothing is ever removed."""
+        slot = Slot(out.expanduser().resolve(), plan.key)
+        return self._fill(plan, slot, plan.stage, Listener(), slot.find)
+
+    def _fill(
+        self, plan: Plan, slot: Slot, label: str, listener: Listener, find: Callable[[], Result | None]
+    ) -> Result:
+        bar = self.display.bar(label)
+        try:
+            with _exclusively(plan.history or slot.folder, bar):
+                result = find() or self._make(plan, slot, bar, listener)
+        except BaseException as error:
+            bar.end(_ending(error), succeeded=False)
+            raise
+        bar.end("reused" if result.reused else "done", succeeded=True)
+        for note in result.summary.get("notes", []):
+            self.display.say(f"{label}: {note}")
+        return result
+
+    def _make(self, plan: Plan, slot: Slot, bar: Bar, listener: Listener) -> Result:
+        slot.check_writable()
+        folder = JobFolder(slot.staging)
+        # A job on an existing cluster may have finished after its flow was killed.
+        summary = folder.read_outcome().summary if folder.out.is_dir() else None
+        if summary is None:
+            summary = self._run_job(plan, folder, bar, listener)
+        bar.update(Progress(note="hashing the result"))
+        if slot == plan.slot:
+            folder.keep_journal()
+        result = slot.commit(folder.out, describe(folder.out, plan.stage, plan.inputs, summary))
+        shutil.rmtree(folder.path)
+        return result
+
+    def _run_job(self, plan: Plan, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
+        def log(text: str) -> None:
+            self.display.job_log(text)
+            listener.log(text)
+
+        bar.update(Progress(note="starting"))
+        request = job_request(plan, folder)
+        job = self._runtime.attach(request.key)
+        if job is None:
+            _lay_out(plan, folder)
+        log_file = home() / "logs" / f"{plan.stage}-{plan.key}.log"
+        follower = Follower(
+            folder.journal, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job)
+        )
+        try:
+            status = follower.follow(job or self._runtime.submit(request))
+            outcome = folder.read_outcome()
+            if status == "succeeded" and outcome.summary is not None:
+                return outcome.summary
+            if outcome.refusal:
+                raise UserError(outcome.refusal)
+            if status == "stopped":
+                raise JobStoppedError(f"The {plan.stage} job was stopped. Run again to continue.")
+            raise JobError(
+                "\n".join([f"The {plan.stage} job failed. Its log, {log_file}, ends:", *follower.tail])
+            )
+        except BaseException:
+            folder.discard_attempt()
+            raise
+
+
+@contextlib.contextmanager
+def open_builder(cluster: ClusterSettings) -> Iterator[Builder]:
+    with open_display() as display, contextlib.ExitStack() as stack:
+        yield Builder(cluster, display, stack)
+
+
+def job_request(plan: Plan, folder: JobFolder) -> JobRequest:
+    """Keyed by its folder, because runs with different homes may share a cluster."""
+    key = f"omnigrpo-{plan.stage}-{digest(str(folder.path))}"
+    return JobRequest(key, plan.module, folder.path, plan.gpus)
+
+
+def _lay_out(plan: Plan, folder: JobFolder) -> None:
+    folder.forget_outcome()
+    folder.write_spec(plan.spec(out=folder.out, work=folder.work, **plan.fields))
+    if plan.history:
+        folder.continue_journal(plan.history / "journal")
+
+
+@contextlib.contextmanager
+def _exclusively(folder: Path, bar: Bar) -> Iterator[None]:
+    lock = FileLock(lock_file(digest(str(folder))))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        bar.update(Progress(note="waiting for another run that is making this"))
+        held = lock.acquire(poll_interval=0.5)
+    with held:
+        yield
+
+
+def _ending(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return "refused"
+    return "failed" if isinstance(error, Exception) else "stopped"

@@ -1,0 +1,152 @@
+"""For each stage: what its result depends on, and the job that makes it.
+
+Conversion and preparation are deterministic, so later stages depend on their keys. Training on GPUs
+is not, so what follows it depends on the bytes it left.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.results.manifest import digest, result_key
+from omnigrpo.core.results.slot import Result, Slot
+from omnigrpo.infra.home import home
+from omnigrpo.infra.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
+from omnigrpo.tasks.inputs import Inputs
+
+# Raise one when a change to that stage's code changes its result.
+CODE_VERSIONS = {"convert": 1, "prepare": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
+
+
+@dataclass(frozen=True)
+class Plan:
+    stage: str
+    inputs: dict[str, Any]
+    module: str
+    spec: type[Spec]
+    fields: dict[str, Any]  # of the spec, but for its folders
+    gpus: int = 0
+    history: Path | None = None  # holds a journal that runs with other keys continue
+
+    @property
+    def key(self) -> str:
+        return result_key(self.stage, self.inputs)
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(home() / "results" / self.stage / self.key, self.key)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model in Hugging Face form, which vLLM can load."""
+
+    source: str
+    identity: str
+    revision: str | None = None
+
+    @classmethod
+    def of_export(cls, export: Result) -> "Weights":
+        return cls(str(export.folder), export.manifest.content)
+
+    @classmethod
+    def of_source(cls, model: ModelSource) -> "Weights":
+        return cls(model.settings.source, model.identity, model.settings.revision)
+
+    def put_into(self, recipe: Recipe) -> Recipe:
+        model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
+        return recipe.model_copy(update={"model": model})
+
+
+def convert_plan(recipe: Recipe, model: ModelSource) -> Plan:
+    recipe = recipe.model_copy(update={"model": model.settings})
+    return _plan("convert", {"model": model.identity}, Spec, {"recipe": recipe})
+
+
+def prepare_plan(inputs: Inputs) -> Plan:
+    return _plan("prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe})
+
+
+def train_plan(inputs: Inputs) -> Plan:
+    converted, prepared = convert_plan(inputs.recipe, inputs.model), prepare_plan(inputs)
+    settings = training_settings(inputs.recipe)
+    steps = settings["train"].pop("steps")
+    lineage = {
+        "model": converted.key,
+        "data": prepared.key,
+        "reward_code": inputs.rewards,
+        "settings": settings,
+    }
+    # Keyed without the steps, so that a longer run continues a shorter one.
+    history = home() / "training" / digest([CODE_VERSIONS["train"], lineage])
+    fields = {
+        "recipe": inputs.recipe,
+        "checkpoint": converted.slot.folder,
+        "data": prepared.slot.folder,
+        "checkpoints": history / "checkpoints",
+    }
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, history=history)
+
+
+def export_plan(recipe: Recipe, checkpoint: Path, identity: str) -> Plan:
+    return _plan("export", {"checkpoint": identity}, ExportSpec, {"recipe": recipe, "checkpoint": checkpoint})
+
+
+def evaluate_plan(inputs: Inputs, weights: Weights) -> Plan:
+    recipe, prepared = inputs.recipe, prepare_plan(inputs)
+    settings = {
+        "model": _prompting(recipe),
+        "rewards": recipe.rewards.convergence_settings(),
+        "evaluate": recipe.evaluate.convergence_settings(),
+        "max_new_tokens": recipe.generation.max_new_tokens,
+        "precision": recipe.train.precision,
+    }
+    depends_on = {
+        "model": weights.identity,
+        "data": prepared.key,
+        "reward_code": inputs.rewards,
+        "settings": settings,
+    }
+    fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
+    return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=evaluation_gpus(recipe))
+
+
+def publish_plan(recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None) -> Plan:
+    model = {"model": weights.identity, "card": digest(card), "training": training}
+    uri = f"{publish_root(recipe)}/{result_key(PUBLISHED, model)}"
+    fields = {"recipe": weights.put_into(recipe), "uri": uri, "card": card, "inputs": model}
+    return _plan("publish", model | {"uri": uri}, PublishSpec, fields)
+
+
+def publish_root(recipe: Recipe) -> str:
+    return f"{(recipe.publish.uri or str(home() / 'models')).rstrip('/')}/{recipe.name}"
+
+
+def evaluation_gpus(recipe: Recipe) -> int:
+    return recipe.generation.tp if recipe.cluster.gpus_per_node else 0
+
+
+def training_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = recipe.convergence_settings()
+    return {
+        "model": _prompting(recipe),
+        **{name: settings[name] for name in ("rewards", "generation", "train")},
+    }
+
+
+def _prompting(recipe: Recipe) -> dict[str, Any]:
+    """The model's settings, less those that only say where it is."""
+    settings = recipe.model.convergence_settings()
+    return {
+        name: value for name, value in settings.items() if name not in ("source", "revision", "hf_config")
+    }
+
+
+def _plan(
+    stage: str, inputs: dict[str, Any], spec: type[Spec], fields: dict[str, Any], **options: Any
+) -> Plan:
+    versioned = {"code_version": CODE_VERSIONS[stage], **inputs}
+    return Plan(stage, versioned, f"omnigrpo.pipelines.{stage}", spec, fields, **options)

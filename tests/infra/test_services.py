@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.services.service import Launch, Service, keeper_of, release
+from tests.support.processes import addresses, alive, descendants, eventually
+
+# Like Ray, it leaves a process in another session; and that one ignores SIGTERM.
+SERVER = (
+    "(setsid sh -c 'trap \"\" TERM; exec sleep 600' &); exec {python} -m http.server --bind 127.0.0.1 {port}"
+)
+
+
+def start(folder):
+    def launch(port):
+        return Launch(
+            ["sh", "-c", f"cd {folder}; " + SERVER.format(python=sys.executable, port=port)], {}, 0.2
+        )
+
+    service = Service("files", folder, launch)
+    service.wait_until(lambda: service.answers("/"))
+    return service
+
+
+def processes_of(folder):
+    keeper = keeper_of(folder).find()
+    return {keeper} | descendants(keeper.pid)
+
+
+def test_users_share_a_server_and_the_last_one_ends_all_its_processes(tmp_path):
+    first, second = start(tmp_path), start(tmp_path)
+    processes = processes_of(tmp_path)
+    assert (first.url, len(processes)) == (second.url, 3)
+    release(first)
+    assert second.answers("/")
+    release(second)
+    assert alive(processes) == []
+
+
+def test_nothing_is_left_when_the_user_is_killed(tmp_path):
+    program = (
+        "import pathlib, sys; from tests.infra.test_services import start;"
+        "start(pathlib.Path(sys.argv[1])); print(flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", program, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as user:
+        user.stdout.readline()
+        processes = processes_of(tmp_path)
+        user.kill()
+    eventually(lambda: not alive(processes))
+
+
+def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
+    service = Service("broken", tmp_path, lambda port: Launch(["sh", "-c", "echo no database; exit 1"]))
+    with pytest.raises(RuntimeError, match="no database"):
+        service.wait_until(lambda: False)
+    release(service)
+
+
+@pytest.fixture
+def ray_processes(ray_cluster):
+    return {
+        process.name(): process
+        for head in psutil.Process().children(recursive=True)
+        if "omnigrpo.infra.services.ray_head" in head.cmdline()[:4]
+        for process in head.children(recursive=True)
+    }
+
+
+def test_embedded_ray_is_on_loopback_only(ray_processes):
+    assert {"gcs_server", "raylet"} <= ray_processes.keys()
+    assert addresses(ray_processes.values()) == {"127.0.0.1"}
+
+
+def test_the_patch_to_rays_process_start_still_applies(ray_processes):
+    modules = {
+        process.cmdline()[0].split("-")[2]
+        for name, process in ray_processes.items()
+        if "ray-dashboard" in name
+    }
+    assert modules == {"JobHead", "NodeHead"}
+    assert ray_processes["raylet"].environ()["HOME"] == os.environ["HOME"]
+    assert os.path.exists(ray_processes["gcs_server"].environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
+
+
+def test_embedded_ray_refuses_a_wrong_token(ray_cluster, monkeypatch):
+    from omnigrpo.infra.runtimes.ray_jobs import RayJobs
+
+    monkeypatch.delenv("RAY_ADDRESS")
+    with pytest.raises(UserError, match="wants a token"):
+        RayJobs(ray_cluster.jobs_url, token="wrong").attach("job")

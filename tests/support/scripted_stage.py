@@ -1,0 +1,39 @@
+"""A stage's program that does as its spec says, and counts its runs."""
+
+import time
+from pathlib import Path
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.specs import Spec
+from omnigrpo.pipelines.harness import run_job
+
+
+class ScriptedSpec(Spec):
+    control: Path  # a folder; files in it named `crash`, `refuse` or `hold` say what to do
+
+
+def refuse():
+    raise UserError("No rows are left. Add some.")
+
+
+def main(spec, journal):
+    with (spec.control / "runs").open("a") as runs:
+        runs.write("x")
+    attempts = len(list(spec.work.iterdir())) + 1
+    (spec.work / str(attempts)).touch()
+    (spec.out / f"made-by-{attempts}").write_text("data")
+    journal.log_metrics(attempts, {"reward": attempts})
+    print("working")
+    while (spec.control / "hold").exists():
+        time.sleep(0.1)
+    if (spec.control / "crash").exists():
+        raise ZeroDivisionError("a fault of ours")
+    if (spec.control / "refuse").exists():
+        import ray
+
+        ray.get(ray.remote(refuse).remote())
+    return {"attempts": attempts}
+
+
+if __name__ == "__main__":
+    run_job(main, ScriptedSpec)

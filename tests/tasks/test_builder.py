@@ -1,0 +1,122 @@
+"""Real jobs, on the shared cluster taken as an existing one."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.runtimes.choice import open_runtime
+from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.tasks.builder import job_request, open_builder
+from omnigrpo.tasks.following import Listener
+from omnigrpo.tasks.plans import Plan
+from tests.support.processes import eventually
+from tests.support.scripted_stage import ScriptedSpec
+
+
+@pytest.fixture
+def cluster(ray_cluster, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
+    return ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)
+
+
+@pytest.fixture
+def plan(tmp_path):
+    fields = {"recipe": Recipe(), "control": tmp_path}
+    return Plan("scripted", {"test": str(tmp_path)}, "tests.support.scripted_stage", ScriptedSpec, fields)
+
+
+def build(cluster, plan, **listener):
+    with open_builder(cluster) as builder:
+        return builder.build(plan, "scripted", Listener(**listener))
+
+
+def runs(tmp_path):
+    return len((tmp_path / "runs").read_text()) if (tmp_path / "runs").exists() else 0
+
+
+def test_builders_at_once_run_one_job_and_damage_is_made_good(cluster, plan, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: build(cluster, plan), range(2)))
+    assert (sorted(result.reused for result in results), runs(tmp_path)) == ([False, True], 1)
+    assert not plan.slot.staging.exists()
+
+    unreachable = ClusterSettings(runtime="ray")
+    assert build(unreachable, plan).reused
+
+    (plan.slot.folder / "made-by-1").write_text("rot")
+    assert not build(cluster, plan).reused
+    assert (plan.slot.folder / "made-by-1").read_text() == "data"
+
+
+def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan, tmp_path):
+    (tmp_path / "crash").touch()
+    with pytest.raises(JobError, match="ZeroDivisionError: a fault of ours"):
+        build(cluster, plan)
+    assert not plan.slot.folder.exists()
+    (tmp_path / "crash").unlink()
+    log = []
+    result = build(cluster, plan, log=log.append)
+    assert result.summary == {"attempts": 2}
+    assert [file.name for file in result.folder.glob("made-by-*")] == ["made-by-2"]
+    assert "".join(log).splitlines().count("working") == 1
+    assert "ZeroDivisionError" not in "".join(log)
+
+
+def test_a_workers_refusal_arrives_bare(cluster, plan, tmp_path):
+    (tmp_path / "refuse").touch()
+    with pytest.raises(UserError) as error:
+        build(cluster, plan)
+    assert str(error.value) == "No rows are left. Add some."
+
+
+def test_an_interruption_stops_the_job_and_commits_nothing(cluster, plan, tmp_path):
+    def interrupt_once_streaming(text):
+        if "working" in text.splitlines():
+            raise KeyboardInterrupt
+
+    (tmp_path / "hold").touch()
+    with pytest.raises(KeyboardInterrupt):
+        build(cluster, plan, log=interrupt_once_streaming)
+    with open_runtime(cluster) as runtime:
+        assert runtime.attach(job_request(plan, JobFolder(plan.slot.staging)).key) is None
+    assert not plan.slot.folder.exists()
+
+
+def test_a_job_that_outlived_its_flow_is_attached_to(cluster, plan, tmp_path):
+    folder = JobFolder(plan.slot.staging)
+    folder.write_spec(ScriptedSpec(out=folder.out, work=folder.work, **plan.fields))
+    (tmp_path / "hold").touch()
+    with open_runtime(cluster) as runtime:
+        assert runtime.submit(job_request(plan, folder)).id == runtime.submit(job_request(plan, folder)).id
+    eventually(lambda: folder.journal.size)
+    steps = []
+    result = build(
+        cluster,
+        plan,
+        log=lambda text: (tmp_path / "hold").unlink(missing_ok=True),
+        entries=lambda journal, entries: steps.extend(entry["step"] for entry in entries),
+    )
+    assert (result.summary, runs(tmp_path), steps) == ({"attempts": 1}, 1, [1])
+
+
+def test_a_longer_run_continues_the_journal_of_a_shorter_one(cluster, plan, tmp_path):
+    earlier = Journal(tmp_path / "history/journal")
+    earlier.begin_attempt()
+    earlier.log_metrics(0, {"reward": 0})
+    result = build(cluster, dataclasses.replace(plan, history=tmp_path / "history"))
+    assert [entry["step"] for entry in Journal(result.folder / "journal").read_entries()[0]] == [0, 1]
+    assert earlier.size
+
+
+def test_a_users_folder_is_refused_before_any_job(cluster, plan, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/thesis.txt").write_text("years of work")
+    with open_builder(cluster) as builder, pytest.raises(UserError, match="never overwritten"):
+        builder.build_into(plan, tmp_path / "mine")
+    assert ((tmp_path / "mine/thesis.txt").read_text(), runs(tmp_path)) == ("years of work", 0)

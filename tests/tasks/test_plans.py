@@ -1,0 +1,64 @@
+import pytest
+
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.tasks import plans
+from omnigrpo.tasks.inputs import Inputs
+
+EXPORT = plans.Weights("/export", "content")
+
+
+def all_plans(*overrides):
+    inputs = Inputs.resolve(load_recipe(None, ["model.source=random:tiny-smolvlm", *overrides]))
+    return [
+        plans.convert_plan(inputs.recipe, inputs.model),
+        plans.prepare_plan(inputs),
+        plans.train_plan(inputs),
+        plans.evaluate_plan(inputs, EXPORT),
+        plans.publish_plan(inputs.recipe, EXPORT, "card", None),
+    ]
+
+
+def keys(*overrides):
+    planned = all_plans(*overrides)
+    return {plan.stage: plan.key for plan in planned} | {"checkpoints": planned[2].fields["checkpoints"]}
+
+
+@pytest.mark.parametrize(
+    ("override", "changed"),
+    [
+        ("train.steps=7", {"train"}),
+        ("train.optimizer.lr=0.1", {"train", "checkpoints"}),
+        ("generation.temperature=0.5", {"train", "checkpoints"}),
+        ("generation.max_new_tokens=5", {"train", "checkpoints", "evaluate"}),
+        ("rewards.weights={exact: 1}", {"train", "checkpoints", "evaluate"}),
+        ("evaluate.max_rows=5", {"evaluate"}),
+        ("data.synthetic.seed=1", {"prepare", "train", "checkpoints", "evaluate"}),
+        ("model.source=random:tiny-omni", {"convert", "prepare", "train", "checkpoints", "evaluate"}),
+        ("publish.uri=/elsewhere", {"publish"}),
+        ("train.share_prompts=false", set()),
+        ("train.parallel.tp=2", set()),
+        ("cluster.cpu_ranks=2", set()),
+    ],
+)
+def test_a_setting_changes_exactly_the_results_that_depend_on_it(override, changed):
+    before, after = keys(), keys(override)
+    assert {name for name in before if before[name] != after[name]} == changed
+
+
+def test_editing_a_reward_retrains(tmp_path):
+    reward = f"rewards.weights={{'{tmp_path}/mine.py:score': 1}}"
+    seen = []
+    for value in (0, 1):
+        (tmp_path / "mine.py").write_text(f"def score(response, example): return {value}")
+        seen.append(keys(reward))
+    assert {name for name in seen[0] if seen[0][name] != seen[1][name]} == {
+        "train",
+        "checkpoints",
+        "evaluate",
+    }
+
+
+def test_only_evaluation_reserves_gpus_for_its_own_program():
+    on_gpus = all_plans("cluster.gpus_per_node=8", "generation.tp=2")
+    assert {plan.stage: plan.gpus for plan in on_gpus if plan.gpus} == {"evaluate": 2}
+    assert not any(plan.gpus for plan in all_plans("generation.tp=2"))
