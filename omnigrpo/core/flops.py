@@ -6,7 +6,7 @@ Only needed work counts: each prompt and its images once per group, and no paddi
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from omnigrpo.core.groups import Group
+from omnigrpo.core.groups import Prompt
 from omnigrpo.core.models.language import ATTENTION, MAMBA, MLP, MOE, LanguageShape
 
 # Per element of Mamba's state, as Megatron counts it. What a kernel really does depends on its chunks.
@@ -63,18 +63,19 @@ def language_flops(shape: LanguageShape, prompt_tokens: int, completion_tokens: 
     return layers + shape.pattern.count(ATTENTION) * scores + 2 * shape.hidden * shape.vocab * branches
 
 
-def update_flops(
-    language: LanguageShape, tower: TowerShape | None, groups: Sequence[Group], frozen: Collection[str] = ()
+def group_flops(
+    language: LanguageShape,
+    tower: TowerShape | None,
+    prompt: Prompt,
+    completion_tokens: Sequence[int],
+    frozen: Collection[str] = (),
 ) -> int:
     """Forward and backward. A frozen part has no weight gradients, and a frozen tower's output is cached."""
-    total = 0
-    for group in groups:
-        lengths = [len(completion.token_ids) for completion in group.completions]
-        passes = 2 if "language_model" in frozen else 3
-        total += passes * language_flops(language, len(group.prompt.token_ids), lengths)
-        for image in group.prompt.media:
-            assert tower
-            trains_tower, trains_projector = "tower" not in frozen, "projector" not in frozen
-            total += 3 * trains_tower * tower_flops(tower, image.token_count)
-            total += (1 + trains_tower + trains_projector) * projector_flops(tower, image.token_count)
+    passes = 2 if "language_model" in frozen else 3
+    total = passes * language_flops(language, len(prompt.token_ids), completion_tokens)
+    trains_tower, trains_projector = "tower" not in frozen, "projector" not in frozen
+    for image in prompt.media:
+        assert tower
+        total += 3 * trains_tower * tower_flops(tower, image.token_count)
+        total += (1 + trains_tower + trains_projector) * projector_flops(tower, image.token_count)
     return total

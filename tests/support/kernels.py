@@ -2,6 +2,8 @@
 
 import torch
 
+from omnigrpo.core.kernels.adamw import AdamSlice
+
 _generator = torch.Generator().manual_seed(0)
 
 
@@ -33,3 +35,10 @@ def assert_same_function(function, reference, inputs, tolerance=2e-5):
         for ours, theirs in zip(found, expected, strict=True)
     ]
     assert all(error <= tolerance for error in errors), errors
+
+
+def adam_slice(master, weight_dtype, moment_dtype, extension_dtype):
+    dtypes = (weight_dtype, torch.float32, moment_dtype, moment_dtype, extension_dtype)
+    part = AdamSlice(*(dtype and torch.zeros_like(master, dtype=dtype) for dtype in dtypes), 0.1, start=7)
+    part.set_master(master)
+    return part

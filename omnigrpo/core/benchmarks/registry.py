@@ -26,7 +26,9 @@ def run_benchmark(name: str, options: Mapping[str, str]) -> dict[str, Any]:
     run = import_module(f"omnigrpo.core.benchmarks.{name}").run
     parameters = inspect.signature(run, eval_str=True).parameters
     if unknown := sorted(set(options) - set(parameters)):
-        raise UserError(f"The {name} benchmark has no option {unknown[0]!r}. It takes {', '.join(parameters)}.")
+        raise UserError(
+            f"The {name} benchmark has no option {unknown[0]!r}. It takes {', '.join(parameters)}."
+        )
     return run(**{key: _parse(parameters[key], text) for key, text in options.items()})
 
 

@@ -22,7 +22,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float) -> 
 def routed_experts(
     x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, group: ProcessGroup | None = None
 ) -> Tensor:
-    """The weighted sum of each token's experts. Each rank of `group` holds up [E, F, H] and down [E, H, F]."""
+    """The weighted sum of each token's experts. Each rank of `group` has up [E, F, H], down [E, H, F]."""
     if group is not None and group.size() > 1:
         return _across_ranks(x, chosen, probs, up, down, group)
     if is_fast(x) and len(x):
@@ -30,12 +30,6 @@ def routed_experts(
 
         return fast_experts(x, chosen, probs, up, down)
     return plain_experts(x, chosen, probs, up, down)
-
-
-def grouped_experts(x: Tensor, up: Tensor, down: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> Tensor:
-    """The same for x [N, H] that a Megatron dispatcher has already sorted by expert."""
-    chosen = torch.repeat_interleave(tokens_per_expert.to(x.device), output_size=len(x))
-    return routed_experts(x, chosen[:, None], probs[:, None], up, down)
 
 
 def plain_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:

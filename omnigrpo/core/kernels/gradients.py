@@ -26,11 +26,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-class AccumulatingLinear(torch.nn.Linear):
-    """A linear layer whose backward pass adds to the weight's gradient sum within the matrix product."""
+def accumulating_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Its backward pass adds to the weight's gradient sum within the matrix product."""
+    return _Linear.apply(x, weight, bias)
 
+
+class AccumulatingLinear(torch.nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return _Linear.apply(x, self.weight, self.bias)
+        return accumulating_linear(x, self.weight, self.bias)
 
 
 class _Linear(torch.autograd.Function):

@@ -56,6 +56,9 @@ class Segments:
 def index_tensor(
     values: Sequence[Any] | torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
-    """Sends host values to the device without waiting for the work that is queued there."""
-    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return to_device(torch.as_tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Sends a host tensor without waiting for the work that is queued on the device."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from omnigrpo.core.checkpoints.language_names import LanguageNames, language_tensors
 from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape, whole_tensor
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.flops import TowerShape
 from omnigrpo.core.models.language import LanguageShape
 from omnigrpo.core.recipes.model import ModelSettings
 
@@ -75,6 +76,10 @@ class Family(ABC):
     @property
     def image_token_id(self) -> int | None:
         return self.config.image_token_id if self.capabilities.images else None
+
+    @property
+    def tower(self) -> TowerShape | None:
+        return None
 
     def build_vision(self) -> VisionEncoder | None:
         return None

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from omnigrpo.core.recipes.section import Section, convergence, execution, section
 
 type Precision = Literal["auto", "fp32", "bf16"]
+type OptimizerState = Literal["fp32", "compact"]
 type Part = Literal["tower", "projector", "router", "language_model"]
 
 
@@ -48,12 +49,20 @@ class OptimizerSettings(Section):
     eps: float = convergence(1e-8, "Adam's epsilon.", gt=0)
     weight_decay: float = convergence(0.0, "Decoupled weight decay, on matrices only.", ge=0)
     clip_grad: float = convergence(1.0, "The largest gradient norm.", gt=0)
+    state: OptimizerState = convergence(
+        "fp32", "`compact` keeps Adam's moments in bf16: 12 bytes a parameter in all, in place of 18."
+    )
 
     def lr_at(self, step: int) -> float:
         """The rate of a step, counted from 1. Every update of that step uses it."""
         if step > self.warmup_steps:
             return self.lr
         return self.lr * (self.warmup_from + (1 - self.warmup_from) * (step - 1) / self.warmup_steps)
+
+
+class LigerSettings(Section):
+    rms_norm: bool = execution(False, "Use Liger's RMSNorm in place of PyTorch's.")
+    cross_entropy: bool = execution(False, "Use Liger's cross-entropy in place of ours; needs tp 1.")
 
 
 class MismatchSettings(Section):
@@ -92,6 +101,8 @@ class TrainSettings(Section):
     share_prompts: bool = execution(True, "Run each prompt and its images once per group.")
     row_tokens: int = execution(8192, "Tokens per packed row (a micro-batch). Lower it to save memory.", ge=1)
     recompute: bool = execution(False, "Recompute activations in the backward pass, to save memory.")
+    offload_optimizer: bool = execution(False, "Keep the optimizer's state in host memory; steps get slower.")
+    liger: LigerSettings = section(LigerSettings, "Liger's kernels, on GPUs.")
     parallel: ParallelSettings = section(ParallelSettings, "The layout; data parallelism takes the rest.")
     checkpoints: CheckpointSettings = section(CheckpointSettings, "Saving.")
     validation: ValidationSettings = section(ValidationSettings, "Validating during training.")
@@ -103,6 +114,8 @@ class TrainSettings(Section):
                 f"updates are of whole groups, so updates_per_step ({self.updates_per_step}) "
                 f"must divide prompts_per_step ({self.prompts_per_step})"
             )
+        if self.liger.cross_entropy and self.parallel.tp > 1:
+            raise ValueError("liger.cross_entropy cannot take a vocabulary that tp has sharded; turn it off")
         if self.checkpoints.keep_best and not self.validation.every:
             raise ValueError("checkpoints.keep_best needs scores; set validation.every too")
         return self

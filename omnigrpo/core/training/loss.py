@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.recipes.train import LossSettings
 from omnigrpo.core.rows import Targets
 
@@ -24,7 +25,7 @@ def row_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and figures that add up over rows (`worst_tmpe` is a maximum)."""
     targets = Targets(
-        *(getattr(targets, f.name).to(logprobs.current.device, non_blocking=True) for f in fields(targets))
+        *(to_device(getattr(targets, f.name), logprobs.current.device) for f in fields(targets))
     )
     completions = _Completions(targets)
     old = logprobs.current.detach() if logprobs.old is None else logprobs.old

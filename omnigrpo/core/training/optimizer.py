@@ -1,4 +1,8 @@
-"""Megatron's distributed AdamW, with a state that can be saved in one layout and loaded in another."""
+"""Megatron's distributed optimizer around our fused AdamW.
+
+Megatron cuts the parameters among the replicas, takes the gradient's norm and gathers the new weights. The
+state is ours: it can be compact or on the host, and can be saved in one layout and loaded in another.
+"""
 
 import json
 import math
@@ -15,23 +19,24 @@ from torch import Tensor
 
 from omnigrpo.core.checkpoints.tensor_map import Region, cut
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.kernels.adamw import AdamSlice, AdamStep, adamw_step
 from omnigrpo.core.models.megatron.shards import Shard
 from omnigrpo.core.recipes.train import OptimizerSettings
+from omnigrpo.core.training.offload import host_tensor
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MASTER = "master"
 _COUNTERS = "counters.json"
+_ALIGNMENT = 64  # elements; every slice's state starts where the kernel can read it at full width
 
 
 class Optimizer:
-    def __init__(self, model: Any, shards: Sequence[Shard], settings: OptimizerSettings) -> None:
+    def __init__(
+        self, model: Any, shards: Sequence[Shard], settings: OptimizerSettings, on_host: bool
+    ) -> None:
         config = OptimizerConfig(
             lr=settings.lr,
-            min_lr=0.0,
-            adam_beta1=settings.beta1,
-            adam_beta2=settings.beta2,
-            adam_eps=settings.eps,
-            weight_decay=settings.weight_decay,
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
@@ -39,14 +44,10 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
         self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
         self._shards = [shard for shard in shards if shard.tensor.requires_grad]
-        self._clip = settings.clip_grad
+        self._settings = settings
         self._updates = 0
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                group["fused"] = True
-
-    def zero_grad(self) -> None:
-        self._megatron.zero_grad()
+        _release_masters(self._parts)
+        self._slices = _make_slices(_own_spans(self._parts), settings, on_host)
 
     def step(self, lr: float) -> float:
         """Update, unless the gradient is not finite. Returns its norm before clipping."""
@@ -54,25 +55,28 @@ class Optimizer:
         norm = float(self._megatron.get_grad_norm())
         if not math.isfinite(norm):
             return norm
-        for part in self._parts:
-            # The fused kernel divides by this as it reads each gradient, which saves clipping a pass.
-            scale = torch.tensor(norm / self._clip, device=part.buffers[0].grad_data.device)
-            part.optimizer.grad_scale = scale if norm > self._clip else None
-            for group in part.optimizer.param_groups:
-                group["lr"] = lr
-        self._megatron.step_with_ready_grads()
         self._updates += 1
+        settings = self._settings
+        clip = settings.clip_grad / max(norm, settings.clip_grad)
+        step = AdamStep(self._updates, lr, settings.beta1, settings.beta2, settings.eps, clip)
+        for own in self._slices.values():
+            adamw_step(own, step)
+        # Every part would gather all of the model's buffers.
+        for part in self._parts[:1]:
+            part.start_param_sync_for_bucket_group_subset()
         return norm
 
+    def state_tensors(self) -> list[Tensor]:
+        tensors = (t for own in self._slices.values() for t in (own.exp_avg, own.exp_avg_sq, own.extension))
+        return [tensor for tensor in tensors if tensor is not None]
+
     def state_regions(self) -> Iterator[tuple[Region, Tensor]]:
-        """This rank's part of the state, under the keys of the weights that it belongs to. Collective."""
-        held = self._held_state()
+        """This rank's part of the state in fp32, under the keys of the weights it belongs to. Collective."""
         for shard in self._shards:
-            span, state = held.get(shard.tensor, (slice(0), {}))
             for kind in _kinds(shard):
                 whole = torch.zeros_like(shard.tensor, dtype=torch.float32)
-                if state:
-                    whole.view(-1)[span] = state[kind]
+                if own := self._slices.get(shard.tensor):
+                    whole.view(-1)[own.span] = own.master() if kind == _MASTER else getattr(own, kind)
                 dist.all_reduce(whole, group=_replicas_of(shard))
                 if shard.is_main:
                     yield from cut(whole, _of_kind(shard, kind).regions)
@@ -83,34 +87,59 @@ class Optimizer:
     def load(self, folder: Path) -> None:
         reader = TorchDistReader(folder)
         self._updates = json.loads((folder / _COUNTERS).read_bytes())["updates"]
-        held = self._held_state()
         for shard in self._shards:
-            if shard.tensor in held:
-                span, state = held[shard.tensor]
-                state["step"].fill_(self._updates)
+            if own := self._slices.get(shard.tensor):
                 for kind in _kinds(shard):
                     whole = _of_kind(shard, kind).fill(torch.empty(shard.tensor.shape), reader)
-                    state[kind].copy_(whole.view(-1)[span])
-
-    def _held_state(self) -> dict[Tensor, tuple[slice, dict[str, Tensor]]]:
-        """For each parameter that this rank updates a part of: that part, flattened, and its state."""
-        held = {}
-        for part in self._parts:
-            parameters = part.model_fp32_groups + part.model_float16_groups
-            masters = part.shard_fp32_groups + part.shard_fp32_from_float16_groups
-            for group, group_masters in zip(parameters, masters, strict=True):
-                for parameter, master in zip(group, group_masters, strict=True):
-                    span = part._get_model_param_range_map(parameter)["param"]
-                    state = _adam_state(part.optimizer, master) | {_MASTER: master.detach()}
-                    held[parameter] = (slice(span.start, span.end), state)
-        return held
+                    store = own.set_master if kind == _MASTER else getattr(own, kind).copy_
+                    store(whole.view(-1)[own.span])
 
 
-def _adam_state(adam: torch.optim.Optimizer, master: Tensor) -> dict[str, Tensor]:
-    """Adam makes its state on first use. Each parameter needs a `step` of its own, as each counts it up."""
-    if not (state := adam.state[master]):
-        state.update({name: torch.zeros_like(master) for name in _MOMENTS}, step=master.new_zeros(()))
-    return state
+def _release_masters(parts: Sequence[Any]) -> None:
+    """Megatron still hangs each gradient on its fp32 master, which for that needs a shape but no memory."""
+    for part in parts:
+        for group in part.shard_fp32_from_float16_groups:
+            for master in group:
+                master.data = master.new_zeros(()).expand_as(master)
+    torch.cuda.empty_cache()
+
+
+def _own_spans(parts: Sequence[Any]) -> dict[Tensor, Any]:
+    """The parameters that this rank updates a part of, and that part of each, flattened."""
+    return {
+        parameter: part._get_model_param_range_map(parameter)["param"]
+        for part in parts
+        for group in part.model_fp32_groups + part.model_float16_groups
+        for parameter in group
+    }
+
+
+def _make_slices(
+    spans: dict[Any, Any], settings: OptimizerSettings, on_host: bool
+) -> dict[Tensor, AdamSlice]:
+    compact = settings.state == "compact"
+    sizes = {parameter: span.size for parameter, span in spans.items()}
+    first, second = (_zeros(sizes, torch.bfloat16 if compact else torch.float32, on_host) for _ in _MOMENTS)
+    rounded = {parameter: size for parameter, size in sizes.items() if parameter.dtype != torch.float32}
+    extensions = _zeros(rounded, torch.int16 if compact else torch.float32, on_host)
+    slices = {}
+    for parameter, span in spans.items():
+        weight, grad = (t.view(-1)[span.start : span.end] for t in (parameter.detach(), parameter.main_grad))
+        decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+        state = (first[parameter], second[parameter], extensions.get(parameter))
+        slices[parameter] = AdamSlice(weight, grad, *state, decay, span.start)
+        if not compact:
+            slices[parameter].set_master(weight.float())
+    return slices
+
+
+def _zeros(sizes: dict[Tensor, int], dtype: torch.dtype, on_host: bool) -> dict[Tensor, Tensor]:
+    """Views of one allocation, which can then be pinned or offloaded whole."""
+    padded = [size + -size % _ALIGNMENT for size in sizes.values()]
+    total = sum(padded)
+    whole = host_tensor(total, dtype) if on_host else torch.zeros(total, dtype=dtype, device=compute_device())
+    views = whole.split(padded) if padded else ()
+    return {parameter: view[:size] for (parameter, size), view in zip(sizes.items(), views, strict=True)}
 
 
 def _kinds(shard: Shard) -> tuple[str, ...]:

@@ -25,8 +25,10 @@ from omnigrpo.core.rows import Row
 from omnigrpo.core.training.figures import Figures, combine, over_all_ranks
 from omnigrpo.core.training.health import check_agreement, check_gradients
 from omnigrpo.core.training.loss import Logprobs, row_loss
+from omnigrpo.core.training.offload import Offloadable
 from omnigrpo.core.training.optimizer import Optimizer
 from omnigrpo.core.training.reference import ReferenceWeights
+from omnigrpo.core.training.throughput import Throughput
 from omnigrpo.core.training.updates import Planner, RewardedGroup, Update
 
 type RowLogprobs = Sequence[Tensor | None]  # per row; None on all but the last pipeline stage
@@ -48,20 +50,28 @@ class Trainer:
         arrange_ranks(settings.parallel)
         self.settings = settings
         self.replica: int = parallel_state.get_data_parallel_rank()
-        self.planner = Planner(settings, ranks // settings.parallel.ranks_per_replica, family.image_token_id)
+        self.planner = Planner(settings, ranks // settings.parallel.ranks_per_replica, family)
         self.policy = Policy(family, settings, distribution)
         self.shards = ModelShards(self.policy)
         load_weights(self.shards)
         trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self._reference = ReferenceWeights(trained) if settings.loss.kl else None
         self._model = _data_parallel(self.policy)
-        self.optimizer = Optimizer(self._model, self.shards.shards, settings.optimizer)
+        self.optimizer = Optimizer(
+            self._model, self.shards.shards, settings.optimizer, settings.offload_optimizer
+        )
+        self._gradients = Offloadable(
+            (vars(parameter)["main_grad"] for parameter in trained), keep_values=False
+        )
+        self._state = Offloadable([] if settings.offload_optimizer else self.optimizer.state_tensors())
+        self._weights = Offloadable(self.policy.parameters())
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
         """One GRPO step. Every rank is given all the groups, and keeps its replica's share."""
         return self.run_updates(self.planner.plan(groups)[self.replica], step)
 
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
+        throughput = Throughput()
         # The first update is on-policy: its own forward pass gives the old logprobs.
         old = [None, *(self.logprobs(update.rows) for update in updates[1:])]
         references = self._reference_logprobs(updates)
@@ -72,14 +82,13 @@ class Trainer:
             check_agreement(figures[-1], self.settings.mismatch, step)
             norms.append(self.optimizer.step(lr))
         check_gradients(norms, step)
-        return _step_metrics(combine(figures), norms) | {"lr": lr}
+        return _step_metrics(combine(figures), norms) | throughput.metrics(updates) | {"lr": lr}
 
     def forward_backward(
         self, update: Update, old: RowLogprobs | None = None, reference: RowLogprobs | None = None
     ) -> Figures:
         """Leave the update's gradient, summed over all ranks, for the optimizer."""
         self._model.zero_grad_buffer()
-        self.optimizer.zero_grad()
         planned = max(update.normaliser, 1)
 
         def loss_of(index: int, current: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -111,6 +120,17 @@ class Trainer:
         for tensor in self.policy.family.model_tensors:
             if not (trained_only and tensor.part in self.settings.freeze):
                 yield tensor.name, tensor.assemble(self.shards)
+
+    def offload(self, weights: bool) -> None:
+        """Leave the GPU to a colocated engine. A refit still needs the weights; generating does not."""
+        if self.policy.device.type == "cuda":
+            for memory in (self._gradients, self._state, *([self._weights] if weights else [])):
+                memory.offload()
+            torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        for memory in (self._gradients, self._state, self._weights):
+            memory.restore()
 
     def _reference_logprobs(self, updates: Sequence[Update]) -> Sequence[RowLogprobs | None]:
         if self._reference is None:

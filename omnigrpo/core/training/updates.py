@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from omnigrpo.core.flops import group_flops
 from omnigrpo.core.groups import Group
+from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.train import LossSettings, TrainSettings
 from omnigrpo.core.rows import Row
 from omnigrpo.core.training.advantages import advantages
@@ -23,19 +25,23 @@ class Update:
     rows: list[Row]
     normaliser: int  # the counted tokens, or completions, of all replicas, packed or not
     row_tokens: int  # in the rows of all replicas
+    needed_tokens: int  # of all replicas, with each prompt once and no padding
+    needed_flops: int  # likewise
 
 
 @dataclass(frozen=True)
 class Planner:
     settings: TrainSettings
     replicas: int
-    image_token_id: int | None
+    family: Family
 
     @property
     def packer(self) -> Packer:
         multiple = self.settings.parallel.tp * self.settings.parallel.cp
         row_tokens = max(self.settings.row_tokens // multiple, 1) * multiple
-        return Packer(row_tokens, multiple, self.replicas, self.settings.share_prompts, self.image_token_id)
+        return Packer(
+            row_tokens, multiple, self.replicas, self.settings.share_prompts, self.family.image_token_id
+        )
 
     def plan(self, groups: Sequence[RewardedGroup]) -> list[list[Update]]:
         """Each replica's updates, in order."""
@@ -51,7 +57,15 @@ class Planner:
     def _share_update(self, pieces: Sequence[Piece], normaliser: int) -> list[Update]:
         shares = self.packer.pack(pieces)
         row_tokens = sum(len(row.token_ids) for rows in shares for row in rows)
-        return [Update(rows, normaliser, row_tokens) for rows in shares]
+        trained = [piece for piece in pieces if piece.samples]
+        needed = sum(piece.length for piece in trained), sum(self._flops(piece) for piece in trained)
+        return [Update(rows, normaliser, row_tokens, *needed) for rows in shares]
+
+    def _flops(self, piece: Piece) -> int:
+        lengths = [len(sample.completion.token_ids) for sample in piece.samples]
+        return group_flops(
+            self.family.language, self.family.tower, piece.prompt, lengths, self.settings.freeze
+        )
 
 
 def _with_advantages(rewarded: RewardedGroup, loss: LossSettings) -> Piece:

@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omnigrpo.core.kernels import attention, experts, logprobs, mamba, norms
+from omnigrpo.core.kernels import attention, experts, liger, logprobs, mamba, norms
+from omnigrpo.core.kernels.adamw import AdamStep, plain_adamw_step
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.segments import ROOT, Segments
-from tests.support.kernels import assert_same_function, mamba_inputs, randn
+from tests.support.kernels import adam_slice, assert_same_function, mamba_inputs, randn
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, DTYPE, TOLERANCE = ("cpu", torch.float32, 1e-4) if INTERPRETED else ("cuda", torch.bfloat16, 1.2e-2)
@@ -152,3 +153,44 @@ def test_a_linear_layer_adds_to_the_gradient_sum(device):
     torch.testing.assert_close(layer.weight.main_grad - 1000, added, rtol=1e-2, atol=1e-3)
     torch.testing.assert_close(x.grad[0, 0], layer.weight.sum(dim=0))
     assert (layer.bias.grad == 15).all()
+
+
+@in_triton
+@pytest.mark.parametrize(
+    ("weight", "moments", "extension"),
+    [
+        (torch.float32, torch.float32, None),
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.bfloat16, torch.bfloat16, torch.int16),
+    ],
+)
+def test_adamw(weight, moments, extension):
+    from omnigrpo.core.kernels.cuda.adamw import fast_adamw_step
+
+    start, grads = randn(5001).to(DEVICE), randn(3, 5001).to(DEVICE)
+    parts = [adam_slice(start, weight, moments, extension) for _ in range(2)]
+    for part, twin in zip(parts, (fast_adamw_step, plain_adamw_step), strict=True):
+        for number, grad in enumerate(grads, start=1):
+            part.grad.copy_(grad)
+            twin(part, AdamStep(number, lr=0.01, beta1=0.9, beta2=0.99, eps=1e-3, clip=1 / number))
+    fast, plain = parts
+    assert (fast.master() - plain.master()).norm() < 1e-4 * (plain.master() - start).norm()
+    # With the same noise, only a value at the very edge can round the other way.
+    assert torch.isclose(fast.exp_avg_sq, plain.exp_avg_sq, rtol=1e-4).float().mean() > 0.995
+    assert ((fast.weight - fast.master()).abs() <= fast.master().abs() / 128).all()
+
+
+@on_gpu
+def test_ligers_kernels_compute_what_ours_do():
+    pytest.importorskip("liger_kernel")
+    assert_twins(
+        lambda x, weight: liger.liger_rms_norm(x, weight, 0.1),
+        lambda x, weight: norms.rms_norm(x, weight, 0.1),
+        [randn(33, 1, 2688), randn(2688)],
+    )
+    options = {"labels": torch.arange(3, 303, device=DEVICE), "temperature": 0.7, "banned": (2, 499)}
+    assert_twins(
+        lambda hidden, weight: liger.liger_token_logprobs(hidden, weight, **options),
+        lambda hidden, weight: logprobs.token_logprobs(hidden, weight, **options),
+        [randn(300, 64), randn(500, 64, scale=0.1)],
+    )

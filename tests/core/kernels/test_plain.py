@@ -8,7 +8,7 @@ from torch.nn.functional import conv1d, scaled_dot_product_attention, silu, soft
 
 from omnigrpo.core.kernels import logprobs
 from omnigrpo.core.kernels.attention import shared_prompt_attention
-from omnigrpo.core.kernels.experts import grouped_experts
+from omnigrpo.core.kernels.experts import routed_experts
 from omnigrpo.core.kernels.mamba import mamba_scan
 from omnigrpo.core.kernels.norms import grouped_rms_norm
 from omnigrpo.core.kernels.segments import ROOT, Segments
@@ -65,19 +65,18 @@ def test_groups_are_normalised_apart():
     assert_same_function(lambda x, w: grouped_rms_norm(x, w, 4, 0.1), by_formula, [randn(5, 12), randn(12)])
 
 
-@pytest.mark.parametrize("counts", [(3, 0, 4), (0, 0, 0)])
-def test_each_token_goes_through_its_expert(counts):
-    counts = torch.tensor(counts)
-    expert = torch.repeat_interleave(counts)
+@pytest.mark.parametrize("tokens", [0, 7])
+def test_each_token_goes_through_its_experts(tokens):
+    chosen = torch.tensor([0, 2, 3])[randn(tokens, 3).argsort()[:, :2]]  # one expert gets nothing
 
-    def by_token(x, up, down, probs):
-        active = torch.einsum("nh,nfh->nf", x, up[expert]).relu().square()
-        return torch.einsum("nf,nhf->nh", active, down[expert]) * probs[:, None]
+    def by_token(x, probs, up, down):
+        active = torch.einsum("th,tkfh->tkf", x, up[chosen]).relu().square()
+        return torch.einsum("tkf,tkhf,tk->th", active, down[chosen], probs)
 
     assert_same_function(
-        lambda x, up, down, probs: grouped_experts(x, up, down, counts, probs),
+        lambda x, *rest: routed_experts(x, chosen, *rest),
         by_token,
-        [randn(len(expert), 6), randn(3, 5, 6), randn(3, 6, 5), randn(len(expert))],
+        [randn(tokens, 6), randn(tokens, 2), randn(4, 5, 6), randn(4, 6, 5)],
     )
 
 

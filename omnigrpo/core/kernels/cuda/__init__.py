@@ -1,1 +1,1 @@
-"""The fast twins. Triton compiles each once per model shape: no length is a constant, and nothing autotunes."""
+"""The fast twins. Each compiles once per model shape: no length is a constant, and nothing autotunes."""

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 BLOCK = 2048
 
@@ -42,9 +43,7 @@ class _SquaredRelu(torch.autograd.Function):
 
 
 @triton.jit
-def _forward(
-    x: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _forward(x: tensor, weights: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     weight = 1.0 if weights is None else tl.load(weights + row)
     for first in range(0, WIDTH, BLOCK):
@@ -57,8 +56,8 @@ def _forward(
 
 @triton.jit
 def _backward(
-    grad: tl.tensor, x: tl.tensor, weights: tl.tensor, grad_x: tl.tensor, out: tl.tensor, grad_weights: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    grad: tensor, x: tensor, weights: tensor, grad_x: tensor, out: tensor, grad_weights: tensor,
+    WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     weight = 1.0 if weights is None else tl.load(weights + row)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
 
@@ -36,13 +37,13 @@ class Chunks:
 
 
 @triton.jit
-def read_span(spans: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, ...]:
+def read_span(spans: tensor, chunk: tensor) -> tuple[tensor, ...]:
     entry = spans + 3 * chunk
     return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
-def read_run(runs: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, ...]:
+def read_run(runs: tensor, run: tensor) -> tuple[tensor, ...]:
     entry = runs + 5 * run
     first_chunk = tl.load(entry + 2).to(tl.int64)
     return (

@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.chunks import CHUNK, Chunks, read_run, read_span
 from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
 
-BLOCK = 64
-WARPS = {"forward": 4, "weights": 4, "inputs": 4}
+BLOCK = 32
+WARPS = 2
 
 
 def conv_forward(x: Tensor, weight: Tensor, bias: Tensor, chunks: Chunks) -> Tensor:
@@ -25,7 +26,7 @@ def conv_forward(x: Tensor, weight: Tensor, bias: Tensor, chunks: Chunks) -> Ten
         x.stride(0),
         *weight.shape,
         BLOCK,
-        num_warps=WARPS["forward"],
+        num_warps=WARPS,
     )
     return out
 
@@ -38,22 +39,17 @@ def conv_backward(
     partials = x.new_empty((len(chunks.spans), taps + 1, channels), dtype=torch.float32)
     grid = (triton.cdiv(channels, BLOCK), len(chunks.spans))
     layout = (chunks.runs, chunks.spans, x.stride(0), channels, taps, BLOCK)
-    _backward_weights[grid](grad, x, weight, bias, partials, *layout, num_warps=WARPS["weights"])
-    _backward_inputs[grid](grad, weight, grad_x, *layout, num_warps=WARPS["inputs"])
+    _backward_weights[grid](grad, x, weight, bias, partials, *layout, num_warps=WARPS)
+    _backward_inputs[grid](grad, weight, grad_x, *layout, num_warps=WARPS)
     sums = partials.sum(dim=0)
     return sums[:taps].T, sums[taps]
 
 
 @triton.jit
 def _earlier(
-    x: tl.tensor,
-    runs: tl.tensor,
-    spans: tl.tensor,
-    back: tl.constexpr,
-    columns: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
+    x: tensor, runs: tensor, spans: tensor, back: constexpr, columns: tensor,
+    STRIDE: constexpr, CHANNELS: constexpr,
+) -> tensor:  # fmt: skip
     """For each token of this chunk, the input `back` tokens before it."""
     start, count, run = read_span(spans, tl.program_id(1))
     run_start, _, _, parent, _ = read_run(runs, run)
@@ -67,17 +63,15 @@ def _earlier(
 
 
 @triton.jit
-def _tap(
-    weight: tl.tensor, back: tl.constexpr, columns: tl.tensor, CHANNELS: tl.constexpr, TAPS: tl.constexpr
-) -> tl.tensor:
+def _tap(weight: tensor, back: constexpr, columns: tensor, CHANNELS: constexpr, TAPS: constexpr) -> tensor:
     return tl.load(weight + columns * TAPS + TAPS - 1 - back, columns < CHANNELS, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
 def _convolve(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, runs: tl.tensor, spans: tl.tensor, columns: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    x: tensor, weight: tensor, bias: tensor, runs: tensor, spans: tensor, columns: tensor,
+    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr,
+) -> tensor:  # fmt: skip
     total = tl.load(bias + columns, columns < CHANNELS, 0.0).to(tl.float32)[None, :]
     for back in tl.static_range(TAPS):
         total += _earlier(x, runs, spans, back, columns, STRIDE, CHANNELS) * _tap(
@@ -88,8 +82,8 @@ def _convolve(
 
 @triton.jit
 def _forward(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, runs: tl.tensor, spans: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tensor, weight: tensor, bias: tensor, out: tensor, runs: tensor, spans: tensor,
+    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(0) * BLOCK
     start, count, _ = read_span(spans, tl.program_id(1))
@@ -99,8 +93,8 @@ def _forward(
 
 @triton.jit
 def _backward_weights(
-    grad: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, partials: tl.tensor, runs: tl.tensor, spans: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    grad: tensor, x: tensor, weight: tensor, bias: tensor, partials: tensor, runs: tensor, spans: tensor,
+    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Takes `grad` back through the SiLU in place, and sums this chunk's share of the weights' gradient."""
     first = tl.program_id(0) * BLOCK
@@ -119,9 +113,9 @@ def _backward_weights(
 
 @triton.jit
 def _from_readers(
-    grad: tl.tensor, weight: tl.tensor, start: tl.tensor, length: tl.tensor, place: tl.tensor, columns: tl.tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    grad: tensor, weight: tensor, start: tensor, length: tensor, place: tensor, columns: tensor,
+    CHANNELS: constexpr, TAPS: constexpr,
+) -> tensor:  # fmt: skip
     """What the tokens of one run send back to the inputs at `place`, counted from that run's start."""
     total = tl.zeros((CHUNK, columns.shape[0]), tl.float32)
     for back in tl.static_range(TAPS):
@@ -134,8 +128,8 @@ def _from_readers(
 
 @triton.jit
 def _backward_inputs(
-    grad: tl.tensor, weight: tl.tensor, grad_x: tl.tensor, runs: tl.tensor, spans: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    grad: tensor, weight: tensor, grad_x: tensor, runs: tensor, spans: tensor,
+    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(0) * BLOCK
     columns = first + tl.arange(0, BLOCK)

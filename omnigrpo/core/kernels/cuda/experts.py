@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import grouped_mm
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.activations import activate, activate_backward
 from omnigrpo.core.kernels.gradients import gradient_sum
@@ -68,12 +69,7 @@ def _weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor, ends: Tensor)
 
 @triton.jit
 def _sum_rows(
-    rows: tl.tensor,
-    slots: tl.tensor,
-    out: tl.tensor,
-    TOP_K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    rows: tensor, slots: tensor, out: tensor, TOP_K: constexpr, WIDTH: constexpr, BLOCK: constexpr
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -84,8 +80,8 @@ def _sum_rows(
 
 @triton.jit
 def _add_products(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, ends: tl.tensor,
-    M: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    total: tensor, left: tensor, right: tensor, ends: tensor,
+    M: constexpr, N: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """total[e] += left[e's rows].T @ right[e's rows], in fp32. PyTorch's grouped product cannot add."""
     expert = tl.program_id(2)

@@ -14,7 +14,6 @@ from omnigrpo.core.kernels.segments import Segments
 
 HEAD_BLOCK = 16
 GATE_BLOCK = 1024
-LAUNCH = {name: {"num_warps": 4, "num_stages": 2} for name in ("states", "outputs", "values", "keys")}
 
 
 class _Shape(NamedTuple):
@@ -75,7 +74,7 @@ class _MambaScan(torch.autograd.Function):
         states = _states(xbc, xbc, steps, shape, chunks, backward=False)
         y, gated = z.new_empty(z.shape), z.new_empty(z.shape)
         scan.make_outputs[shape.heads, count](
-            xbc, z, d, steps, states, y, gated, chunks.spans, stride, *shape, **LAUNCH["outputs"]
+            xbc, z, d, steps, states, y, gated, chunks.spans, stride, *shape
         )
         # The states are not kept: they are large, and quick to make again.
         ctx.save_for_backward(zxbcdt, conv_weight, conv_bias, dt_bias, a, d, xbc, steps, y)
@@ -98,22 +97,11 @@ class _MambaScan(torch.autograd.Function):
         states = _states(xbc, xbc, steps, shape, chunks, backward=False)
         grad_states = _states(grad_y, xbc, steps, shape, chunks, backward=True)
         scan_backward.to_values[shape.heads, count](
-            grad_y,
-            xbc,
-            d,
-            steps,
-            states,
-            grad_states,
-            grad_xbc,
-            grad_steps,
-            partials,
-            chunks.spans,
-            *shape,
-            **LAUNCH["values"],
+            grad_y, xbc, d, steps, states, grad_states, grad_xbc, grad_steps, partials, chunks.spans, *shape
         )
         for for_c, given in ((True, states), (False, grad_states)):
             scan_backward.to_keys[shape.groups, count](
-                grad_y, xbc, steps, given, grad_xbc, chunks.spans, for_c, *shape, **LAUNCH["keys"]
+                grad_y, xbc, steps, given, grad_xbc, chunks.spans, for_c, *shape
             )
         scan_backward.through_steps[count, triton.cdiv(shape.heads, HEAD_BLOCK)](
             raw_dt,
@@ -142,16 +130,6 @@ def _states(
     for runs in (chunks.branches, chunks.roots) if backward else (chunks.roots, chunks.branches):
         if len(runs):
             scan.pass_states[shape.heads, len(runs)](
-                values,
-                keys,
-                steps,
-                states,
-                ends,
-                chunks.runs,
-                runs,
-                values.stride(0),
-                backward,
-                *shape,
-                **LAUNCH["states"],
+                values, keys, steps, states, ends, chunks.runs, runs, values.stride(0), backward, *shape
             )
     return states

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, store_tile
 
@@ -42,8 +43,8 @@ class _RmsNorm(torch.autograd.Function):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _forward(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tensor, weight: tensor, out: tensor, tokens: tensor, eps: tensor,
+    WIDTH: constexpr, GROUP: constexpr, ROWS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     token, first = tl.program_id(0) * ROWS, tl.program_id(1) * GROUP
     corner = token.to(tl.int64) * WIDTH + first
@@ -56,8 +57,8 @@ def _forward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward(
-    grad: tl.tensor, x: tl.tensor, weight: tl.tensor, grad_x: tl.tensor, partials: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr,
+    grad: tensor, x: tensor, weight: tensor, grad_x: tensor, partials: tensor, tokens: tensor, eps: tensor,
+    WIDTH: constexpr, GROUP: constexpr, ROWS: constexpr, BLOCK: constexpr, TILES: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(1) * GROUP
     gain = load_tile(weight + first, 1, 0, GROUP, 1, BLOCK).to(tl.float32)

@@ -11,13 +11,14 @@ H heads of width P share B and C, of width N, within each of G groups. BP and BN
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_run, read_span
 from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
 
 
 @triton.jit
-def read_steps(steps: tl.tensor, chunk: tl.tensor, head: tl.tensor, H: tl.constexpr) -> tuple[tl.tensor, ...]:
+def read_steps(steps: tensor, chunk: tensor, head: tensor, H: constexpr) -> tuple[tensor, ...]:
     """dt, s and the last s of one chunk and head."""
     steps += (chunk * H + head) * 2 * CHUNK
     rows = tl.arange(0, CHUNK)
@@ -25,7 +26,7 @@ def read_steps(steps: tl.tensor, chunk: tl.tensor, head: tl.tensor, H: tl.conste
 
 
 @triton.jit
-def decay_between(s: tl.tensor, LATER_FIRST: tl.constexpr) -> tl.tensor:
+def decay_between(s: tensor, LATER_FIRST: constexpr) -> tensor:
     """exp(s[i] - s[j]) where j <= i, else 0; indexed [i, j], or [j, i]."""
     rows = tl.arange(0, CHUNK)
     if LATER_FIRST:
@@ -37,8 +38,8 @@ def decay_between(s: tl.tensor, LATER_FIRST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def make_steps(
-    raw_dt: tl.tensor, dt_bias: tl.tensor, a: tl.tensor, steps: tl.tensor, spans: tl.tensor,
-    STRIDE: tl.constexpr, H: tl.constexpr, BH: tl.constexpr,
+    raw_dt: tensor, dt_bias: tensor, a: tensor, steps: tensor, spans: tensor,
+    STRIDE: constexpr, H: constexpr, BH: constexpr,
 ) -> None:  # fmt: skip
     chunk, first = tl.program_id(0), tl.program_id(1) * BH
     start, count, _ = read_span(spans, chunk)
@@ -56,9 +57,9 @@ def make_steps(
 
 @triton.jit
 def pass_states(
-    values: tl.tensor, keys: tl.tensor, steps: tl.tensor, states: tl.tensor, ends: tl.tensor, runs: tl.tensor, chosen: tl.tensor,
-    VALUE_STRIDE: tl.constexpr, BACKWARD: tl.constexpr,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+    values: tensor, keys: tensor, steps: tensor, states: tensor, ends: tensor, runs: tensor, chosen: tensor,
+    VALUE_STRIDE: constexpr, BACKWARD: constexpr, H: constexpr, G: constexpr, P: constexpr, N: constexpr,
+    BP: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """Walks one head of one run, noting the state before each chunk and, in `ends`, after the last.
 
@@ -94,9 +95,8 @@ def pass_states(
 
 @triton.jit
 def make_outputs(
-    xbc: tl.tensor, z: tl.tensor, d: tl.tensor, steps: tl.tensor, states: tl.tensor, y: tl.tensor, gated: tl.tensor, spans: tl.tensor,
-    Z_STRIDE: tl.constexpr,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+    xbc: tensor, z: tensor, d: tensor, steps: tensor, states: tensor, y: tensor, gated: tensor, spans: tensor,
+    Z_STRIDE: constexpr, H: constexpr, G: constexpr, P: constexpr, N: constexpr, BP: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start, count, _ = read_span(spans, chunk)

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_span
 from omnigrpo.core.kernels.cuda.scan import decay_between, read_steps
@@ -10,8 +11,8 @@ from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
 
 @triton.jit
 def through_gate(
-    grad: tl.tensor, y: tl.tensor, z: tl.tensor, grad_y: tl.tensor, grad_z: tl.tensor,
-    Z_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    grad: tensor, y: tensor, z: tensor, grad_y: tensor, grad_z: tensor,
+    Z_STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, z_at, mask = token * WIDTH + columns, token * Z_STRIDE + columns, columns < WIDTH
@@ -22,9 +23,9 @@ def through_gate(
 
 @triton.jit
 def to_values(
-    grad_y: tl.tensor, xbc: tl.tensor, d: tl.tensor, steps: tl.tensor, states: tl.tensor, grad_states: tl.tensor,
-    grad_xbc: tl.tensor, grad_steps: tl.tensor, partials: tl.tensor, spans: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+    grad_y: tensor, xbc: tensor, d: tensor, steps: tensor, states: tensor, grad_states: tensor,
+    grad_xbc: tensor, grad_steps: tensor, partials: tensor, spans: tensor,
+    H: constexpr, G: constexpr, P: constexpr, N: constexpr, BP: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """The gradients of x, dt, s and D, for one chunk and head. Square tiles are indexed [j, i]."""
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -62,8 +63,8 @@ def to_values(
 
 @triton.jit
 def to_keys(
-    grad_y: tl.tensor, xbc: tl.tensor, steps: tl.tensor, states: tl.tensor, grad_xbc: tl.tensor, spans: tl.tensor, FOR_C: tl.constexpr,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+    grad_y: tensor, xbc: tensor, steps: tensor, states: tensor, grad_xbc: tensor, spans: tensor,
+    FOR_C: constexpr, H: constexpr, G: constexpr, P: constexpr, N: constexpr, BP: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """The gradient of C (given the states) or of B (given theirs), summed over the heads of one group."""
     group, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -91,8 +92,9 @@ def to_keys(
 
 @triton.jit
 def through_steps(
-    raw_dt: tl.tensor, dt_bias: tl.tensor, a: tl.tensor, steps: tl.tensor, grad_steps: tl.tensor, grad_raw_dt: tl.tensor,
-    partials: tl.tensor, spans: tl.tensor, STRIDE: tl.constexpr, H: tl.constexpr, BH: tl.constexpr,
+    raw_dt: tensor, dt_bias: tensor, a: tensor, steps: tensor, grad_steps: tensor, grad_raw_dt: tensor,
+    partials: tensor, spans: tensor,
+    STRIDE: constexpr, H: constexpr, BH: constexpr,
 ) -> None:  # fmt: skip
     """From the gradients of dt and s to those of the projected dt, its bias and a."""
     chunk, first = tl.program_id(0), tl.program_id(1) * BH

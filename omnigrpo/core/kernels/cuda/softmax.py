@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 BLOCK = 4096
 
@@ -23,9 +24,7 @@ def fast_slopes(
 
 
 @triton.jit
-def _logsumexp(
-    logits: tl.tensor, out: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _logsumexp(logits: tensor, out: tensor, scale: tensor, WIDTH: constexpr, BLOCK: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     largest, total = -1e30, 0.0
     for first in tl.range(0, WIDTH, BLOCK, num_stages=3):
@@ -41,8 +40,8 @@ def _logsumexp(
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "normalisers", "grad"])
 def _slopes(
-    logits: tl.tensor, labels: tl.tensor, normalisers: tl.tensor, grad: tl.tensor, scale: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tensor, labels: tensor, normalisers: tensor, grad: tensor, scale: tensor,
+    WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits += row * WIDTH + columns

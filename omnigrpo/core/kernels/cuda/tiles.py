@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 
 def block_for(width: int) -> int:
@@ -11,27 +12,20 @@ def block_for(width: int) -> int:
 
 @triton.jit
 def load_tile(
-    corner: tl.tensor,
-    rows: tl.tensor,
-    stride: tl.constexpr,
-    width: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
+    corner: tensor, rows: tensor, stride: constexpr, width: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> tensor:
     """A ROWS x COLUMNS tile, zero outside its first `rows` x `width` entries."""
     i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     return tl.load(corner + i * stride + j, (i < rows) & (j < width), 0.0)
 
 
 @triton.jit
-def store_tile(
-    corner: tl.tensor, tile: tl.tensor, rows: tl.tensor, stride: tl.constexpr, width: tl.constexpr
-) -> None:
+def store_tile(corner: tensor, tile: tensor, rows: tensor, stride: constexpr, width: constexpr) -> None:
     i, j = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(corner + i * stride + j, tile, (i < rows) & (j < width))
 
 
 @triton.jit
-def silu_slope(x: tl.tensor) -> tl.tensor:
+def silu_slope(x: tensor) -> tensor:
     gate = tl.sigmoid(x)
     return gate * (1 + x * (1 - gate))

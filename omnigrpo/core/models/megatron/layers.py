@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.kernels.attention import shared_prompt_attention
-from omnigrpo.core.kernels.experts import grouped_experts
+from omnigrpo.core.kernels.experts import route, routed_experts
+from omnigrpo.core.kernels.liger import liger_rms_norm
 from omnigrpo.core.kernels.mamba import mamba_scan
 from omnigrpo.core.kernels.norms import grouped_rms_norm, rms_norm
 from omnigrpo.core.kernels.segments import Segments
@@ -40,6 +42,11 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight, self.eps)
+
+
+class LigerNorm(Norm):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return liger_rms_norm(hidden, self.weight, self.eps)
 
 
 class GroupedNorm(nn.Module):
@@ -125,8 +132,8 @@ class Experts(nn.Module):
             # Their gradients are reduced over the ranks that hold the same experts, not over all replicas.
             vars(weight)["allreduce"] = False
 
-    def forward(self, tokens: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        return grouped_experts(tokens, self.up, self.down, tokens_per_expert, probs), None
+    def forward(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
+        return routed_experts(tokens, chosen, probs, self.up, self.down, self.groups.ep)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())
@@ -137,3 +144,17 @@ class Experts(nn.Module):
             )
             for name, key, weight in (("up", "linear_fc1", self.up), ("down", "linear_fc2", self.down))
         }
+
+
+class Mixture(MoELayer):
+    """Megatron's layer and weights on our routing.
+
+    Without Transformer Engine, its own dispatcher waits for the device several times, compiles as lengths
+    change, and sums the experts' outputs with bf16 atomics.
+    """
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        tokens, router = hidden.flatten(0, 1), self.router
+        scale = self.config.moe_router_topk_scaling_factor
+        chosen, probs = route(tokens, router.weight, router.expert_bias, router.topk, scale)
+        return self.experts(tokens, chosen, probs).view_as(hidden) + self.shared_experts(hidden), None

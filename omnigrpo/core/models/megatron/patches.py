@@ -3,13 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from megatron.core.optimizer import clip_grads
 from megatron.core.ssm import mamba_mixer
+from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.utils import local_multi_tensor_applier
 
+from omnigrpo.core.kernels.gradients import add_product
 from omnigrpo.core.models.megatron.layers import GroupedNorm
 from omnigrpo.core.patching import replace_attribute
 
@@ -17,9 +21,9 @@ from omnigrpo.core.patching import replace_attribute
 @functools.cache
 def patch_megatron() -> None:
     _run_mamba_without_mamba_ssm()
+    _do_without_apex()
     if not torch.cuda.is_available():
         _point_cuda_at_the_cpu()
-        _accept_tensor_splits()
         # Megatron compiles its small fusions, which on a CPU takes a C++ compiler and minutes.
         torch.compiler.set_stance("force_eager")
 
@@ -29,6 +33,23 @@ def _run_mamba_without_mamba_ssm() -> None:
     replace_attribute(mamba_mixer, "HAVE_MAMBA_SSM", True)
     replace_attribute(mamba_mixer, "ExtendedRMSNorm", GroupedNorm)
     replace_attribute(mamba_mixer, "_check_mamba_sequence_packing_support", lambda **_: (True, None))
+
+
+def _do_without_apex() -> None:
+    """Without Apex, Megatron adds up weight gradients in a second pass, and waits for each tensor's norm."""
+
+    def add_weight_gradient(inputs: torch.Tensor, grad: torch.Tensor, total: torch.Tensor) -> None:
+        add_product(total, grad.T, inputs)
+
+    def norm(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], _per_tensor: bool) -> tuple[Any, None]:
+        return torch.nn.utils.get_total_norm(lists[0]).view(1), None
+
+    replace_attribute(megatron_layers, "_grad_accum_fusion_available", True)
+    megatron_layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=add_weight_gradient
+    )
+    replace_attribute(clip_grads, "l2_norm_impl", norm)
+    replace_attribute(clip_grads, "multi_tensor_applier", local_multi_tensor_applier)
 
 
 class _NoStream:
@@ -76,19 +97,3 @@ def _on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
         return factory(*args, **kwargs)
 
     return create
-
-
-def _accept_tensor_splits() -> None:
-    """The expert dispatcher leaves its split sizes as tensors when it has no device to copy them from."""
-    original = dist.all_to_all_single
-
-    def all_to_all_single(
-        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
-    ) -> Any:
-        sizes = [
-            None if split is None else [int(n) for n in split]
-            for split in (output_split_sizes, input_split_sizes)
-        ]
-        return original(output, input, *sizes, **kwargs)
-
-    replace_attribute(dist, "all_to_all_single", all_to_all_single)

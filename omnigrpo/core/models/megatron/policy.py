@@ -14,7 +14,10 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omnigrpo.core.devices import compute_device, resolve_dtype
+from omnigrpo.core.kernels.gradients import AccumulatingLinear
+from omnigrpo.core.kernels.liger import liger_token_logprobs, require_liger
 from omnigrpo.core.kernels.logprobs import token_logprobs
+from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.megatron.context_parallel import join_stretches, places_within, stretch
 from omnigrpo.core.models.megatron.image_features import ImageFeatures
@@ -35,11 +38,15 @@ class Distribution:
 
 class Policy(MegatronModule):
     def __init__(self, family: Family, settings: TrainSettings, distribution: Distribution) -> None:
+        if settings.liger.rms_norm or settings.liger.cross_entropy:
+            require_liger()
         dtype = resolve_dtype(settings.precision)
         language = build_language_model(family.language, settings, dtype)
         super().__init__(language.config)
         self.family, self.distribution, self.device = family, distribution, compute_device()
         self.language = language
+        sharded_logprobs = partial(token_logprobs, group=language.pg_collection.tp)
+        self._token_logprobs = liger_token_logprobs if settings.liger.cross_entropy else sharded_logprobs
         self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
         self.image_features = self.vision and ImageFeatures(
             self.vision,
@@ -107,18 +114,17 @@ class Policy(MegatronModule):
             hidden = gather_from_sequence_parallel_region(hidden, group=groups.tp)
         chosen, places = places_within(targets.places, own)
         tied = self.share_embeddings_and_output_weights
-        logprobs = token_logprobs(
+        logprobs = self._token_logprobs(
             hidden.squeeze(1).index_select(0, self._moved(places)),
             self.shared_embedding_or_output_weight() if tied else self.language.output_layer.weight,
             self._moved(targets.labels[chosen]),
             temperature=self.distribution.temperature,
             banned=self.distribution.banned,
-            group=groups.tp if groups.tp.size() > 1 else None,
         )
         return join_stretches(logprobs, chosen, len(targets.labels), groups.cp)
 
     def _moved(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+        return to_device(tensor, self.device)
 
 
 def part_of(name: str) -> Part:
@@ -137,6 +143,9 @@ def _build_vision(family: Family, dtype: torch.dtype, recompute: bool) -> Vision
     for parameter in vision.parameters():
         # Tensor-parallel ranks encode different images, so their copies would otherwise drift apart.
         vars(parameter)["sum_gradients_across_tp_domain"] = True
+    for module in vision.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = AccumulatingLinear
     if recompute:
         _recompute_layers(vision.tower)
     return vision

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -17,7 +16,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_layer import (
     MoETransformerLayer,
@@ -26,8 +25,9 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch.nn import functional
 
+from omnigrpo.core.kernels.activations import squared_relu
 from omnigrpo.core.models.language import LanguageShape, MambaShape, MoeShape
-from omnigrpo.core.models.megatron.layers import Attention, Experts, Norm, Scan
+from omnigrpo.core.models.megatron.layers import Attention, Experts, LigerNorm, Mixture, Norm, Scan
 from omnigrpo.core.recipes.train import TrainSettings
 
 
@@ -35,7 +35,7 @@ def build_language_model(shape: LanguageShape, settings: TrainSettings, dtype: t
     """This rank's part of the model, with weights that are not yet set."""
     return HybridModel(
         _transformer_config(shape, settings, dtype),
-        _stack_spec(ColumnParallelLinear, RowParallelLinear),
+        _stack_spec(ColumnParallelLinear, RowParallelLinear, LigerNorm if settings.liger.rms_norm else Norm),
         vocab_size=shape.vocab,
         max_sequence_length=settings.row_tokens,
         hybrid_layer_pattern=_staged(shape.pattern, settings.parallel.pp),
@@ -70,6 +70,7 @@ def _transformer_config(shape: LanguageShape, settings: TrainSettings, dtype: to
         is_hybrid_model=True,
         cuda_graph_modules=[],
         perform_initialization=False,
+        gradient_accumulation_fusion=True,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
@@ -117,17 +118,17 @@ def _moe_config(moe: MoeShape) -> dict[str, Any]:
     }
 
 
-def _stack_spec(column: type, row: type) -> Any:
+def _stack_spec(column: type, row: type, norm: type) -> Any:
     """The key maps file each norm where Transformer Engine's fused layers do, as Megatron's tools expect."""
     mlp = MLPSubmodules(linear_fc1=column, linear_fc2=row)
     mamba = MambaLayerSubmodules(
-        norm=Norm,
+        norm=norm,
         mixer=ModuleSpec(MambaMixer, submodules=MambaMixerSubmodules(column, row, Scan)),
         mamba_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map={"norm.": "mixer.in_proj.layer_norm_"},
     )
     attention = TransformerLayerSubmodules(
-        input_layernorm=Norm,
+        input_layernorm=norm,
         self_attention=ModuleSpec(
             SelfAttention,
             params={"attn_mask_type": AttnMaskType.causal},
@@ -137,20 +138,20 @@ def _stack_spec(column: type, row: type) -> Any:
         sharded_state_dict_keys_map={"input_layernorm.": "self_attention.linear_qkv.layer_norm_"},
     )
     dense = TransformerLayerSubmodules(
-        pre_mlp_layernorm=Norm,
+        pre_mlp_layernorm=norm,
         mlp=partial(MLP.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map={"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"},
     )
     experts = MoESubmodules(experts=Experts, shared_experts=partial(SharedExpertMLP, submodules=mlp))
     moe = TransformerLayerSubmodules(
-        pre_mlp_layernorm=Norm, mlp=partial(MoELayer, submodules=experts), mlp_bda=get_bias_dropout_add
+        pre_mlp_layernorm=norm, mlp=partial(Mixture, submodules=experts), mlp_bda=get_bias_dropout_add
     )
     layers = HybridStackSubmodules(
         mamba_layer=ModuleSpec(MambaLayer, submodules=mamba),
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
         mlp_layer=ModuleSpec(MLPLayer, submodules=dense),
         moe_layer=ModuleSpec(MoETransformerLayer, submodules=moe),
-        final_norm=Norm,
+        final_norm=norm,
     )
     return ModuleSpec(HybridStack, submodules=layers)

@@ -10,6 +10,7 @@ from transformers import NemotronH_Omni_Reasoning_V3_Config
 
 from omnigrpo.core.checkpoints.tensor_map import HubTensor, whole_tensor
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.flops import TowerShape
 from omnigrpo.core.models.family import Capabilities, ImageProcessing, require_settings
 from omnigrpo.core.models.nemotron_h.family import NemotronH, hybrid_names
 from omnigrpo.core.models.omni.bridge import bridge_layout
@@ -45,6 +46,19 @@ class Omni(NemotronH):
 
     def portable_config(self) -> dict[str, Any]:
         return portable_omni_config(super().portable_config())
+
+    @property
+    def tower(self) -> TowerShape:
+        radio = self.config.vision_config
+        return TowerShape(
+            layers=radio.num_hidden_layers,
+            width=radio.hidden_size,
+            mlp_width=int(radio.hidden_size * radio.mlp_ratio),
+            patch_inputs=radio.patch_dim,
+            patches_per_token=round(self.config.downsample_ratio**-2),
+            projector=(self.config.projector_hidden_size, self.language.hidden),
+            prefix_tokens=radio.num_summary_tokens,
+        )
 
     def build_vision(self) -> VisionEncoder:
         from omnigrpo.core.models.omni.vision import RadioEncoder

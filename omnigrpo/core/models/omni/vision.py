@@ -6,15 +6,28 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from transformers import RadioModel
+from transformers import AttentionInterface, RadioModel
 from transformers.models.nemotron_h_omni.modeling_nemotron_h_omni import (
     NemotronH_Omni_Reasoning_V3MultiModalProjector,
 )
 
+from omnigrpo.core.kernels.attention import image_attention
+from omnigrpo.core.kernels.segments import ROOT, Segments, to_device
 from omnigrpo.core.models.omni.images import MERGE
 from omnigrpo.core.models.vision import Pixels, VisionEncoder
 
 _RADIO = "vision_model.radio_model.model."
+_PACKED_ATTENTION = "omnigrpo_packed"
+
+
+def _packed_attention(
+    _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, images: Segments, **_: Any
+) -> tuple[Tensor, None]:
+    """All images in one call. transformers' own takes a call per image and a wait per layer."""
+    return image_attention(*(heads.squeeze(0).transpose(0, 1) for heads in (q, k, v)), images), None
+
+
+AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
 
 
 class RadioEncoder(VisionEncoder):
@@ -33,7 +46,7 @@ class RadioEncoder(VisionEncoder):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self._patch_size = config.vision_config.patch_size
-        tower = RadioModel._from_config(config.vision_config, attn_implementation="sdpa")
+        tower = RadioModel._from_config(config.vision_config, attn_implementation=_PACKED_ATTENTION)
         tower.make_preprocessor_external()
         tower.embeddings.video_patch_projection = None
         for layer in tower.encoder.layer:
@@ -47,13 +60,16 @@ class RadioEncoder(VisionEncoder):
     def run_tower(self, images: Sequence[Pixels]) -> list[Tensor]:
         patches, grids = zip(*(self._patches_and_grids(image) for image in images), strict=True)
         weight = next(self.tower.parameters())
-        all_grids = torch.cat(grids)
-        features = self.tower(torch.cat(patches).to(weight), all_grids.to(weight.device)).features
+        all_grids, prefix = torch.cat(grids), self.tower.config.num_summary_tokens
+        lengths = (all_grids.prod(-1) + prefix).tolist()
+        # The tower's own forward would read the grids back from the device.
+        pixels = torch.cat([to_device(own, weight.device) for own in patches]).to(weight.dtype)
+        hidden = self.tower.embeddings(pixels, all_grids)
+        packed = Segments(tuple(lengths), (ROOT,) * len(lengths))
+        features = self.tower.encoder(hidden, images=packed).last_hidden_state.squeeze(0)
         merged = [
-            rearrange(own, "(h a w b) c -> (h w) (a b c)", a=MERGE, b=MERGE, w=columns // MERGE)
-            for own, (_, columns) in zip(
-                features.split(all_grids.prod(-1).tolist()), all_grids.tolist(), strict=True
-            )
+            rearrange(own[prefix:], "(h a w b) c -> (h w) (a b c)", a=MERGE, b=MERGE, w=columns // MERGE)
+            for own, (_, columns) in zip(features.split(lengths), all_grids.tolist(), strict=True)
         ]
         return list(torch.cat(merged).split([len(own) // MERGE**2 for own in patches]))
 

@@ -9,6 +9,7 @@ import torch
 from transformers import Idefics3Config
 
 from omnigrpo.core.checkpoints.language_names import LanguageNames
+from omnigrpo.core.flops import TowerShape
 from omnigrpo.core.models.family import Capabilities, Family, ImageProcessing, require_settings
 from omnigrpo.core.models.language import ATTENTION, MLP, LanguageShape
 from omnigrpo.core.models.vision import VisionEncoder
@@ -59,6 +60,19 @@ class SmolVLM(Family):
         from transformers import Idefics3ForConditionalGeneration
 
         return Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=dtype, **options)
+
+    @property
+    def tower(self) -> TowerShape:
+        siglip = self.config.vision_config
+        return TowerShape(
+            layers=siglip.num_hidden_layers,
+            width=siglip.hidden_size,
+            mlp_width=siglip.intermediate_size,
+            patch_inputs=siglip.num_channels * siglip.patch_size**2,
+            patches_per_token=self.config.scale_factor**2,
+            projector=(self.language.hidden,),
+            tile_patches=(siglip.image_size // siglip.patch_size) ** 2,
+        )
 
     def build_vision(self) -> VisionEncoder:
         from omnigrpo.core.models.smolvlm.vision import SiglipEncoder

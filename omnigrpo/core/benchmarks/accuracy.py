@@ -1,0 +1,49 @@
+"""How far bf16 logprobs lie from transformers' in fp32: ours, and transformers' own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from omnigrpo.core.benchmarks.measuring import device_name, release_memory
+from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
+from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer, fast_scan
+from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.groups import Group
+from omnigrpo.core.models.family import Family
+
+
+def run(
+    model: str = "random:omni-slice", group_size: GroupSize = 8, tokens: PositiveInt = 1024
+) -> dict[str, Any]:
+    """`error_ratio` is our mean absolute error over the peer's."""
+    processor = load_processor(model)
+    family, groups = processor.family, make_groups(processor, 1, group_size, tokens)
+    exact = _transformers_logprobs(family, groups, torch.float32)
+    with fast_scan(compute_device()):
+        peer = _errors(_transformers_logprobs(family, groups, torch.bfloat16), exact)
+    one_row = len(groups[0].prompt.token_ids) + group_size * tokens
+    trainer = build_trainer(family, row_tokens=one_row, optimizer={"state": "compact"})
+    (logprobs,) = trainer.logprobs(plan_update(trainer, groups).rows)
+    assert logprobs is not None
+    ours = _errors(logprobs, exact)
+    return {"device": device_name(), "error_ratio": ours["mean"] / peer["mean"], "ours": ours, "peer": peer}
+
+
+@torch.no_grad()
+def _transformers_logprobs(family: Family, groups: Sequence[Group], dtype: torch.dtype) -> Tensor:
+    release_memory()
+    peer = TransformersPeer(family, compute_device(), dtype)
+    logprobs = [
+        peer.logits(batch).log_softmax(dim=-1).gather(-1, batch.labels[..., None]).flatten()
+        for batch in peer.batches(groups, micro_batch=1)
+    ]
+    return torch.cat(logprobs)
+
+
+def _errors(logprobs: Tensor, exact: Tensor) -> dict[str, float]:
+    errors = (logprobs - exact).abs()
+    return {"mean": errors.mean().item(), "median": errors.median().item(), "max": errors.max().item()}

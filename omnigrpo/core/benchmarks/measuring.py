@@ -1,0 +1,79 @@
+"""Time and memory, measured the same way for us and for a peer."""
+
+import gc
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from omnigrpo.core.hardware import GIB
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    """By the wall clock, from an idle device until it is idle again."""
+    _wait_for_device()
+    start = time.perf_counter()
+    work()
+    _wait_for_device()
+    return time.perf_counter() - start
+
+
+def write_trace(work: Callable[[], object], path: Path) -> dict[str, float]:
+    """Saves a trace for Perfetto, and returns the seconds of each GPU kernel, the costliest first."""
+    with torch.profiler.profile() as profiler:
+        seconds_of(work)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profiler.export_chrome_trace(str(path))
+    seconds: Counter[str] = Counter()
+    for event in profiler.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            seconds[event.name] += event.device_time / 1e6
+    return dict(seconds.most_common())
+
+
+def summarise(seconds: Sequence[float], warmup: int) -> dict[str, float]:
+    timed = seconds[warmup:]
+    return {
+        "median_s": statistics.median(timed),
+        "min_s": min(timed),
+        "max_s": max(timed),
+        "warmup_s": sum(seconds[:warmup]),
+    }
+
+
+class GpuMemory:
+    """Allocated GPU memory, in GiB, from the moment this is made. All of it is 0 on a CPU."""
+
+    def __init__(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        self.at_start = self.now
+
+    @property
+    def now(self) -> float:
+        return torch.cuda.memory_allocated() / GIB
+
+    @property
+    def peak(self) -> float:
+        return torch.cuda.max_memory_allocated() / GIB
+
+    @property
+    def growth(self) -> float:
+        return self.peak - self.at_start
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _wait_for_device() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()

@@ -1,0 +1,81 @@
+"""What each form of optimizer state costs and learns, and what offloading frees for a colocated engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from omnigrpo.core.benchmarks.measuring import GpuMemory, device_name, release_memory, seconds_of, summarise
+from omnigrpo.core.benchmarks.subject import build_trainer, load_processor, plan_update
+from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.groups import Group
+from omnigrpo.core.hardware import GIB
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.training.trainer import Trainer
+from omnigrpo.core.training.updates import Update
+
+
+def run(
+    model: str = "random:omni-slice", steps: PositiveInt = 10, lr: PositiveFloat = 1e-6
+) -> dict[str, Any]:
+    """Each form trains on one batch, again and again. `loss_gap` is the largest from fp32 state's curve."""
+    processor = load_processor(model)
+    groups = make_groups(processor, 2, 8, 128)
+    forms = {
+        "fp32": {"optimizer": {"lr": lr}},
+        "compact": {"optimizer": {"lr": lr, "state": "compact"}},
+        "compact_on_host": {"optimizer": {"lr": lr, "state": "compact"}, "offload_optimizer": True},
+    }
+    results = {
+        name: _train(processor.family, groups, steps, form, name == "compact") for name, form in forms.items()
+    }
+    for result in results.values():
+        pairs = zip(result["losses"], results["fp32"]["losses"], strict=True)
+        result["loss_gap"] = max(abs(loss - exact) for loss, exact in pairs)
+    return {"device": device_name(), "model": model, **results}
+
+
+def _train(
+    family: Family, groups: Sequence[Group], steps: int, form: dict[str, Any], lends: bool
+) -> dict[str, Any]:
+    release_memory()
+    memory = GpuMemory()
+    trainer = build_trainer(family, **form)
+    update = plan_update(trainer, groups)
+    result: dict[str, Any] = {"losses": [_loss(trainer, update)]}
+    seconds = []
+    for step in range(steps + 1):
+        trainer.forward_backward(update)
+        seconds.append(seconds_of(lambda: trainer.optimizer.step(trainer.settings.optimizer.lr)))
+        if lends and step == steps // 2:  # midway, so that the losses show that everything came back
+            _lend(trainer, memory)
+            result["colocated"] = _lend(trainer, memory)
+        result["losses"].append(_loss(trainer, update))
+    held = memory.now - memory.at_start
+    parameters = sum(parameter.numel() for parameter in trainer.policy.parameters())
+    return result | {
+        "held_gib": held,
+        "bytes_per_parameter": held * GIB / parameters,
+        "optimizer_step": summarise(seconds, warmup=1),
+    }
+
+
+def _loss(trainer: Trainer, update: Update) -> float:
+    """Minus the mean of advantage times logprob. GRPO's own loss is zero on policy, whatever the weights."""
+    total = 0.0
+    for row, logprobs in zip(update.rows, trainer.logprobs(update.rows), strict=True):
+        assert logprobs is not None
+        total -= (logprobs.cpu() * row.targets.advantages[row.targets.owners]).sum().item()
+    return total / update.normaliser
+
+
+def _lend(trainer: Trainer, memory: GpuMemory) -> dict[str, float]:
+    offload = seconds_of(lambda: trainer.offload(weights=False))
+    during_refit = memory.now - memory.at_start
+    offload += seconds_of(lambda: trainer.offload(weights=True))
+    return {
+        "held_during_refit_gib": during_refit,
+        "held_during_generation_gib": memory.now - memory.at_start,
+        "offload_s": offload,
+        "restore_s": seconds_of(trainer.restore),
+    }

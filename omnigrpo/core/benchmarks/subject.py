@@ -1,0 +1,52 @@
+"""Our side of the GPU benchmarks: the trainer that users run, on random weights made on the device."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from omnigrpo.core.benchmarks.measuring import release_memory
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.groups import Group
+from omnigrpo.core.models.family import Family
+from omnigrpo.core.models.megatron.ranks import join_world
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.models.random_models import random_tensors
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
+from omnigrpo.core.training.trainer import Trainer
+from omnigrpo.core.training.updates import RewardedGroup, Update
+
+MODELS = ("random:omni-slice", "random:tiny-omni")
+GroupSize = Annotated[int, Field(ge=2)]
+
+
+def load_processor(model: str) -> Processor:
+    if model not in MODELS:
+        raise UserError(f"This benchmark runs on {' or '.join(MODELS)}, not {model}. Choose one of those.")
+    if join_world() > 1:
+        raise UserError("This benchmark measures one device. Run it without torchrun.")
+    if model == MODELS[0] and compute_device().type != "cuda":
+        raise UserError(f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={MODELS[1]}.")
+    settings = ModelSettings(source=model)
+    return Processor(resolve_model(settings).metadata_folder(), settings)
+
+
+def build_trainer(family: Family, **settings: Any) -> Trainer:
+    """Every weight is trained, and no completion is masked for the sampler logprobs that it was given."""
+    release_memory()
+    return Trainer(
+        family,
+        TrainSettings(freeze=(), mismatch=MismatchSettings(limit=1e30), **settings),
+        lambda shards: shards.load_hub_tensors(random_tensors(family, device=str(compute_device()))),
+    )
+
+
+def plan_update(trainer: Trainer, groups: Sequence[Group]) -> Update:
+    """Rewards alternate, so that no advantage is zero and nothing can be skipped."""
+    rewarded = [
+        RewardedGroup(group, [index % 2 for index in range(len(group.completions))]) for group in groups
+    ]
+    return trainer.planner.plan(rewarded)[0][0]

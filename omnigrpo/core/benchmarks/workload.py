@@ -1,0 +1,43 @@
+"""Seeded groups for the GPU benchmarks: one image in a prompt, and completions of random tokens."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.groups import Completion, Group, Prompt
+from omnigrpo.core.models.processor import Processor
+
+IMAGE_SHAPE = (320, 480, 3)  # 280 tokens for Omni
+TEXT_TOKENS = 80
+SHORTEST_RAGGED = 32
+
+
+def make_groups(
+    processor: Processor, count: int, size: int, tokens: int, ragged: bool = False
+) -> list[Group]:
+    """Ragged lengths are uniform up to `tokens`. No sampler ran, so its logprobs are those of a guess."""
+    random = np.random.default_rng(0)
+    vocab = processor.family.language.vocab
+    allowed = np.setdiff1d(np.arange(vocab), processor.banned_token_ids)
+    shortest = min(SHORTEST_RAGGED, tokens) if ragged else tokens
+    groups = []
+    for index in range(count):
+        completions = tuple(
+            Completion(
+                tuple(random.choice(allowed, length).tolist()), (-float(np.log(vocab)),) * length, "stop"
+            )
+            for length in random.integers(shortest, tokens, size, endpoint=True).tolist()
+        )
+        groups.append(Group(_prompt(processor, str(index), random, allowed), completions))
+    return groups
+
+
+def _prompt(processor: Processor, name: str, random: np.random.Generator, allowed: np.ndarray) -> Prompt:
+    file = io.BytesIO()
+    Image.fromarray(random.integers(0, 256, IMAGE_SHAPE, dtype=np.uint8)).save(file, "BMP")
+    prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (ImageFile(name, file.getvalue()),)))
+    missing = prompt.media[0].token_count + TEXT_TOKENS - len(prompt.token_ids)
+    return replace(prompt, token_ids=(*prompt.token_ids, *random.choice(allowed, missing).tolist()))

@@ -1,0 +1,39 @@
+"""How well a step used its GPUs."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from omnigrpo.core.hardware import GIB, find_gpu
+from omnigrpo.core.models.megatron.shards import gather_objects
+from omnigrpo.core.training.updates import Update
+
+
+def utilisation(flops: float, seconds: float) -> float | None:
+    """MFU of one GPU against its dense bf16 rate. None where that rate is not known."""
+    gpu = find_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    return flops / seconds / (gpu.peak_tflops["bf16"] * 1e12) if gpu else None
+
+
+class Throughput:
+    """Measures from when it is made."""
+
+    def __init__(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        self._start = time.perf_counter()
+
+    def metrics(self, updates: Sequence[Update]) -> dict[str, float]:
+        """Collective. A CPU run has none of these figures."""
+        if not torch.cuda.is_available():
+            return {}
+        torch.cuda.synchronize()
+        ranks = gather_objects((time.perf_counter() - self._start, torch.cuda.max_memory_allocated()))
+        seconds, peak = map(max, zip(*ranks, strict=True))
+        gpu_seconds = seconds * dist.get_world_size()
+        tokens = sum(update.needed_tokens for update in updates)
+        metrics = {"tokens_per_s_per_gpu": tokens / gpu_seconds, "peak_memory_gib": peak / GIB}
+        mfu = utilisation(sum(update.needed_flops for update in updates), gpu_seconds)
+        return metrics if mfu is None else metrics | {"mfu": mfu}
