@@ -7,21 +7,17 @@ from pathlib import Path
 
 from omnigrpo.core.errors import UserError
 
-HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>.+))?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
 
 
 def pin(source: str) -> str:
-    """`owner/name@commit`, for whatever branch or tag `source` names now."""
+    """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
     import huggingface_hub as hub
 
     repo, _, revision = source.partition("@")
-    if _COMMIT.fullmatch(revision):
-        return source
     with _explained(source):
-        if hub.is_offline_mode():
-            return f"{repo}@{download(source).name}"
-        return f"{repo}@{hub.HfApi().dataset_info(repo, revision=revision or None, timeout=20).sha}"
+        found = hub.HfApi().resolve_revision(repo, repo_type="dataset", revision=revision or None)
+    return f"{repo}@{found.resolved}"
 
 
 def download(source: str) -> Path:
@@ -47,10 +43,8 @@ def _explained(source: str) -> Iterator[None]:
             f"{source} is neither a path here nor a data set that the hub shows you. "
             "Check the spelling; for a private or gated one, set HF_TOKEN."
         ) from error
-    except UserError:
-        raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise UserError(
             f"{source} is not a path here, and getting it from the hub failed: {error}\n"
-            "Check the path or the connection; HF_HUB_OFFLINE=1 uses a copy that is already cached."
+            "Check the path and the connection."
         ) from error

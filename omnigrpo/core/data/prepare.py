@@ -44,7 +44,7 @@ def prepare(
 ) -> Summary:
     """Fill `out`, which is new, empty or left by an earlier call."""
     progress = on_progress or (lambda done, total, note: None)
-    ruler = _ruler(recipe)
+    ruler = make_ruler(recipe)
     work = _start(out)
     sources = _open_sources(recipe, remote, work)
     with closing(Ledger(work / "ledger.sqlite")) as ledger:
@@ -67,7 +67,7 @@ def prepare(
     return summary
 
 
-def _ruler(recipe: Recipe) -> Ruler:
+def make_ruler(recipe: Recipe) -> Ruler:
     folder = resolve_model(recipe.model).metadata_folder()
     room = recipe.model.context - 1
     max_tokens = min(recipe.data.max_prompt_tokens or room, room)

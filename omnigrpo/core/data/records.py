@@ -1,6 +1,5 @@
 """JSON Lines, JSON, CSV and Parquet as people save them, streamed as dictionaries."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -9,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import ijson
@@ -69,7 +69,7 @@ def json_line_records(file: IO[bytes], name: str, max_kib: int) -> Records:
 
 def json_array_records(file: IO[bytes], name: str, prefix: str) -> Records:
     with as_text(file, name) as text:
-        utf8 = codecs.EncodedFile(file, "utf-8", text.encoding)  # type: ignore[attr-defined]
+        utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())  # all that ijson takes
         try:
             for number, item in enumerate(ijson.items(utf8, prefix, use_float=True), start=1):
                 yield number, attempt(_as_record, item)

@@ -28,19 +28,19 @@ def write_counting_scenes(settings: SyntheticSettings, folder: Path) -> None:
         count = 1 + index % settings.max_objects
         name = f"CLEVR_train_{index:06d}.png"
         rng = random.Random(derive_seed("counting scene", settings.seed, index))
-        _draw_scene(count, settings.size, rng).save(images / name, compress_level=3)
+        draw_scene(count, settings.size, rng).save(images / name, compress_level=3)
         questions.append(_question(index, name, count))
     document = {"info": {"split": "train", "version": "1.0"}, "questions": questions}
     (folder / "questions" / "CLEVR_train_questions.json").write_text(json.dumps(document))
 
 
-def _draw_scene(count: int, size: int, rng: random.Random) -> Image.Image:
+def draw_scene(count: int, size: int, rng: random.Random) -> Image.Image:
     scene = Image.new("RGB", (size, size), (rng.randint(215, 250),) * 3)
     draw = ImageDraw.Draw(scene)
     cell = size / _GRID
     for place in rng.sample(range(_GRID**2), count):
-        radius = cell * rng.uniform(0.24, 0.38)
-        slack = max(cell * 0.46 - radius - 1, 0)
+        radius = min(cell * rng.uniform(0.24, 0.38), cell // 2 - 2)
+        slack = max(min(cell * 0.46 - 1, cell / 2 - 3) - radius, 0)
         x, y = ((step + 0.5) * cell + rng.uniform(-slack, slack) for step in divmod(place, _GRID))
         sides = rng.choice(list(_SIDES.values()))
         draw.regular_polygon((x, y, math.ceil(radius)), sides, fill=rng.choice(_COLOURS))

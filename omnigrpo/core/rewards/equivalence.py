@@ -4,13 +4,14 @@ import re
 from fractions import Fraction
 
 from omnigrpo.core.rewards.exact import conclusion, stated_quantity
-from omnigrpo.core.rewards.values import Quantity, as_number, as_quantity, as_words, clean, units_agree
+from omnigrpo.core.rewards.values import Quantity, as_number, as_quantity, normalise, units_agree
 
 _LONGEST_EXPRESSION = 300  # characters
 _DIGITS_FOR_A_FRACTION = 6  # 0.333333 is a third, and 0.33 is not
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln"
 _MATHEMATICAL = re.compile(rf"[\d\\√π+*/^=]|\b(?:{_FUNCTIONS})\b")
 _PROSE = re.compile(rf"(?<![\\a-z{{])(?!(?:{_FUNCTIONS})(?![a-z]))[a-z]{{4,}}")
+_SIDE_BY_SIDE = re.compile(r"\d(?:[ ~]|\\q?quad)+[\d.]")  # a list, which LaTeX would read as one number
 # Nobody expects these as answers, and evaluating them takes longer than any time limit.
 _POWER_TOWER = re.compile(r"(?:\^[{( ]*[\d.]+[}) ]*){3}")
 _TO_LATEX = [
@@ -23,6 +24,7 @@ _TO_LATEX = [
         (r"π|(?<![\\a-z])pi(?![a-z])", r"\\pi "),
         (r"[×·*]", r"\\cdot "),
         (r"÷", "/"),
+        (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"(\1+\2/\3)"),
         (r"^([\d.]+) ?: ?([\d.]+)$", r"\1/\2"),
     )
 ]
@@ -32,7 +34,7 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
     """For answers that are not exactly equal: a verdict, or the two LaTeX expressions that decide it."""
     if max(len(answer), len(truth)) > _LONGEST_EXPRESSION:
         return False
-    said, expected = as_words(clean(answer)), as_words(clean(truth))
+    said, expected = normalise(answer), normalise(truth)
     if not (_MATHEMATICAL.search(said) and _MATHEMATICAL.search(expected)):
         return False
     whole = re.search(r"[=<>≤≥±]|\\(?:pm|leq?|geq?)\b", expected)  # an equation or a range is the answer
@@ -50,7 +52,7 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
             or _is_share(given, first, wanted, second)
         )
     pair = _to_latex(given.amount), _to_latex(wanted.amount)
-    if any(_PROSE.search(side) or _POWER_TOWER.search(side) for side in pair):
+    if any(pattern.search(side) for pattern in (_PROSE, _SIDE_BY_SIDE, _POWER_TOWER) for side in pair):
         return False
     return pair[0].replace(" ", "") == pair[1].replace(" ", "") or pair
 

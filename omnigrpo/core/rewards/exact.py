@@ -2,13 +2,14 @@
 
 import re
 
-from omnigrpo.core.rewards.values import Quantity, as_number, as_quantity, as_words, clean, units_agree
+from omnigrpo.core.rewards.values import Quantity, as_number, as_quantity, as_words, normalise, units_agree
 
 LONGEST_ANSWER = 1000  # characters; longer text is compared whole, never interpreted
 
 # With one of these, a sentence denies, bounds or lists values instead of giving one.
 _HEDGE = re.compile(
-    r"\b(?:or|nor|either|not|never|cannot|maybe|perhaps|possibly|between|than|least|most|over|under|except|unless|if)\b"
+    r"\b(?:or|nor|either|not|never|cannot|maybe|perhaps|possibly|between|except|unless|if)\b"
+    r"|\b(?:than|least|most|over|under|above|below|up to) [-\d]"
     r"|n['’]t\b|[<>≤≥≠±?]|\\(?:pm|mp|neq?|leq?|geq?|lt|gt|lor|vee)\b"
 )
 _CHANGES_A_NUMBER = re.compile(
@@ -21,25 +22,28 @@ _OPTION_LABEL = re.compile(r"\(?[a-z][.)] (?=\S)")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b(?! [a-z])")
 
 
-def is_exact(answer: str, truth: str) -> bool:
+def is_same_text(answer: str, truth: str) -> bool:
     if answer.strip() == truth.strip():
         return True
-    if max(len(answer), len(truth)) > LONGEST_ANSWER:
-        return False
-    said, expected = as_words(clean(answer)), as_words(clean(truth))
-    if said == expected:
-        return bool(said)
+    short = max(len(answer), len(truth)) <= LONGEST_ANSWER
+    return short and normalise(answer) == normalise(truth) != ""
+
+
+def is_exact(answer: str, truth: str) -> bool:
+    if (same := is_same_text(answer, truth)) or max(len(answer), len(truth)) > LONGEST_ANSWER:
+        return same
+    said, expected = normalise(answer), normalise(truth)
     if expected in ("yes", "no"):
         return _yes_or_no(said) == expected
     wanted = as_quantity(expected)
     if (number := as_number(wanted.amount)) is None:
-        return conclusion(said) == expected
+        return conclusion(said) == expected != ""
     given = stated_quantity(said)
     return given is not None and as_number(given.amount) == number and units_agree(given, wanted)
 
 
 def answer_kind(truth: str) -> str:
-    expected = as_words(clean(truth[:LONGEST_ANSWER]))
+    expected = normalise(truth[:LONGEST_ANSWER])
     if as_number(as_quantity(expected).amount) is not None:
         return "number"
     if expected in ("yes", "no"):
@@ -50,7 +54,7 @@ def answer_kind(truth: str) -> str:
 def is_readable(answer: str, truth: str) -> bool:
     """Whether the answer is of the kind that was asked for, right or wrong."""
     readers = {"number": stated_quantity, "yes or no": _yes_or_no}
-    return bool(readers.get(answer_kind(truth), conclusion)(as_words(clean(answer[:LONGEST_ANSWER]))))
+    return bool(readers.get(answer_kind(truth), conclusion)(normalise(answer[:LONGEST_ANSWER])))
 
 
 def conclusion(said: str) -> str | None:

@@ -2,6 +2,8 @@
 
 import re
 
+from omnigrpo.core.rewards.values import as_words
+
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL | re.IGNORECASE)
 _BRACES = re.compile(r"\\boxed\s?\{|\\.|[{}]", re.DOTALL)
 _STRAY_TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
@@ -13,6 +15,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?。])(?<!\b[A-Z]\.)\s+|\n")
 _SECOND_THOUGHTS = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|alternatively|actually|wait|also|could|might|wrong)\b", re.IGNORECASE
 )
+_OPENING_ANSWER = re.compile(r"(?:\byes\b|\bno\b(?! [a-z])|-?\d[\d.,/]*)[.!]?", re.IGNORECASE)
+_SIGN_OFF = re.compile(r"^(?:I hope|Hope|Let me know|Feel free)\D*$")
 _LONGEST_LIST_ITEM = 2  # words
 _TAIL = 2000  # characters; a final statement is within them
 
@@ -53,7 +57,11 @@ def _stated_answer(response: str) -> str | None:
     if announced:
         first, *rest = _sentences(announced[-1]) or [""]
         return None if any(_SECOND_THOUGHTS.search(it) or _is_list_item(it) for it in rest) else first
-    *earlier, last = _sentences(text) or [""]
+    *earlier, last = [it for it in _sentences(text) if not _SIGN_OFF.search(it)] or [""]
+    if earlier and _OPENING_ANSWER.fullmatch(earlier[0]):  # and then an explanation
+        explanation = " ".join([*earlier[1:], last])
+        if not _OPENING_ANSWER.search(as_words(explanation)) and not _SECOND_THOUGHTS.search(explanation):
+            return None if _is_list_item(last) else earlier[0]
     return None if earlier and _is_list_item(earlier[-1]) and _is_list_item(last) else last
 
 

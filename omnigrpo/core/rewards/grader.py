@@ -12,7 +12,7 @@ from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.choice import is_right_choice
 from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names
 from omnigrpo.core.rewards.equivalence import are_equivalent, quick_verdict
-from omnigrpo.core.rewards.exact import is_exact, is_readable
+from omnigrpo.core.rewards.exact import is_exact, is_readable, is_same_text
 from omnigrpo.core.rewards.extract import final_answer
 from omnigrpo.core.rewards.formats import is_formatted
 from omnigrpo.core.rewards.responses import read_responses
@@ -66,7 +66,9 @@ class Grader:
         self.close()
 
     def _grade(self, response: str, example: Example) -> Grade:
-        answer = final_answer(response)
+        reply = response.rpartition("</think>")[2].strip()
+        # An expected answer may itself look like several sentences, as "St. Louis" does.
+        answer = reply if is_same_text(reply, example.answer) else final_answer(response)
         scores = {"format": float(is_formatted(response, self._settings, self._opens_thinking))}
         failures = []
         for name in dict.fromkeys([*self._weights, self._settings.accuracy_reward]):

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 _DIGITS = "one|two|three|four|five|six|seven|eight|nine"
@@ -78,7 +79,12 @@ def as_words(text: str) -> str:
     text = re.sub(r"^(?:an?|the) (?=[a-z]{2})", "", text.casefold())
     text = _SPELLED.sub(lambda match: str(sum(_NUMBER_WORDS[word] for word in match.groups() if word)), text)
     text = re.sub(r"^(?:minus |negative |- )(?=\d)", "-", text)
-    return {"true": "yes", "false": "no"}.get(text, text).replace("grey", "gray")
+    return {"true": "yes", "false": "no", "none": "0"}.get(text, text).replace("grey", "gray")
+
+
+@lru_cache(maxsize=1024)
+def normalise(text: str) -> str:
+    return as_words(clean(text))
 
 
 def as_quantity(text: str) -> Quantity:

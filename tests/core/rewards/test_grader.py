@@ -1,0 +1,346 @@
+import json
+from decimal import Decimal
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from omnigrpo.core.data.example import Example
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.rewards.formats import instruction
+from omnigrpo.core.rewards.grader import Grader, grade_file
+from tests.support.data import SHARED, json_lines, needs_shared_data, seeded, write
+
+OPTIONS = "Which animal?\nA. cat\nB. dog\nC. Sea lion\nGive a very brief answer."
+
+
+@pytest.fixture(scope="module")
+def graders():
+    checks = ("exact", "choice", "math")
+    made = {name: Grader(RewardSettings(weights={name: 1}, timeout_s=30), False) for name in checks}
+    yield made
+    for grader in made.values():
+        grader.close()
+
+
+def grade(grader, response, truth, question="?"):
+    (result,) = grader.grade([response], Example("row", question, truth))
+    assert not result.failed
+    return result
+
+
+def verdicts(graders, response, truth):
+    return tuple(grade(graders[name], response, truth).correct for name in ("exact", "math"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth"),
+    [
+        *[
+            ("two", "2"),
+            ("2", "Two"),
+            ("twenty-one", "21"),
+            ("minus three", "-3"),
+            ("−1", "-1"),
+            ("None", "0"),
+        ],
+        *[("140°", "140.0"), ("140", r"140^\circ"), ("140 degrees", "140°"), ("6.0", "6米"), ("$5", "5.00")],
+        *[
+            ("1,000", "1000"),
+            ("1/2", "0.5"),
+            (r"\dfrac{1}{2}", ".5"),
+            ("½", "0.5"),
+            ("50%", "50"),
+            ("1e3", "1000"),
+        ],
+        *[("9 cm²", "9 square centimeters"), (r"5\text{ cm}", "5cm"), ("**3**", "3"), ("３", "3")],
+        *[("Yes.", "true"), ("False", "no"), ("Yes, there is one.", "yes"), ("No, it is not.", "no")],
+        *[(" RED ", "red"), ("a cube", "Cube"), ("grey", "gray"), ("The cube is red.", "red")],
+        *[
+            ("3 cubes", "3"),
+            ("There are three red cubes.", "3"),
+            ("x = 3", "3"),
+            ("B. 8", "8"),
+            ("2 + 1 = 3", "3"),
+        ],
+    ],
+)
+def test_the_same_answer_written_another_way_is_right(graders, answer, truth):
+    assert verdicts(graders, f"<answer>{answer}</answer>", truth) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth"),
+    [
+        *[("2√3", r"2\sqrt{3}"), ("2*sqrt(5)/5", r"\frac{2√{5}}{5}"), (r"9\pi", "9πcm^{2}"), ("√8", "2√2")],
+        *[("1.3333333333333333", "4/3"), ("0.333333", r"\frac{1}{3}"), ("50%", "0.5"), ("2:3", "2/3")],
+        *[
+            ("(x+1)^2", "x^2+2x+1"),
+            ("2²", "4"),
+            ("1½", "1.5"),
+            ("3", "x = 3"),
+            ("2, 1", "1, 2"),
+            ("2**3", "8"),
+        ],
+    ],
+)
+def test_equivalent_expressions_are_right_for_math_only(graders, answer, truth):
+    assert verdicts(graders, f"\\boxed{{{answer}}}", truth) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth"),
+    [
+        *[
+            ("-1", "1"),
+            ("1.5", "15"),
+            ("1 5", "15"),
+            ("1,5", "15"),
+            ("27.1", "27"),
+            ("0.33", "1/3"),
+            ("2²", "22"),
+        ],
+        *[
+            ("1000001", "1000000"),
+            ("0.0000002", "0.0000001"),
+            ("5 m", "5 cm"),
+            ("5 cm", "5 cm²"),
+            ("1/0", "0"),
+        ],
+        *[
+            ("10", "10√2"),
+            ("5√2", "5"),
+            ("3 million", "3"),
+            ("3 pi", "3"),
+            ("3x", "3"),
+            ("3!", "3"),
+            ("4 + PE", "4"),
+        ],
+        *[("not 3", "3"), ("it isn't 3", "3"), ("more than 3", "3"), ("at least 3", "3"), (r"x \geq 3", "3")],
+        *[(r"\pm 3", "3"), ("x = 3, x = 4", "4"), ("3 = 4", "4"), ("two or three", "3"), ("3 to 4", "3")],
+        *[("yes no", "yes"), ("Yes, no", "yes"), ("yes or no", "no"), ("no idea", "no"), ("yes/no", "yes")],
+        *[("red blue", "red"), ("not red", "red"), ("der", "red"), ("redder", "red"), ("", "0"), (".", "*")],
+    ],
+)
+def test_a_different_or_hedged_answer_is_wrong(graders, answer, truth):
+    assert verdicts(graders, f"<answer>{answer}</answer>", truth) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("response", "meant"),
+    [
+        ("<answer>3</answer> No: <answer>4</answer>", "4"),
+        (r"\boxed{3}, or rather <answer>4</answer>", "4"),
+        (r"<answer>3</answer> or rather \boxed{\frac{8}{2}}", "4"),
+        (r"<answer>So \boxed{4}</answer>", "4"),
+        (r"\boxed{4} and \boxed{3", "4"),
+        ("<think>The answer is 3.</think> 4", "4"),
+        ("I see 3 cubes and 1 ball.\nThe answer is: **4**. That counts every object in the scene.", "4"),
+        ("The answer is 3. Hmm. Final answer: 4", "4"),
+        ("Angle 3 is 1 + 3. Therefore, angle 1 is 4.0. Hope this helps!", "4"),
+        ("4. They are all round and lie on a table.", "4"),
+        (" 4.", "4"),
+        ("<think>3?</think><answer>\n4", "4"),
+        ("The answer is 3. Or maybe it is 4.", None),
+        ("Answer:\n3\n4", None),
+        ("3. 4.", None),
+        ("A. 3\nB. 4", None),
+        (r"<answer>\boxed{3} \boxed{4}</answer>", None),
+        ("<think>It could be 3, and 4 is", None),
+    ],
+)
+def test_only_the_final_answer_is_judged(graders, response, meant):
+    right = [truth for truth in "134" if grade(graders["math"], response, truth).correct]
+    assert right == ([meant] if meant else [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right"),
+    [
+        *[
+            (it, True)
+            for it in ("B", "(b)", "B.", "Option B", "B) dog", "a dog", "The correct option is (B)")
+        ],
+        *[
+            (it, False)
+            for it in ("A", "cat", "B. cat", "AB", "A, B", "B or C", "B. or C", "B. C.", "not B", "Because")
+        ],
+    ],
+)
+def test_one_option_may_be_named_by_letter_or_text(graders, answer, right):
+    for check in ("choice", "math"):
+        for truth in ("B", "(B)", "dog"):
+            assert grade(graders[check], f"<answer>{answer}</answer>", truth, OPTIONS).correct == right
+
+
+def right_completion(answer_format, think, opens_thinking, truth):
+    thought = "\na\nb\n</think>\n" if think or opens_thinking else ""
+    answer = {"bare": truth, "tags": f"<answer>{truth}</answer>", "boxed": f"So \\boxed{{{truth}}}."}
+    return ("<think>" if think and not opens_thinking else "") + thought + answer[answer_format]
+
+
+@pytest.mark.parametrize("opens_thinking", [False, True])
+@pytest.mark.parametrize("think", [False, True])
+@pytest.mark.parametrize(
+    ("answer_format", "mark"), [("bare", "brief"), ("tags", "<answer>"), ("boxed", "\\boxed")]
+)
+def test_doing_what_the_prompt_asks_earns_full_reward(answer_format, mark, think, opens_thinking):
+    settings = RewardSettings(answer_format=answer_format, think=think, weights={"format": 0.2, "exact": 0.8})
+    assert mark in instruction(settings) and ("<think>" in instruction(settings)) == think
+    for truth in ("9", "St. Louis", r"\frac{1}{2}", "not sure"):
+        response = right_completion(answer_format, think, opens_thinking, truth)
+        assert grade(Grader(settings, opens_thinking), response, truth).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [
+        ("<think>\na\nb\n</think>\n<answer>9</answer>", 1),
+        ("<think>a</think><answer>8</answer>", 0.2),
+        ("<think>a</think> The answer is 9.", 0.8),
+        ("<answer>9</answer>", 0.8),
+        ("<answer>9</answer><think>a</think>", 0.8),
+        ("<think>a</think><answer>8</answer><answer>9</answer>", 0.8),
+        ("<think>a</think><answer>9</answer><answer>8</answer>", 0),
+        ("<think></think><answer> </answer>", 0),
+    ],
+)
+def test_format_and_answer_are_rewarded_apart_by_weight(response, reward):
+    result = grade(
+        Grader(RewardSettings(think=True, weights={"format": 1, "exact": 4}), False), response, "9"
+    )
+    assert (result.reward, result.correct) == (reward, reward >= 0.8)
+
+
+def test_a_wrong_number_is_readable_and_a_caption_is_not(graders):
+    readable = [
+        grade(graders["exact"], it, "3").readable for it in (" 5.", "Five shapes", "Shapes.", "3 or 5")
+    ]
+    assert readable == [True, True, False, False]
+
+
+def test_a_misspelt_reward_gets_a_suggestion():
+    with pytest.raises(ValidationError, match="did you mean 'exact'"):
+        RewardSettings(weights={"exakt": 1})
+
+
+numbers = st.decimals(-(10**9), 10**9, places=3) | st.integers(-20, 20).map(Decimal)
+wrappings = st.sampled_from(["{}", "<answer>{}</answer>", "\\boxed{{{}}}", "So the answer is {}."])
+
+
+@seeded
+@given(numbers, numbers, wrappings, st.sampled_from(["{:f}", "{:,.3f}", "{:.5f}°", "${:f}$", "x = {:f} cm"]))
+def test_a_number_is_right_exactly_when_its_value_is(graders, said, truth, wrapping, spelling):
+    response = wrapping.format(spelling.format(said))
+    assert verdicts(graders, response, f"{said:f}") == (True, True)
+    assert verdicts(graders, response, f"{truth:f}") == (said == truth,) * 2
+
+
+@seeded
+@given(st.fractions(max_denominator=50, min_value=-9, max_value=9), st.integers(1, 9))
+def test_a_fraction_equals_its_multiples_and_not_its_neighbour(graders, value, factor):
+    response = f"\\boxed{{{value.numerator * factor}/{value.denominator * factor}}}"
+    assert verdicts(graders, response, str(value)) == (True, True)
+    assert verdicts(graders, response, str(value + Fraction(1, 10**7))) == (False, False)
+
+
+separators = [
+    ", ",
+    " ",
+    " or ",
+    " and ",
+    "; ",
+    "\n",
+    " | ",
+    r" \text{ or } ",
+    r" \quad ",
+    r" \\ ",
+    " = ",
+    " & ",
+]
+
+
+@seeded
+@given(
+    st.lists(st.integers(2, 9), min_size=2, max_size=4, unique=True), st.sampled_from(separators), wrappings
+)
+def test_listing_answers_earns_nothing(graders, candidates, separator, wrapping):
+    response = wrapping.format(separator.join(map(str, candidates)))
+    assert not any(any(verdicts(graders, response, str(truth))) for truth in candidates)
+
+
+pieces = [
+    "<answer>",
+    "</answer>",
+    "<think>",
+    "</think>",
+    "\\boxed{",
+    "}",
+    "answer is ",
+    " ",
+    ". ",
+    "\n",
+    ", ",
+]
+pieces += ["1", "2", "two", "yes", "no", "red", "blue", " is ", "=", "-", "°"]
+
+
+@seeded
+@given(st.lists(st.sampled_from(pieces) | st.text(max_size=2), max_size=12).map("".join))
+def test_no_text_crashes_the_grader_or_is_right_for_two_answers(graders, response):
+    for truths in (("1", "2", "-1", "12"), ("yes", "no"), ("red", "blue")):
+        assert sum(grade(graders["exact"], response, truth).correct for truth in truths) <= 1
+
+
+@pytest.mark.parametrize("piece", ["<answer>", "\\boxed{", "\\boxed{1}", "1", "1,", " ", "answer is ", "a. "])
+def test_a_huge_degenerate_response_is_graded(graders, piece):
+    assert not grade(graders["math"], piece * 50_000, "7").correct
+
+
+# Rows whose published verdict is wrong, with the verdict that is right. These are model-labelled.
+CORRECTIONS = {
+    "counting": {f"superCLEVR_new_025{number}": True for number in (110, 148, 166)},
+    "geoqa": dict.fromkeys(map(str, (161, 173, 185, 306, 348, 361, 531, 534, 556, 741, 745)), True)
+    | dict.fromkeys(
+        map(str, (74, 116, 132, 133, 258, 283, 526, 538, 541, 546, 555, 560, 564, 590, 751)), False
+    ),
+}
+
+
+@needs_shared_data
+@pytest.mark.parametrize("name", CORRECTIONS)
+def test_real_responses_get_their_published_verdicts_except_where_those_are_wrong(name):
+    path = SHARED / "graded" / f"{name}.jsonl"
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    pairs = list(zip(rows, grade_file(path, RewardSettings(timeout_s=30)), strict=True))
+    assert {
+        row["id"]: it.correct for row, it in pairs if it.correct != row["published_verdict"]
+    } == CORRECTIONS[name]
+    assert not any(it.failed for _, it in pairs)
+
+
+def test_a_file_is_graded_row_by_row(tmp_path):
+    rows = [
+        {"Response": "two", "answer": 2},
+        {"response": "", "answer": 0},
+        {"response": "Yes", "answer": True},
+    ]
+    path = write(tmp_path / "rows.jsonl", json_lines(rows).replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+    assert [it.correct for it in grade_file(path)] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"response": "1", "answer": 1}\n{"response": "1"}', "line 2: no answer"),
+        ('{"answer": 1}', "response is missing"),
+        ("{", "line 1: malformed"),
+        ("", "no rows"),
+    ],
+)
+def test_a_row_that_cannot_be_graded_is_refused_and_not_skipped(content, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        grade_file(write(tmp_path / "rows.jsonl", content))
