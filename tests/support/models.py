@@ -12,7 +12,6 @@ from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.data.example import Example, ImageFile
 from omnigrpo.core.groups import Completion, Group
 from omnigrpo.core.models.processor import Processor
@@ -101,9 +100,6 @@ def train_settings(**keys):
 
 def new_trainer(checkpoint, distribution=None, **keys):
     from omnigrpo.core.models.megatron.policy import Distribution
-    from omnigrpo.core.training.trainer import Trainer
+    from omnigrpo.core.training.checkpoint_trainer import CheckpointTrainer
 
-    def load(shards):
-        shards.load(TorchDistReader(checkpoint.folder))
-
-    return Trainer(checkpoint.family, train_settings(**keys), load, distribution or Distribution())
+    return CheckpointTrainer(checkpoint, train_settings(**keys), distribution or Distribution())

@@ -5,20 +5,19 @@ import pickle
 import torch
 
 import omnigrpo.core.models.omni.vision
-import omnigrpo.core.models.smolvlm.vision  # noqa: F401
+import omnigrpo.core.models.smolvlm.vision
+import omnigrpo.core.training.checkpoint_trainer  # noqa: F401
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.training.snapshots import load_snapshot, save_snapshot
 from tests.support.models import new_trainer
 
 
 def train_steps(folder, pickled_groups, steps, resume_from=None, save_to=None, **keys):
-    start = Checkpoint(folder)
-    trainer = new_trainer(start, **keys)
+    trainer = new_trainer(Checkpoint(folder), **keys)
     if resume_from:
-        load_snapshot(trainer, resume_from)
+        trainer.resume(resume_from)
     metrics = [trainer.train(pickle.loads(pickled_groups), step) for step in steps]
     if save_to:
-        save_snapshot(trainer, start, save_to)
+        trainer.save(save_to)
     vision = trainer.policy.vision
     return {
         "metrics": metrics,

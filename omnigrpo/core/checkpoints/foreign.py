@@ -30,10 +30,11 @@ def find_iteration(folder: Path) -> Path | None:
 
 def refuse_legacy(iteration: Path, hf_model: str | None) -> None:
     if sign := _legacy_contract(iteration) or _legacy_keys(iteration):
+        source = shlex.quote(hf_model or _RELEASED_OMNI)
         raise UserError(
             f"{iteration} has the legacy LLaVA layout ({sign}). Its model expands image placeholders and "
             "places positions differently, so renaming its tensors would not make it right. Reconvert "
-            f"from the Hugging Face weights: omnigrpo convert {shlex.quote(hf_model or _RELEASED_OMNI)} --out DIR"
+            f"from the Hugging Face weights: omnigrpo convert {source} --out DIR"
         )
 
 

@@ -56,6 +56,12 @@ class TorchDistReader:
             raise self._damaged(f"a part of {region.key} is missing")
         return out
 
+    def verify(self) -> None:
+        """Read every chunk, and refuse the checkpoint if one fails its checksum."""
+        for stored in self.index.values():
+            for chunk in stored.chunks:
+                self._load(chunk)
+
     def _load(self, chunk: Chunk) -> Tensor:
         try:
             with (self.folder / chunk.file).open("rb") as file:

@@ -74,12 +74,15 @@ class MismatchSettings(Section):
 
 class CheckpointSettings(Section):
     every: int = execution(10, "Steps between saves. The last step is always saved.", ge=1)
-    keep_best: int = execution(0, "Keep this many best-validated saves beside the newest.", ge=0)
+    keep_best: int = execution(0, "Keep this many best-validated saves beside the two newest.", ge=0)
 
 
 class ValidationSettings(Section):
     every: int = execution(0, "Steps between validations during training; 0 for none.", ge=0)
     rows: int = execution(256, "The held-out rows that each of those uses.", ge=1)
+
+    def is_due(self, step: int) -> bool:
+        return bool(self.every) and step % self.every == 0
 
 
 class TrainSettings(Section):

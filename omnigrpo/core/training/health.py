@@ -25,3 +25,19 @@ def check_gradients(norms: Sequence[float], step: int) -> None:
             f"Step {step}: the gradient is not finite. Weights and optimizer are as they were before it. "
             "Check the rewards, or lower train.optimizer.lr."
         )
+
+
+def training_notes(history: Sequence[Mapping[str, float]]) -> list[str]:
+    """What the owner of a finished run should know without opening its curves."""
+    counted = {
+        "grader_failures": "responses could not be graded, and earned nothing",
+        "mismatched_completions": "completions were left out because sampler and trainer disagreed on them",
+        "skipped_updates": "updates were skipped because their gradient was not finite",
+    }
+    totals = {name: sum(metrics[name] for metrics in history) for name in counted}
+    notes = [f"{totals[name]:.0f} {text}." for name, text in counted.items() if totals[name]]
+    if not any(metrics["teaching_groups_share"] for metrics in history):
+        notes.append(
+            "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
+        )
+    return notes

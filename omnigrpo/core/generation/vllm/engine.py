@@ -125,7 +125,7 @@ class VllmEngine:
     def _group(self, prompt: Prompt, output: Any) -> Group:
         if tuple(output.prompt_token_ids) != prompt.token_ids:
             raise UserError(
-                f"vLLM made {len(output.prompt_token_ids)} tokens of prompt {prompt.id}, which differ from the "
+                f"vLLM made {len(output.prompt_token_ids)} tokens of prompt {prompt.id}, unlike the "
                 f"trainer's {len(prompt.token_ids)}. vLLM shrinks images that nearly fill the context: "
                 "raise model.context, or use smaller images."
             )

@@ -11,21 +11,25 @@ from omnigrpo.core.models.megatron.patches import patch_megatron
 from omnigrpo.core.recipes.train import ParallelSettings
 
 
-def join_world() -> int:
-    """Start torch.distributed from torchrun's variables, or alone. Returns the number of ranks."""
-    if not dist.is_initialized():
-        gpu = torch.cuda.is_available()
-        if gpu:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        # A group that is bound to its device connects at once, and never guesses a device in a barrier.
-        backend, device = ("nccl", compute_device()) if gpu else ("gloo", None)
-        if "RANK" in os.environ:
-            dist.init_process_group(backend, device_id=device)
-        else:
-            # A lone rank has nobody to listen for.
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+def join_world(meeting: tuple[dist.Store, int, int] | None = None) -> int:
+    """Start torch.distributed from a (store, rank, ranks), from torchrun's variables, or alone.
+
+    Returns the number of ranks.
+    """
+    if dist.is_initialized():
+        return dist.get_world_size()
+    gpu = torch.cuda.is_available()
+    if gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if meeting is None and "RANK" not in os.environ:
+        # A lone rank has nobody to listen for.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        meeting = (dist.HashStore(), 0, 1)
+    store, rank, ranks = meeting or (None, -1, -1)
+    # A group that is bound to its device connects at once, and never guesses a device in a barrier.
+    backend, device = ("nccl", compute_device()) if gpu else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, device_id=device)
     return dist.get_world_size()
 
 

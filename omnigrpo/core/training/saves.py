@@ -1,0 +1,131 @@
+"""A run's saves: written aside and renamed into place, so that a visible one is whole."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.train import TrainSettings
+
+FORMAT_VERSION = 1
+OPTIMIZER_FOLDER = "optimizer"  # inside a save, which is a whole checkpoint without it
+VALIDATION_SCORE = "validation/accuracy"
+_PROGRESS_FILE = "progress.json"
+_NEWEST_KEPT = 2  # the second stands in if the first is damaged
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows_drawn: int = 0
+    history: tuple[Mapping[str, float], ...] = ()  # each step's metrics
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+    def after(self, rows_drawn: int, metrics: Mapping[str, float]) -> "Progress":
+        return Progress(self.rows_drawn + rows_drawn, (*self.history, metrics))
+
+
+class Saves:
+    def __init__(self, folder: Path, settings: TrainSettings) -> None:
+        self._folder, self._settings = folder, settings
+
+    @contextmanager
+    def locked(self) -> Iterator["Saves"]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._folder / "lock").acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is training in {self._folder}. Wait for it, or stop it.") from None
+        with lock:
+            for unfinished in self._folder.glob("unfinished-*"):
+                shutil.rmtree(unfinished)
+            yield self
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06}"
+
+    def newest(self) -> Progress:
+        """The newest intact save that is not past the last step; no progress if there is none."""
+        for step in self._steps_up_to(self._settings.steps):
+            if (progress := self._read_if_intact(self.path(step))) is not None:
+                return progress
+        return Progress()
+
+    def is_due(self, step: int) -> bool:
+        settings = self._settings
+        may_be_best = bool(settings.checkpoints.keep_best) and settings.validation.is_due(step)
+        return step % settings.checkpoints.every == 0 or step == settings.steps or may_be_best
+
+    def begin(self, step: int) -> Path:
+        return self._folder / f"unfinished-{step:06}"
+
+    def commit(self, progress: Progress) -> None:
+        unfinished = self.begin(progress.step)
+        (unfinished / _PROGRESS_FILE).write_text(
+            json.dumps({"format_version": FORMAT_VERSION} | asdict(progress))
+        )
+        _flush(unfinished)
+        self._remove(progress.step)  # only a damaged save can be in the way
+        unfinished.rename(self.path(progress.step))
+        self._prune(progress)
+
+    def copy_weights(self, step: int, out: Path) -> None:
+        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE)
+        shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
+
+    def best_steps(self, progress: Progress) -> list[int]:
+        """The best-validated saves, best first; of equals, the newer."""
+        scores = {
+            step: metrics[VALIDATION_SCORE]
+            for step in self._steps_up_to(progress.step)
+            if VALIDATION_SCORE in (metrics := progress.history[step - 1])
+        }
+        return sorted(scores, key=lambda step: -scores[step])[: self._settings.checkpoints.keep_best]
+
+    def _steps_up_to(self, last: int) -> list[int]:
+        """Newest first. Later saves belong to a longer run, and are left alone."""
+        steps = (int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 6))
+        return sorted((step for step in steps if step <= last), reverse=True)
+
+    def _prune(self, progress: Progress) -> None:
+        best = self.best_steps(progress)
+        for step in self._steps_up_to(progress.step)[_NEWEST_KEPT:]:
+            if step not in best:
+                self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        if self.path(step).exists():
+            shutil.rmtree(self.path(step).rename(self._folder / f"unfinished-removal-{step}"))
+
+    def _read_if_intact(self, folder: Path) -> Progress | None:
+        try:
+            saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
+            if saved["format_version"] <= FORMAT_VERSION:
+                Checkpoint(folder)
+                TorchDistReader(folder).verify()
+                TorchDistReader(folder / OPTIMIZER_FOLDER).verify()
+                return Progress(saved["rows_drawn"], tuple(saved["history"]))
+        except (OSError, ValueError, KeyError, UserError) as error:
+            log.warning("Passing over the damaged save %s: %s", folder, error)
+            return None
+        raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
+
+
+def _flush(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)

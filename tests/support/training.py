@@ -1,0 +1,63 @@
+"""The real GRPO loop in this process: vLLM, the trainer, the grader and saves."""
+
+import tempfile
+from pathlib import Path
+
+from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.training.checkpoint_trainer import start_trainer
+from omnigrpo.core.training.loop import run_grpo
+from omnigrpo.core.training.rollouts import Rollouts
+from omnigrpo.core.training.saves import Saves
+from tests.support.engines import refit_engine
+from tests.support.models import OMNI, converted, model_settings
+
+VARIED_REWARDS = {"answer_format": "bare", "weights": {"omnigrpo.core.rewards.examples:letter_share": 1}}
+
+
+class ListSink:
+    def __init__(self):
+        self.metrics, self.samples = {}, {}
+
+    def log_metrics(self, step, metrics):
+        self.metrics[step] = metrics
+
+    def log_samples(self, step, samples):
+        self.samples[step] = samples
+
+
+def tiny_recipe(model=OMNI, rewards=VARIED_REWARDS, generation=None, **train):
+    defaults = {
+        "steps": 1,
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "precision": "fp32",
+        "optimizer": {"lr": 1e-3},
+    }
+    return Recipe(
+        model=model_settings(model),
+        rewards=rewards,
+        generation={"max_new_tokens": 6} | (generation or {}),
+        train=defaults | train,
+    )
+
+
+def train_in_process(recipe, rows, folder, held_out=None, sink=None):
+    """Resumes from the saves in `folder`, as the train stage does."""
+    engine = refit_engine(recipe.model.source, recipe.train.precision, recipe.generation.logprobs)
+    trainer = start_trainer(recipe, converted(recipe.model.source).folder)
+    with (
+        Saves(folder, recipe.train).locked() as saves,
+        Grader(recipe.rewards, opens_thinking=False) as grader,
+    ):
+        start = saves.newest()
+        if start.step:
+            trainer.resume(saves.path(start.step))
+        rollouts = Rollouts(recipe, rows, held_out or {}, engine.processor, grader)
+        return run_grpo(engine, trainer, rollouts, saves, sink or ListSink(), start)
+
+
+def train_one_step(prepared_folder):
+    with tempfile.TemporaryDirectory() as folder:
+        return train_in_process(tiny_recipe(), PreparedData(prepared_folder).train, Path(folder)).history[0]
