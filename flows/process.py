@@ -55,6 +55,7 @@ class Output:
 def guard(command: Callable[[], int | None], as_json: bool) -> int:
     """Run a command, and return its exit code. Only a fault of our own shows a traceback."""
     turn_telemetry_off()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would cut through ours
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
             signal.signal(number, _interrupt)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import shlex
 import sys
@@ -18,6 +19,9 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.infra.environment import NO_TELEMETRY
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobRequest, Status
+
+# It announces the end of every log stream.
+logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)
 
 CANCEL_SECONDS = 15
 # The job runs on without us, so a break in the network should not fail its task.

@@ -43,7 +43,8 @@ def _repeated_keys(node: yaml.Node | None) -> list[str]:
         return [problem for item in node.value for problem in _repeated_keys(item)]
     if not isinstance(node, yaml.MappingNode):
         return []
-    problems, first_lines = [], {}
+    problems = []
+    first_lines: dict[str, int] = {}
     for key, value in node.value:
         name, line = str(key.value), key.start_mark.line + 1
         if name in first_lines:

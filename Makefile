@@ -1,0 +1,56 @@
+# `make quickstart` takes a fresh machine to a trained model. ARGS is passed on to it, and to pytest.
+
+BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+UV ?= $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/uv/bin/uv)
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(BACKEND)
+
+VLLM_cpu := --group cpu
+VLLM_cuda := --extra cuda
+QUICKSTART_cuda := --set cluster.gpus_per_node=1
+
+# Trust what the system trusts, as pip and git do behind a company's proxy.
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: quickstart install system test test-tools lint format docs wheel
+
+quickstart: install
+	@$(BIN)/omnigrpo run quickstart $(QUICKSTART_$(BACKEND)) $(ARGS)
+
+install: $(INSTALLED)
+
+system:
+	@scripts/check-system $(BACKEND)
+
+$(INSTALLED): pyproject.toml uv.lock | system $(filter .tools/%,$(UV))
+	$(UV) sync --locked --group bench $(VLLM_$(BACKEND))
+	@rm -f .venv/installed-* && touch $@
+
+.tools/uv/bin/uv: | system
+	scripts/install-uv .tools/uv
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+# The S3 server that the publishing tests use. They are skipped without one.
+test-tools: .tools/seaweedfs/bin/weed
+
+.tools/seaweedfs/bin/weed:
+	@command -v micromamba >/dev/null || { echo "Error: install micromamba, or put SeaweedFS's weed on PATH." >&2; exit 2; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/seaweedfs --channel conda-forge seaweedfs
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+docs: install
+	$(BIN)/python -m omnigrpo.core.recipes.reference > docs/recipe-keys.md
+
+wheel: install
+	scripts/check-wheel $(UV)
