@@ -86,7 +86,7 @@ class _Reporter:
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self.journal.log_metrics(step, metrics)
-        note = f"reward {metrics['reward']:.2f}, TMPE {metrics['tmpe']:.3f}, {metrics['seconds/step']:.1f} s a step"
+        note = "reward {reward:.2f}, TMPE {tmpe:.3f}, {seconds/step:.1f} s a step".format_map(metrics)
         self.journal.progress(step, self.steps, note)
         print(f"step {step}/{self.steps}: {note}", flush=True)
 

@@ -6,6 +6,7 @@ import warnings
 _WARNINGS = (
     "Transformer Engine and Apex are not installed",
     "Apex is not installed",
+    r"\w+ was called without `pg_collection`",
     "absl.logging is not installed",
     r"`torch\.distributed\.\w+` is deprecated",
 )

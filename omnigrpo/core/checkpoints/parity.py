@@ -45,8 +45,8 @@ def check_parity(source: ModelSource, checkpoint: Path) -> float:
     if not gaps.mean() <= _LIMITS[dtype]:
         raise UserError(
             f"The converted {source.name} does not compute what transformers does: logprobs differ by "
-            f"{gaps.mean():.2g} on average in {dtype}, over the limit of {_LIMITS[dtype]}. Its config may use "
-            "a feature that is not supported. To train it anyway, set model.check_parity to false."
+            f"{gaps.mean():.2g} on average in {dtype}, over the limit of {_LIMITS[dtype]}. Its config may "
+            "use an unsupported feature. To train it anyway, set model.check_parity to false."
         )
     return float(gaps.max())
 
@@ -84,7 +84,7 @@ def _our_logprobs(checkpoint: Checkpoint, piece: Piece, dtype: torch.dtype) -> t
     arrange_ranks(settings.parallel)
     policy = Policy(checkpoint.family, settings, Distribution())
     ModelShards(policy).load(TorchDistReader(checkpoint.folder))
-    logprobs = policy(Planner(settings, 1, checkpoint.family.image_token_id).packer.row([piece])).cpu()
+    logprobs = policy(Planner(settings, 1, checkpoint.family).packer.row([piece])).cpu()
     for parameter in policy.parameters():
         parameter.data = parameter.new_empty(0)  # at once, whatever still refers to the model
     return logprobs

@@ -25,7 +25,7 @@ class Learner(Protocol):
 def run_grpo(
     engine: Engine, trainer: Learner, rollouts: Rollouts, saves: Saves, sink: MetricsSink, start: Progress
 ) -> Progress:
-    """Train from `start`, whose weights the trainer holds, to the recipe's last step. The engine is asleep."""
+    """Train from `start`, whose weights the trainer holds, to the last step. The engine starts asleep."""
     progress = start
     hand_over(trainer, engine, progress.step, trained_only=False)
     for step in range(start.step + 1, rollouts.last_step + 1):
