@@ -1,5 +1,9 @@
 # `make quickstart` takes a fresh machine to a trained model. ARGS is passed on to it, and to pytest.
 
+ifneq ($(filter test,$(MAKECMDGOALS)),)
+# The tests sample on the CPU, also where they test the trainer on a GPU.
+BACKEND ?= cpu
+endif
 BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 UV ?= $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/uv/bin/uv)
 BIN := .venv/bin

@@ -14,21 +14,24 @@ from omnigrpo.tasks.plans import evaluation_gpus, publish_root, train_plan
 
 
 def for_run(recipe: Recipe) -> Inputs:
-    inputs = for_train(recipe)
     for_publish(recipe)
-    return inputs
+    return for_train(recipe)
 
 
 def for_train(recipe: Recipe) -> Inputs:
-    inputs = Inputs.resolve(recipe)
-    check_can_sample(recipe.cluster, recipe.cluster.nodes, recipe.cluster.gpus_per_node)
+    inputs = _for_sampling(recipe, recipe.cluster.nodes, recipe.cluster.gpus_per_node)
+    parallel = recipe.train.parallel
+    if parallel.ranks_per_replica * parallel.ep > 1 and not train_plan(inputs).slot.folder.exists():
+        # These load torch, which takes seconds, so only when there is something to find.
+        from omnigrpo.core.models.layout import check_layout
+        from omnigrpo.core.models.registry import load_family
+
+        check_layout(load_family(inputs.model.metadata_folder()), parallel, recipe.cluster.world_size)
     return inputs
 
 
 def for_evaluate(recipe: Recipe) -> Inputs:
-    inputs = Inputs.resolve(recipe)
-    check_can_sample(recipe.cluster, 1, evaluation_gpus(recipe))
-    return inputs
+    return _for_sampling(recipe, 1, evaluation_gpus(recipe))
 
 
 def for_export(checkpoint: str) -> ModelSource:
@@ -46,3 +49,10 @@ def require_trained(inputs: Inputs) -> None:
             f"{inputs.recipe.name} has not been trained with these settings. "
             "Run `omnigrpo train` first, or name the model to publish."
         )
+
+
+def _for_sampling(recipe: Recipe, nodes: int, gpus: int) -> Inputs:
+    """The quick checks come first: hashing the data can take minutes."""
+    resolve_model(recipe.model)
+    check_can_sample(recipe.cluster, nodes, gpus)
+    return Inputs.resolve(recipe)

@@ -57,8 +57,9 @@ class Builder:
     ) -> Result:
         bar = self.display.bar(label)
         try:
-            with _exclusively(plan.history or slot.folder, bar):
-                result = find() or self._make(plan, slot, bar, listener)
+            if (result := _intact(slot)) is None:
+                with _exclusively(plan.history or slot.folder, bar):
+                    result = find() or self._make(plan, slot, bar, listener)
         except BaseException as error:
             bar.end(_ending(error), succeeded=False)
             raise
@@ -122,6 +123,13 @@ def job_request(plan: Plan, folder: JobFolder) -> JobRequest:
     """Keyed by its folder, because runs with different homes may share a cluster."""
     key = f"omnigrpo-{plan.stage}-{digest(str(folder.path))}"
     return JobRequest(key, plan.module, folder.path, plan.gpus)
+
+
+def _intact(slot: Slot) -> Result | None:
+    """Reuse needs no lock, and so never waits for a longer run of the same training."""
+    with contextlib.suppress(DamagedResultError):
+        return slot.find()
+    return None
 
 
 def _lay_out(plan: Plan, folder: JobFolder) -> None:

@@ -25,6 +25,14 @@ os.environ.update(
 )
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def session_home(tmp_path_factory):
     os.environ["OMNIGRPO_HOME"] = str(tmp_path_factory.mktemp("home"))
