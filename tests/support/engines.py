@@ -19,7 +19,11 @@ def unchanged_engine(name=OMNI):
     return new_engine(name)
 
 
-@functools.cache
 def refit_engine(name, precision="fp32", logprobs="processed"):
     """Started as a training run starts it, with no weights. Refit it whole before use."""
+    return _refit_engine(name, precision, logprobs)
+
+
+@functools.cache
+def _refit_engine(name, precision, logprobs):
     return new_engine(name, precision, load_weights=False, logprobs=logprobs)

@@ -102,7 +102,7 @@ class Trainer:
         # Completions are found to mismatch only now, and must not dilute the others.
         counted = max(planned - figures["uncounted"], 1)
         if counted != planned:
-            self._model.scale_gradients(planned / counted)
+            self._model.scale_gradients(torch.tensor(planned / counted, device=self.policy.device))
         for name in ("loss", "kl", "clipped"):
             figures[name] /= counted
         figures["row_tokens"] = update.row_tokens

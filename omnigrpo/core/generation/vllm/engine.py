@@ -41,8 +41,10 @@ class VllmEngine:
         self._vision_tensors = {
             t.name for t in self.processor.family.model_tensors if t.part in ("tower", "projector")
         }
-        options = engine_options(self.processor.family, model, generation, load_weights)
-        self._llm = self._vllm.LLM(os.fspath(folder), dtype=resolve_dtype(precision), **options)
+        options = engine_options(
+            self.processor.family, model, generation, resolve_dtype(precision), load_weights
+        )
+        self._llm = self._vllm.LLM(os.fspath(folder), **options)
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights,))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:

@@ -29,9 +29,14 @@ def import_vllm() -> Any:
 
 
 def engine_options(
-    family: Family, model: ModelSettings, generation: GenerationSettings, load_weights: bool
+    family: Family,
+    model: ModelSettings,
+    generation: GenerationSettings,
+    dtype: torch.dtype,
+    load_weights: bool,
 ) -> dict[str, Any]:
     options = {
+        "dtype": dtype,
         "load_format": "auto" if load_weights else "dummy",
         "max_model_len": model.context,
         "tensor_parallel_size": generation.tp,
@@ -44,6 +49,7 @@ def engine_options(
         options |= {
             "limit_mm_per_prompt": {"image": generation.max_images, "video": 0, "audio": 0},
             "mm_processor_cache_gb": 0,  # its two sides fall out of step when the engine sleeps
+            "hf_overrides": {"text_config": {"dtype": dtype}},  # Omni's tower takes its dtype from there
             "skip_mm_profiling": True,
         }
     device = _gpu_options(generation) if torch.cuda.is_available() else _cpu_options(generation)

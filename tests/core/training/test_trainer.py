@@ -1,0 +1,240 @@
+"""One process, against transformers and against itself by another route."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from einops import rearrange
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.groups import Completion, Group
+from omnigrpo.core.models.reference import reference_logprobs
+from omnigrpo.core.training.advantages import advantages
+from omnigrpo.core.training.updates import RewardedGroup
+from tests.support.models import (
+    HYBRID,
+    OMNI,
+    SMOLVLM,
+    converted,
+    new_trainer,
+    recorded_groups,
+    reference_model,
+)
+
+
+def gradients(trainer, groups):
+    """The update's figures, and its gradient under hub names."""
+    figures = trainer.forward_backward(trainer.planner.plan(groups)[0][0])
+    for parameter in trainer.policy.parameters():
+        parameter.data.copy_(parameter.main_grad if parameter.requires_grad else torch.zeros(()))
+    return figures, {name: t.clone() for name, t in trainer.weights() if "correction_bias" not in name}
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-5):
+    for name, gradient in ours.items():
+        # Some gradients are zero but for rounding: a softmax ignores its keys' bias.
+        assert (gradient - theirs[name]).norm() <= tolerance * theirs[name].norm() + 1e-7, name
+
+
+def with_completions(rewarded, completions):
+    return replace(rewarded, group=replace(rewarded.group, completions=tuple(completions)))
+
+
+def weights(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.weights(trained_only=False)}
+
+
+def transformers_gradients(name, groups, loss_settings):
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model = reference_model(name)
+    tokens = sum(
+        len(completion.token_ids) for rewarded in groups for completion in rewarded.group.completions
+    )
+    for rewarded in groups:
+        group = rewarded.group
+        for completion, advantage in zip(
+            group.completions, advantages(rewarded.rewards, loss_settings), strict=True
+        ):
+            (-advantage * reference_logprobs(model, group.prompt, completion).sum() / tokens).backward()
+    return revert_weight_conversion(
+        model, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    )
+
+
+@pytest.mark.parametrize("share_prompts", [True, False], ids=["shared", "plain"])
+@pytest.mark.parametrize("name", [OMNI, SMOLVLM, HYBRID])
+def test_a_packed_row_has_the_logprobs_and_gradients_that_transformers_gives_each_sample(name, share_prompts):
+    trainer, groups = (
+        new_trainer(converted(name), share_prompts=share_prompts, freeze=[]),
+        recorded_groups(name),
+    )
+    (row,) = trainer.planner.plan(groups)[0][0].rows
+    torch.testing.assert_close(trainer.logprobs([row])[0], row.targets.sampler_logprobs, atol=1e-4, rtol=0)
+    _, ours = gradients(trainer, groups)
+    assert_same_gradients(ours, transformers_gradients(name, groups, trainer.settings.loss), 1e-3)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("name", [OMNI, SMOLVLM])
+def test_sharing_splitting_and_recomputing_change_neither_loss_nor_gradients(name, level):
+    loss = {"level": level, "importance_cap": 2}
+    figures, expected = gradients(
+        new_trainer(converted(name), loss=loss, share_prompts=False), recorded_groups(name)
+    )
+    for keys in ({}, {"row_tokens": 48, "recompute": True}):
+        found, ours = gradients(new_trainer(converted(name), loss=loss, **keys), recorded_groups(name))
+        assert found["loss"] == pytest.approx(figures["loss"], abs=1e-5)
+        assert found["row_tokens"] < figures["row_tokens"]
+        assert_same_gradients(ours, expected, 1e-4)
+
+
+def test_a_group_with_equal_rewards_is_not_packed_but_still_counts():
+    *others, last = recorded_groups(OMNI)
+    groups = [*others, replace(last, rewards=[0.5] * 3)]
+    trainer = new_trainer(converted(OMNI))
+    figures, ours = gradients(trainer, groups)
+    assert figures["completions"] == 9
+    assert_same_gradients(ours, transformers_gradients(OMNI, groups, trainer.settings.loss), 1e-3)
+
+
+def test_with_nothing_to_learn_the_sampler_is_still_checked():
+    metrics = new_trainer(converted(OMNI)).train(
+        [replace(g, rewards=[1.0] * 3) for g in recorded_groups(OMNI)], 1
+    )
+    assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
+    assert 1 <= metrics["tmpe"] < 1.001
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_masked_overlong_completions_do_not_dilute_the_loss(level):
+    groups, loss = recorded_groups(OMNI), {"mask_truncated": True, "level": level}
+    overlong = with_completions(
+        groups[0], [replace(c, finish_reason="length") for c in groups[0].group.completions]
+    )
+    _, expected = gradients(new_trainer(converted(OMNI), loss=loss), groups)
+    assert_same_gradients(
+        gradients(new_trainer(converted(OMNI), loss=loss), [*groups, overlong])[1], expected
+    )
+    metrics = new_trainer(converted(OMNI), loss=loss).train([overlong], 1)
+    assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
+
+
+def sixty_four_with_the_first_changed(change):
+    text = recorded_groups(OMNI)[1]
+    first, *rest = text.group.completions[:2] * 32
+    return [RewardedGroup(Group(text.group.prompt, (change(first), *rest)), [1.0, 0.0] * 32)]
+
+
+def shifted(completion):
+    return replace(completion, logprobs=tuple(value - 5 for value in completion.logprobs))
+
+
+def test_one_completion_far_from_the_sampler_is_shown_and_masked():
+    trainer = new_trainer(converted(OMNI), mismatch={"limit": 2})
+    figures, ours = gradients(trainer, sixty_four_with_the_first_changed(shifted))
+    assert figures["worst_tmpe"] == pytest.approx(math.exp(5), rel=1e-3) and figures["mismatched"] == 1
+    left_out = sixty_four_with_the_first_changed(lambda first: replace(first, finish_reason="length"))
+    _, expected = gradients(new_trainer(converted(OMNI), loss={"mask_truncated": True}), left_out)
+    assert_same_gradients(ours, expected, 1e-4)
+
+
+@pytest.mark.parametrize("action", ["stop", "mask"])
+def test_a_mismatch_stops_the_run_when_asked_to_or_when_it_is_the_rule(action):
+    groups = sixty_four_with_the_first_changed(shifted)
+    if action == "mask":
+        groups = [with_completions(g, map(shifted, g.group.completions)) for g in recorded_groups(OMNI)]
+    trainer = new_trainer(converted(OMNI), mismatch={"limit": 2, "action": action})
+    before = weights(trainer)
+    with pytest.raises(UserError, match="sampler and trainer disagree"):
+        trainer.train(groups, 1)
+    torch.testing.assert_close(weights(trainer), before, atol=0, rtol=0)
+
+
+def test_a_nan_gradient_leaves_weights_and_optimizer_untouched():
+    groups = recorded_groups(OMNI)
+    hit = new_trainer(converted(OMNI))
+    hit.train(groups, 1)
+    hook = hit.policy.vision.projector.layer_norm.weight.register_hook(lambda gradient: gradient * math.nan)
+    with pytest.raises(UserError, match="not finite"):
+        hit.train(groups, 2)
+    hook.remove()
+    hit.train(groups, 2)
+    expected = weights(hit)
+    spared = new_trainer(converted(OMNI))
+    for step in (1, 2):
+        spared.train(groups, step)
+    torch.testing.assert_close(weights(spared), expected, atol=0, rtol=0)
+
+
+def test_the_optimizer_is_adamw_on_the_clipped_gradient():
+    settings = {"lr": 1e-3, "eps": 1e-3, "clip_grad": 0.1, "weight_decay": 0.5}
+    _, gradient = gradients(new_trainer(converted(SMOLVLM)), recorded_groups(SMOLVLM))
+    trainer = new_trainer(converted(SMOLVLM), optimizer=settings)
+    expected = weights(trainer)
+    for name, weight in expected.items():
+        weight.grad = gradient[name]
+    norm = torch.nn.utils.clip_grad_norm_(expected.values(), 0.1)
+    by_decay = [{"params": [w], "weight_decay": 0.5 if w.ndim > 1 else 0.0} for w in expected.values()]
+    torch.optim.AdamW(by_decay, lr=1e-3, eps=1e-3).step()
+    assert trainer.train(recorded_groups(SMOLVLM), 1)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    torch.testing.assert_close(weights(trainer), expected, atol=1e-6, rtol=0)
+
+
+def test_later_updates_of_a_step_are_clipped_against_the_weights_before_its_first():
+    metrics = new_trainer(converted(OMNI), updates_per_step=4).train(recorded_groups(OMNI), 1)
+    assert metrics["tmpe"] < 1.001 and metrics["clipped_share"] > 0
+    assert new_trainer(converted(OMNI)).train(recorded_groups(OMNI), 1)["clipped_share"] == 0
+
+
+def test_the_kl_term_is_measured_against_the_starting_model():
+    groups = recorded_groups(OMNI)
+    trainer = new_trainer(converted(OMNI), loss={"kl": 0.1}, optimizer={"lr": 1e-4})
+    assert trainer.train(groups, 1)["kl"] == pytest.approx(0, abs=1e-8)
+    (row,) = trainer.planner.plan(groups)[0][0].rows
+    gap = row.targets.sampler_logprobs - trainer.logprobs([row])[0]
+    assert trainer.train(groups, 2)["kl"] == pytest.approx((gap.exp() - 1 - gap).mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("part", ["tower", "projector", "router", "language_model"])
+def test_a_frozen_part_stays_and_is_not_refitted_while_the_rest_learn(part):
+    trainer = new_trainer(converted(OMNI), freeze=[part])
+    before, parts = weights(trainer), {t.name: t.part for t in converted(OMNI).family.model_tensors}
+    trainer.train(recorded_groups(OMNI), 1)
+    changed = {
+        parts[name] for name, weight in weights(trainer).items() if not torch.equal(weight, before[name])
+    }
+    assert changed == set(parts.values()) - {part} == {parts[name] for name, _ in trainer.weights()}
+
+
+def test_an_image_token_in_a_completion_takes_no_features():
+    rewarded, family = recorded_groups(OMNI)[0], converted(OMNI).family
+    stray = Completion((50, family.image_token_id, 60), (-5.0,) * 3, "stop")
+    metrics = new_trainer(converted(OMNI)).train([with_completions(rewarded, [stray] * 3)], 1)
+    assert math.isfinite(metrics["loss"]) and metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["tiles", "padded-with-sizes"])
+def test_omni_takes_the_older_tiled_metadata(padded):
+    vision = new_trainer(converted(OMNI)).policy.vision
+    pixels = recorded_groups(OMNI)[0].group.prompt.media[0].pixels
+    rows = pixels["image_grid_hw"][0, 0].item()
+    tile = rearrange(pixels["pixel_values"], "(h w) (c p q) -> 1 c (h p) (w q)", h=rows, c=3, p=16)
+    older = {"pixel_values": torch.cat([tile, tile])}
+    if padded:
+        older["imgs_sizes"] = torch.tensor([tile.shape[-2:]] * 2)
+        older["pixel_values"] = torch.nn.functional.pad(older["pixel_values"], (0, 32, 0, 64), value=9.0)
+    torch.testing.assert_close(vision.run_tower([older])[0], torch.cat(vision.run_tower([pixels, pixels])))
+
+
+def test_a_tower_for_one_image_size_refuses_mixed_ones():
+    first = recorded_groups(SMOLVLM)[0].group.prompt.media[0]
+    smaller = replace(first, pixels={"pixel_values": first.pixels["pixel_values"][..., :32]})
+    with pytest.raises(UserError, match="one image size"):
+        new_trainer(converted(SMOLVLM)).policy.image_features([first, smaller])
+
+
+def test_freezing_everything_is_refused():
+    with pytest.raises(UserError, match="nothing of this model to train"):
+        new_trainer(converted(HYBRID), freeze=["language_model", "router"])
