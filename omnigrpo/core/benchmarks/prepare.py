@@ -92,6 +92,7 @@ def _timed(route: Route, recipe: Recipe, out: Path, workers: int) -> dict[str, A
     return {
         "counts": list(counts),
         "seconds": seconds,
+        "cpu_seconds": sum(os.times()[:4]),
         "rows_per_s": sum(counts) / seconds,
         "driver_peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "worker_peak_mib": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,

@@ -42,10 +42,26 @@ def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> Records:
     with path.open("rb") as file:
         if suffix in (".csv", ".tsv"):
             yield from _csv_records(file, path.name, max_kib, is_header)
-        elif file.peek().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"["):
+        elif is_json_array(path):
             yield from json_array_records(file, path.name, "item")
         else:
             yield from json_line_records(file, path.name, max_kib)
+
+
+def is_json_array(path: Path) -> bool:
+    return _head(path).startswith(b"[")
+
+
+def has_json_keys(path: Path, *keys: str) -> bool:
+    """Whether a file is a JSON object that shows these keys near its start."""
+    head = _head(path) if path.suffix.lower() == ".json" and path.is_file() else b""
+    return not head.startswith(b"[") and all(f'"{key}"'.encode() in head for key in keys)
+
+
+def _head(path: Path) -> bytes:
+    """The file's start, in which ASCII can be looked for whatever its Unicode encoding."""
+    with path.open("rb") as file:
+        return file.read(2**16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 @contextmanager

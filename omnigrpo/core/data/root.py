@@ -54,8 +54,10 @@ class Root:
         name = posixpath.normpath(named.replace("\\", "/"))
         try:
             path = Path(os.path.realpath(self.folder / name))
-            if name.split("/")[0] == ".." or not path.is_relative_to(self._inside(name)):
+            if name.split("/")[0] == ".." or (name.startswith("/") and not path.is_relative_to(self.folder)):
                 raise Drop(Reason.OUTSIDE_ROOT, named)
+            if not path.is_relative_to(self._boundary):
+                raise Drop(Reason.OUTSIDE_ROOT, f"{named}, by a link; move or mount its target here")
             if path.is_file():
                 status = path.stat()
                 return StoredFile(name, status.st_size, status.st_mtime_ns, (path,))
@@ -65,9 +67,6 @@ class Root:
             return None
         member = members.get(below)
         return StoredFile(name, member.file_size, member.CRC, parts, member) if member else None
-
-    def _inside(self, name: str) -> Path:
-        return self.folder if name.startswith("/") else self._boundary
 
     def _list_archive(self, stem: str) -> tuple[tuple[Path, ...], dict[str, zipfile.ZipInfo]]:
         parts = archive_parts(self.folder, stem)

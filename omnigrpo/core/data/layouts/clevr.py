@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from omnigrpo.core.data.layouts.splits import split_named_in
-from omnigrpo.core.data.records import Record, json_array_records
+from omnigrpo.core.data.records import Record, has_json_keys, json_array_records
 from omnigrpo.core.data.rows import (
     Drop,
     Entry,
@@ -31,15 +31,11 @@ _QUESTION_TYPES = {
 
 
 def is_question_file(path: Path) -> bool:
-    if path.suffix != ".json":
-        return False
-    with path.open("rb") as file:
-        return b'"questions"' in file.read(2**16).replace(b"\0", b"")
+    return has_json_keys(path, "questions", "image_filename")
 
 
 def question_files(folder: Path) -> list[Path]:
-    found = filter(is_question_file, sorted([*folder.glob("questions/*.json"), *folder.glob("*.json")]))
-    return list(found)
+    return sorted(filter(is_question_file, [*folder.glob("questions/*.*"), *folder.glob("*.*")]))
 
 
 def clevr_parts(files: list[Path]) -> list[Part]:

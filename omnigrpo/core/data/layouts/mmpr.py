@@ -9,7 +9,7 @@ from pathlib import Path
 
 import json5
 
-from omnigrpo.core.data.records import Record, as_text, json_line_records
+from omnigrpo.core.data.records import Record, as_text, has_json_keys, json_line_records
 from omnigrpo.core.data.root import Root, StoredFile
 from omnigrpo.core.data.rows import (
     Drop,
@@ -36,11 +36,7 @@ _OWN_INSTRUCTIONS = re.compile(
 
 
 def is_index(path: Path) -> bool:
-    if path.suffix != ".json" or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(2**12).replace(b"\0", b"")
-    return b'"annotation"' in head and b'"root"' in head
+    return has_json_keys(path, "root", "annotation")
 
 
 def mmpr_parts(root: Root, index: Path) -> list[Part]:

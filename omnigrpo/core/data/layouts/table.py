@@ -9,7 +9,7 @@ from pathlib import Path
 
 from omnigrpo.core.data.layouts.mmpr import tiny_row
 from omnigrpo.core.data.layouts.splits import split_named_in
-from omnigrpo.core.data.records import TABLE_SUFFIXES, Record, column_name, read_records
+from omnigrpo.core.data.records import TABLE_SUFFIXES, Record, column_name, is_json_array, read_records
 from omnigrpo.core.data.rows import (
     Drop,
     Entry,
@@ -45,11 +45,10 @@ _NUMBERED_IMAGE = re.compile(r"image_?(\d+)")
 def table_files(folder: Path) -> list[Path]:
     """The tables nearest the top of the folder. Plain JSON is more often metadata, so it comes last."""
     for pattern in ("*.*", "*/*.*", "*/*/*.*"):
-        files = [path for path in folder.glob(pattern) if path.suffix.lower() in TABLE_SUFFIXES]
-        shown = sorted(path for path in files if "/." not in f"/{path.relative_to(folder)}")
-        if tables := [path for path in shown if path.suffix.lower() != ".json"] or list(
-            filter(_is_array, shown)
-        ):
+        found = [path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in TABLE_SUFFIXES]
+        shown = [path for path in found if path.is_file() and "/." not in f"/{path.relative_to(folder)}"]
+        tables = [path for path in shown if path.suffix.lower() != ".json"]
+        if tables := tables or list(filter(is_json_array, shown)):
             return tables
     return []
 
@@ -57,11 +56,6 @@ def table_files(folder: Path) -> list[Path]:
 def table_parts(folder: Path, files: list[Path], settings: DataSettings) -> list[Part]:
     names = [file.relative_to(folder).as_posix() for file in files]
     return [Part(partial(_read, folder, name, settings), split_named_in(name)) for name in names]
-
-
-def _is_array(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
 
 
 def _read(folder: Path, name: str, settings: DataSettings) -> Iterator[Entry]:
