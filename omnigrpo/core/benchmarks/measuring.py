@@ -1,6 +1,7 @@
 """Time and memory, measured the same way for us and for a peer."""
 
 import gc
+import json
 import statistics
 import time
 from collections import Counter
@@ -10,6 +11,8 @@ from pathlib import Path
 import torch
 
 from omnigrpo.core.hardware import GIB
+
+_NAME_LENGTH = 120  # a C++ template's can run to thousands of characters
 
 
 def device_name() -> str:
@@ -32,9 +35,9 @@ def write_trace(work: Callable[[], object], path: Path) -> dict[str, float]:
     path.parent.mkdir(parents=True, exist_ok=True)
     profiler.export_chrome_trace(str(path))
     seconds: Counter[str] = Counter()
-    for event in profiler.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            seconds[event.name] += event.device_time / 1e6
+    for event in json.loads(path.read_bytes())["traceEvents"]:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            seconds[event["name"][:_NAME_LENGTH]] += event["dur"] / 1e6
     return dict(seconds.most_common())
 
 

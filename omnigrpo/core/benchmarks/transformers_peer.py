@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.nemotron_h import modeling_nemotron_h
 
 from omnigrpo.core.benchmarks.measuring import GpuMemory, release_memory, seconds_of
 from omnigrpo.core.errors import UserError
@@ -132,7 +133,10 @@ def fast_scan(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with patch("transformers.models.nemotron_h.modeling_nemotron_h.mamba2_chunk_scan", _triton_scan()):
+    kernels = {"mamba2_chunk_scan": _triton_scan()}
+    if not find_spec("causal_conv1d"):  # without it, mamba_ssm's fused convolution and scan cannot run
+        kernels["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
+    with patch.multiple(modeling_nemotron_h, **kernels):
         yield
 
 

@@ -1,6 +1,7 @@
 """The forward and backward passes of one GRPO update, ours beside transformers', and our optimizer step."""
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,7 +37,8 @@ def run(
     cases: str = "1024",
     groups: PositiveInt = 8,
     group_size: GroupSize = 16,
-    row_tokens: PositiveInt = 17408,
+    row_tokens: PositiveInt = 18432,
+    unshared_row_tokens: PositiveInt = 12288,
     optimizer_state: OptimizerState = "compact",
     warmup: PositiveInt = 1,
     steps: PositiveInt = 3,
@@ -67,8 +69,9 @@ def run(
             "recompute": case.recompute,
             "optimizer": {"state": optimizer_state},
         }
-        trace = traces / f"{name}.json.gz" if traces else None
-        results[name] = _time_ours(processor.family, case, settings | {"row_tokens": row_tokens}, trace)
+        longest = row_tokens if case.share_prompts else unshared_row_tokens
+        trace = traces / f"{name}.json" if traces else None
+        results[name] = _time_ours(processor.family, case, settings | {"row_tokens": longest}, trace)
         if peer:
             results[name] |= _beside_peer(processor.family, case, settings, results[name], peers[name])
     summary = {"speedup": min(result["speedup"] for result in results.values())} if peer else {}
@@ -83,13 +86,13 @@ def _parse_case(name: str) -> tuple[int, list[str]]:
 
 def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Path | None) -> dict[str, Any]:
     trainer = build_trainer(family, **settings)
-    update = plan_update(trainer, case.groups)
     memory = GpuMemory()
     packing, passes, optimizer = [], [], []
     for _ in range(case.warmup + case.steps):
-        packing.append(seconds_of(lambda: plan_update(trainer, case.groups)))
+        start = time.perf_counter()
         # Rows keep their kernels' plans, and training never sees a row twice.
         update = plan_update(trainer, case.groups)
+        packing.append(time.perf_counter() - start)
         passes.append(seconds_of(lambda: trainer.forward_backward(update)))  # noqa: B023
         optimizer.append(seconds_of(lambda: trainer.optimizer.step(trainer.settings.optimizer.lr)))
     seconds = summarise(passes, case.warmup)

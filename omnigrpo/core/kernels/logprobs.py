@@ -1,6 +1,11 @@
-"""The output layer and log-softmax in one, a chunk of tokens at a time."""
+"""The output layer and log-softmax in one, a chunk of tokens at a time.
 
-from collections.abc import Callable, Iterator, Sequence
+The logits are not kept, so whatever the gradients need of them is taken while a chunk exists. For the hidden
+states that is exact. The weight's gradient also needs the loss's slope at each logprob: the caller may
+predict it, and the backward pass then makes the logits again only where the prediction was wrong.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +17,8 @@ from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.gradients import add_product, gradient_sum
 from omnigrpo.core.kernels.segments import index_tensor
 
+type PredictGrad = Callable[[slice, Tensor], Tensor]  # from some tokens and their logprobs
+
 
 def token_logprobs(
     hidden: Tensor,
@@ -21,18 +28,24 @@ def token_logprobs(
     temperature: float = 1.0,
     banned: Sequence[int] = (),
     group: ProcessGroup | None = None,
+    predict_grad: PredictGrad | None = None,
 ) -> Tensor:
     """The fp32 logprob of each label, from hidden [N, H] and this rank's rows of the output layer [V/tp, H].
 
     Banned ids are left out of the normaliser. `hidden` is the same on every rank of `group`, and its
-    gradient is this rank's partial sum, which the caller reduces.
+    gradient is this rank's partial sum, which the caller reduces. With `predict_grad`, a backward pass
+    must follow.
     """
     first = 0 if group is None else group.rank() * len(weight)
-    own_banned = index_tensor(
-        [token - first for token in banned if 0 <= token - first < len(weight)], hidden.device
-    )
+    own_banned = [token - first for token in banned if 0 <= token - first < len(weight)]
     softmax = fast_softmax() if is_fast(hidden) else plain_softmax()
-    return _TokenLogprobs.apply(hidden, weight, labels - first, temperature, own_banned, group, softmax)
+    head = _Head(weight, index_tensor(own_banned, hidden.device), temperature, group, softmax)
+    if torch.is_grad_enabled():
+        return _TokenLogprobs.apply(hidden, weight, labels - first, head, predict_grad)
+    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    for rows in softmax.chunks(hidden, weight):
+        logprobs[rows] = head.score(hidden[rows], labels[rows] - first)[0]
+    return logprobs
 
 
 @dataclass(frozen=True)
@@ -41,11 +54,11 @@ class Softmax:
 
     chunk_logits: int
     normalisers: Callable[[Tensor, float], Tensor]
-    slopes: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    slopes: Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
-    def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-        size = max(1, self.chunk_logits // len(weight))
-        return (slice(start, start + size) for start in range(0, len(hidden), size))
+    def chunks(self, hidden: Tensor, weight: Tensor) -> list[slice]:
+        count = -(-len(hidden) // max(1, self.chunk_logits // len(weight)))
+        return [slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)]
 
 
 def plain_softmax() -> Softmax:
@@ -58,63 +71,86 @@ def fast_softmax() -> Softmax:
     return Softmax(2**29, fast_normalisers, fast_slopes)
 
 
+@dataclass(frozen=True)
+class _Head:
+    weight: Tensor
+    banned: Tensor
+    temperature: float
+    group: ProcessGroup | None
+    softmax: Softmax
+
+    def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One chunk's logprobs, logits and normalisers."""
+        logits = hidden @ self.weight.T
+        columns, is_own = _own_labels(labels, len(self.weight))
+        chosen = (logits.gather(1, columns) * is_own)[:, 0] / self.temperature
+        normalisers = self.softmax.normalisers(self.ban(logits), self.temperature)
+        if self.group is not None and self.group.size() > 1:
+            normalisers, chosen = _across_shards(normalisers, chosen, self.group)
+        return chosen - normalisers, logits, normalisers
+
+    def ban(self, logits: Tensor) -> Tensor:
+        return logits.index_fill_(1, self.banned, -torch.inf)
+
+    def slopes(self, logits: Tensor, labels: Tensor, normalisers: Tensor) -> Tensor:
+        return self.softmax.slopes(logits, labels, normalisers, self.temperature)
+
+
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        temperature: float,
-        banned: Tensor,
-        group: ProcessGroup | None,
-        softmax: Softmax,
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: _Head, predict: PredictGrad | None
     ) -> Tensor:
-        normalisers, chosen = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
-        columns, is_own = _own_labels(labels, len(weight))
-        for rows in softmax.chunks(hidden, weight):
-            logits = hidden[rows] @ weight.T
-            chosen[rows] = logits.gather(1, columns[rows, None])[:, 0]
-            normalisers[rows] = softmax.normalisers(logits.index_fill_(1, banned, -torch.inf), temperature)
-            del logits
-        chosen = chosen * is_own / temperature
-        if group is not None and group.size() > 1 and len(hidden):
-            normalisers, chosen = _across_shards(normalisers, chosen, group)
-        ctx.save_for_backward(hidden, labels, banned, normalisers)
-        ctx.weight, ctx.temperature, ctx.softmax = weight, temperature, softmax
-        return chosen - normalisers
+        logprobs, normalisers, predicted = (
+            hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3)
+        )
+        hidden_slopes = torch.empty_like(hidden)
+        ctx.total, ctx.grad_weight = gradient_sum(weight) if weight.requires_grad else (None, None)
+        for rows in head.softmax.chunks(hidden, weight):
+            logprobs[rows], logits, normalisers[rows] = head.score(hidden[rows], labels[rows])
+            slopes = head.slopes(logits, labels[rows], normalisers[rows])
+            hidden_slopes[rows] = slopes @ weight
+            if predict and weight.requires_grad:
+                predicted[rows] = predict(rows, logprobs[rows])
+                add_product(ctx.total, slopes.T, _scaled(hidden[rows], predicted[rows]))
+            del logits, slopes
+        ctx.save_for_backward(hidden, labels, normalisers, predicted, hidden_slopes)
+        ctx.head = head
+        return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, labels, banned, normalisers = ctx.saved_tensors
-        grad, grad_hidden = grad.contiguous(), torch.empty_like(hidden)
-        total, grad_weight = gradient_sum(ctx.weight) if ctx.needs_input_grad[1] else (None, None)
-        for rows in ctx.softmax.chunks(hidden, ctx.weight):
-            logits = (hidden[rows] @ ctx.weight.T).index_fill_(1, banned, -torch.inf)
-            logits = ctx.softmax.slopes(logits, labels[rows], normalisers[rows], grad[rows], ctx.temperature)
-            grad_hidden[rows] = logits @ ctx.weight
-            if total is not None:
-                add_product(total, logits.T, hidden[rows])
-            del logits
-        return grad_hidden, grad_weight, None, None, None, None, None
+        hidden, labels, normalisers, predicted, hidden_slopes = ctx.saved_tensors
+        head = ctx.head
+        if ctx.total is not None:
+            owed = grad - predicted
+            wrong = owed.nonzero()[:, 0]
+            for rows in (wrong[chunk] for chunk in head.softmax.chunks(wrong, head.weight)):
+                slopes = head.slopes(head.ban(hidden[rows] @ head.weight.T), labels[rows], normalisers[rows])
+                add_product(ctx.total, slopes.T, _scaled(hidden[rows], owed[rows]))
+                del slopes
+        return _scaled(hidden_slopes, grad), ctx.grad_weight, None, None, None
+
+
+def _scaled(rows: Tensor, factors: Tensor) -> Tensor:
+    return torch.mul(rows, factors[:, None], out=torch.empty_like(rows))
 
 
 def _normalisers(logits: Tensor, temperature: float) -> Tensor:
     return (logits.float() / temperature).logsumexp(dim=1)
 
 
-def _slopes(logits: Tensor, labels: Tensor, normalisers: Tensor, grad: Tensor, temperature: float) -> Tensor:
-    """The gradient of the logits, which it may overwrite."""
+def _slopes(logits: Tensor, labels: Tensor, normalisers: Tensor, temperature: float) -> Tensor:
+    """Each logprob's slope along its logits, which it may overwrite."""
     columns, is_own = _own_labels(labels, logits.shape[1])
     probs = logits.float().div_(temperature).sub_(normalisers[:, None]).exp_()
-    probs.scatter_add_(1, columns[:, None], -is_own[:, None])
-    return probs.mul_(grad[:, None] / -temperature).to(logits.dtype)
+    return probs.scatter_add_(1, columns, -is_own).div_(-temperature).to(logits.dtype)
 
 
 def _own_labels(labels: Tensor, shard_size: int) -> tuple[Tensor, Tensor]:
     """A valid column for every label, and 1 where the label is really in this shard."""
     columns = labels.clamp(0, shard_size - 1)
-    return columns, (columns == labels).float()
+    return columns[:, None], (columns == labels).float()[:, None]
 
 
 def _across_shards(normalisers: Tensor, chosen: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.layout import check_layout
 from omnigrpo.core.models.megatron.policy import Distribution, Policy
@@ -151,10 +153,16 @@ class Trainer:
                 loss, figures = loss_of(index, logprobs)
                 return loss, loss.new_zeros((), dtype=torch.int), figures
 
-            return model(rows[index]), finish
+            # A completion's own loss is not known until all of its logprobs are.
+            predictable = not forward_only and self.settings.loss.level == "token"
+            predict_grad = (
+                partial(_predict_grad, rows[index], partial(loss_of, index)) if predictable else None
+            )
+            return model(rows[index], encoders[index], predict_grad), finish
 
         if not rows:
             return []
+        encoders = self.policy.plan_images(rows)
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(range(len(rows))),
@@ -164,6 +172,15 @@ class Trainer:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+
+
+@torch.enable_grad()
+def _predict_grad(row: Row, loss_of: Callable[[Tensor], Any], known: slice, logprobs: Tensor) -> Tensor:
+    """The loss's slope at some logprobs, if the row's others equal the sampler's."""
+    assumed = to_device(row.targets.sampler_logprobs, logprobs.device).clone()
+    assumed[known] = logprobs
+    loss, _ = loss_of(assumed.requires_grad_())
+    return torch.autograd.grad(loss, assumed)[0][known]
 
 
 def _data_parallel(policy: Policy) -> Any:

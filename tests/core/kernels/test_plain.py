@@ -80,8 +80,11 @@ def test_each_token_goes_through_its_experts(tokens):
     )
 
 
+@pytest.mark.parametrize(
+    "predict", [None, lambda _, logprobs: logprobs.cos()], ids=["unpredicted", "mispredicted"]
+)
 @pytest.mark.parametrize("tokens", [0, 11])
-def test_chunked_logprobs_are_the_log_softmax_without_banned_ids(tokens, monkeypatch):
+def test_chunked_logprobs_are_the_log_softmax_without_banned_ids(tokens, predict, monkeypatch):
     in_fours = replace(logprobs.plain_softmax(), chunk_logits=4 * 20)
     monkeypatch.setattr(logprobs, "plain_softmax", lambda: in_fours)
     labels = torch.arange(tokens) + 4
@@ -91,7 +94,9 @@ def test_chunked_logprobs_are_the_log_softmax_without_banned_ids(tokens, monkeyp
         return logits.log_softmax(-1)[range(tokens), labels]
 
     assert_same_function(
-        lambda h, w: logprobs.token_logprobs(h, w, labels, temperature=0.7, banned=(2, 19)),
+        lambda h, w: logprobs.token_logprobs(
+            h, w, labels, temperature=0.7, banned=(2, 19), predict_grad=predict
+        ),
         whole,
         [randn(tokens, 8), randn(20, 8)],
     )

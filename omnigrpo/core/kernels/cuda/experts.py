@@ -12,7 +12,7 @@ from triton.language import constexpr, tensor
 from omnigrpo.core.kernels.cuda.activations import activate, activate_backward
 from omnigrpo.core.kernels.gradients import gradient_sum
 
-SUM_BLOCK = 1024
+ROW_BLOCK = 1024
 PRODUCT = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": 3}
 
 
@@ -28,34 +28,42 @@ class _Experts(torch.autograd.Function):
         experts, order = chosen.flatten().to(torch.int16).sort(stable=True)
         every_expert = torch.arange(len(up), dtype=torch.int16, device=x.device)
         ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        tokens, weights = order // chosen.shape[1], probs.flatten()[order]
+        weights = probs.flatten()[order]
         slots = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
         slots = slots.view(chosen.shape)
-        hidden = grouped_mm(x.index_select(0, tokens), up.mT, offs=ends)
-        ctx.save_for_backward(x, hidden, weights, tokens, slots, ends)
+        hidden = grouped_mm(_spread(x, slots), up.mT, offs=ends)
+        ctx.save_for_backward(x, hidden, weights, slots, ends)
         ctx.up, ctx.down = up, down
         return _sum_slots(grouped_mm(activate(hidden, weights), down.mT, offs=ends), slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, weights, tokens, slots, ends = ctx.saved_tensors
+        x, hidden, weights, slots, ends = ctx.saved_tensors
         grad_up = grad_down = None
-        grad = grad.index_select(0, tokens)
+        grad = _spread(grad, slots)
         grad_hidden = grouped_mm(grad, ctx.down, offs=ends)
         active, grad_weights = activate_backward(grad_hidden, hidden, weights)
         if ctx.needs_input_grad[4]:
             grad_down = _weight_gradient(ctx.down, grad, active, ends)
         del grad, active
         if ctx.needs_input_grad[3]:
-            grad_up = _weight_gradient(ctx.up, grad_hidden, x.index_select(0, tokens), ends)
+            grad_up = _weight_gradient(ctx.up, grad_hidden, _spread(x, slots), ends)
         grad_x = _sum_slots(grouped_mm(grad_hidden, ctx.up, offs=ends), slots)
         return grad_x, None, grad_weights[slots], grad_up, grad_down
 
 
+def _spread(x: Tensor, slots: Tensor) -> Tensor:
+    """A copy of each token in each of its slots."""
+    rows = x.new_empty((slots.numel(), x.shape[1]))
+    grid = (len(slots), triton.cdiv(x.shape[1], ROW_BLOCK))
+    _copy_rows[grid](rows, slots, x.contiguous(), slots.shape[1], x.shape[1], ROW_BLOCK)
+    return rows
+
+
 def _sum_slots(rows: Tensor, slots: Tensor) -> Tensor:
     out = rows.new_empty((len(slots), rows.shape[1]))
-    grid = (len(slots), triton.cdiv(rows.shape[1], SUM_BLOCK))
-    _sum_rows[grid](rows, slots, out, slots.shape[1], rows.shape[1], SUM_BLOCK)
+    grid = (len(slots), triton.cdiv(rows.shape[1], ROW_BLOCK))
+    _sum_rows[grid](rows, slots, out, slots.shape[1], rows.shape[1], ROW_BLOCK)
     return out
 
 
@@ -65,6 +73,16 @@ def _weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor, ends: Tensor)
     grid = (triton.cdiv(columns, PRODUCT["BN"]), triton.cdiv(rows, PRODUCT["BM"]), experts)
     _add_products[grid](total, grad, inputs, ends, rows, columns, **PRODUCT)
     return returned
+
+
+@triton.jit
+def _copy_rows(
+    rows: tensor, slots: tensor, x: tensor, TOP_K: constexpr, WIDTH: constexpr, BLOCK: constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + token * WIDTH + columns, columns < WIDTH)
+    for choice in tl.static_range(TOP_K):
+        tl.store(rows + tl.load(slots + token * TOP_K + choice) * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit

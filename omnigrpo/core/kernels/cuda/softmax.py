@@ -15,11 +15,9 @@ def fast_normalisers(logits: Tensor, temperature: float) -> Tensor:
     return out
 
 
-def fast_slopes(
-    logits: Tensor, labels: Tensor, normalisers: Tensor, grad: Tensor, temperature: float
-) -> Tensor:
+def fast_slopes(logits: Tensor, labels: Tensor, normalisers: Tensor, temperature: float) -> Tensor:
     grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK))
-    _slopes[grid](logits, labels, normalisers, grad, 1 / temperature, logits.shape[1], BLOCK, num_warps=8)
+    _slopes[grid](logits, labels, normalisers, 1 / temperature, logits.shape[1], BLOCK, num_warps=8)
     return logits
 
 
@@ -38,13 +36,12 @@ def _logsumexp(logits: tensor, out: tensor, scale: tensor, WIDTH: constexpr, BLO
     tl.store(out + row, largest + tl.log(total))
 
 
-@triton.jit(do_not_specialize_on_alignment=["labels", "normalisers", "grad"])
+@triton.jit(do_not_specialize_on_alignment=["labels", "normalisers"])
 def _slopes(
-    logits: tensor, labels: tensor, normalisers: tensor, grad: tensor, scale: tensor,
-    WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
+    logits: tensor, labels: tensor, normalisers: tensor, scale: tensor, WIDTH: constexpr, BLOCK: constexpr
+) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits += row * WIDTH + columns
     probs = tl.exp(tl.load(logits, columns < WIDTH).to(tl.float32) * scale - tl.load(normalisers + row))
     is_label = (columns == tl.load(labels + row)).to(tl.float32)
-    tl.store(logits, (is_label - probs) * (tl.load(grad + row) * scale), columns < WIDTH)
+    tl.store(logits, (is_label - probs) * scale, columns < WIDTH)

@@ -1,5 +1,6 @@
 """One rank's part of the whole model: a packed row in, its completions' logprobs out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,11 +17,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from omnigrpo.core.devices import compute_device, resolve_dtype
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.liger import liger_token_logprobs, require_liger
-from omnigrpo.core.kernels.logprobs import token_logprobs
+from omnigrpo.core.kernels.logprobs import PredictGrad, token_logprobs
 from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.megatron.context_parallel import join_stretches, places_within, stretch
 from omnigrpo.core.models.megatron.image_features import ImageFeatures
+from omnigrpo.core.models.megatron.image_windows import Encode, plan_windows
 from omnigrpo.core.models.megatron.layers import RowParams
 from omnigrpo.core.models.megatron.spec import build_language_model
 from omnigrpo.core.models.vision import VisionEncoder
@@ -44,9 +46,8 @@ class Policy(MegatronModule):
         language = build_language_model(family.language, settings, dtype)
         super().__init__(language.config)
         self.family, self.distribution, self.device = family, distribution, compute_device()
-        self.language = language
-        sharded_logprobs = partial(token_logprobs, group=language.pg_collection.tp)
-        self._token_logprobs = liger_token_logprobs if settings.liger.cross_entropy else sharded_logprobs
+        self.language = language.to(self.device)  # Megatron makes its routers on the host
+        self._settings = settings
         self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
         self.image_features = self.vision and ImageFeatures(
             self.vision,
@@ -62,27 +63,38 @@ class Policy(MegatronModule):
         self.shared_embedding_or_output_weight = language.shared_embedding_or_output_weight
         self.set_input_tensor = language.set_input_tensor
 
-    def forward(self, row: Row) -> Tensor:
+    def plan_images(self, rows: Sequence[Row]) -> Sequence[Encode | None]:
+        """How each of these rows gets its image features, if they run in this order. None: by itself."""
+        tower, settings = self.family.tower, self._settings
+        if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.freeze:
+            return [None] * len(rows)
+        # A patch's activations take about twice a token's, and those of a row are gone by then.
+        most_tokens = settings.row_tokens // (2 * tower.patches_per_token)
+        return plan_windows(
+            [row.media for row in rows], self.image_features, most_tokens, settings.share_prompts
+        )
+
+    def forward(
+        self, row: Row, encode: Encode | None = None, predict_grad: PredictGrad | None = None
+    ) -> Tensor:
         """Hidden states for the next pipeline stage; on the last, a logprob for each of the row's targets."""
         groups = self.language.pg_collection
         own = stretch(len(row.token_ids), groups.cp.rank(), groups.cp.size())
-        embedded = self._embed(row, own) if self.language.pre_process else None
+        embedded = self._embed(row, own, encode or self.image_features) if self.language.pre_process else None
         hidden = self.language.decoder(
             embedded, attention_mask=None, packed_seq_params=self._describe(row, own)
         )
-        return self._score(hidden, row, own) if self.language.post_process else hidden
+        return self._score(hidden, row, own, predict_grad) if self.language.post_process else hidden
 
-    def _embed(self, row: Row, own: slice) -> Tensor:
+    def _embed(self, row: Row, own: slice, encode: Encode | None) -> Tensor:
         groups = self.language.pg_collection
         embedded = self.language.embedding(self._moved(row.token_ids[None, own]), position_ids=None)
         if row.media:
-            assert self.image_features
+            assert encode
             # The embedding has already been cut again, among the tensor-parallel ranks.
             start = own.start + groups.tp.rank() * len(embedded)
             chosen, places = places_within(row.image_places, slice(start, start + len(embedded)))
-            embedded = embedded.index_copy(
-                0, self._moved(places), self.image_features(row.media)[chosen, None]
-            )
+            embedded = embedded.index_copy(0, self._moved(places), encode(row.media)[chosen, None])
         # Recomputed layers and later stages get gradients only if their input asks for one.
         return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
 
@@ -108,13 +120,15 @@ class Policy(MegatronModule):
         angles = self._moved(positions)[:, None, None] * (1.0 / shape.rope_theta**exponents)
         return angles.cos(), angles.sin()
 
-    def _score(self, hidden: Tensor, row: Row, own: slice) -> Tensor:
+    def _score(self, hidden: Tensor, row: Row, own: slice, predict_grad: PredictGrad | None) -> Tensor:
         groups, targets = self.language.pg_collection, row.targets
         if groups.tp.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, group=groups.tp)
         chosen, places = places_within(targets.places, own)
         tied = self.share_embeddings_and_output_weights
-        logprobs = self._token_logprobs(
+        predict_own = predict_grad and partial(_shifted, predict_grad, chosen.start)
+        ours = partial(token_logprobs, group=groups.tp, predict_grad=predict_own)
+        logprobs = (liger_token_logprobs if self._settings.liger.cross_entropy else ours)(
             hidden.squeeze(1).index_select(0, self._moved(places)),
             self.shared_embedding_or_output_weight() if tied else self.language.output_layer.weight,
             self._moved(targets.labels[chosen]),
@@ -125,6 +139,15 @@ class Policy(MegatronModule):
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.device)
+
+
+def _batches_images(device: torch.device) -> bool:
+    """On a CPU nothing waits for the host, so a second pass through the tower would be pure loss."""
+    return device.type == "cuda"
+
+
+def _shifted(predict_grad: PredictGrad, offset: int, tokens: slice, logprobs: Tensor) -> Tensor:
+    return predict_grad(slice(offset + tokens.start, offset + tokens.stop), logprobs)
 
 
 def part_of(name: str) -> Part:
