@@ -38,7 +38,8 @@ class RayJobs:
             self._client = JobSubmissionClient(address, headers=headers)
         except AuthenticationError:
             raise UserError(
-                f"Ray at {address} wants a token. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+                f"Ray at {address} wants a token. Set RAY_AUTH_TOKEN to the cluster's, "
+                "or RAY_AUTH_MODE=disabled if it has none."
             ) from None
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(

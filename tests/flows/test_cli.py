@@ -1,0 +1,104 @@
+"""The command line's promises, where no flow is needed to see them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.infra.services.service import free_port
+from tests.support.command import omnigrpo
+
+TINY = "random:tiny-smolvlm"
+
+
+def imported_by(module):
+    program = f"import sys, {module}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+
+
+def test_help_imports_nothing_slow():
+    assert not imported_by("omnigrpo.flows.cli") & {"torch", "prefect", "mlflow", "ray", "pydantic", "numpy"}
+
+
+def test_flows_tasks_and_recipes_import_no_torch():
+    modules = "omnigrpo.flows.grpo, omnigrpo.flows.recipe_commands, omnigrpo.flows.folder_commands"
+    assert not imported_by(modules) & {"torch", "transformers", "vllm", "megatron"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run", "Missing argument"),
+        ("run smoke --set train.stesp=1", "Did you mean train.steps"),
+        ("run smoke --set data.source={tmp}/nothing", "There is no data at"),
+        ("run smoke --set model.source={tmp}/gpt2", "gpt2"),
+        ("run smoke --set publish.uri={tmp}/gpt2/config.json", "not a folder that you can write to"),
+        ("train smoke --set cluster.nodes=2", "the local runtime is one machine"),
+        ("train smoke --set cluster.gpus_per_node=512", "needs 512 GPUs"),
+        ("train smoke --set cluster.runtime=ray", "Set cluster.address or RAY_ADDRESS"),
+        ("train smoke --set cluster.cpu_ranks=3", "cannot train in this layout"),
+        ("evaluate smoke {tmp}/nothing", "not a model folder"),
+        ("publish smoke", "has not been trained"),
+        ("export {tmp}/gpt2 --out {tmp}/out", "not a whole omnigrpo checkpoint"),
+        (f"convert {TINY} --out {{tmp}}/gpt2", "never overwritten"),
+        ("fetch {tmp}/gpt2 --out {tmp}/out", "no published model"),
+        ("grade {tmp}/nothing.jsonl", "nothing.jsonl"),
+        ("bench nothing", "no benchmark"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_before_any_server_starts(tmp_path, arguments, cause):
+    (tmp_path / "gpt2").mkdir()
+    (tmp_path / "gpt2/config.json").write_text('{"model_type": "gpt2"}')
+    command = omnigrpo(tmp_path / "home", *arguments.format(tmp=tmp_path).split(), "--json", expect=2)
+    assert cause in command.json["error"]
+    assert command.stderr.endswith(f"Error: {command.json['error']}\n")
+    assert "Traceback" not in command.stderr
+    assert not (tmp_path / "home/servers").exists()
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_unreachable_cluster_is_refused(tmp_path):
+    address = f"http://127.0.0.1:{free_port()}"
+    command = omnigrpo(
+        tmp_path,
+        "convert",
+        TINY,
+        "--out",
+        tmp_path / "out",
+        expect=2,
+        RAY_ADDRESS=address,
+        RAY_AUTH_TOKEN="any",
+    )
+    assert f"Cannot reach Ray at {address}" in command.stderr
+
+
+def test_grade(tmp_path):
+    rows = [{"response": "<answer>two</answer>", "answer": "2"}, {"response": "3", "answer": "2"}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    graded = omnigrpo(tmp_path, "grade", tmp_path / "rows.jsonl", "--json").json
+    assert (graded["verdicts"], graded["failed"]) == ([True, False], 0)
+
+
+def test_convert_and_export_give_the_source_back_on_an_existing_cluster(tmp_path, ray_cluster):
+    def run(*arguments):
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": ray_cluster.token}
+        command = omnigrpo(tmp_path / "home", *arguments, "--json", RAY_ADDRESS=ray_cluster.jobs_url, **token)
+        assert "omnigrpo.infra.services.keeper" not in command.programs
+        return command.json
+
+    source = resolve_model(ModelSettings(source=TINY)).weights_folder()
+    out = tmp_path / "a folder's name"
+    converted = run("convert", source, "--out", out / "ours", "--set", "model.check_parity=false")
+    exported = run("export", out / "ours", "--out", out / "hf")
+    before, after = (
+        {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+        for folder in (source, out / "hf")
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert converted["tensors"] == exported["tensors"] == len(before)
+    assert sorted(path.name for path in out.iterdir()) == ["hf", "ours"]

@@ -1,0 +1,153 @@
+"""`omnigrpo run smoke` from an empty home, and what a user does next."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+from mlflow import MlflowClient
+
+from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.recipes.loading import load_recipe
+from tests.support.command import Command, omnigrpo
+from tests.support.processes import alive, eventually
+
+STAGES = ["convert", "prepare", "evaluate baseline", "train", "export", "evaluate trained", "publish"]
+RAY_HEAD = "omnigrpo.infra.services.ray_head"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("end-to-end")
+
+
+@pytest.fixture(scope="module")
+def first(home):
+    return omnigrpo(home, "run", "smoke", "--json")
+
+
+@pytest.fixture(scope="module")
+def served(home, first):
+    """The UIs, started after the first run's own servers have gone."""
+    up = omnigrpo(home, "up", "--json", "--prefect-port=0", "--mlflow-port=0")
+    yield up.json
+    assert omnigrpo(home, "down", "--json").json == {"prefect": "stopped", "mlflow": "stopped"}
+    assert alive(up.started) == []
+
+
+@pytest.fixture(scope="module")
+def second(home, served):
+    return omnigrpo(home, "run", "smoke", "--json")
+
+
+@pytest.fixture(scope="module")
+def tracking(served):
+    return MlflowClient(served["mlflow_url"], served["mlflow_url"])
+
+
+def task_states(served, mlflow_run):
+    query = {
+        "flow_runs": {"id": {"any_": [mlflow_run.data.tags["prefect.flow_run_id"]]}},
+        "sort": "EXPECTED_START_TIME_ASC",
+    }
+    tasks = httpx.post(f"{served['prefect_url']}/api/task_runs/filter", json=query, trust_env=False).json()
+    return [(task["name"].rpartition("-")[0], task["state_type"], task["run_count"]) for task in tasks]
+
+
+def artifacts(tracking, run_id, folder=None):
+    for entry in tracking.list_artifacts(run_id, folder):
+        yield from artifacts(tracking, run_id, entry.path) if entry.is_dir else [entry.path]
+
+
+def test_a_model_is_trained_and_published(first):
+    summary = first.json
+    assert summary["stages"] == dict.fromkeys(STAGES, "built")
+    assert summary["baseline"]["n"] == summary["trained"]["n"] > 0
+    assert (
+        summary["comparison"]["difference"]
+        == summary["trained"]["accuracy"] - summary["baseline"]["accuracy"]
+    )
+    published = Path(summary["published_uri"])
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=published, check=True)
+    assert {"config.json", "tokenizer.json", "README.md", "manifest.json"} <= {
+        file.name for file in published.iterdir()
+    }
+
+
+def test_it_stays_on_loopback_and_leaves_no_process(first):
+    assert {RAY_HEAD, "mlflow", "prefect.server.api.server:create_app"} <= first.programs
+    assert first.addresses == {"127.0.0.1"}
+    assert first.left_behind == []
+
+
+def test_a_second_run_reuses_every_stage_without_starting_ray(first, second):
+    assert second.json["stages"] == dict.fromkeys(STAGES, "reused")
+    assert RAY_HEAD not in second.programs
+    for name in ("baseline", "trained", "published_uri", "registered_as"):
+        assert second.json[name] == first.json[name]
+
+
+def test_each_run_has_one_whole_mlflow_run(first, second, tracking):
+    steps = list(range(1, load_recipe("smoke").train.steps + 1))
+    ids = [command.json["mlflow_run_id"] for command in (first, second)]
+    assert {run.info.run_id for run in tracking.search_runs([first.json["mlflow_experiment_id"]])} == set(ids)
+    for run_id in ids:
+        run = tracking.get_run(run_id)
+        assert (run.info.status, run.data.params["train.steps"]) == ("FINISHED", str(steps[-1]))
+        assert run.data.metrics["trained/accuracy"] == first.json["trained"]["accuracy"]
+        assert sorted(point.step for point in tracking.get_metric_history(run_id, "train/reward")) == steps
+        expected = {
+            "recipe.yaml",
+            "data/report.html",
+            "evaluation/trained.json",
+            "evaluation/comparison.html",
+        }
+        assert expected | {"samples/step-00001.html", "model/README.md"} <= set(artifacts(tracking, run_id))
+    assert [version.run_id for version in tracking.search_model_versions("name = 'smoke'")] == ids[:1]
+
+
+def test_prefect_kept_every_task_though_its_server_stopped_with_the_run(first, served, tracking):
+    names = ["convert", "prepare", "evaluate", "train", "export", "evaluate", "compare", "publish"]
+    run = tracking.get_run(first.json["mlflow_run_id"])
+    assert task_states(served, run) == [(name, "COMPLETED", 1) for name in names]
+
+
+def test_an_alias_is_fetched_and_compared_with_the_base_model(home, first, tracking, tmp_path):
+    tracking.set_registered_model_alias("smoke", "champion", "1")
+    omnigrpo(home, "fetch", "models:/smoke@champion", "--out", tmp_path / "model")
+    assert (tmp_path / "model/SHA256SUMS").read_text() == Path(
+        first.json["published_uri"], "SHA256SUMS"
+    ).read_text()
+    against = ["--against", load_recipe("smoke").model.source, "--set", "name=alias"]
+    scored = omnigrpo(home, "evaluate", "smoke", "models:/smoke@champion", *against, "--json").json
+    assert scored["comparison"] == first.json["comparison"]
+    tags = tracking.get_run(first.json["mlflow_run_id"]).data.tags
+    aliased, trained, baseline = (
+        Evaluation.load(Path(folder)).table()["response"]
+        for folder in (scored["folder"], tags["result.evaluate trained"], tags["result.evaluate baseline"])
+    )
+    assert aliased == trained != baseline
+
+
+def test_a_jobs_refusal_is_shown_bare_and_not_retried(home, served, tracking):
+    command = omnigrpo(
+        home, "train", "smoke", "--set", "name=refused", "--set", "data.max_prompt_tokens=1", expect=2
+    )
+    assert "Traceback" not in command.stderr
+    [run] = tracking.search_runs([tracking.get_experiment_by_name("refused").experiment_id])
+    assert run.info.status == "FAILED"
+    eventually(
+        lambda: task_states(served, run) == [("convert", "COMPLETED", 1), ("prepare", "FAILED", 1)], 30
+    )
+
+
+def test_sigterm_stops_the_job_and_marks_the_run_killed(home, served, tracking):
+    command = Command(home, "train", "smoke", "--set", "name=stopped", "--set", "train.steps=1000")
+    command.watch(until=lambda: "omnigrpo.pipelines.train" in command.programs)
+    command.process.send_signal(signal.SIGTERM)
+    command.finish()
+    assert (command.code, command.left_behind) == (128 + signal.SIGTERM, []), command.stderr
+    [run] = tracking.search_runs([tracking.get_experiment_by_name("stopped").experiment_id])
+    assert run.info.status == "KILLED"
+    assert len(list((home / "results/train").iterdir())) == 1
