@@ -36,9 +36,9 @@ _FORK = multiprocessing.get_context("fork")
 
 
 def run(
-    images: PositiveInt = 500,
+    images: PositiveInt = 512,
     scale: PositiveInt = 10,
-    workers: PositiveInt | None = None,
+    workers: PositiveInt = 2,
     model: str = ModelSettings().source,
 ) -> dict[str, Any]:
     """Both sides on `images` images, then ours on `scale` times as many."""
@@ -46,7 +46,6 @@ def run(
         raise UserError(
             "This benchmark runs beside `datasets`. Install it with `uv sync --inexact --group bench`."
         )
-    workers = workers or len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory(prefix="omnigrpo-bench-") as scratch:
         small, large = (
             Recipe.model_validate({"model": {"source": model}, "data": {"source": f"{scratch}/{name}"}})

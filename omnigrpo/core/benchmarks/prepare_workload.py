@@ -2,6 +2,7 @@
 
 import json
 import random
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -43,4 +44,4 @@ def _write_image(path: Path) -> None:
     index = int(path.stem.rpartition("_")[2])
     scene = np.asarray(draw_scene(6, 480, random.Random(index)))[:320]
     grain = np.random.default_rng(index).integers(0, 4, scene.shape, dtype=np.uint8)
-    Image.fromarray(np.minimum(scene, 250) + grain).convert("RGBA").save(path, compress_level=1)
+    Image.fromarray(np.minimum(scene, 250) + grain).convert("RGBA").save(path, compress_type=zlib.Z_RLE)

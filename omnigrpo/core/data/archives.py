@@ -59,8 +59,7 @@ def archive_parts(folder: Path, stem: str) -> tuple[Path, ...]:
     return tuple(sorted(part for part in cut if part.name.startswith(f"{stem}.zip")))
 
 
-def list_members(parts: Sequence[Path], stem: str, limits: LimitSettings) -> dict[str, zipfile.ZipInfo]:
-    """The files by their path below `stem`, whether or not the archive has that top folder."""
+def list_members(parts: Sequence[Path], limits: LimitSettings) -> dict[str, zipfile.ZipInfo]:
     names = ", ".join(part.name for part in parts)
     try:
         with zipfile.ZipFile(io.BufferedReader(JoinedFile(parts))) as archive:
@@ -73,7 +72,13 @@ def list_members(parts: Sequence[Path], stem: str, limits: LimitSettings) -> dic
             "A part is missing or cut short; download it again."
         ) from error
     _check_expansion(names, sum(part.stat().st_size for part in parts), members, limits)
-    return {f"/{info.filename}".split(f"/{stem}/", 1)[-1].lstrip("/"): info for info in members}
+    return {info.filename: info for info in members}
+
+
+def find_member(members: dict[str, zipfile.ZipInfo], path: str) -> zipfile.ZipInfo | None:
+    """`images/a.png` is in images.zip under that name, without its first folder, or under one more."""
+    top = next(iter(members), "").partition("/")[0]
+    return members.get(path) or members.get(path.partition("/")[2]) or members.get(f"{top}/{path}")
 
 
 def open_member(parts: Sequence[Path], info: zipfile.ZipInfo) -> IO[bytes]:
@@ -81,7 +86,7 @@ def open_member(parts: Sequence[Path], info: zipfile.ZipInfo) -> IO[bytes]:
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         # Python cannot bound what the other methods expand to.
         raise UserError(f"{parts[0].name} is not compressed with deflate; zip it again, or unpack it.")
-    file = io.BufferedReader(JoinedFile(parts))
+    file = io.BufferedReader(JoinedFile(parts), 2**17)
     file.seek(info.header_offset)
     file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
     return zipfile.ZipExtFile(file, "r", info, close_fileobj=True)  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from omnigrpo.core.data.archives import archive_parts, list_members, open_member
+from omnigrpo.core.data.archives import archive_parts, find_member, list_members, open_member
 from omnigrpo.core.data.rows import Drop, NamedImage, Reason
 from omnigrpo.core.recipes.data import LimitSettings
 
@@ -65,12 +65,12 @@ class Root:
             parts, members = self._archive(stem) if below else ((), {})
         except (OSError, ValueError):  # not a possible file name
             return None
-        member = members.get(below)
+        member = find_member(members, name)
         return StoredFile(name, member.file_size, member.CRC, parts, member) if member else None
 
     def _list_archive(self, stem: str) -> tuple[tuple[Path, ...], dict[str, zipfile.ZipInfo]]:
         parts = archive_parts(self.folder, stem)
-        return parts, list_members(parts, stem, self.limits) if parts else {}
+        return parts, list_members(parts, self.limits) if parts else {}
 
 
 def _hub_cache_of(folder: Path) -> Path | None:

@@ -116,7 +116,9 @@ def _inspect(image: StoredFile | bytes, limits: LimitSettings) -> dict[str, obje
         raise Drop(Reason.IMAGE_TOO_LARGE, too_large) from error
     except UnidentifiedImageError as error:
         raise Drop(Reason.IMAGE_UNREADABLE, "not an image of a supported format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, RuntimeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file can make a decoder raise anything
         raise Drop(Reason.IMAGE_UNREADABLE, str(error)) from error
     if pixels is None:
         raise Drop(Reason.IMAGE_TOO_LARGE, too_large)

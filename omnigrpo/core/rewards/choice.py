@@ -7,7 +7,7 @@ from omnigrpo.core.rewards.values import clean
 
 _LISTED = re.compile(r"(?:^|(?<=\s))(?:\(([A-J])\)[.:]?|([A-J])[.):]) *")
 _NAMED = re.compile(r"(?:(?:option|choice) )?\(?([a-j])(?:\)?|(?:\)[.:]?|[.:]) (.+))", re.IGNORECASE)
-_ANOTHER_OPTION = re.compile(r"(?<![\w'’])(?:[B-HJ]|A(?! [a-z]))(?![\w'’])|\bor\b")
+_ANOTHER_OPTION = re.compile(r"(?<![\w'’])(?:[B-HJ]|A(?! [a-z]))(?![\w'’])|\bor\b|(?<!\w)[a-j](?:[.)]|$)")
 
 
 def is_right_choice(answer: str, truth: str, question: str) -> bool:

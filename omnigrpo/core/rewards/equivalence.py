@@ -11,6 +11,10 @@ _DIGITS_FOR_A_FRACTION = 6  # 0.333333 is a third, and 0.33 is not
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln"
 _MATHEMATICAL = re.compile(rf"[\d\\√π+*/^=]|\b(?:{_FUNCTIONS})\b")
 _PROSE = re.compile(rf"(?<![\\a-z{{])(?!(?:{_FUNCTIONS})(?![a-z]))[a-z]{{4,}}")
+# A date, a range, a time or a code such as H2O: it only looks like arithmetic.
+_NOT_ARITHMETIC = re.compile(
+    rf"\d+(?:-\d+)+|\d+/\d+/\d+|\d\d?:[0-5]\d|(?!\d*(?:{_FUNCTIONS}))[a-z\d]*[a-z]\d[a-z\d]*"
+)
 _SIDE_BY_SIDE = re.compile(r"\d(?:[ ~]|\\q?quad)+[\d.]")  # a list, which LaTeX would read as one number
 # Nobody expects these as answers, and evaluating them takes longer than any time limit.
 _POWER_TOWER = re.compile(r"(?:\^[{( ]*[\d.]+[}) ]*){3}")
@@ -36,6 +40,8 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
         return False
     said, expected = normalise(answer), normalise(truth)
     if not (_MATHEMATICAL.search(said) and _MATHEMATICAL.search(expected)):
+        return False
+    if _NOT_ARITHMETIC.fullmatch(expected):
         return False
     whole = re.search(r"[=<>≤≥±]|\\(?:pm|leq?|geq?)\b", expected)  # an equation or a range is the answer
     last = said if whole else conclusion(said)

@@ -14,11 +14,12 @@ _HEDGE = re.compile(
 )
 _CHANGES_A_NUMBER = re.compile(
     "hundred|thousand|[mb]illion|trillion|dozen|half|halves|(?:third|quarter|fourth|fifth|tenth)s?|point|pi"
-    "|squared|cubed|root|sqrt|sin|cos|tan|log|ln|plus|minus|negative|twice|double|factorial|no|more|less|fewer"
+    "|squared|cubed|root|sqrt|sin|cos|tan|log|ln|plus|minus|negative|twice|double|factorial|yes|no|more|less|fewer"
     "|[b-hj-ln-z]"  # a variable
 )
-_LINK = re.compile(r"\b(?:is equal to|equals?|is|are)\b:?|=|≈|: ")
+_LINK = re.compile(r"\b(?:is equal to|equals?|is|are|total of|made of|makes|choose)\b:?|=|≈|: ")
 _OPTION_LABEL = re.compile(r"\(?[a-z][.)] (?=\S)")
+_COUNT_AND_NOUN = re.compile(r"(\d+) ([a-z]{3,})")
 _YES_OR_NO = re.compile(r"\b(?:yes|no|true|false)\b(?! [a-z])")
 
 
@@ -37,7 +38,11 @@ def is_exact(answer: str, truth: str) -> bool:
         return _yes_or_no(said) == expected
     wanted = as_quantity(expected)
     if (number := as_number(wanted.amount)) is None:
-        return conclusion(said) == expected != ""
+        counted = _COUNT_AND_NOUN.fullmatch(expected)  # "3" will do for "3 apples"
+        return conclusion(said) in {
+            expected,
+            *([counted[1]] if counted and _is_plain(counted[2]) else []),
+        } - {""}
     given = stated_quantity(said)
     return given is not None and as_number(given.amount) == number and units_agree(given, wanted)
 

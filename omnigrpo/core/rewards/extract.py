@@ -15,7 +15,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?。])(?<!\b[A-Z]\.)\s+|\n")
 _SECOND_THOUGHTS = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|alternatively|actually|wait|also|could|might|wrong)\b", re.IGNORECASE
 )
-_OPENING_ANSWER = re.compile(r"(?:\byes\b|\bno\b(?! [a-z])|-?\d[\d.,/]*)[.!]?", re.IGNORECASE)
+_OPENING_ANSWER = re.compile(r"(?i:\byes\b|\bno\b(?! [a-z])|-?\d[\d.,/]*)[.!]?|\b[A-H]\b(?! [a-z])")
 _SIGN_OFF = re.compile(r"^(?:I hope|Hope|Let me know|Feel free)\D*$")
 _LONGEST_LIST_ITEM = 2  # words
 _TAIL = 2000  # characters; a final statement is within them
@@ -60,7 +60,8 @@ def _stated_answer(response: str) -> str | None:
     *earlier, last = [it for it in _sentences(text) if not _SIGN_OFF.search(it)] or [""]
     if earlier and _OPENING_ANSWER.fullmatch(earlier[0]):  # and then an explanation
         explanation = " ".join([*earlier[1:], last])
-        if not _OPENING_ANSWER.search(as_words(explanation)) and not _SECOND_THOUGHTS.search(explanation):
+        another = _OPENING_ANSWER.search(f"{explanation} {as_words(explanation)}")
+        if not another and not _SECOND_THOUGHTS.search(explanation):
             return None if _is_list_item(last) else earlier[0]
     return None if earlier and _is_list_item(earlier[-1]) and _is_list_item(last) else last
 

@@ -88,6 +88,20 @@ def test_a_very_thin_image_is_usable_or_dropped_with_its_reason(model, size, tmp
         assert prompt.media[0].token_count > 0 and 0 not in prompt.media[0].pixels["pixel_values"].shape
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_damaged_images_are_dropped_one_by_one_and_the_rest_decode(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for file in list(ODD_FILES.values()) * 20:
+        damaged = np.frombuffer(file, np.uint8).copy()
+        damaged[rng.integers(0, min(len(file), 200), 2)] = rng.integers(0, 256, 2)
+        rows.append({"image": damaged.tobytes(), "question": "What?", "answer": "1"})
+    sets.write_parquet(tmp_path / "rows.parquet", rows)
+    data = prepared(tmp_path / "rows.parquet", tmp_path, limits={"faulty_share": 1, "megapixels": 1})
+    assert data.summary.dropped["image unreadable"] > 50
+    assert data.summary.kept + sum(data.summary.dropped.values()) == len(rows)
+    assert {decode_image(example.images[0].data).mode for example in every_example(data)} == {"RGB"}
+
+
 def test_the_key_follows_the_pixels_and_not_the_file():
     files = [
         encoded(picture(0)),

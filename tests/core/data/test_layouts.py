@@ -68,6 +68,14 @@ def test_a_missing_part_of_a_split_archive_is_named_as_the_cause(lost, tmp_path)
         prepared(source, tmp_path)
 
 
+@pytest.mark.parametrize("top", ["", "images/", "MMPR-v1.2/images/"])
+def test_an_archive_is_read_whichever_folder_it_was_made_from(top, tmp_path):
+    source = sets.mmpr(tmp_path / "source", facts())
+    files = {f"{top}M3CoT/{seed}.png": png(seed) for seed in range(6)}
+    sets.write(source / "images.zip", sets.zipped(files | {f"{top}other/images/M3CoT/0.png": png(9)}))
+    assert contents(prepared(source, tmp_path)) == expected_contents(facts())
+
+
 def test_images_follow_their_placeholders(tmp_path):
     more = [
         {
