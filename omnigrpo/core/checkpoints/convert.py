@@ -9,6 +9,7 @@ from torch import Tensor
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, SourceTensor, finish_checkpoint
 from omnigrpo.core.checkpoints.export import exported_tensors
 from omnigrpo.core.checkpoints.hf_folder import HubWeights
+from omnigrpo.core.checkpoints.native_names import RenamedWeights
 from omnigrpo.core.checkpoints.tensor_map import Region, cut, require_tensors
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
 from omnigrpo.core.generation.engine import NamedTensors
@@ -40,7 +41,7 @@ def _stored_regions(
 
 
 def _read_hub(folder: Path, family: Family) -> NamedTensors:
-    weights = HubWeights(folder)
+    weights = RenamedWeights(HubWeights(folder), family.native_renames())
     expected = {tensor.name: tensor.shape for tensor in family.model_tensors + family.unused_tensors()}
     optional = re.compile(family.optional_tensors)
     expected |= {name: shape for name, shape in weights.shapes.items() if optional.fullmatch(name)}
@@ -57,7 +58,8 @@ def _read_bridge(folder: Path, family: Family) -> NamedTensors:
 
 
 def _read_ours(folder: Path, family: Family) -> NamedTensors:
-    return exported_tensors(Checkpoint(folder))
+    checkpoint = Checkpoint(folder)
+    return exported_tensors(checkpoint, checkpoint.tensors)
 
 
 _READERS: dict[Layout, Callable[[Path, Family], NamedTensors]] = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,15 @@ from safetensors import SafetensorError, safe_open
 
 from omnigrpo.core.checkpoints.tensor_map import Shape
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.generation.buckets import in_buckets
+from omnigrpo.core.generation.engine import NamedTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
+_WHOLE_INDEX = "whole.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written
 # What a model needs beside its weights: config, tokenizer, chat template, processor and licence.
 METADATA_PATTERNS = (
@@ -44,11 +47,12 @@ def copy_metadata(source: Path, out: Path) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
+    index = folder / (_WHOLE_INDEX if (folder / _WHOLE_INDEX).exists() else _INDEX)
+    if index.exists():
         try:
-            names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
         except (ValueError, KeyError) as error:
-            raise UserError(f"Cannot read {folder / _INDEX}: {error}. Download it again.") from None
+            raise UserError(f"Cannot read {index}: {error}. Download it again.") from None
     else:
         names = {"model.safetensors"}
     files = [folder / Path(name).name for name in sorted(names)]
@@ -72,45 +76,45 @@ class HubWeights:
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, path)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor, or one entry of its first axis."""
         # Opened anew each time: a mapping that stays open keeps all that was read resident.
         with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
-def write_weights(tensors: Iterable[tuple[str, Tensor]], out: Path) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    pending_bytes = total_bytes = 0
-    for name, tensor in tensors:
-        if pending and pending_bytes + tensor.nbytes > _SHARD_BYTES:
-            shards.append(_flush(pending, out / f"shard-{len(shards)}"))
-            pending_bytes = 0
-        pending[name] = tensor.contiguous()
-        pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    shards.append(_flush(pending, out / f"shard-{len(shards)}"))
-    _name_shards(shards, total_bytes, out)
+def write_weights(tensors: NamedTensors, out: Path, aside: NamedTensors = ()) -> None:
+    """Tensors `aside` go into shards that only a second index lists, which config.json names.
+
+    transformers follows that name and loads them. vLLM reads the usual index, and never sees them.
+    """
+    shards, other_shards = _write_shards(tensors, out, "model"), _write_shards(aside, out, "aside")
+    if len(shards) == 1 and not other_shards:
+        next(iter(shards)).rename(out / "model.safetensors")
+        return
+    _write_index(shards, out / _INDEX)
+    if other_shards:
+        _write_index(shards | other_shards, out / _WHOLE_INDEX)
+        config = json.loads((out / "config.json").read_bytes()) | {WEIGHTS_KEY: _WHOLE_INDEX}
+        (out / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _flush(pending: dict[str, Tensor], path: Path) -> list[str]:
+def _write_shards(tensors: NamedTensors, out: Path, stem: str) -> dict[Path, list[str]]:
     from safetensors.torch import save_file
 
-    save_file(pending, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
-    names = list(pending)
-    pending.clear()
-    return names
+    names = []
+    for bucket in in_buckets(tensors, _SHARD_BYTES):
+        save_file(dict(bucket), path := out / f"{stem}-{len(names)}", metadata={"format": "pt"})
+        path.chmod(out.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        names.append([name for name, _ in bucket])
+        bucket.clear()  # before the next one fills
+    return {
+        (out / f"{stem}-{number}").rename(out / f"{stem}-{number + 1:05}-of-{len(names):05}.safetensors"): own
+        for number, own in enumerate(names)
+    }
 
 
-def _name_shards(shards: list[list[str]], total_bytes: int, out: Path) -> None:
-    if len(shards) == 1:
-        (out / "shard-0").rename(out / "model.safetensors")
-        return
-    weight_map = {}
-    for number, names in enumerate(shards):
-        file_name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        (out / f"shard-{number}").rename(out / file_name)
-        weight_map |= dict.fromkeys(names, file_name)
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (out / _INDEX).write_text(json.dumps(index, indent=2))
+def _write_index(shards: dict[Path, list[str]], path: Path) -> None:
+    weight_map = {name: shard.name for shard, names in shards.items() for name in names}
+    total_size = sum(shard.stat().st_size for shard in shards)
+    path.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from omnigrpo.core.checkpoints.native_names import Renames
     from omnigrpo.core.models.vision import VisionEncoder
 
 
@@ -52,6 +53,8 @@ class Family(ABC):
     names: ClassVar[LanguageNames]
     # Hub tensors that a checkpoint may hold beside the required ones. They are carried along unread.
     optional_tensors: ClassVar[str] = r"(?!)"
+    # The prefixes of hub tensors that vLLM fails on. An export keeps them where only transformers looks.
+    breaks_vllm: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, source_config: Mapping[str, Any]) -> None:
         self.source_config = source_config
@@ -98,6 +101,10 @@ class Family(ABC):
     def engine_options(self, settings: ModelSettings) -> dict[str, Any]:
         """Arguments that vLLM needs to compute what the trainer does."""
         return {}
+
+    def native_renames(self) -> Renames:
+        """From transformers' in-memory names, which some saves keep, to hub names."""
+        return ()
 
     def unused_tensors(self) -> list[HubTensor]:
         """Hub tensors that the config calls for but no image or text touches."""

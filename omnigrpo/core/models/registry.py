@@ -1,11 +1,12 @@
 """From a config.json to its family. Looking a family up loads no torch; building one does."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from omnigrpo.core.checkpoints.hf_folder import WEIGHTS_KEY
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.family import Family
 
@@ -33,6 +34,14 @@ def read_config(folder: Path) -> dict[str, Any]:
             "Use a SmolVLM (idefics3), Nemotron Omni or Nemotron-H checkpoint."
         )
     return config
+
+
+def suits_vllm(config: Mapping[str, Any], tensor_names: Iterable[str]) -> bool:
+    """vLLM needs Omni's config in our portable form, and silently skips its tensors under native names."""
+    if _FAMILY_BY_MODEL_TYPE[config["model_type"]] != _OMNI:
+        return "auto_map" not in config
+    unreadable = ("multi_modal_projector.",) + (() if WEIGHTS_KEY in config else ("sound_",))
+    return "attribute_map" in config and not any(name.startswith(unreadable) for name in tensor_names)
 
 
 def family_of(config: Mapping[str, Any]) -> Family:

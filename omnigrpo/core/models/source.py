@@ -10,11 +10,11 @@ from typing import Literal, Protocol
 
 from omnigrpo.core.checkpoints.checkpoint import LISTING, Checkpoint
 from omnigrpo.core.checkpoints.foreign import find_iteration, refuse_legacy
-from omnigrpo.core.checkpoints.hf_folder import METADATA_PATTERNS, metadata_files, weight_files
+from omnigrpo.core.checkpoints.hf_folder import METADATA_PATTERNS, HubWeights, metadata_files, weight_files
 from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.random_configs import RANDOM_PREFIX, random_config
-from omnigrpo.core.models.registry import read_config
+from omnigrpo.core.models.registry import read_config, suits_vllm
 from omnigrpo.core.recipes.model import ModelSettings
 
 type Layout = Literal["hub", "bridge", "omnigrpo"]
@@ -53,6 +53,15 @@ class ModelSource:
     @property
     def is_hugging_face(self) -> bool:
         return self.layout == "hub"
+
+    @property
+    def is_servable(self) -> bool:
+        """Whether vLLM loads the source rightly as it stands. If not, convert and export it first."""
+        if not self.is_hugging_face:
+            return False
+        weights = self._weights
+        names = HubWeights(weights.path).shapes if isinstance(weights, _Folder) else ()
+        return suits_vllm(read_config(self.metadata_folder()), names)
 
     @property
     def settings(self) -> ModelSettings:

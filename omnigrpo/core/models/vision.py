@@ -1,12 +1,12 @@
 """A family's tower and projector, behind one interface."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor, nn
 
+from omnigrpo.core.checkpoints.native_names import Renames, renamed
 from omnigrpo.core.checkpoints.tensor_map import Box, HubTensor, Region, whole_tensor
 
 type Pixels = Mapping[str, Tensor]
@@ -18,7 +18,7 @@ class VisionEncoder(nn.Module, ABC):
     tower: nn.Module
     projector: nn.Module
     # Applied in order to a parameter's name. Parameters that end up with one name are stacked by rows.
-    hub_renames: ClassVar[Sequence[tuple[str, str]]]
+    hub_renames: ClassVar[Renames]
 
     @abstractmethod
     def run_tower(self, images: Sequence[Pixels]) -> list[Tensor]:
@@ -32,7 +32,7 @@ class VisionEncoder(nn.Module, ABC):
         """Where each parameter lies in its hub tensor."""
         stacks: dict[str, dict[str, tuple[int, ...]]] = {}
         for name, parameter in self.named_parameters():
-            stacks.setdefault(self._hub_name(name), {})[name] = tuple(parameter.shape)
+            stacks.setdefault(renamed(name, self.hub_renames), {})[name] = tuple(parameter.shape)
         return {
             name: Region(hub_name, (len(stack) * shape[0], *shape[1:]), Box.rows(place * shape[0], shape))
             for hub_name, stack in stacks.items()
@@ -47,8 +47,3 @@ class VisionEncoder(nn.Module, ABC):
             for name, region in self.regions().items()
         }
         return list(tensors.values())
-
-    def _hub_name(self, name: str) -> str:
-        for pattern, replacement in self.hub_renames:
-            name = re.sub(pattern, replacement, name)
-        return name

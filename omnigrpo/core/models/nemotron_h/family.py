@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from transformers import NemotronHConfig
 
+from omnigrpo.core.checkpoints.hf_folder import WEIGHTS_KEY
 from omnigrpo.core.checkpoints.language_names import LanguageNames, language_tensors
+from omnigrpo.core.checkpoints.native_names import EXPERT, Renames
 from omnigrpo.core.checkpoints.tensor_map import HubTensor
 from omnigrpo.core.models.family import Capabilities, Family, require_settings
 from omnigrpo.core.models.language import MAMBA, MOE, LanguageShape, MambaShape, MoeShape
@@ -38,11 +40,12 @@ def hybrid_names(prefix: str) -> LanguageNames:
     )
 
 
-def without_remote_code(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_file_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that point to the source's remote code or weight index, which stay behind."""
     return {
-        key: without_remote_code(value) if isinstance(value, dict) else deepcopy(value)
+        key: _without_file_names(value) if isinstance(value, dict) else deepcopy(value)
         for key, value in config.items()
-        if key != "auto_map"
+        if key not in ("auto_map", WEIGHTS_KEY)
     }
 
 
@@ -53,7 +56,7 @@ class NemotronH(Family):
 
     @cached_property
     def config(self) -> Any:
-        return NemotronHConfig.from_dict(self.portable_config())
+        return self._parsed_by(NemotronHConfig)
 
     @cached_property
     def language(self) -> LanguageShape:
@@ -81,7 +84,7 @@ class NemotronH(Family):
         return Capabilities(context_parallel=not self.language.mtp_layers)
 
     def portable_config(self) -> dict[str, Any]:
-        return without_remote_code(self.source_config)
+        return _without_file_names(self.source_config)
 
     def load_reference(self, folder: Path, dtype: torch.dtype, **options: Any) -> Any:
         model = self._reference_class().from_pretrained(
@@ -98,8 +101,18 @@ class NemotronH(Family):
         # The default is the model's dtype for some architecture labels, and a bf16 state drifts.
         return {"mamba_ssm_cache_dtype": "float32", "enable_prefix_caching": False}
 
+    def native_renames(self) -> Renames:
+        return (
+            (r"^(language_model\.)?model\.", r"\1backbone."),
+            (r"\.experts\.(up_proj|down_proj)$", rf".experts.{EXPERT}.\1.weight"),
+        )
+
     def bridge_tensors(self, stored_keys: set[str]) -> list[HubTensor]:
         return language_tensors(self.language, self.names)
+
+    def _parsed_by(self, config_class: Any) -> Any:
+        # transformers writes infinity as {"__float__": "Infinity"}, and undoes that only in reading a file.
+        return config_class.from_dict(config_class._decode_special_floats(self.portable_config()))
 
     def _reference_class(self) -> Any:
         from transformers import NemotronHForCausalLM

@@ -39,7 +39,7 @@ def portable_omni_config(source: dict[str, Any]) -> dict[str, Any]:
     config = source | {
         key: value for key, value in (_VLLM_DEFAULTS | defaults).items() if not source.get(key)
     }
-    aliases = {"vit_hidden_size": "vision_hidden_size", "sound_config": "audio_config"}
+    aliases = {"vit_hidden_size": "vision_hidden_size"}
     return config | {"model_type": "nemotron_h_omni", "attribute_map": aliases}
 
 

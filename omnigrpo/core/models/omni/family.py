@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import NemotronH_Omni_Reasoning_V3_Config
 
+from omnigrpo.core.checkpoints.native_names import Renames
 from omnigrpo.core.checkpoints.tensor_map import HubTensor, whole_tensor
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.flops import TowerShape
@@ -22,6 +23,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 class Omni(NemotronH):
     name = "Nemotron Omni"
     names = hybrid_names("language_model.")
+    breaks_vllm = ("sound_",)  # it can build the sound tower only from the checkpoint's remote code
     optional_tensors = (
         r"vision_model\.radio_model\.(input_conditioner\.norm_(mean|std)|summary_idxs"
         r"|model\.patch_generator\.video_embedder\.weight|model\.blocks\.\d+\.layer_scale[12]\.lambda1)"
@@ -30,7 +32,7 @@ class Omni(NemotronH):
 
     @cached_property
     def config(self) -> Any:
-        config = NemotronH_Omni_Reasoning_V3_Config.from_dict(self.portable_config())
+        config = self._parsed_by(NemotronH_Omni_Reasoning_V3_Config)
         if config.text_config.num_nextn_predict_layers:
             raise UserError(
                 "This Omni has multi-token prediction (MTP) heads, which cannot train on rows that the "
@@ -73,7 +75,35 @@ class Omni(NemotronH):
     def processor_files(self) -> dict[str, dict[str, Any]]:
         limits = {key: self.config.vision_config.args[key] for key in ("min_num_patches", "max_num_patches")}
         kind = {"image_processor_type": "NemotronH_Omni_Reasoning_V3ImageProcessor"}
-        return {"preprocessor_config.json": kind | limits}
+        # The processor loads only with all three parts. No sound is used, and Parakeet's needs librosa.
+        video = {"video_processor_type": "NemotronH_Omni_Reasoning_V3VideoProcessor"}
+        sound = {"feature_extractor_type": "WhisperFeatureExtractor"}
+        return {
+            "processor_config.json": {
+                "image_processor": kind | limits,
+                "video_processor": video,
+                "feature_extractor": sound,
+            }
+        }
+
+    def native_renames(self) -> Renames:
+        from omnigrpo.core.models.omni.vision import RadioEncoder
+
+        return (
+            *super().native_renames(),
+            (r"^audio_tower\.", "sound_encoder.encoder."),
+            (r"^embed_audio\.layer_norm", "sound_projection.norm"),
+            (r"^embed_audio\.linear_", "sound_projection.linear"),
+            (r"^vision_model\.(summary_idxs|input_conditioner)", r"vision_model.radio_model.\1"),
+            (
+                r"^vision_model\.embeddings\.video_patch_projection",
+                "vision_model.radio_model.model.patch_generator.video_embedder",
+            ),
+            # The rest are the encoder's own parameters.
+            (r"^vision_model\.(?!radio_model)", "tower."),
+            (r"^multi_modal_projector\.", "projector."),
+            *RadioEncoder.hub_renames,
+        )
 
     def unused_tensors(self) -> list[HubTensor]:
         from omnigrpo.core.models.omni.sound import sound_shapes
