@@ -1,0 +1,50 @@
+"""The time and memory of a round trip, on a sharded, hub-named Omni of real widths."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omnigrpo.core.benchmarks.isolated import run_isolated
+from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.checkpoints.hf_folder import HubWeights, weight_files
+from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.models.random_models import write_random_model
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+
+
+def run(model: str = "omni-slice", experts: int = 40, scratch: Path | None = None) -> dict[str, Any]:
+    """Needs three times the model's size in `scratch`: 26 GB by default."""
+    config = random_config(model)
+    config["text_config"]["n_routed_experts"] = experts
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
+        source, converted, exported = (Path(name) / part for part in ("source", "converted", "exported"))
+        files = weight_files(write_random_model(config, source))
+        seconds, peak_gib = run_isolated(_round_trip, source, converted, exported)
+        return {
+            "checkpoint_gb": sum(file.stat().st_size for file in files) / 1e9,
+            "shards": len(files),
+            "peak_memory_gb": peak_gib * 2**30 / 1e9,
+            "bit_exact": same_bits(source, exported),
+        } | seconds
+
+
+def same_bits(first: Path, second: Path) -> bool:
+    ours, theirs = HubWeights(first), HubWeights(second)
+    pairs = ((ours.read(name), theirs.read(name)) for name in ours.shapes)
+    return ours.shapes == theirs.shapes and all(
+        a.dtype == b.dtype and torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
+        for a, b in pairs
+    )
+
+
+def _round_trip(source: Path, converted: Path, exported: Path) -> dict[str, float]:
+    start = time.perf_counter()
+    convert(resolve_model(ModelSettings(source=str(source))), converted)
+    middle = time.perf_counter()
+    export(converted, exported)
+    return {"convert_s": middle - start, "export_s": time.perf_counter() - middle}

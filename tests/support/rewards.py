@@ -1,0 +1,10 @@
+"""Rewards that tests name by import path. The grader imports this in a process of its own: keep it light."""
+
+
+def names_the_colour(response, example):
+    """Half of all bytes are ASCII: those say red, and the others say blue."""
+    return float(bool(response) and response.isascii() == (example.answer == "red"))
+
+
+def only_with_an_image(response, example):
+    return sum(response.encode()) % 97 / 97 if example.images else 0.0
