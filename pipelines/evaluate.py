@@ -4,7 +4,7 @@ from contextlib import closing
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.evaluate import evaluate
-from omnigrpo.core.generation.vllm.engine import VllmEngine
+from omnigrpo.core.generation.engines import start_engine
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.infra.journal import Journal
@@ -17,7 +17,7 @@ def main(spec: EvaluateSpec, journal: Journal) -> Summary:
     journal.progress(0, note="starting vLLM")
     folder = resolve_model(recipe.model).weights_folder()
     with (
-        closing(VllmEngine(folder, recipe.model, recipe.generation, recipe.train.precision)) as engine,
+        closing(start_engine(folder, recipe)) as engine,
         Grader(recipe.rewards, engine.processor.opens_thinking) as grader,
     ):
         sets = PreparedData(spec.data).held_out

@@ -11,6 +11,7 @@ import ray
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.generation.buckets import in_buckets
 from omnigrpo.core.generation.engine import NamedTensors, Request, Sampling
+from omnigrpo.core.generation.engines import start_engine
 from omnigrpo.core.groups import Completion, Group
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.placement import Slot, visible_gpus
@@ -22,12 +23,7 @@ class EngineActor:
     def start(self, slots: Sequence[Slot], recipe: Recipe, metadata_folder: Path) -> None:
         """Start with no weights, and go to sleep."""
         take_devices(visible_gpus(slots), slots[0].cores)
-        from omnigrpo.core.generation.vllm.engine import VllmEngine
-
-        precision = recipe.train.precision
-        self._engine = VllmEngine(
-            metadata_folder, recipe.model, recipe.generation, precision, load_weights=False
-        )
+        self._engine = start_engine(metadata_folder, recipe, load_weights=False)
         self._engine.sleep()
 
     def call(self, method: str, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checkpoints as Megatron-Bridge lays them out, written by Megatron's own saver from a mapping of their own."""
+"""Checkpoints as Megatron-Bridge lays them out, from a separate mapping, written by Megatron's saver."""
 
 import re
 from collections import defaultdict

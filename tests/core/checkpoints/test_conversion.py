@@ -233,7 +233,7 @@ def test_the_real_30b_config_maps_every_tensor_of_transformers_and_of_megatron()
             stored[region.key, region.stored_shape] += region.box.size
     assert stored == megatron_regions(family)
 
-    # The released checkpoint also holds the video embedder, and two buffers each of the image and sound inputs.
+    # The released checkpoint also holds the video embedder, and four buffers for its inputs.
     released = mapped | {name: shape for name, shape in optional.items() if "video_embedder" in name}
     buffers = ("correction_bias", "running_mean", "running_var", "num_batches_tracked")
     parameters = Counter()

@@ -69,5 +69,6 @@ def _cpu_options(generation: GenerationSettings) -> dict[str, Any]:
     return {
         "enforce_eager": True,
         "kv_cache_memory_bytes": int(generation.cpu_cache_gib * 2**30),
+        "max_num_batched_tokens": 1024,  # also bounds how many images go through the tower at once
         "block_size": 32,  # a group shares its prompt's whole blocks, and the default is longer than many
     }
