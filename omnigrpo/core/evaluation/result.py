@@ -136,7 +136,7 @@ class Evaluation:
         return a.accuracy - b.accuracy, gap_interval(a.accuracy, a.interval, b.accuracy, b.interval)
 
     def metrics(self) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, result in self.sets.items():
             metrics |= {f"{name}/{figure}": float(value) for figure, value in result.figures.items()}
             for kind, part in result.by_type.items():

@@ -128,7 +128,7 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
 
 
 def _supervise(owner: Connection) -> None:
-    caller = None
+    caller: _Caller | None = None
     try:
         while True:
             function, arguments, limit = owner.recv()
@@ -141,8 +141,8 @@ def _supervise(owner: Connection) -> None:
                 except CallFailed as failure:
                     outcome, stale = (False, str(failure)), True
             if stale and caller:
-                caller, killed = None, caller
-                killed.kill()
+                caller.kill()
+                caller = None
             owner.send(outcome)
     except (EOFError, OSError):
         pass
