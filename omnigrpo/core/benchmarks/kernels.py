@@ -13,6 +13,7 @@ from omnigrpo.core.kernels.logprobs import token_logprobs
 from omnigrpo.core.kernels.norms import rms_norm
 
 _WARMUP = 2
+_NORM_ROWS = 8
 
 
 def run(
@@ -29,16 +30,18 @@ def run(
     )
     vars(head)["main_grad"] = torch.zeros_like(head, dtype=torch.float32)  # as in the trainer
     labels = torch.randint(vocab, (tokens,), device="cuda")
+    # In a step the host runs ahead. Here it would be what is timed, if a norm had only one row to do.
+    rows = x.detach().repeat(_NORM_ROWS, 1).requires_grad_()
     norms = {
-        "ours": lambda: rms_norm(x, gain, 1e-5),
-        "liger": lambda: liger_rms_norm(x, gain, 1e-5),
+        "ours": lambda: rms_norm(rows, gain, 1e-5),
+        "liger": lambda: liger_rms_norm(rows, gain, 1e-5),
     }
     logprobs = {
         "ours": lambda: token_logprobs(x, head, labels),
         "liger": lambda: liger_token_logprobs(x, head, labels),
     }
     results = {
-        "rms_norm": {name: _measure(kernel, (x, gain), steps, calls=50) for name, kernel in norms.items()},
+        "rms_norm": {name: _measure(kernel, (rows, gain), steps, calls=10) for name, kernel in norms.items()},
         "cross_entropy": {name: _measure(kernel, (x,), steps, calls=1) for name, kernel in logprobs.items()},
     }
     speedup = min(pair["liger"]["median_s"] / pair["ours"]["median_s"] for pair in results.values())

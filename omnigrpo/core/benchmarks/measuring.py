@@ -68,6 +68,12 @@ class GpuMemory:
         return torch.cuda.max_memory_allocated() / GIB
 
     @property
+    def outside_torch(self) -> float:
+        """The CUDA context, NCCL's buffers, and any other process."""
+        free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+        return (total - free - torch.cuda.memory_reserved()) / GIB
+
+    @property
     def growth(self) -> float:
         return self.peak - self.at_start
 

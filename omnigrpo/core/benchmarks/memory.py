@@ -1,12 +1,12 @@
 """What each form of optimizer state costs and learns, and what offloading frees for a colocated engine."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from omnigrpo.core.benchmarks.measuring import GpuMemory, device_name, release_memory, seconds_of, summarise
-from omnigrpo.core.benchmarks.subject import build_trainer, load_processor, plan_update
+from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import GIB
@@ -16,12 +16,16 @@ from omnigrpo.core.training.updates import Update
 
 
 def run(
-    model: str = "random:omni-slice", steps: PositiveInt = 10, lr: PositiveFloat = 1e-6
+    model: str = "random:omni-slice",
+    group_size: GroupSize = 8,
+    tokens: PositiveInt = 128,
+    steps: Annotated[int, Field(ge=2)] = 12,
+    lr: PositiveFloat = 1e-6,
 ) -> dict[str, Any]:
     """Each form trains on one batch, again and again. `loss_gap` is the largest from fp32 state's curve."""
     processor = load_processor(model)
-    groups = make_groups(processor, 2, 8, 128)
-    forms = {
+    groups = make_groups(processor, 2, group_size, tokens)
+    forms: dict[str, dict[str, Any]] = {
         "fp32": {"optimizer": {"lr": lr}},
         "compact": {"optimizer": {"lr": lr, "state": "compact"}},
         "compact_on_host": {"optimizer": {"lr": lr, "state": "compact"}, "offload_optimizer": True},
@@ -44,17 +48,18 @@ def _train(
     update = plan_update(trainer, groups)
     result: dict[str, Any] = {"losses": [_loss(trainer, update)]}
     seconds = []
-    for step in range(steps + 1):
+    for step in range(steps):
         trainer.forward_backward(update)
         seconds.append(seconds_of(lambda: trainer.optimizer.step(trainer.settings.optimizer.lr)))
         if lends and step == steps // 2:  # midway, so that the losses show that everything came back
-            _lend(trainer, memory)
+            _lend(trainer, memory)  # the first time also pins host memory
             result["colocated"] = _lend(trainer, memory)
         result["losses"].append(_loss(trainer, update))
     held = memory.now - memory.at_start
     parameters = sum(parameter.numel() for parameter in trainer.policy.parameters())
     return result | {
         "held_gib": held,
+        "outside_torch_gib": memory.outside_torch,
         "bytes_per_parameter": held * GIB / parameters,
         "optimizer_step": summarise(seconds, warmup=1),
     }

@@ -6,7 +6,7 @@ mask, logits for completions only, and the whole GPU with no optimizer state bes
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec, module_from_spec
 from typing import Any
@@ -86,6 +86,9 @@ class TransformersPeer:
 
     def try_micro_batches(self, groups: Sequence[Group]) -> list[Trial]:
         """Doubles the micro-batch until the memory or the completions run out."""
+        # mamba_ssm tunes its kernels on the first batch that it sees, which should be a typical one.
+        with suppress(torch.OutOfMemoryError):
+            self.forward_backward(self.batches(groups, 4)[:1])
         trials: list[Trial] = []
         size = 1
         while size <= sum(len(group.completions) for group in groups):

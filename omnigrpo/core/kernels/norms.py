@@ -7,9 +7,7 @@ from omnigrpo.core.kernels.dispatch import is_fast
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if is_fast(x):
-        return functional.rms_norm(x, weight.shape, weight, eps)  # fused on CUDA
-    return plain_rms_norm(x, weight, x.shape[-1], eps)
+    return grouped_rms_norm(x, weight, x.shape[-1], eps)
 
 
 def grouped_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:

@@ -73,8 +73,8 @@ class Family(ABC):
     def capabilities(self) -> Capabilities: ...
 
     @abstractmethod
-    def load_reference(self, folder: Path, dtype: torch.dtype, **options: Any) -> Any:
-        """transformers' own model, the independent route to the same logprobs."""
+    def load_reference(self, folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
+        """transformers' own model, the independent route to the same logprobs. None needs a `state_dict`."""
 
     @property
     def image_token_id(self) -> int | None:

@@ -61,7 +61,7 @@ class OptimizerSettings(Section):
 
 
 class LigerSettings(Section):
-    rms_norm: bool = execution(False, "Use Liger's RMSNorm in place of PyTorch's.")
+    rms_norm: bool = execution(False, "Use Liger's RMSNorm in place of ours.")
     cross_entropy: bool = execution(False, "Use Liger's cross-entropy in place of ours; needs tp 1.")
 
 

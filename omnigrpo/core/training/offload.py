@@ -1,24 +1,36 @@
 """Lending a trainer's GPU memory to an engine on the same GPUs."""
 
-import weakref
-from collections.abc import Iterable
+import mmap
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 
+class _PinnedPages(mmap.mmap):
+    """Host memory that a GPU can reach directly. `pin_memory` would round its size up to a power of two."""
+
+    _unpin: Callable[[], object] | None = None
+
+    def pin(self, address: int) -> None:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(address, len(self), 0))
+        self._unpin = partial(runtime.cudaHostUnregister, address)
+
+    def __del__(self) -> None:
+        if self._unpin:
+            self._unpin()
+
+
 def host_tensor(size: int, dtype: torch.dtype) -> Tensor:
-    """Zeros that a GPU can reach directly. `pin_memory` would round their size up to a power of two."""
-    tensor = torch.zeros(size, dtype=dtype)
-    if torch.cuda.is_available() and size:
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-        weakref.finalize(tensor, _unregister, tensor.untyped_storage()).atexit = False
+    """Zeros, pinned if there is a GPU."""
+    if not (size and torch.cuda.is_available()):
+        return torch.zeros(size, dtype=dtype)
+    pages = _PinnedPages(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(pages, dtype=dtype).zero_()  # the driver would touch the pages on one thread
+    pages.pin(tensor.data_ptr())
     return tensor
-
-
-def _unregister(storage: torch.UntypedStorage) -> None:
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
 
 
 class Offloadable:

@@ -44,7 +44,7 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
         self._parts = [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
         self._shards = [shard for shard in shards if shard.tensor.requires_grad]
-        self._settings = settings
+        self._settings, self._on_host = settings, on_host
         self._updates = 0
         _release_masters(self._parts)
         self._slices = _make_slices(_own_spans(self._parts), settings, on_host)
@@ -61,6 +61,8 @@ class Optimizer:
         step = AdamStep(self._updates, lr, settings.beta1, settings.beta2, settings.eps, clip)
         for own in self._slices.values():
             adamw_step(own, step)
+        if self._on_host and torch.cuda.is_available():
+            torch.cuda.synchronize()  # the host may read or free the state from here on
         # Every part would gather all of the model's buffers.
         for part in self._parts[:1]:
             part.start_param_sync_for_bucket_group_subset()

@@ -39,7 +39,9 @@ def test_the_triton_kernels_pass_in_the_interpreter():
 @in_triton
 @pytest.mark.parametrize(
     "sizes",
-    [(4, 2, 6, 16)] if INTERPRETED else [(64, 8, 64, 128), (8, 1, 64, 128), (8, 2, 16, 16), (4, 2, 80, 128)],
+    [(4, 2, 6, 16)]
+    if INTERPRETED
+    else [(64, 8, 64, 128), (8, 1, 64, 128), (8, 2, 16, 16), (8, 8, 32, 16), (4, 2, 80, 128)],
 )
 def test_mamba_scan(sizes):
     from omnigrpo.core.kernels.cuda.mamba import fast_mamba_scan

@@ -87,6 +87,17 @@ def test_a_row_waits_for_the_device_once():
 
 
 @pytest.mark.gpu
+def test_process_groups_are_bound_to_their_device():
+    policy = new_trainer(converted(OMNI), precision="bf16").policy
+    groups = (
+        torch.distributed.group.WORLD,
+        policy.language.pg_collection.tp,
+        policy.language.pg_collection.ep,
+    )
+    assert [group.bound_device_id for group in groups] == [policy.device] * 3
+
+
+@pytest.mark.gpu
 def test_a_step_reports_how_it_used_the_gpu():
     metrics = new_trainer(converted(OMNI), precision="bf16").train(recorded_groups(OMNI), step=1)
     assert metrics["tokens_per_s_per_gpu"] > 0

@@ -28,7 +28,8 @@ class _Pass:
     @staticmethod
     def of(queries: list[int], keys: list[int], causal: bool, device: torch.device) -> "_Pass":
         q_starts, k_starts = (index_tensor([0, *accumulate(n)], device, torch.int32) for n in (queries, keys))
-        return _Pass((q_starts, k_starts, max(queries), max(keys)), causal)
+        # Told that no query is longer than one token, the kernel takes a path meant for decoding.
+        return _Pass((q_starts, k_starts, max(2, *queries), max(keys)), causal)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """The output, the log of the denominator [heads, tokens], and two tensors for the backward pass."""

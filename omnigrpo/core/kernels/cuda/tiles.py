@@ -6,8 +6,8 @@ from triton.language import constexpr, tensor
 
 
 def block_for(width: int) -> int:
-    """Triton's tiles are powers of two, and its matrix products need at least 16."""
-    return max(16, triton.next_power_of_2(width))
+    """Triton's tiles are powers of two. Below 64, Triton 3.6 miscompiles some products for Hopper."""
+    return max(64, triton.next_power_of_2(width))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.fusions import fused_embedding_wgrad
 from megatron.core.optimizer import clip_grads
 from megatron.core.ssm import mamba_mixer
 from megatron.core.tensor_parallel import layers as megatron_layers
@@ -22,6 +23,7 @@ from omnigrpo.core.patching import replace_attribute
 def patch_megatron() -> None:
     _run_mamba_without_mamba_ssm()
     _do_without_apex()
+    _add_embedding_gradients_in_place()
     if not torch.cuda.is_available():
         _point_cuda_at_the_cpu()
         # Megatron compiles its small fusions, which on a CPU takes a C++ compiler and minutes.
@@ -50,6 +52,16 @@ def _do_without_apex() -> None:
     )
     replace_attribute(clip_grads, "l2_norm_impl", norm)
     replace_attribute(clip_grads, "multi_tensor_applier", local_multi_tensor_applier)
+
+
+def _add_embedding_gradients_in_place() -> None:
+    """Megatron's kernel compiles anew as lengths change, and its fallback writes the whole vocabulary."""
+
+    def add_rows(ids: torch.Tensor, grad: torch.Tensor, total: torch.Tensor) -> None:
+        total.index_add_(0, ids.flatten(), grad.flatten(0, -2).float())
+
+    replace_attribute(fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True)
+    replace_attribute(fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows)
 
 
 class _NoStream:

@@ -1,6 +1,8 @@
 """Joining the other ranks, in a plain process, under torchrun or in a Ray actor."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -37,12 +39,25 @@ def arrange_ranks(parallel: ParallelSettings) -> None:
     """Give Megatron this layout, in place of any that it had."""
     patch_megatron()
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=1,
-        create_gloo_process_groups=False,
-    )
+    with _connecting_on_first_use():
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tp,
+            pipeline_model_parallel_size=parallel.pp,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=1,
+            create_gloo_process_groups=False,
+        )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+@contextmanager
+def _connecting_on_first_use() -> Iterator[None]:
+    """Binds new groups only afterwards, or each of Megatron's many would take GPU memory, used or not."""
+    world = dist.distributed_c10d._get_default_group()
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        for group in dist.distributed_c10d._world.pg_map:
+            group.bound_device_id = device

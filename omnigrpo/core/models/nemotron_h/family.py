@@ -86,7 +86,7 @@ class NemotronH(Family):
     def portable_config(self) -> dict[str, Any]:
         return _without_file_names(self.source_config)
 
-    def load_reference(self, folder: Path, dtype: torch.dtype, **options: Any) -> Any:
+    def load_reference(self, folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
         model = self._reference_class().from_pretrained(
             folder, config=deepcopy(self.config), dtype=dtype, use_kernels=False, **options
         )

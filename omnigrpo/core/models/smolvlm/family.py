@@ -56,7 +56,7 @@ class SmolVLM(Family):
     def capabilities(self) -> Capabilities:
         return Capabilities(images=True)
 
-    def load_reference(self, folder: Path, dtype: torch.dtype, **options: Any) -> Any:
+    def load_reference(self, folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
         from transformers import Idefics3ForConditionalGeneration
 
         return Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=dtype, **options)

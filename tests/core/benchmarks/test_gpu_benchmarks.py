@@ -1,0 +1,71 @@
+"""The GPU benchmarks, rehearsed at a tiny size. No time is asserted."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from omnigrpo.core.benchmarks.registry import run_benchmark
+from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
+from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.errors import UserError
+from tests.support.models import OMNI, processor
+
+TINY = {"model": OMNI, "group_size": "2"}
+
+
+def test_update_times_both_sides_and_counts_only_needed_work(tmp_path):
+    options = {"cases": "4,4-unshared", "groups": "1", "steps": "1", "traces": str(tmp_path)}
+    result = json.loads(json.dumps(run_benchmark("update", TINY | options)))
+    shared, unshared = result["cases"].values()
+    peer = shared["peer"]
+    assert shared["speedup"] == peer["forward_backward"]["median_s"] / shared["forward_backward"]["median_s"]
+    assert result["speedup"] == min(shared["speedup"], unshared["speedup"])
+    assert peer["tried"][str(peer["micro_batch"])] == min(peer["tried"].values())
+    assert shared["needed_tflop"] == unshared["needed_tflop"] > 0
+    assert json.loads((tmp_path / "4.json").read_bytes())["traceEvents"]
+
+
+def test_the_peer_trains_on_every_token_once():
+    groups = make_groups(processor(OMNI), 3, 4, 300, ragged=True)
+    batches = TransformersPeer(processor(OMNI).family, compute_device()).batches(groups, micro_batch=4)
+    labels = [tuple(row[row >= 0].tolist()) for batch in batches for row in batch.labels]
+    assert sorted(labels) == sorted(c.token_ids for group in groups for c in group.completions)
+    assert len(batches[0].labels) == 4 < len(batches[1].labels)  # shorter completions make larger batches
+
+
+def test_accuracy_compares_the_same_tokens_of_the_same_model():
+    result = run_benchmark("accuracy", TINY | {"tokens": "16"})
+    assert 0 < result["ours"]["median"] < 0.05
+    assert 0 < result["peer"]["median"] < 0.05
+
+
+def test_memory_shows_a_loss_that_falls_alike_with_every_state():
+    result = run_benchmark("memory", TINY | {"tokens": "16", "steps": "2", "lr": "1e-4"})
+    first, *_, last = result["fp32"]["losses"]
+    assert last < first
+    assert max(result[form]["loss_gap"] for form in ("compact", "compact_on_host")) < 0.1 * (first - last)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("updat", {}, "Choose one of update"),
+        ("update", {"step": "1"}, "no option 'step'. It takes model"),
+        ("update", {"steps": "0"}, "steps=0 will not do"),
+        ("update", {"cases": "32-shared"}, "is not a case"),
+        ("update", {"model": "owner/name"}, "runs on random:omni-slice"),
+    ],
+)
+def test_bad_options_are_refused(name, options, message):
+    with pytest.raises(UserError, match=message):
+        run_benchmark(name, options)
+
+
+def test_the_library_has_its_own_command():
+    command = [sys.executable, "-m", "omnigrpo.core.benchmarks", "nothing", "--json"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (2, "")
+    assert run.stderr.startswith("There is no benchmark named 'nothing'")
