@@ -24,9 +24,8 @@ def run(recipe: Recipe) -> Summary:
     with open_session(inputs.recipe) as session:
         converted = stages.convert(session, inputs.recipe, inputs.model)
         stages.prepare(session, inputs)
-        baseline = stages.evaluate(
-            session, inputs, _weights(session, recipe, inputs.model, "baseline", converted), "baseline"
-        )
+        base = _weights(session, recipe, inputs.model, "baseline", converted)
+        baseline = stages.evaluate(session, inputs, base, "baseline")
         trained = stages.train(session, inputs)
         weights = Weights.of_export(stages.export(session, recipe, trained.folder, trained.manifest.content))
         final = stages.evaluate(session, inputs, weights, "trained")
@@ -110,11 +109,11 @@ def publish(recipe: Recipe, model: str) -> Summary:
 def _weights(
     session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
 ) -> Weights:
-    """A model in Hugging Face form, by whichever stages that takes."""
-    if model.is_hugging_face:
+    """A folder or hub id that vLLM can load, by whichever stages that takes."""
+    if model.is_servable:
         return Weights.of_source(model)
     folder, identity = model.weights_folder(), model.identity
-    if model.layout == "bridge":
+    if model.layout != "omnigrpo":
         converted = converted or stages.convert(session, recipe, model, f"convert {role}")
         folder, identity = converted.folder, converted.manifest.key
     return Weights.of_export(stages.export(session, recipe, folder, identity, f"export {role}"))

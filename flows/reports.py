@@ -58,6 +58,7 @@ def _difference(comparison: Mapping[str, Any]) -> str:
 def _user_interfaces(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     prefect, mlflow = SERVERS["prefect"].ui_address, SERVERS["mlflow"].ui_address
     run_page = f"/#/experiments/{summary['mlflow_experiment_id']}/runs/{summary['mlflow_run_id']}"
+    run_page += "?workflowType=machine_learning"  # else the UI opens with its menus for traces
     rows = [("MLflow run", mlflow + run_page if mlflow else summary["mlflow_run_id"])]
     if prefect:
         rows.append(("Prefect", prefect))

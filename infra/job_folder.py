@@ -13,10 +13,11 @@ JOURNAL = "journal"
 
 
 class Outcome(BaseModel):
-    """How a program ended. A crash or a stop leaves none."""
+    """How a program ended. One that was killed leaves none."""
 
     summary: Summary | None = None
     refusal: str | None = None
+    crash: str | None = None
 
 
 @dataclass(frozen=True)

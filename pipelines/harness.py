@@ -24,15 +24,20 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
     try:
         summary = program(spec, job.journal)
     except UserError as error:
-        job.write_outcome(Outcome(refusal=_message(error)))
+        job.write_outcome(Outcome(refusal=str(_unwrapped(error))))
         sys.exit(REFUSED)
+    except Exception as error:
+        # The log has the traceback, but workers' output may bury it.
+        cause = _unwrapped(error)
+        job.write_outcome(Outcome(crash=f"{type(cause).__name__}: {cause}"))
+        raise
     job.write_outcome(Outcome(summary=summary))
 
 
-def _message(error: Exception) -> str:
+def _unwrapped(error: Exception) -> Exception:
     """Ray wraps a worker's error in one of the same class, whose text is the whole traceback."""
     from ray.exceptions import RayTaskError  # slow, and most programs need no Ray
 
     while isinstance(error, RayTaskError):
         error = error.cause
-    return str(error)
+    return error

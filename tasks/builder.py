@@ -105,9 +105,8 @@ class Builder:
                 raise UserError(outcome.refusal)
             if status == "stopped":
                 raise JobStoppedError(f"The {plan.stage} job was stopped. Run again to continue.")
-            raise JobError(
-                "\n".join([f"The {plan.stage} job failed. Its log, {log_file}, ends:", *follower.tail])
-            )
+            cause = outcome.crash or "\n".join(["its log ends", *follower.tail])
+            raise JobError(f"The {plan.stage} job failed: {cause}\nThe whole log is {log_file}")
         except BaseException:
             folder.discard_attempt()
             raise

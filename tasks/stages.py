@@ -1,13 +1,15 @@
 """The Prefect tasks: one for each stage, and what each leaves in MLflow."""
 
 import shutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect import State, task
+from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
 
+from omnigrpo.core.data.example import Example
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.compare import compare as compare_evaluations
 from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
@@ -31,8 +33,15 @@ def _job_crashed(_task: Any, _run: Any, state: State) -> bool:
     return type(state.data) is JobError
 
 
-# Results are stored and reused by their own keys, so Prefect's cache stays out of it.
-stage = task(cache_policy=NO_CACHE, persist_result=False, retries=1, retry_condition_fn=_job_crashed)
+def stage[**P, R](run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Results are stored and reused by their own keys, so Prefect's cache stays out of it."""
+    return task(
+        task_run_name=run_name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=1,
+        retry_condition_fn=_job_crashed,
+    )
 
 
 @dataclass(frozen=True)
@@ -41,12 +50,12 @@ class Published:
     version: int
 
 
-@stage
+@stage("{label}")
 def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "convert") -> Result:
     return session.build(plans.convert_plan(recipe, model), label)
 
 
-@stage
+@stage("prepare")
 def prepare(session: Session, inputs: Inputs) -> Result:
     prepared = session.build(plans.prepare_plan(inputs))
     for name in ("report.html", "dropped.jsonl"):
@@ -54,19 +63,19 @@ def prepare(session: Session, inputs: Inputs) -> Result:
     return prepared
 
 
-@stage
+@stage("train")
 def train(session: Session, inputs: Inputs) -> Result:
     return session.build(plans.train_plan(inputs))
 
 
-@stage
+@stage("{label}")
 def export(
     session: Session, recipe: Recipe, checkpoint: Path, identity: str, label: str = "export"
 ) -> Result:
     return session.build(plans.export_plan(recipe, checkpoint, identity), label)
 
 
-@stage
+@stage("evaluate {role}")
 def evaluate(session: Session, inputs: Inputs, weights: Weights, role: str) -> Result:
     """`role` names the model in MLflow: `baseline`, `trained`."""
     result = session.build(plans.evaluate_plan(inputs, weights), f"evaluate {role}")
@@ -77,7 +86,7 @@ def evaluate(session: Session, inputs: Inputs, weights: Weights, role: str) -> R
     return result
 
 
-@stage
+@stage("compare")
 def compare(session: Session, inputs: Inputs, before: Result, after: Result) -> dict[str, Any]:
     """The paired comparison on the main set. It is light, so it runs here rather than as a job."""
     comparison = compare_evaluations(Evaluation.load(before.folder), Evaluation.load(after.folder))
@@ -94,7 +103,7 @@ def compare(session: Session, inputs: Inputs, before: Result, after: Result) -> 
     }
 
 
-@stage
+@stage("publish")
 def publish(
     session: Session, recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None
 ) -> Published:
@@ -111,5 +120,5 @@ def publish(
     return Published(uri, register(recipe.name, uri, key, content, session.run.id))
 
 
-def _held_out(inputs: Inputs) -> Any:
+def _held_out(inputs: Inputs) -> Mapping[str, Sequence[Example]]:
     return PreparedData(plans.prepare_plan(inputs).slot.folder).held_out

@@ -36,6 +36,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def session_home(tmp_path_factory):
     os.environ["OMNIGRPO_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
     return Path(os.environ["OMNIGRPO_HOME"])
 
 

@@ -10,7 +10,7 @@ UNFINISHED: tuple[Status, ...] = ("pending", "running")
 
 
 class JobError(Exception):
-    """A job ended with no result. The message holds the end of its log."""
+    """A job ended with no result. The message holds the cause, and where the log is."""
 
 
 class JobStoppedError(JobError):

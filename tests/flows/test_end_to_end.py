@@ -1,7 +1,10 @@
 """`omnigrpo run smoke` from an empty home, and what a user does next."""
 
+import json
+import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -52,7 +55,11 @@ def task_states(served, mlflow_run):
         "sort": "EXPECTED_START_TIME_ASC",
     }
     tasks = httpx.post(f"{served['prefect_url']}/api/task_runs/filter", json=query, trust_env=False).json()
-    return [(task["name"].rpartition("-")[0], task["state_type"], task["run_count"]) for task in tasks]
+    return [(task["name"], task["state_type"], task["run_count"]) for task in tasks]
+
+
+def variables_for(served):
+    return {"PREFECT_API_URL": f"{served['prefect_url']}/api", "MLFLOW_TRACKING_URI": served["mlflow_url"]}
 
 
 def artifacts(tracking, run_id, folder=None):
@@ -108,7 +115,7 @@ def test_each_run_has_one_whole_mlflow_run(first, second, tracking):
 
 
 def test_prefect_kept_every_task_though_its_server_stopped_with_the_run(first, served, tracking):
-    names = ["convert", "prepare", "evaluate", "train", "export", "evaluate", "compare", "publish"]
+    names = [*STAGES[:-1], "compare", "publish"]
     run = tracking.get_run(first.json["mlflow_run_id"])
     assert task_states(served, run) == [(name, "COMPLETED", 1) for name in names]
 
@@ -128,6 +135,25 @@ def test_an_alias_is_fetched_and_compared_with_the_base_model(home, first, track
         for folder in (scored["folder"], tags["result.evaluate trained"], tags["result.evaluate baseline"])
     )
     assert aliased == trained != baseline
+
+
+def test_configured_servers_are_used_to_publish_to_a_bucket(first, served, tracking, bucket, tmp_path):
+    settings = ["--set", "name=copied", "--set", f"publish.uri=s3://{bucket}/models"]
+    model = first.json["published_uri"]
+    copied = omnigrpo(tmp_path, "publish", "smoke", model, *settings, "--json", **variables_for(served)).json
+    assert not (tmp_path / "servers").exists()
+    assert tracking.get_model_version("copied", "1").source == copied["published_uri"]
+    omnigrpo(tmp_path, "fetch", copied["published_uri"], "--out", tmp_path / "back")
+    assert (tmp_path / "back/model.safetensors").read_bytes() == Path(model, "model.safetensors").read_bytes()
+
+
+def test_stages_are_flows_too_and_only_a_crash_is_retried(home, served):
+    environment = os.environ | variables_for(served) | {"OMNIGRPO_HOME": str(home)}
+    output = subprocess.check_output([sys.executable, "-m", "tests.support.stage_flows"], env=environment)
+    assert json.loads(output) == {
+        "stages": [{"convert": "reused"}, {"prepare": "reused"}],
+        "attempts": {"JobError": 2, "JobStoppedError": 1, "UserError": 1},
+    }
 
 
 def test_a_jobs_refusal_is_shown_bare_and_not_retried(home, served, tracking):

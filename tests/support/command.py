@@ -21,6 +21,7 @@ class Command:
         self.process = subprocess.Popen(
             [PROGRAM, *map(str, arguments)], env=environment, stdout=self._streams[0], stderr=self._streams[1]
         )
+        self._running = set()
         self.started, self.programs, self.addresses = set(), set(), set()
 
     def watch(self, until=lambda: False):
@@ -44,7 +45,9 @@ class Command:
 
     def _look(self):
         running = descendants(self.process.pid)
-        self.addresses |= addresses(running)
+        if running != self._running:  # looking at sockets is slow
+            self.addresses |= addresses(running)
+        self._running = running
         self.started |= running
         self.programs |= {word for process in alive(running) for word in _words(process)}
 

@@ -56,7 +56,7 @@ def test_builders_at_once_run_one_job_and_damage_is_made_good(cluster, plan, tmp
 
 def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan, tmp_path):
     (tmp_path / "crash").touch()
-    with pytest.raises(JobError, match="ZeroDivisionError: a fault of ours"):
+    with pytest.raises(JobError, match="job failed: ZeroDivisionError: a fault of ours"):
         build(cluster, plan)
     assert not plan.slot.folder.exists()
     (tmp_path / "crash").unlink()
@@ -66,6 +66,11 @@ def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan
     assert [file.name for file in result.folder.glob("made-by-*")] == ["made-by-2"]
     assert "".join(log).splitlines().count("working") == 1
     assert "ZeroDivisionError" not in "".join(log)
+
+
+def test_a_job_that_dies_without_a_word_shows_its_log(cluster, plan):
+    with pytest.raises(JobError, match="No module named nowhere"):
+        build(cluster, dataclasses.replace(plan, module="nowhere"))
 
 
 def test_a_workers_refusal_arrives_bare(cluster, plan, tmp_path):

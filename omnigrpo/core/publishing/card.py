@@ -14,7 +14,7 @@ sha256sum --check SHA256SUMS
 vllm serve .
 ```
 
-transformers loads this folder with `AutoProcessor` and `AutoModelForImageTextToText`.
+transformers and vLLM load this folder as they load the base model.
 The licences of the base model and of the training data apply."""
 
 

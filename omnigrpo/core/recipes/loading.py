@@ -150,6 +150,10 @@ def _explain(details: ErrorDetails) -> str:
             return f"{key}: no such key.{_suggest_key(key)}"
         case "value_error":
             return f"{key or 'recipe'}: {details['ctx']['error']}"
+        case "string_pattern_mismatch":
+            return f"{key}: use only A-Z a-z 0-9, and _ . - after the first, not {details['input']!r}"
+        case _ if details["input"] is None:
+            return f"{key}: it has no value; give it one, or remove the key"
         case "missing":
             return f"{key}: this key is required"
         case "model_type":

@@ -28,14 +28,22 @@ def parse_yaml(data: bytes, problems: list[str]) -> Any:
         return yaml.load(data, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        if "'\\t'" in str(error.problem):
-            raise UserError(f"{line}YAML does not allow a tab here; use spaces") from None
-        reason = ", ".join(filter(None, (error.context, error.problem)))
-        raise UserError(f"{line}{reason}; check the indentation and quotes") from None
+        raise UserError(line + _cause(error, data)) from None
     except yaml.reader.ReaderError as error:
         raise UserError(f"it is not UTF-8 text (at byte {error.position}); save it as UTF-8") from None
     except RecursionError:
         raise UserError("it nests too deeply, or an alias contains itself") from None
+
+
+def _cause(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    if "'\\t'" in str(error.problem):
+        return "YAML does not allow a tab here; use spaces"
+    if "'`'" in str(error.problem):
+        return "a backtick is not YAML; remove any ``` lines"
+    reason = ", ".join(filter(None, (error.context, error.problem)))
+    if "\N{NO-BREAK SPACE}".encode() in data:
+        return f"{reason}; the file has no-break spaces, so replace them with plain ones"
+    return f"{reason}; check the indentation and quotes"
 
 
 def _repeated_keys(node: yaml.Node | None) -> list[str]:

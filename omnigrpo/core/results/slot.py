@@ -12,6 +12,7 @@ from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import (
     DamagedManifestError,
     Manifest,
+    digest,
     read_manifest,
     write_manifest,
 )
@@ -40,7 +41,7 @@ class Slot:
     @property
     def staging(self) -> Path:
         """Where the result is built. Beside the folder, so that committing is one rename."""
-        return self.folder.with_name(f".{self.folder.name[:100]}.{self.key}.partial")
+        return self.folder.with_name(f".{self.key}.{digest(self.folder.name)[:6]}.partial")
 
     def find(self) -> Result | None:
         """The result, checked against its hashes, or None if the place is free."""
