@@ -1,5 +1,6 @@
 """Reserving a place on the Ray cluster for each trainer rank."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def reserve_slots(cluster: ClusterSettings, wait_seconds: float = WAIT_SECONDS) 
             for index in range(cluster.world_size)
         ]
         found = ray.get([ray.remote(_look_around).options(**own).remote() for own in options])
-        slots = [Slot(*place, own) for place, own in zip(found, options, strict=True)]
+        slots = [Slot(node, gpu, cores, own) for (node, gpu, cores), own in zip(found, options, strict=True)]
         yield sorted(slots, key=lambda slot: (slot.node, slot.gpu or ""))
     finally:
         remove_placement_group(group)
@@ -63,7 +64,5 @@ def visible_gpus(slots: Sequence[Slot]) -> str:
 
 
 def _look_around() -> tuple[str, str | None, int]:
-    import os
-
     gpu = next(map(str, ray.get_gpu_ids()), None)
     return ray.get_runtime_context().get_node_id(), gpu, len(os.sched_getaffinity(0))

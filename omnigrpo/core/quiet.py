@@ -7,6 +7,7 @@ _WARNINGS = (
     "Transformer Engine and Apex are not installed",
     "Apex is not installed",
     r"\w+ was called without `pg_collection`",
+    "MimoModelConfig is experimental",
     "absl.logging is not installed",
     r"`torch\.distributed\.\w+` is deprecated",
 )

@@ -56,7 +56,7 @@ class RankActor:
     def next_weights(self) -> WireBucket | None:
         """Every rank helps to gather a bucket, and the first one sends it. None is the end."""
         bucket = next(self._buckets, None)
-        return bucket and to_wire(bucket if self._rank == 0 else [])
+        return None if bucket is None else to_wire(bucket if self._rank == 0 else [])
 
 
 class TrainerFleet:

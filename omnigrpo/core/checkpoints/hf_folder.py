@@ -102,7 +102,7 @@ def write_weights(tensors: NamedTensors, out: Path, aside: NamedTensors = ()) ->
 def _write_shards(tensors: NamedTensors, out: Path, stem: str) -> dict[Path, list[str]]:
     from safetensors.torch import save_file
 
-    names = []
+    names: list[list[str]] = []
     for bucket in in_buckets(tensors, _SHARD_BYTES):
         save_file(dict(bucket), path := out / f"{stem}-{len(names)}", metadata={"format": "pt"})
         path.chmod(out.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone

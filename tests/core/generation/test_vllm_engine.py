@@ -143,18 +143,23 @@ def test_new_tokens_are_capped_by_the_context_left_after_the_image():
 
 
 def test_a_seed_gives_the_same_group_in_any_batch_and_its_completions_differ():
-    batch = requests(OMNI)
-    together, alone = (unchanged_engine().generate(some, SAMPLING)[-1] for some in (batch, batch[-1:]))
-    assert [c.token_ids for c in together.completions] == [c.token_ids for c in alone.completions]
-    assert len({completion.token_ids for completion in alone.completions}) == 3
+    # Too long for one pass together, so that some prompts are computed in two.
+    prompt = processor(OMNI).encode(Example("long", "<image>" + "x" * 300, "", (image_file(64, 64),)))
+    batch = [Request(prompt, seed) for seed in (0, 1000, 2000)]
+    together = unchanged_engine().generate(batch, SAMPLING)
+    alone = [unchanged_engine().generate([request], SAMPLING)[0] for request in batch]
+    sampled = [[c.token_ids for group in groups for c in group.completions] for groups in (together, alone)]
+    assert sampled[0] == sampled[1] and len(set(sampled[0])) == 9
 
 
 def test_vllm_still_needs_each_patch():
     """When one of these fails, upstream has changed: look at the patch again, or remove it."""
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import nano_nemotron_vl, nemotron_h, radio
+    from vllm.v1.worker import gpu_model_runner
 
     assert "vit_embeds = vit_embeds.to(dtype=torch.bfloat16)" in inspect.getsource(nano_nemotron_vl)
     assert "ops.create_onednn_mm(origin_weight.t()" in inspect.getsource(utils)
     assert 'if suffix in {"ls1", "ls2"}' in inspect.getsource(radio)
     assert "activation_without_mul(config.mlp_hidden_act)" in inspect.getsource(nemotron_h)
+    assert "gen.set_offset(gen.get_offset() - 4)" in inspect.getsource(gpu_model_runner)

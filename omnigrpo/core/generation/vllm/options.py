@@ -35,7 +35,7 @@ def engine_options(
     dtype: torch.dtype,
     load_weights: bool,
 ) -> dict[str, Any]:
-    options = {
+    options: dict[str, Any] = {
         "dtype": dtype,
         "load_format": "auto" if load_weights else "dummy",
         "max_model_len": model.context,

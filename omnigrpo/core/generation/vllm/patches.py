@@ -9,6 +9,7 @@ from torch.nn import functional
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from omnigrpo.core.patching import replace_attribute
 
@@ -17,8 +18,11 @@ from omnigrpo.core.patching import replace_attribute
 def patch_vllm() -> None:
     replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
     if current_platform.is_cpu():
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
         replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
+        replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
 
 
 def reset_layer_scales(model: nn.Module) -> list[str]:
@@ -38,6 +42,17 @@ def _image_features(model: Any, pixel_values: Tensor, imgs_sizes: list[tuple[int
 def _keep_weight_unpacked(layer: Any, remove_weight: bool) -> None:
     """On a CPU vLLM computes from packed copies of its weights, which a refit in place would not reach."""
     layer.cpu_linear = functional.linear
+
+
+def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
+    """vLLM samples after part of a prompt too, then rewinds its generator, which a CPU's cannot do."""
+    generators = runner.input_batch.generators
+    unfinished = runner.discard_request_mask.np[: runner.input_batch.num_reqs].nonzero()[0].tolist()
+    spared = {index: generators.pop(index) for index in unfinished if index in generators}
+    try:
+        return GPUModelRunner.sample_tokens(runner, *args)
+    finally:
+        generators.update(spared)
 
 
 class _PlainMlp(nn.Module):

@@ -1,0 +1,61 @@
+"""An export in `vllm serve`, which has none of our patches."""
+
+import base64
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import torch
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from omnigrpo.core.checkpoints.export import export
+from tests.support.models import SMOLVLM, converted, image_file
+
+IMAGE_URL = "data:image/png;base64," + base64.b64encode(image_file(90, 60).data).decode()
+QUESTION = {"type": "text", "text": "How many?"}
+
+
+def transformers_answer(folder):
+    processor = AutoProcessor.from_pretrained(folder)
+    turn = [{"role": "user", "content": [{"type": "image", "url": IMAGE_URL}, QUESTION]}]
+    inputs = processor.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    return model.generate(**inputs, max_new_tokens=5, do_sample=False)[
+        0, inputs["input_ids"].shape[1] :
+    ].tolist()
+
+
+@retry(retry=retry_if_exception_type(httpx.ConnectError), stop=stop_after_delay(600), wait=wait_fixed(1))
+def served_answer(server, socket):
+    assert server.poll() is None, "vllm serve exited"
+    turn = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE_URL}}, QUESTION]}]
+    request = {"messages": turn, "max_tokens": 5, "temperature": 0, "return_token_ids": True}
+    with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), timeout=300, trust_env=False) as client:
+        reply = client.post("http://localhost/v1/chat/completions", json=request).raise_for_status()
+    return reply.json()["choices"][0]["token_ids"]
+
+
+def test_vllm_serve_and_transformers_give_the_same_answer_about_an_image(tmp_path):
+    export(converted(SMOLVLM).folder, folder := tmp_path / "model")
+    # The CPU build is installed under another name, and its command looks its version up under this one.
+    (alias := tmp_path / "vllm-0.dist-info").mkdir()
+    (alias / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    options = "--dtype float32 --max-model-len 512 --enforce-eager --kv-cache-memory-bytes 100000000"
+    server = subprocess.Popen(
+        [Path(sys.executable).with_name("vllm"), "serve", folder, "--uds", tmp_path / "s", *options.split()],
+        env=os.environ | {"TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": str(tmp_path)},
+        start_new_session=True,
+    )
+    try:
+        assert served_answer(server, tmp_path / "s") == transformers_answer(folder)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

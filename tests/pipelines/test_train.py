@@ -1,0 +1,53 @@
+"""The train stage on Ray actors, against the same loop in one process."""
+
+import pytest
+
+from omnigrpo.core.data.prepare import prepare
+from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.placement import Slot, reserve_slots
+from omnigrpo.infra.specs import TrainSpec
+from omnigrpo.pipelines import train
+from omnigrpo.pipelines.actors.engine import replica_slots
+from tests.support.models import OMNI, converted
+from tests.support.training import train_in_process
+
+
+def smoke(steps, *overrides):
+    return load_recipe("smoke", [f"train.steps={steps}", "train.parallel.tp=1", *overrides])
+
+
+def test_two_replicas_on_ray_extend_a_run_as_one_process_would(ray_driver, journal, tmp_path):
+    prepare(smoke(1), data := tmp_path / "data")
+    rows = PreparedData(data).train
+    expected = train_in_process(smoke(3, "train.parallel.ep=1"), rows, tmp_path / "alone").history
+    train_in_process(smoke(1, "train.parallel.ep=1"), rows, saves := tmp_path / "saves")
+
+    folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
+    summary = train.main(TrainSpec(recipe=smoke(3), checkpoint=converted(OMNI).folder, **folders), journal)
+
+    assert (summary["resumed_from"], summary["steps"]) == (1, 3)
+    logged = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
+    for ours, theirs in zip(logged, expected, strict=True):
+        assert ours["tmpe"] < 1.001 and ours["grad_norm"] > 0
+        for name in ("reward", "loss", "grad_norm"):
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
+    assert (tmp_path / "out" / "checkpoint.json").exists() and not (tmp_path / "out" / "optimizer").exists()
+
+
+def test_ranks_that_cannot_be_placed_are_refused_and_nothing_stays_reserved(ray_driver):
+    import ray
+
+    cluster = smoke(1, "cluster.gpus_per_node=2").cluster
+    with pytest.raises(UserError, match="needs 2 CPUs and 2 GPUs"), reserve_slots(cluster, wait_seconds=1):
+        pass
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+def test_an_engine_replica_takes_neighbouring_gpus_of_one_node():
+    slots = [Slot(node, gpu, 8, {}) for node in "ab" for gpu in "0123"]
+    found = [[slot.node + slot.gpu for slot in own] for own in replica_slots(slots, tp=2)]
+    assert found == [["a0", "a1"], ["a2", "a3"], ["b0", "b1"], ["b2", "b3"]]
+    with pytest.raises(UserError, match=r"generation\.tp"):
+        replica_slots(slots, tp=8)
