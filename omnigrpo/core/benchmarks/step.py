@@ -1,0 +1,104 @@
+"""A whole GRPO step (prompts, sampling, rewards, update, refit) beside TRL's GRPOTrainer."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from omnigrpo.core.benchmarks.isolated import run_isolated
+from omnigrpo.core.benchmarks.measuring import device_name, summarise
+from omnigrpo.core.benchmarks.step_workload import StepWorkload
+from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.generation.vllm.engine import VllmEngine
+from omnigrpo.core.groups import Group
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.training.rollouts import Rollouts
+
+_WARMUP_STEPS = 1
+
+
+def run(
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct",
+    prompts: int = 4,
+    group_size: int = 8,
+    new_tokens: int = 16,
+    steps: int = 3,
+    threads: int = 1,
+    precision: Literal["bf16", "fp32"] = "bf16",
+    peer_recompute: bool = False,
+) -> dict[str, Any]:
+    """Both sides train every weight, a group to a micro-batch, with fp32 master weights and moments."""
+    if find_spec("trl") is None:
+        raise UserError(
+            "This benchmark runs TRL beside us. Install it with `uv sync --inexact --group bench`."
+        )
+    source = resolve_model(ModelSettings(source=model))
+    folder = source.weights_folder()
+    workload = StepWorkload(
+        folder, prompts, group_size, new_tokens, _WARMUP_STEPS + steps, threads, precision
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        convert(source, Path(scratch) / "model")
+        ours, our_peak = run_isolated(_time_ours, workload, Path(scratch))
+        theirs, their_peak = run_isolated(_time_trl, workload, Path(scratch), peer_recompute)
+    sides: dict[str, dict[str, Any]] = {
+        "omnigrpo": ours | {"peak_memory_gib": our_peak},
+        "trl": theirs | {"peak_memory_gib": their_peak},
+    }
+    for side in sides.values():
+        side |= summarise(side.pop("seconds"), _WARMUP_STEPS)
+    return {
+        "device": device_name(),
+        "speedup": sides["trl"]["median_s"] / sides["omnigrpo"]["median_s"],
+        **sides,
+    }
+
+
+class _FixedLengthEngine(VllmEngine):
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        return super().generate(requests, replace(sampling, ignore_stop=True))
+
+
+class _NoSink:
+    def log_metrics(self, *_: object) -> None: ...
+    def log_samples(self, *_: object) -> None: ...
+
+
+def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
+    """The train stage's own loop, trainer and engine, in one process."""
+    from omnigrpo.core.training.checkpoint_trainer import start_trainer
+    from omnigrpo.core.training.loop import run_grpo
+    from omnigrpo.core.training.saves import Progress, Saves
+
+    torch.set_num_threads(workload.threads)
+    recipe = workload.recipe()
+    engine = _FixedLengthEngine(workload.folder, recipe.model, recipe.generation, workload.precision, False)
+    engine.sleep()
+    trainer = start_trainer(recipe, scratch / "model")
+    with Grader(recipe.rewards, False) as grader, Saves(scratch / "saves", recipe.train).locked() as saves:
+        rollouts = Rollouts(recipe, workload.examples(), {}, engine.processor, grader)
+        history = run_grpo(engine, trainer, rollouts, saves, _NoSink(), Progress()).history
+    last = history[-1]
+    return {
+        # Saving is no part of a step on either side.
+        "seconds": [metrics["seconds/step"] - metrics.get("seconds/save", 0) for metrics in history],
+        "phases_s": {name: last[f"seconds/{name}"] for name in ("prompts", "generate", "train", "refit")},
+        "completion_length": last["completion_length"],
+        "teaching_groups_share": min(metrics["teaching_groups_share"] for metrics in history),
+        "tmpe": last["tmpe"],
+    }
+
+
+def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool) -> dict[str, Any]:
+    from omnigrpo.core.benchmarks.trl_peer import time_trl
+
+    torch.set_num_threads(workload.threads)
+    return time_trl(workload, scratch / "trl", recompute)

@@ -1,0 +1,60 @@
+"""What both sides of the step benchmark are given."""
+
+import io
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.recipes.recipe import Recipe
+
+QUESTION = "How many objects are there in the image?"
+
+
+def scattered_reward(response: str, example: Example | None = None) -> float:
+    """Differs between any two responses, so that no advantage is zero and no work can be skipped."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+@dataclass(frozen=True)
+class StepWorkload:
+    folder: Path
+    prompts: int
+    group_size: int
+    new_tokens: int
+    steps: int
+    threads: int
+    precision: Literal["bf16", "fp32"]
+
+    def images(self) -> list[Image.Image]:
+        """A new one for every prompt of every step, at CLEVR's size."""
+        colours = np.random.default_rng(0).integers(0, 256, (self.prompts * self.steps, 8, 12, 3), np.uint8)
+        return [Image.fromarray(grid).resize((480, 320), Image.Resampling.NEAREST) for grid in colours]
+
+    def examples(self) -> list[Example]:
+        examples = []
+        for number, image in enumerate(self.images()):
+            image.save(encoded := io.BytesIO(), "PNG")
+            file = ImageFile(str(number), encoded.getvalue())
+            examples.append(Example(str(number), IMAGE_PLACEHOLDER + QUESTION, "0", (file,)))
+        return examples
+
+    def recipe(self) -> Recipe:
+        return Recipe.model_validate(
+            {
+                "model": {"source": str(self.folder), "context": 512},
+                "rewards": {"answer_format": "bare", "weights": {f"{__name__}:scattered_reward": 1}},
+                "generation": {"max_new_tokens": self.new_tokens, "cpu_cache_gib": 0.125},
+                "train": {
+                    "steps": self.steps,
+                    "prompts_per_step": self.prompts,
+                    "group_size": self.group_size,
+                    "precision": self.precision,
+                    "row_tokens": 96 + self.group_size * self.new_tokens,  # room for one group
+                },
+            }
+        )
