@@ -82,9 +82,10 @@ class Sandbox:
 
 
 def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
-    connection.close()
+    # In this order: closing first would start the supervisor's clean-up, and the signal would cut it short.
     process.terminate()
     process.wait()
+    connection.close()
 
 
 class _Caller:
