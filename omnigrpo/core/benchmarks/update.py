@@ -3,13 +3,20 @@
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
 
-from omnigrpo.core.benchmarks.measuring import GpuMemory, device_name, seconds_of, summarise, write_trace
+from omnigrpo.core.benchmarks.measuring import (
+    GpuMemory,
+    device_name,
+    release_memory,
+    seconds_of,
+    summarise,
+    write_trace,
+)
 from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer, fast_scan
 from omnigrpo.core.benchmarks.workload import make_groups
@@ -18,6 +25,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.train import OptimizerState
+from omnigrpo.core.training.packing import Piece, Sample
 from omnigrpo.core.training.throughput import utilisation
 
 _CASE = re.compile(r"([1-9]\d*)((?:-(?:unshared|ragged|recompute))*)")
@@ -114,6 +122,7 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
 
 def _time_peer(family: Family, cases: dict[str, _Case]) -> dict[str, dict[str, Any]]:
     results: dict[tuple[int, int, bool], dict[str, Any]] = {}
+    release_memory()
     with fast_scan(compute_device()):
         peer = TransformersPeer(family, compute_device())
         for case in cases.values():
@@ -138,20 +147,37 @@ def _time_peer_case(peer: TransformersPeer, case: _Case) -> dict[str, Any]:
     seconds = [seconds_of(lambda: peer.forward_backward(shapes))]
     seconds += [seconds_of(lambda: peer.forward_backward(batches)) for _ in range(case.steps)]
     tried = {trial.micro_batch: trial.seconds_per_completion for trial in trials}
-    return asdict(best) | {"forward_backward": summarise(seconds, warmup=1), "tried": tried}
+    return asdict(best) | {
+        "forward_backward": summarise(seconds, warmup=1),
+        "tried": tried,
+        "held_gib": GpuMemory().now,
+    }
 
 
 def _beside_peer(
     family: Family, case: _Case, settings: dict[str, Any], ours: dict[str, Any], peer: dict[str, Any]
 ) -> dict[str, Any]:
-    """Activation memory is compared on our longest row when rows are held to the peer's micro-batch."""
-    trainer = build_trainer(family, **settings, row_tokens=peer["tokens"])
-    update = plan_update(trainer, case.groups)
-    update.rows[:] = [max(update.rows, key=lambda row: len(row.token_ids))]
+    """Activation memory is compared on one row that has the tokens of the peer's micro-batch."""
+    trainer = build_trainer(family, **settings)
+    row = trainer.planner.packer.row(_fill_row(case, peer["tokens"]))
+    update = replace(plan_update(trainer, case.groups[:1]), rows=[row])
     memory = GpuMemory()
     trainer.forward_backward(update)
     return {
         "speedup": peer["forward_backward"]["median_s"] / ours["forward_backward"]["median_s"],
-        "at_peers_tokens": {"tokens": len(update.rows[0].token_ids), "activation_gib": memory.growth},
+        "at_peers_tokens": {"tokens": len(row.token_ids), "activation_gib": memory.growth},
         "peer": peer,
     }
+
+
+def _fill_row(case: _Case, tokens: int) -> list[Piece]:
+    """Completions in order, until the row has at least this many tokens or none is left."""
+    pieces: list[Piece] = []
+    for group in case.groups:
+        for completion in group.completions:
+            if sum(piece.length for piece in pieces) >= tokens:
+                return pieces
+            joins = case.share_prompts and pieces and pieces[-1].prompt is group.prompt
+            earlier = pieces.pop().samples if joins else ()
+            pieces.append(Piece(group.prompt, (*earlier, Sample(completion, advantage=1.0))))
+    return pieces

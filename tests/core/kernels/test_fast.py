@@ -50,6 +50,7 @@ def test_mamba_scan(sizes):
         lambda *inputs: fast_mamba_scan(*inputs, *sizes[1:], ROW),
         lambda *inputs: mamba.plain_mamba_scan(*inputs, *sizes[1:], ROW),
         mamba_inputs(ROW.total, *sizes),
+        2 * TOLERANCE,  # the gradient of `a` is a few sums of thousands of terms that nearly cancel
     )
 
 
@@ -73,17 +74,19 @@ def test_squared_relu():
 
 
 @in_triton
-@pytest.mark.parametrize("sizes", [(50, 16, 24)] if INTERPRETED else [(1500, 2688, 1856), (3, 64, 32)])
+@pytest.mark.parametrize(
+    "sizes", [(50, 3, 16, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
+)
 def test_experts(sizes):
     from omnigrpo.core.kernels.cuda.experts import fast_experts
 
-    tokens, hidden, width = sizes
+    tokens, top_k, hidden, width = sizes
     # The first, the last and a middle expert get no token.
-    chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :3]].to(DEVICE)
+    chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :top_k]].to(DEVICE)
     assert_twins(
         lambda x, *rest: fast_experts(x, chosen, *rest),
         lambda x, *rest: experts.plain_experts(x, chosen, *rest),
-        [randn(tokens, hidden), randn(tokens, 3), randn(7, width, hidden), randn(7, hidden, width)],
+        [randn(tokens, hidden), randn(tokens, top_k), randn(7, width, hidden), randn(7, hidden, width)],
     )
 
 

@@ -48,7 +48,8 @@ def test_bf16_is_as_close_as_transformers_own_and_its_steps_learn(name, tmp_path
             for c in g.group.completions
         ]
     # With importance weights, the loss falls as the better completions grow likelier.
-    keys = {"precision": "bf16", "optimizer": {"lr": 2e-5}, "loss": {"importance_cap": 5}}
+    lr = 2e-4 if name == OMNI else 2e-5  # any less, and so small a model moves less than bf16's noise
+    keys = {"precision": "bf16", "optimizer": {"lr": lr}, "loss": {"importance_cap": 5}}
     trainer = new_trainer(converted(name), **keys)
     ours, theirs = errors(trainer, name).median().item(), torch.cat(theirs).median().item()
     losses = [trainer.train(groups, step)["loss"] for step in (1, 2, 3)]

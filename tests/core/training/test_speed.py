@@ -10,7 +10,7 @@ import torch
 from omnigrpo.core.benchmarks.subject import plan_update
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.kernels import logprobs
+from omnigrpo.core.kernels import dispatch, logprobs
 from tests.support.models import OMNI, converted, new_trainer, processor, recorded_groups
 from tests.support.ranks import on_ranks
 from tests.support.windows import compare_windows
@@ -52,6 +52,20 @@ def test_logits_are_made_once_unless_the_loss_cannot_be_predicted(monkeypatch):
             update, reference=[row.targets.sampler_logprobs.to(trainer.policy.device) for row in update.rows]
         )
         assert sum(scored) == passes * tokens
+
+
+@pytest.mark.gpu
+def test_the_fast_kernels_gradient_is_as_close_to_fp32_as_the_plain_ones(monkeypatch):
+    def gradient(precision):
+        trainer = new_trainer(converted(OMNI), precision=precision, freeze=())
+        trainer.forward_backward(ragged_update(trainer, 6, 300))
+        return torch.cat([parameter.main_grad.flatten() for parameter in trainer.policy.parameters()])
+
+    exact, fast = gradient("fp32"), gradient("bf16")
+    monkeypatch.setattr(dispatch, "AMPERE", 99)
+    errors = [((found - exact).norm() / exact.norm()).item() for found in (fast, gradient("bf16"))]
+    print(f"gradient error against fp32, fast and plain: {errors}")
+    assert errors[0] != errors[1] and errors[0] < 1.5 * errors[1]
 
 
 @pytest.mark.gpu

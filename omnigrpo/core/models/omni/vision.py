@@ -24,13 +24,15 @@ def _packed_attention(
     _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, images: Segments, **_: Any
 ) -> tuple[Tensor, None]:
     """All images in one call. transformers' own takes a call per image and a wait per layer."""
-    return image_attention(*(heads.squeeze(0).transpose(0, 1) for heads in (q, k, v)), images), None
+    q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (q, k, v))
+    return image_attention(q, k, v, images), None
 
 
 AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
 
 
 class RadioEncoder(VisionEncoder):
+    tower: RadioModel
     hub_renames = (
         (r"^tower\.embeddings\.patch_projection", f"{_RADIO}patch_generator.embedder"),
         (r"^tower\.embeddings\.position_embedding", f"{_RADIO}patch_generator.pos_embed"),
