@@ -26,6 +26,19 @@ def read_steps(steps: tensor, chunk: tensor, head: tensor, H: constexpr) -> tupl
 
 
 @triton.jit
+def load_xbc(
+    xbc: tensor, start: tensor, count: tensor, head: tensor,
+    H: constexpr, G: constexpr, P: constexpr, N: constexpr, BP: constexpr, BN: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
+    STRIDE: tl.constexpr = H * P + 2 * G * N
+    xbc += start * STRIDE
+    x = load_tile(xbc + head * P, count, STRIDE, P, CHUNK, BP)
+    b = load_tile(xbc + H * P + head // (H // G) * N, count, STRIDE, N, CHUNK, BN)
+    c = load_tile(xbc + H * P + (G + head // (H // G)) * N, count, STRIDE, N, CHUNK, BN)
+    return x, b, c
+
+
+@triton.jit
 def decay_between(s: tensor, LATER_FIRST: constexpr) -> tensor:
     """exp(s[i] - s[j]) where j <= i, else 0; indexed [i, j], or [j, i]."""
     rows = tl.arange(0, CHUNK)
@@ -100,11 +113,7 @@ def make_outputs(
 ) -> None:  # fmt: skip
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start, count, _ = read_span(spans, chunk)
-    STRIDE: tl.constexpr = H * P + 2 * G * N
-    xbc += start * STRIDE
-    x = load_tile(xbc + head * P, count, STRIDE, P, CHUNK, BP)
-    b = load_tile(xbc + H * P + head // (H // G) * N, count, STRIDE, N, CHUNK, BN)
-    c = load_tile(xbc + H * P + (G + head // (H // G)) * N, count, STRIDE, N, CHUNK, BN)
+    x, b, c = load_xbc(xbc, start, count, head, H, G, P, N, BP, BN)
     state = load_tile(states + (chunk * H + head) * P * N, P, N, N, BP, BN)
     gate = load_tile(z + start * Z_STRIDE + head * P, count, Z_STRIDE, P, CHUNK, BP).to(tl.float32)
     dt, s, _ = read_steps(steps, chunk, head, H)

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_span
-from omnigrpo.core.kernels.cuda.scan import decay_between, read_steps
+from omnigrpo.core.kernels.cuda.scan import decay_between, load_xbc, read_steps
 from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
 
 
@@ -31,10 +31,7 @@ def to_values(
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start, count, _ = read_span(spans, chunk)
     STRIDE: tl.constexpr = H * P + 2 * G * N
-    xbc += start * STRIDE
-    x = load_tile(xbc + head * P, count, STRIDE, P, CHUNK, BP)
-    b = load_tile(xbc + H * P + head // (H // G) * N, count, STRIDE, N, CHUNK, BN)
-    c = load_tile(xbc + H * P + (G + head // (H // G)) * N, count, STRIDE, N, CHUNK, BN)
+    x, b, c = load_xbc(xbc, start, count, head, H, G, P, N, BP, BN)
     dy = load_tile(grad_y + start * H * P + head * P, count, H * P, P, CHUNK, BP)
     state = load_tile(states + (chunk * H + head) * P * N, P, N, N, BP, BN)
     grad_state = load_tile(grad_states + (chunk * H + head) * P * N, P, N, N, BP, BN)
