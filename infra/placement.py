@@ -59,8 +59,15 @@ def reserve_slots(cluster: ClusterSettings, wait_seconds: float = WAIT_SECONDS) 
         remove_placement_group(group)
 
 
-def visible_gpus(slots: Sequence[Slot]) -> str:
-    return ",".join(slot.gpu for slot in slots if slot.gpu is not None)
+def device_environment(visible: Sequence[Slot], threads: int) -> dict[str, dict[str, str]]:
+    """Ray's `runtime_env` for an actor that uses these slots' GPUs. CUDA reads it once, at any import."""
+    variables = {
+        "CUDA_VISIBLE_DEVICES": ",".join(slot.gpu for slot in visible if slot.gpu is not None),
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        # Ray would allow a thread per reserved CPU, but trainer and engine take turns on all the cores.
+        "OMP_NUM_THREADS": str(max(threads, 1)),
+    }
+    return {"env_vars": variables}
 
 
 def _look_around() -> tuple[str, str | None, int]:

@@ -14,15 +14,13 @@ from omnigrpo.core.generation.engine import NamedTensors, Request, Sampling
 from omnigrpo.core.generation.engines import start_engine
 from omnigrpo.core.groups import Completion, Group
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.placement import Slot, visible_gpus
-from omnigrpo.pipelines.actors.process import take_devices
+from omnigrpo.infra.placement import Slot, device_environment
 from omnigrpo.pipelines.actors.wire import WireBucket, from_wire, to_wire
 
 
 class EngineActor:
-    def start(self, slots: Sequence[Slot], recipe: Recipe, metadata_folder: Path) -> None:
+    def start(self, recipe: Recipe, metadata_folder: Path) -> None:
         """Start with no weights, and go to sleep."""
-        take_devices(visible_gpus(slots), slots[0].cores)
         self._engine = start_engine(metadata_folder, recipe, load_weights=False)
         self._engine.sleep()
 
@@ -39,12 +37,13 @@ class EngineActor:
 class EngineFleet:
     def __init__(self, slots: Sequence[Slot], recipe: Recipe, metadata_folder: Path) -> None:
         """Returns while the replicas are still starting; `wait` for them before anything else."""
-        replicas = replica_slots(slots, recipe.generation.tp)
-        self.actors = [ray.remote(EngineActor).options(**own[0].beside).remote() for own in replicas]
-        self._starting = [
-            actor.start.remote(own, recipe, metadata_folder)
-            for actor, own in zip(self.actors, replicas, strict=True)
+        self.actors = [
+            ray.remote(EngineActor)
+            .options(**own[0].beside, runtime_env=device_environment(own, own[0].cores))
+            .remote()
+            for own in replica_slots(slots, recipe.generation.tp)
         ]
+        self._starting = [actor.start.remote(recipe, metadata_folder) for actor in self.actors]
         self._version = 0
 
     def wait(self) -> None:

@@ -13,18 +13,15 @@ import torch.distributed as dist
 from omnigrpo.core.generation.buckets import in_buckets
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.training.updates import Planner, RewardedGroup
-from omnigrpo.infra.placement import Slot, visible_gpus
-from omnigrpo.pipelines.actors.process import take_devices
+from omnigrpo.infra.placement import Slot, device_environment
 from omnigrpo.pipelines.actors.wire import WireBucket, from_wire, to_wire
 
 
 class RankActor:
-    def __init__(self, rank: int, slot: Slot, neighbours: Sequence[Slot]) -> None:
+    def __init__(self, rank: int, local_rank: int) -> None:
         self._rank = rank
         self._listener: int | None = None
-        # NCCL uses NVLink only between GPUs that a process can see.
-        take_devices(visible_gpus(neighbours), max(slot.cores // len(neighbours), 1))
-        os.environ["LOCAL_RANK"] = str([other.gpu for other in neighbours].index(slot.gpu))
+        os.environ["LOCAL_RANK"] = str(local_rank)
 
     def listen(self) -> tuple[str, int]:
         """Bind the ranks' meeting point to this node's address; torch would listen on every interface."""
@@ -36,7 +33,7 @@ class RankActor:
     def start(
         self, address: tuple[str, int], ranks: int, recipe: Recipe, checkpoint: Path, save: Path | None
     ) -> tuple[int, Planner]:
-        # Megatron looks for devices as it is imported.
+        # Here, so that the driver never loads Megatron.
         from omnigrpo.core.models.megatron.ranks import join_world
         from omnigrpo.core.training.checkpoint_trainer import start_trainer
 
@@ -62,12 +59,7 @@ class RankActor:
 class TrainerFleet:
     def __init__(self, slots: Sequence[Slot], recipe: Recipe, checkpoint: Path, save: Path | None) -> None:
         """Returns while the ranks are still starting; `wait` for them before anything else."""
-        self.actors = [
-            ray.remote(RankActor)
-            .options(**slot.options)
-            .remote(rank, slot, [s for s in slots if s.node == slot.node])
-            for rank, slot in enumerate(slots)
-        ]
+        self.actors = [_rank_actor(rank, slots) for rank in range(len(slots))]
         address = self.actors[0].listen.remote()
         self._starting = [
             actor.start.remote(address, len(slots), recipe, checkpoint, save) for actor in self.actors
@@ -105,3 +97,12 @@ class TrainerFleet:
 
     def _on_every_rank(self, method: str, *args: Any) -> None:
         ray.get([actor.call.remote(method, *args) for actor in self.actors])
+
+
+def _rank_actor(rank: int, slots: Sequence[Slot]) -> Any:
+    slot = slots[rank]
+    # NCCL uses NVLink only between GPUs that a process can see.
+    neighbours = [other for other in slots if other.node == slot.node]
+    environment = device_environment(neighbours, slot.cores // len(neighbours))
+    local_rank = rank - slots.index(neighbours[0])
+    return ray.remote(RankActor).options(**slot.options, runtime_env=environment).remote(rank, local_rank)

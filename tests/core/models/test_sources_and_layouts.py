@@ -94,10 +94,9 @@ def test_the_shipped_layouts_suit_omnis_real_widths(name):
 
 def test_megatron_still_needs_each_patch():
     """When one of these fails, upstream has changed: look at the patch again, or remove it."""
-    from megatron.core.optimizer import distrib_optimizer
+    from megatron.core.optimizer import clip_grads, distrib_optimizer
     from megatron.core.ssm import mamba_mixer
     from megatron.core.tensor_parallel import layers, random
-    from megatron.core.transformer.moe import token_dispatcher
 
     for module, text in [
         (mamba_mixer, "if not HAVE_MAMBA_SSM:"),
@@ -105,6 +104,7 @@ def test_megatron_still_needs_each_patch():
         (layers, "device=torch.cuda.current_device()"),
         (random, "torch.cuda.manual_seed(seed)"),
         (distrib_optimizer, "torch.cuda.FloatTensor"),
-        (token_dispatcher, "maybe_move_tensor_to_cpu("),
+        (layers, "fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32("),
+        (clip_grads, "l2_norm_impl = local_multi_tensor_l2_norm"),
     ]:
         assert text in inspect.getsource(module)

@@ -26,6 +26,7 @@ train:
   updates_per_step: 8
   loss: {baseline: leave_one_out}
   optimizer: {lr: 2.0e-7, warmup_steps: 50, warmup_from: 0.1, weight_decay: 0.01, state: compact}
+  row_tokens: 16384
   recompute: true
   parallel: {tp: 8, ep: 8}
   checkpoints: {every: 10, keep_best: 3}

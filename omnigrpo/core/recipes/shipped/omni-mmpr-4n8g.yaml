@@ -23,6 +23,7 @@ train:
   updates_per_step: 4
   loss: {baseline: leave_one_out, level: sequence, clip_low: 0.2, clip_high: 0.28, mask_truncated: true}
   optimizer: {lr: 3.0e-6, warmup_steps: 10, warmup_from: 0.01, beta2: 0.99, state: compact}
+  row_tokens: 16384
   recompute: true
   parallel: {tp: 8, ep: 16}
   checkpoints: {every: 10, keep_best: 4}
