@@ -156,6 +156,7 @@ def test_vllm_still_needs_each_patch():
     """When one of these fails, upstream has changed: look at the patch again, or remove it."""
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import nano_nemotron_vl, nemotron_h, radio
+    from vllm.v1.attention.ops import vit_attn_wrappers
     from vllm.v1.worker import gpu_model_runner
 
     assert "vit_embeds = vit_embeds.to(dtype=torch.bfloat16)" in inspect.getsource(nano_nemotron_vl)
@@ -163,3 +164,4 @@ def test_vllm_still_needs_each_patch():
     assert 'if suffix in {"ls1", "ls2"}' in inspect.getsource(radio)
     assert "activation_without_mul(config.mlp_hidden_act)" in inspect.getsource(nemotron_h)
     assert "gen.set_offset(gen.get_offset() - 4)" in inspect.getsource(gpu_model_runner)
+    assert "F.scaled_dot_product_attention(" in inspect.getsource(vit_attn_wrappers)

@@ -9,8 +9,10 @@ from torch.nn import functional
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
 from vllm.platforms import current_platform
+from vllm.v1.attention.ops import vit_attn_wrappers
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
+from omnigrpo.core.kernels.tile_attention import tile_attention
 from omnigrpo.core.patching import replace_attribute
 
 
@@ -21,6 +23,7 @@ def patch_vllm() -> None:
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
         replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
+        replace_attribute(vit_attn_wrappers, "apply_sdpa", _tower_attention)
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
         replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
 
@@ -42,6 +45,12 @@ def _image_features(model: Any, pixel_values: Tensor, imgs_sizes: list[tuple[int
 def _keep_weight_unpacked(layer: Any, remove_weight: bool) -> None:
     """On a CPU vLLM computes from packed copies of its weights, which a refit in place would not reach."""
     layer.cpu_linear = functional.linear
+
+
+def _tower_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, enable_gqa: bool) -> Tensor:
+    """Only for speed; `tile_attention` says why."""
+    assert not enable_gqa
+    return tile_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale).transpose(1, 2)
 
 
 def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:

@@ -1,13 +1,28 @@
 """transformers' SigLIP tower and pixel-shuffle connector."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from omnigrpo.core.kernels.tile_attention import tile_attention
 from omnigrpo.core.models.vision import Pixels, VisionEncoder
+
+_ATTENTION = "omnigrpo_tiles"
+
+
+def _attend(
+    _module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
+    """Tiles are whole, so there is nothing to mask."""
+    return tile_attention(q, k, v, scaling).transpose(1, 2), None
+
+
+AttentionInterface.register(_ATTENTION, _attend)
 
 
 class SiglipEncoder(VisionEncoder):
@@ -15,7 +30,9 @@ class SiglipEncoder(VisionEncoder):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.tower = Idefics3VisionTransformer._from_config(config.vision_config, attn_implementation="sdpa")
+        self.tower = Idefics3VisionTransformer._from_config(
+            deepcopy(config.vision_config), attn_implementation=_ATTENTION
+        )
         self.projector = Idefics3Connector(config)
 
     def run_tower(self, images: Sequence[Pixels]) -> list[Tensor]:
