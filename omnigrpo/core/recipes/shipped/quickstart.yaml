@@ -11,12 +11,13 @@ rewards:
   weights: {exact: 1}
 generation:
   max_new_tokens: 8
+  temperature: 1.5  # the model is sure of its wrong counts, and a group that agrees teaches nothing
 train:
-  steps: 24
+  steps: 16
   prompts_per_step: 8
-  group_size: 8
+  group_size: 16
   precision: auto
   freeze: [tower]
   row_tokens: 1024
-  optimizer: {lr: 1.0e-5}
-  checkpoints: {every: 12}
+  optimizer: {lr: 1.5e-5}
+  checkpoints: {every: 8}
