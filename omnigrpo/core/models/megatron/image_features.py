@@ -86,6 +86,6 @@ class ImageFeatures:
         sizes = {tuple(image.pixels["pixel_values"].shape[-2:]) for image in media}
         if len(sizes) > 1 and not self._capabilities.mixed_image_sizes:
             raise UserError(
-                f"This model's tower takes one image size at a time, and would encode padding for {sorted(sizes)}. "
+                f"This model's tower takes one image size, and would encode padding for {sorted(sizes)}. "
                 "Make the prompts with the model's own processor."
             )
