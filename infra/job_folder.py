@@ -10,6 +10,7 @@ from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
 
 JOURNAL = "journal"
+PAUSE_FILE = "pause"  # its text is the reason; a shell can write it too
 
 
 class Outcome(BaseModel):
@@ -18,6 +19,7 @@ class Outcome(BaseModel):
     summary: Summary | None = None
     refusal: str | None = None
     crash: str | None = None
+    paused: str | None = None  # the reason that it was given
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,16 @@ class JobFolder:
         resumable = self.work.is_dir() and any(self.work.iterdir())
         shutil.rmtree(self.out if resumable else self.path, ignore_errors=True)
 
+    def request_pause(self, reason: str) -> None:
+        """Ask the job to save and end after its step. Only training listens."""
+        (self.path / PAUSE_FILE).write_text(reason, encoding="utf-8")
+
+    def pause_reason(self) -> str | None:
+        try:
+            return (self.path / PAUSE_FILE).read_text(encoding="utf-8").strip() or None
+        except FileNotFoundError:
+            return None
+
     def write_spec(self, spec: Spec) -> None:
         self._write("spec.json", spec)
 
@@ -71,7 +83,8 @@ class JobFolder:
             return Outcome()
 
     def forget_outcome(self) -> None:
-        (self.path / "outcome.json").unlink(missing_ok=True)
+        for name in ("outcome.json", PAUSE_FILE):
+            (self.path / name).unlink(missing_ok=True)
 
     def _write(self, name: str, content: BaseModel) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

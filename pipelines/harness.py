@@ -10,7 +10,11 @@ from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
 
-REFUSED = 2
+REFUSED, PAUSED = 2, 75
+
+
+class Paused(Exception):
+    """Raised by a program that has saved its work, as its job folder asked it to."""
 
 
 def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) -> None:
@@ -23,6 +27,9 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
     job.journal.begin_attempt()
     try:
         summary = program(spec, job.journal)
+    except Paused as pause:
+        job.write_outcome(Outcome(paused=str(pause)))
+        sys.exit(PAUSED)
     except UserError as error:
         job.write_outcome(Outcome(refusal=str(_unwrapped(error))))
         sys.exit(REFUSED)

@@ -18,7 +18,7 @@ from omnigrpo.infra.home import home, lock_file
 from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.journal import Progress
 from omnigrpo.infra.runtimes.choice import open_runtime
-from omnigrpo.infra.runtimes.runtime import JobError, JobRequest, JobStoppedError, Runtime
+from omnigrpo.infra.runtimes.runtime import JobError, JobPausedError, JobRequest, JobStoppedError, Runtime
 from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks.following import Follower, Listener
 from omnigrpo.tasks.plans import Plan
@@ -103,6 +103,8 @@ class Builder:
                 return outcome.summary
             if outcome.refusal:
                 raise UserError(outcome.refusal)
+            if outcome.paused:
+                raise JobPausedError(f"The {plan.stage} job saved and stopped: {outcome.paused}")
             if status == "stopped":
                 raise JobStoppedError(f"The {plan.stage} job was stopped. Run again to continue.")
             cause = outcome.crash or "\n".join(["its log ends", *follower.tail])
@@ -121,7 +123,7 @@ def open_builder(cluster: ClusterSettings) -> Iterator[Builder]:
 def job_request(plan: Plan, folder: JobFolder) -> JobRequest:
     """Keyed by its folder, because runs with different homes may share a cluster."""
     key = f"omnigrpo-{plan.stage}-{digest(str(folder.path))}"
-    return JobRequest(key, plan.module, folder.path, plan.gpus)
+    return JobRequest(key, plan.module, folder.path, plan.gpus, plan.resources)
 
 
 def _intact(slot: Slot) -> Result | None:

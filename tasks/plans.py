@@ -14,6 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
 from omnigrpo.infra.home import home
+from omnigrpo.infra.runtimes.runtime import Resources
 from omnigrpo.infra.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
 from omnigrpo.tasks.inputs import Inputs
 
@@ -29,6 +30,7 @@ class Plan:
     spec: type[Spec]
     fields: dict[str, Any]  # of the spec, but for its folders
     gpus: int = 0
+    resources: Resources = Resources()  # noqa: RUF009
     history: Path | None = None  # holds a journal that runs with other keys continue
 
     @property
@@ -88,7 +90,8 @@ def train_plan(inputs: Inputs) -> Plan:
         "data": prepared.slot.folder,
         "checkpoints": history / "checkpoints",
     }
-    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, history=history)
+    resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, resources=resources, history=history)
 
 
 def export_plan(recipe: Recipe, checkpoint: Path, identity: str) -> Plan:
@@ -111,7 +114,8 @@ def evaluate_plan(inputs: Inputs, weights: Weights) -> Plan:
         "settings": settings,
     }
     fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
-    return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=evaluation_gpus(recipe))
+    gpus = evaluation_gpus(recipe)
+    return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
 
 
 def publish_plan(recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None) -> Plan:

@@ -46,6 +46,9 @@ class RayJobs:
                 f"Cannot reach Ray at {address}: {error} Give its dashboard's address: http://HEAD:8265."
             ) from None
 
+    def provenance(self) -> dict[str, str]:
+        return {}
+
     def submit(self, request: JobRequest) -> "RayJob":
         job, exists = self._latest(request.key)
         if not exists:

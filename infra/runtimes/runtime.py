@@ -17,12 +17,29 @@ class JobStoppedError(JobError):
     """Somebody stopped it, so it is not tried again."""
 
 
+class JobPausedError(JobError):
+    """The job was asked to pause, saved its work and ended. The same job continues it."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a stage needs in all. A runtime that starts a cluster for the job starts this much."""
+
+    nodes: int = 1
+    gpus_per_node: int = 0
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
 @dataclass(frozen=True)
 class JobRequest:
     key: str
     module: str  # run as `python -m MODULE FOLDER`
     folder: Path
     gpus: int = 0  # for the program itself; its actors reserve their own
+    resources: Resources = Resources()
 
 
 class Job(Protocol):
@@ -38,6 +55,9 @@ class Job(Protocol):
 
 
 class Runtime(Protocol):
+    def provenance(self) -> dict[str, str]:
+        """What the jobs run in, for the record: `image` and `image_digest`, where there is an image."""
+
     def submit(self, request: JobRequest) -> Job:
         """While a job with this key is unfinished, this gives that job rather than a second."""
 

@@ -2,19 +2,34 @@
 
 from typing import Literal
 
-from omnigrpo.core.recipes.section import Section, execution
+from omnigrpo.core.recipes.container import ContainerSettings
+from omnigrpo.core.recipes.kuberay import KubeRaySettings
+from omnigrpo.core.recipes.section import Section, execution, section
+from omnigrpo.core.recipes.slurm import SlurmSettings
+
+type GpuName = Literal["A100", "H100", "H200", "B200", "B300", "GB200", "GB300"]
 
 
 class ClusterSettings(Section):
-    runtime: Literal["local", "ray"] = execution(
-        "local", "`local` starts Ray on this machine unless an address is set; `ray` requires an address."
+    runtime: Literal["local", "container", "slurm", "kuberay", "ray"] = execution(
+        "local", "What runs the jobs. `local` starts Ray on this machine, unless an address is set."
     )
     address: str | None = execution(
         None, "An existing Ray cluster, such as `http://head:8265`. RAY_ADDRESS comes before it."
     )
-    nodes: int = execution(1, "Nodes to train on.", ge=1)
+    image: str | None = execution(None, "Our image, for the `container`, `slurm` and `kuberay` runtimes.")
+    nodes: int = execution(1, "Nodes in all: training's, and generation's if it is not colocated.", ge=1)
     gpus_per_node: int = execution(0, "GPUs on each node; 0 trains on CPUs.", ge=0)
+    gpu: GpuName | None = execution(None, "The kind of GPU, by which `plan` judges memory.")
     cpu_ranks: int = execution(1, "Trainer processes, when there are no GPUs.", ge=1)
+    segment_size: int | None = execution(
+        None, "Take nodes in segments of this many, each inside one NVLink domain.", ge=1
+    )
+    strict_topology: bool = execution(False, "Refuse nodes whose NVLink domain is unknown.")
+    wait_seconds: float = execution(180, "How long a started job waits for its nodes and GPUs.", gt=0)
+    container: ContainerSettings = section(ContainerSettings, "For `runtime: container`.")
+    slurm: SlurmSettings = section(SlurmSettings, "For `runtime: slurm`.")
+    kuberay: KubeRaySettings = section(KubeRaySettings, "For `runtime: kuberay`.")
 
     @property
     def world_size(self) -> int:

@@ -19,6 +19,11 @@ class GenerationSettings(Section):
     )
     max_images: int = execution(8, "The most images in one prompt.", ge=1)
     tp: int = execution(1, "GPUs per engine replica (tensor parallelism).", ge=1)
+    colocated: bool = execution(True, "Take turns with the trainer on its GPUs, or have GPUs of its own.")
+    replicas: int = execution(1, "Engine replicas, when not colocated. Colocated, they fill the GPUs.", ge=1)
+    overlap: bool = convergence(
+        False, "When not colocated: sample the next step's rollouts, one step stale, while training."
+    )
     gpu_memory_fraction: float = execution(0.5, "The share of each GPU that the engine takes.", gt=0, lt=1)
     cpu_cache_gib: float = execution(0.5, "The engine's attention and Mamba cache, on a CPU.", gt=0)
 
@@ -30,3 +35,14 @@ class GenerationSettings(Section):
                 "reproduce; remove them, or set generation.logprobs to raw"
             )
         return self
+
+    @model_validator(mode="after")
+    def _overlap_needs_its_own_devices(self) -> Self:
+        if self.overlap and self.colocated:
+            raise ValueError("overlap samples while the trainer works; set generation.colocated to false")
+        return self
+
+    @property
+    def own_devices(self) -> int:
+        """The GPUs, or CPU ranks, that the trainer does not share."""
+        return 0 if self.colocated else self.replicas * self.tp

@@ -3,9 +3,11 @@
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.evaluate import EvaluateSettings
+from omnigrpo.core.recipes.gate import GateSettings
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.publish import PublishSettings
+from omnigrpo.core.recipes.retention import RetentionSettings
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.recipes.section import Section, execution, section
 from omnigrpo.core.recipes.train import TrainSettings
@@ -24,4 +26,11 @@ class Recipe(Section):
     train: TrainSettings = section(TrainSettings, "GRPO.")
     evaluate: EvaluateSettings = section(EvaluateSettings, "How models are scored.")
     publish: PublishSettings = section(PublishSettings, "Where the trained model goes.")
+    gate: GateSettings = section(GateSettings, "When the published model becomes the champion.")
+    retention: RetentionSettings = section(RetentionSettings, "Clearing old results.")
     cluster: ClusterSettings = section(ClusterSettings, "Where the stages run.")
+
+    @property
+    def trainer_ranks(self) -> int:
+        gpus = self.cluster.nodes * self.cluster.gpus_per_node
+        return gpus - self.generation.own_devices if gpus else self.cluster.cpu_ranks

@@ -88,6 +88,7 @@ class ValidationSettings(Section):
 class TrainSettings(Section):
     steps: int = convergence(100, "Rollout steps. Raising it extends a finished run.", ge=1)
     seed: int = convergence(42, "Data order and sampling derive from it.", ge=0)
+    first_row: int = convergence(0, "Rows of the data order to pass over, as earlier runs saw them.", ge=0)
     prompts_per_step: int = convergence(8, "Groups per rollout step.", ge=1)
     group_size: int = convergence(16, "Completions per prompt.", ge=2)
     updates_per_step: int = convergence(1, "Optimizer updates per rollout, each of whole groups.", ge=1)

@@ -73,7 +73,7 @@ class Rollouts:
         wanted = self.recipe.train.prompts_per_step
         drawn: list[_Graded] = []
         for _ in range(self.recipe.train.sampling_rounds):
-            first = rows_before + len(drawn)
+            first = self.recipe.train.first_row + rows_before + len(drawn)
             drawn += self._sample(engine, step, range(first, first + wanted), timer)
             if sum(graded.teaches for graded in drawn) >= wanted:
                 break

@@ -1,0 +1,23 @@
+"""The command line's names and options. Everything slow is imported later, so `--help` is instant."""
+
+import sys
+
+import typer
+
+from omnigrpo.flows.cli import checks, models, serving, stages, tools
+from omnigrpo.flows.process import guard
+
+app = typer.Typer(
+    help="GRPO for vision-language models, from a checkpoint to a published model.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (stages, checks, serving, models, tools):
+    app.add_typer(group.app)
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    sys.exit(guard(lambda: app(arguments, standalone_mode=False), as_json="--json" in arguments))

@@ -1,0 +1,7 @@
+"""The `gate` section: when a model becomes the champion."""
+
+from omnigrpo.core.recipes.section import Section
+
+
+class GateSettings(Section):
+    pass
