@@ -89,6 +89,9 @@ class TrainerFleet:
     def save(self, folder: Path) -> None:
         self._on_every_rank("save", folder)
 
+    def finish_save(self) -> None:
+        self._on_every_rank("finish_save")
+
     def offload(self, weights: bool) -> None:
         self._on_every_rank("offload", weights)
 

@@ -1,0 +1,77 @@
+"""What a recipe asks of any cluster, and the requests that none could meet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from omnigrpo.core.recipes.recipe import Recipe
+
+
+def span(tp: int, cp: int = 1, ep: int = 1, etp: int = 1) -> int:
+    """The neighbouring ranks that exchange activations in every layer. Pipeline stages do not."""
+    return max(tp * cp, etp * ep)
+
+
+@dataclass(frozen=True)
+class Demand:
+    recipe: Recipe
+
+    @property
+    def devices_by_node(self) -> list[int]:
+        """GPUs, or else processes spread evenly; the largest first."""
+        cluster = self.recipe.cluster
+        each, extra = divmod(self.recipe.trainer_ranks + self.recipe.generation.own_devices, cluster.nodes)
+        return [each + (index < extra) for index in range(cluster.nodes)]
+
+    @property
+    def trainer_nodes(self) -> int:
+        """The last of them may also hold replicas that are not colocated."""
+        return 1 + sum(total < self.recipe.trainer_ranks for total in accumulate(self.devices_by_node))
+
+    @property
+    def trainer_span(self) -> int:
+        parallel = self.recipe.train.parallel
+        return span(parallel.tp, parallel.cp, parallel.ep)
+
+    @property
+    def replica_size(self) -> int:
+        return self.recipe.generation.tp
+
+    @property
+    def replica_span(self) -> int:
+        """From generation's own parallelism, never training's."""
+        return span(self.recipe.generation.tp)
+
+
+def placement_problems(recipe: Recipe) -> list[str]:
+    """Each is a cause and its remedy. Whether the model divides as asked is `models.layout`'s question."""
+    cluster, own = recipe.cluster, recipe.generation.own_devices
+    if recipe.trainer_ranks < 1:
+        return [
+            f"Generation takes {own} GPUs of its own (generation.replicas x generation.tp), which leaves "
+            f"none of {cluster.nodes * cluster.gpus_per_node} for training. Lower them, or add nodes."
+        ]
+    if recipe.trainer_ranks + own < cluster.nodes:
+        return [
+            f"cluster.nodes is {cluster.nodes}, but there is work for {recipe.trainer_ranks + own}. "
+            "Lower it, or raise cluster.cpu_ranks."
+        ]
+    return list(_divisions(Demand(recipe)))
+
+
+def _divisions(demand: Demand) -> Iterator[str]:
+    cluster, size = demand.recipe.cluster, demand.replica_size
+    if cluster.segment_size and demand.trainer_nodes % cluster.segment_size:
+        yield (
+            f"cluster.segment_size ({cluster.segment_size}) must divide training's "
+            f"{demand.trainer_nodes} nodes. Change either."
+        )
+    if not (gpus := cluster.gpus_per_node):
+        return
+    if demand.recipe.generation.colocated and demand.recipe.trainer_ranks % size:
+        yield f"generation.tp ({size}) must divide the {demand.recipe.trainer_ranks} GPUs. Lower it."
+    elif cluster.nodes > 1 and gpus % size and size % gpus:
+        yield (
+            f"generation.tp ({size}) must divide cluster.gpus_per_node ({gpus}) or be a multiple of it, "
+            "so that a replica has as many GPUs on each of its nodes. Change it."
+        )

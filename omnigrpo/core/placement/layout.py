@@ -1,0 +1,95 @@
+"""A recipe's ranks and replicas, laid on nodes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import batched
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.placement.demand import Demand, placement_problems
+from omnigrpo.core.placement.nodes import Node, NoRoomError, take_nodes
+from omnigrpo.core.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Place:
+    node: Node
+    device: int  # counted among those that the run takes on that node
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One torch.distributed world: the trainer, or a replica of the engine."""
+
+    places: tuple[Place, ...]  # by rank
+    span: int  # this many neighbouring ranks exchange activations in every layer
+
+    @property
+    def nvls(self) -> bool:
+        """Whether each span sits in one NVLink domain, as reductions in the switch (NVLS) need."""
+        return all(
+            len({place.node.domain or place.node.id for place in span}) == 1
+            for span in batched(self.places, self.span)
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: dict[Node, int]  # how many the run takes on each of its nodes, in rank order
+    trainer: Instance
+    replicas: tuple[Instance, ...]
+
+
+def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
+    """On the best of `nodes`, or on pretend ones that are just as the recipe describes them."""
+    if problems := placement_problems(recipe):
+        raise UserError(" ".join(problems))
+    demand = Demand(recipe)
+    chosen = _choose(demand, _pretend_nodes(demand) if nodes is None else nodes)
+    devices = dict(zip(chosen, demand.devices_by_node, strict=True))
+    places = [Place(node, device) for node, count in devices.items() for device in range(count)]
+    ranks = tuple(places[: recipe.trainer_ranks])
+    replicas = (Instance(own, demand.replica_span) for own in _replica_places(demand, places))
+    return Layout(devices, Instance(ranks, demand.trainer_span), tuple(replicas))
+
+
+def _choose(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
+    """Training picks first. Generation takes from the rest, in segments of its own span."""
+    cluster, per_node = demand.recipe.cluster, demand.devices_by_node[0]
+    usable = [node for node in nodes if node.devices >= per_node]
+    if len(usable) < cluster.nodes:
+        raise NoRoomError(f"{len(usable)} of the {cluster.nodes} nodes have that much free")
+    labelled = [node for node in usable if node.domain]
+    if cluster.strict_topology:
+        if len(labelled) < cluster.nodes:
+            raise NoRoomError(
+                f"cluster.strict_topology is on, and {len(labelled)} of the {cluster.nodes} nodes "
+                "have a known NVLink domain"
+            )
+        usable = labelled
+    insist = bool(cluster.segment_size) and any(node.domain for node in nodes)
+    segment = cluster.segment_size or math.ceil(demand.trainer_span / per_node)
+    training = take_nodes(usable, demand.trainer_nodes, segment, insist)
+    rest = [node for node in usable if node not in training]
+    segment = math.ceil(demand.replica_span / per_node)
+    return training + take_nodes(rest, cluster.nodes - len(training), segment, insist and segment > 1)
+
+
+def _replica_places(demand: Demand, places: Sequence[Place]) -> list[tuple[Place, ...]]:
+    recipe, size = demand.recipe, demand.replica_size
+    if not recipe.generation.colocated:
+        return list(batched(places[recipe.trainer_ranks :], size))
+    if recipe.cluster.gpus_per_node:
+        return list(batched(places, size))
+    # Processes share a node's cores, so colocated replicas need not match the ranks in number.
+    count = recipe.generation.replicas
+    return [(places[index * len(places) // count],) * size for index in range(count)]
+
+
+def _pretend_nodes(demand: Demand) -> list[Node]:
+    cluster = demand.recipe.cluster
+    domain = "pretend" if cluster.segment_size or cluster.strict_topology else None
+    return [
+        Node(f"node{index}", f"node{index}", demand.devices_by_node[0], domain, index)
+        for index in range(cluster.nodes)
+    ]
