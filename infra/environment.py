@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from omnigrpo.infra.home import home
+
 VERBOSE = "OMNIGRPO_VERBOSE"  # if set, the terminal shows the jobs' logs too
 
 NO_TELEMETRY = {
@@ -23,6 +25,29 @@ LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "VLLM_HOST_IP": "127.0.0.1",
 }
+
+# Where the hub and S3 are. A job must ask the ones that its flow checked.
+PASSED_ON = (
+    "AWS_DEFAULT_REGION",
+    "AWS_EC2_METADATA_DISABLED",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_REGION",
+    "HF_ENDPOINT",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HF_HUB_OFFLINE",
+    "OMNIGRPO_SECRETS",
+)
+
+
+def job_settings() -> dict[str, str]:
+    """For a job that does not inherit our environment. None of it is secret."""
+    from omnigrpo.infra.code import EXPECTED, code_fingerprint
+
+    passed_on = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    return {**NO_TELEMETRY, **passed_on, "OMNIGRPO_HOME": str(home()), EXPECTED: code_fingerprint()}
 
 
 def turn_telemetry_off() -> None:

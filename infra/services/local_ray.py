@@ -1,11 +1,11 @@
 """A private Ray cluster on this machine: loopback only, behind a token."""
 
 import os
-import secrets
 import tempfile
 from pathlib import Path
 
 from omnigrpo.infra.environment import LOOPBACK_ONLY
+from omnigrpo.infra.secrets import new_token
 from omnigrpo.infra.services.service import PYTHON, Launch, Service, release
 
 # An idle cluster should leave the cores to training.
@@ -23,7 +23,7 @@ class LocalRay:
     """Creating one starts the cluster without waiting for it."""
 
     def __init__(self) -> None:
-        self.token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+        self.token = os.environ.get("RAY_AUTH_TOKEN") or new_token()
         # Ray's sockets live in here, and a socket's path may not pass 107 bytes: TMPDIR could be too long.
         self._folder = Path(tempfile.mkdtemp(prefix="omnigrpo-", dir="/tmp"))
         self._service = Service("Ray", self._folder, self._launch)

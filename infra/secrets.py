@@ -1,0 +1,91 @@
+"""Credentials: from the environment, or else from Prefect's Secret blocks. They travel only as variables."""
+
+import os
+import re
+from functools import cache
+from secrets import token_hex
+
+MORE = "OMNIGRPO_SECRETS"  # names more variables, with commas: a reward's API key, say
+
+FOR_JOBS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
+FOR_FLOWS = (
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+    "OMNIGRPO_WEBHOOK_URL",
+    "PREFECT_API_AUTH_STRING",
+    "PREFECT_API_KEY",
+    "RAY_AUTH_TOKEN",
+)
+
+HIDDEN = "[redacted]"
+SHORTEST_HIDDEN = 8  # a shorter value would match ordinary words and numbers
+URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
+
+_tokens: set[str] = set()
+
+
+def secret(name: str) -> str | None:
+    load_secret_blocks()
+    return os.environ.get(name) or None
+
+
+def job_secrets() -> dict[str, str]:
+    """What a job needs to reach the hub and S3. Never put these in a file, a command or a record."""
+    from huggingface_hub import get_token
+
+    found = {name: secret(name) for name in (*FOR_JOBS, *_more_names())}
+    found["HF_TOKEN"] = found["HF_TOKEN"] or get_token()  # from `hf auth login`, whose file jobs may not see
+    return {name: value for name, value in found.items() if value}
+
+
+def new_token() -> str:
+    """A token for a Ray cluster of our own, which `redacted` hides too."""
+    _tokens.add(token := token_hex(32))
+    return token
+
+
+def redacted(text: str) -> str:
+    names = {*FOR_JOBS, *FOR_FLOWS, *_more_names()} - {"AWS_ACCESS_KEY_ID"}  # a user's name, often a word
+    values = _tokens | {os.environ.get(name, "").strip() for name in names}
+    for value in sorted(values, key=len, reverse=True):  # one may hold another
+        if len(value) >= SHORTEST_HIDDEN:
+            text = text.replace(value, HIDDEN)
+    return URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+
+
+def load_secret_blocks() -> None:
+    """Set each missing variable that has a block, for the libraries that read them. Starts no server."""
+    if url := os.environ.get("PREFECT_API_URL"):
+        blocks = _secret_blocks(url)
+        for name in (*FOR_JOBS, *FOR_FLOWS, *_more_names()):
+            if not os.environ.get(name) and (value := blocks.get(block_name(name))):
+                os.environ[name] = value
+
+
+def block_name(variable: str) -> str:
+    """HF_TOKEN is in the block `omnigrpo-hf-token`."""
+    return "omnigrpo-" + variable.removeprefix("OMNIGRPO_").lower().replace("_", "-")
+
+
+def _more_names() -> list[str]:
+    return os.environ.get(MORE, "").replace(",", " ").split()
+
+
+@cache
+def _secret_blocks(url: str) -> dict[str, str]:
+    import httpx
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.settings import get_current_settings
+
+    api = get_current_settings().api
+    key, login = (value and value.get_secret_value() for value in (api.key, api.auth_string))
+    ours = {
+        "block_documents": {"name": {"like_": "omnigrpo-"}},
+        "block_types": {"slug": {"any_": ["secret"]}},
+    }
+    try:
+        with SyncPrefectClient(url, api_key=key, auth_string=login) as client:
+            answer = client.request("POST", "/block_documents/filter", json=ours | {"include_secrets": True})
+    except httpx.HTTPError as error:
+        raise OSError(redacted(f"Cannot read the Secret blocks of Prefect at {url}: {error}")) from None
+    return {block["name"]: str(block["data"].get("value") or "") for block in answer.json()}
