@@ -93,9 +93,7 @@ class Builder:
         if job is None:
             _lay_out(plan, folder)
         log_file = home() / "logs" / f"{plan.stage}-{plan.key}.log"
-        follower = Follower(
-            folder.journal, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job)
-        )
+        follower = Follower(folder, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job))
         try:
             status = follower.follow(job or self._runtime.submit(request))
             outcome = folder.read_outcome()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omnigrpo.infra.display import Bar
+from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.journal import RESTART_MARK, Entry, Journal
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, Job, Status
 
@@ -19,24 +20,29 @@ TAIL_LINES = 25
 class Listener:
     log: Callable[[str], None] = lambda text: None
     entries: Callable[[Journal, list[Entry]], None] = lambda journal, entries: None
+    running: Callable[[JobFolder, float], None] = lambda folder, seconds: None
 
 
 class Follower:
     """Create it before the job is submitted."""
 
-    def __init__(self, journal: Journal, log_file: Path, bar: Bar, listener: Listener, attached: bool):
+    def __init__(self, folder: JobFolder, log_file: Path, bar: Bar, listener: Listener, attached: bool):
         self.log_file = log_file
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
-        self._journal, self._bar, self._listener = journal, bar, listener
+        self._folder, self._journal, self._bar, self._listener = folder, folder.journal, bar, listener
         self._offset = 0
-        self._size_at_start = 0 if attached else journal.size + len(RESTART_MARK)
+        self._size_at_start = 0 if attached else folder.journal.size + len(RESTART_MARK)
 
     def follow(self, job: Job) -> Status:
         """If we are interrupted, or fail, the job is stopped too."""
+        seconds_running, last_look = 0.0, time.monotonic()
         try:
             while (status := job.status()) in UNFINISHED:
                 self._pass_on(job)
+                elapsed, last_look = (now := time.monotonic()) - last_look, now
                 if status == "running":
+                    seconds_running += elapsed
+                    self._listener.running(self._folder, seconds_running)
                     self._bar.update(self._journal.read_progress())
                 time.sleep(POLL_SECONDS)
         except BaseException:
