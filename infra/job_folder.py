@@ -1,6 +1,7 @@
 """The files through which a task and its job talk."""
 
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from omnigrpo.infra.specs import Spec, Summary
 
 JOURNAL = "journal"
 PAUSE_FILE = "pause"  # its text is the reason; a shell can write it too
+DEADLINE_FILE = "pause-at"  # seconds since the epoch, a space and the reason
 
 
 class Outcome(BaseModel):
@@ -61,20 +63,24 @@ class JobFolder:
         """Ask the job to save and end after its step. Only training listens."""
         (self.path / PAUSE_FILE).write_text(reason, encoding="utf-8")
 
+    def pause_at(self, when: float, reason: str) -> None:
+        """Pause from this `time.time()` on, even if the flow is gone by then. The last call counts."""
+        self._write(DEADLINE_FILE, f"{when} {reason}")
+
     def pause_reason(self) -> str | None:
-        try:
-            return (self.path / PAUSE_FILE).read_text(encoding="utf-8").strip() or None
-        except FileNotFoundError:
-            return None
+        if reason := self._read(PAUSE_FILE):
+            return reason
+        when, _, reason = self._read(DEADLINE_FILE).partition(" ")
+        return reason if when and time.time() >= float(when) else None
 
     def write_spec(self, spec: Spec) -> None:
-        self._write("spec.json", spec)
+        self._write("spec.json", spec.model_dump_json(indent=2))
 
     def read_spec[S: Spec](self, kind: type[S]) -> S:
         return kind.model_validate_json((self.path / "spec.json").read_bytes())
 
     def write_outcome(self, outcome: Outcome) -> None:
-        self._write("outcome.json", outcome)
+        self._write("outcome.json", outcome.model_dump_json(indent=2))
 
     def read_outcome(self) -> Outcome:
         try:
@@ -83,11 +89,17 @@ class JobFolder:
             return Outcome()
 
     def forget_outcome(self) -> None:
-        for name in ("outcome.json", PAUSE_FILE):
+        for name in ("outcome.json", PAUSE_FILE, DEADLINE_FILE):
             (self.path / name).unlink(missing_ok=True)
 
-    def _write(self, name: str, content: BaseModel) -> None:
+    def _read(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text(encoding="utf-8").strip()
+        except FileNotFoundError:
+            return ""
+
+    def _write(self, name: str, text: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         partial = self.path / f".{name}"
-        partial.write_text(content.model_dump_json(indent=2), encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
         partial.replace(self.path / name)

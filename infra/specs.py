@@ -44,3 +44,4 @@ class PublishSpec(Spec):
     uri: str
     card: str
     inputs: dict[str, Any]  # for the published manifest
+    lineage: Path | None = None  # a folder, published as `lineage/`

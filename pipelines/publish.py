@@ -10,9 +10,8 @@ from omnigrpo.pipelines.harness import run_job
 
 def main(spec: PublishSpec, journal: Journal) -> Summary:
     journal.progress(0, note="hashing")
-    files, manifest = bundle(
-        resolve_model(spec.recipe.model).weights_folder(), spec.card, spec.inputs, spec.out
-    )
+    model = resolve_model(spec.recipe.model).weights_folder()
+    files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage)
     journal.progress(0, note="copying, then reading back")
     location(spec.uri).put(files, manifest)
     return {"uri": spec.uri, "key": manifest.key, "content": manifest.content}

@@ -87,6 +87,7 @@ class Builder:
             self.display.job_log(text)
             listener.log(text)
 
+        listener.launching()
         bar.update(Progress(note="starting"))
         request = job_request(plan, folder)
         job = self._runtime.attach(request.key)
@@ -98,7 +99,9 @@ class Builder:
             status = follower.follow(job or self._runtime.submit(request))
             outcome = folder.read_outcome()
             if status == "succeeded" and outcome.summary is not None:
-                return outcome.summary
+                return outcome.summary | (
+                    {"made_by": origin} if (origin := self._runtime.provenance()) else {}
+                )
             if outcome.refusal:
                 raise UserError(outcome.refusal)
             if outcome.paused:

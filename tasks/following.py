@@ -18,6 +18,7 @@ TAIL_LINES = 25
 
 @dataclass(frozen=True)
 class Listener:
+    launching: Callable[[], None] = lambda: None  # may raise, and then no job starts
     log: Callable[[str], None] = lambda text: None
     entries: Callable[[Journal, list[Entry]], None] = lambda journal, entries: None
     running: Callable[[JobFolder, float], None] = lambda folder, seconds: None

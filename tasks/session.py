@@ -1,7 +1,5 @@
 """What the tasks of one flow run share: a builder, the terminal and one MLflow run."""
 
-import dataclasses
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -34,7 +32,7 @@ class Session:
         self.stages: dict[str, str] = {}
         self._builder, self._stack = builder, stack
         self._watchers: list[JobWatcher] = []
-        self._nonce = uuid.uuid4().hex
+        self._checks: list[Callable[[Plan], None]] = []
         self._name = flow_run.name
         self._tags = {
             "omnigrpo.version": version("omnigrpo"),
@@ -58,6 +56,10 @@ class Session:
         page = f"/#/experiments/{self.run.experiment_id}/runs/{self.run.id}"
         return f"{SERVERS['mlflow'].ui_address}{page}?workflowType=machine_learning"
 
+    def check_jobs(self, check: Callable[[Plan], None]) -> None:
+        """Call `check(plan)` before a job is submitted or attached to. It raises to prevent that."""
+        self._checks.append(check)
+
     def watch_jobs(self, watcher: JobWatcher) -> None:
         """While a job runs, call `watcher(plan, job_folder, seconds_running)` about twice a second.
 
@@ -65,16 +67,13 @@ class Session:
         """
         self._watchers.append(watcher)
 
-    def build(self, plan: Plan, label: str | None = None, fresh: bool = False) -> Result:
-        """Call this in a task. The job's log goes to that task's, and its journal to MLflow.
-
-        A `fresh` result has a key that no other session shares, so nothing stored stands in for it.
-        """
+    def build(self, plan: Plan, label: str | None = None) -> Result:
+        """Call this in a task. The job's log goes to that task's, and its journal to MLflow."""
         label = label or plan.stage
-        if fresh:
-            plan = dataclasses.replace(plan, inputs=plan.inputs | {"fresh": self._nonce})
         relay = partial(self._relay.send, plan.stage)
-        listener = Listener(_log_to_prefect, relay, partial(self._tell_watchers, plan))
+        listener = Listener(
+            partial(self._check, plan), _log_to_prefect, relay, partial(self._tell_watchers, plan)
+        )
         result = self._builder.build(plan, label, listener)
         kept = Journal(result.folder / JOURNAL)
         relay(kept, kept.read_entries()[0])
@@ -86,6 +85,10 @@ class Session:
     @cached_property
     def _relay(self) -> JournalRelay:
         return JournalRelay(self.run)
+
+    def _check(self, plan: Plan) -> None:
+        for check in self._checks:
+            check(plan)
 
     def _tell_watchers(self, plan: Plan, folder: JobFolder, seconds: float) -> None:
         for watcher in self._watchers:

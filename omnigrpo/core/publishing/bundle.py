@@ -9,9 +9,12 @@ from omnigrpo.core.results.manifest import MANIFEST, Manifest
 STAGE = "model"  # as its manifest names it
 CARD = "README.md"
 CHECKSUMS = "SHA256SUMS"
+LINEAGE = "lineage"
 
 
-def bundle(model: Path, card: str, inputs: dict[str, Any], extras: Path) -> tuple[dict[str, Path], Manifest]:
+def bundle(
+    model: Path, card: str, inputs: dict[str, Any], extras: Path, lineage: Path | None = None
+) -> tuple[dict[str, Path], Manifest]:
     """Each file to publish, by name, and their manifest. The card and checksums are written to `extras`."""
     names = [
         name
@@ -19,8 +22,11 @@ def bundle(model: Path, card: str, inputs: dict[str, Any], extras: Path) -> tupl
         if name not in (CARD, CHECKSUMS, MANIFEST) and not any(p.startswith(".") for p in name.split("/"))
     ]
     (extras / CARD).write_text(card, encoding="utf-8")
+    files = {name: model / name for name in names} | {name: extras / name for name in (CARD, CHECKSUMS)}
     sums = checksums(model, names) | checksums(extras, [CARD])
+    if lineage:
+        for name, checksum in checksums(lineage, file_names(lineage)).items():
+            files[f"{LINEAGE}/{name}"], sums[f"{LINEAGE}/{name}"] = lineage / name, checksum
     lines = [f"{checksum}  {name}\n" for name, checksum in sorted(sums.items())]
     (extras / CHECKSUMS).write_text("".join(lines), encoding="utf-8")
-    files = {name: model / name for name in names} | {name: extras / name for name in (CARD, CHECKSUMS)}
     return files, Manifest.of(STAGE, inputs, {}, sums | checksums(extras, [CHECKSUMS]))
