@@ -1,47 +1,78 @@
 """Published models in MLflow's registry."""
 
+import functools
+import logging
 import re
+from collections.abc import Callable, Mapping
 
-from filelock import FileLock
 from mlflow.exceptions import MlflowException
-from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.home import lock_file
 from omnigrpo.infra.tracking.client import mlflow_client, refusing_errors
+from omnigrpo.infra.tracking.registry_lock import LockLapsedError, exclusively
 
 URI_TAG = "omnigrpo.uri"
 KEY_TAG = "omnigrpo.key"
 CONTENT_TAG = "omnigrpo.content"
+WEIGHTS_TAG = "omnigrpo.weights"  # the same for versions that differ only in their card or location
 CARD_FOLDER = "model"  # among the run's artifacts
+OUTAGE_SECONDS = 900
+PAUSE_SECONDS = 3
+
+log = logging.getLogger(__name__)
 
 
-@retry(
-    retry=retry_if_exception_type(MlflowException),
-    stop=stop_after_delay(60),
-    wait=wait_fixed(3),
-    reraise=True,
-)
-def register(name: str, uri: str, key: str, content: str, run_id: str) -> int:
+def outlasting_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
+    """For an action that is safe to repeat from any point."""
+
+    @functools.wraps(action)
+    def patient(*arguments: P.args, **options: P.kwargs) -> R:
+        retrying = Retrying(
+            retry=retry_if_exception(_is_outage),
+            stop=stop_after_delay(OUTAGE_SECONDS),
+            wait=wait_fixed(PAUSE_SECONDS),
+            before_sleep=_announce_wait,
+            retry_error_callback=_give_up,
+        )
+        return retrying(action, *arguments, **options)
+
+    return patient
+
+
+@outlasting_outages
+def register(
+    name: str, uri: str, key: str, content: str, run_id: str, tags: Mapping[str, str] | None = None
+) -> int:
     """The model's version number. A model that has one keeps it."""
     client = mlflow_client()
-    with FileLock(lock_file(f"register-{key}")):
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    with exclusively(client, name):
         for version in client.search_model_versions(f"tag.`{KEY_TAG}` = '{key}'"):
             if version.name == name and version.tags[URI_TAG] == uri:
                 return int(version.version)
-        try:
-            client.create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
         # A server refuses a local path as the source, so there the tag alone leads to the weights.
         source = uri if uri.startswith("s3://") else f"runs:/{run_id}/{CARD_FOLDER}"
-        tags = {URI_TAG: uri, KEY_TAG: key, CONTENT_TAG: content}
+        tags = {**(tags or {}), URI_TAG: uri, KEY_TAG: key, CONTENT_TAG: content}
         return int(client.create_model_version(name, source, run_id, tags, await_creation_for=0).version)
+
+
+def pin(reference: str) -> str:
+    """`NAME/VERSION`, for the version that `NAME@ALIAS` or `NAME/VERSION` names now."""
+    return _find(reference)[0]
 
 
 def look_up(reference: str) -> tuple[str, str]:
     """The location and content hash of `NAME@ALIAS` or `NAME/VERSION`."""
+    _, tags = _find(reference)
+    return tags[URI_TAG], tags[CONTENT_TAG]
+
+
+def _find(reference: str) -> tuple[str, Mapping[str, str]]:
     if not (parts := re.fullmatch(r"([^/@]+)(?:@(.+)|/(\d+))", reference)):
         raise UserError(f"models:/{reference} names no version. Write models:/NAME@ALIAS or models:/NAME/3.")
     name, alias, number = parts.groups()
@@ -54,4 +85,23 @@ def look_up(reference: str) -> tuple[str, str]:
         )
     if URI_TAG not in version.tags:
         raise UserError(f"models:/{reference} was not published by omnigrpo. Give its folder instead.")
-    return version.tags[URI_TAG], version.tags[CONTENT_TAG]
+    return f"{name}/{version.version}", version.tags
+
+
+def _is_outage(error: BaseException) -> bool:
+    """The client reports a lost connection as an internal error too."""
+    if isinstance(error, MlflowException):
+        return error.get_http_status_code() >= 500 or error.error_code == "REQUEST_LIMIT_EXCEEDED"
+    return isinstance(error, LockLapsedError)
+
+
+def _announce_wait(state: RetryCallState) -> None:
+    if state.attempt_number == 2:
+        log.warning("MLflow's registry does not answer. Waiting up to %g minutes.", OUTAGE_SECONDS / 60)
+
+
+def _give_up(state: RetryCallState) -> None:
+    raise OSError(
+        f"MLflow's registry did not answer for {OUTAGE_SECONDS / 60:g} minutes. Nothing is lost: "
+        "when it is back, run the same command, which reuses every finished stage."
+    ) from (state.outcome.exception() if state.outcome else None)

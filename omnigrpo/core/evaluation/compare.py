@@ -74,23 +74,25 @@ class Comparison:
 
 
 def compare(before: Evaluation, after: Evaluation) -> Comparison:
-    if _asked(before) != _asked(after):
+    if before.sets.keys() != after.sets.keys() or not all(
+        same_rows(before.sets[name], result) for name, result in after.sets.items()
+    ):
         raise UserError(
             "These evaluations are of different rows, so they cannot be paired. "
             "Evaluate both models with the same data and evaluate settings."
         )
-    sets = {name: _compare_set(before.sets[name], result) for name, result in after.sets.items()}
+    sets = {name: compare_set(before.sets[name], result) for name, result in after.sets.items()}
     return Comparison(before, after, sets)
 
 
-def _asked(evaluation: Evaluation) -> dict[str, list[tuple[str, ...]]]:
-    return {
-        name: [(row.id, row.image, row.question, row.answer) for row in result.rows]
-        for name, result in evaluation.sets.items()
-    }
+def same_rows(before: SetResult, after: SetResult) -> bool:
+    first, second = (
+        [(row.id, row.image, row.question, row.answer) for row in it.rows] for it in (before, after)
+    )
+    return first == second
 
 
-def _compare_set(before: SetResult, after: SetResult) -> SetComparison:
+def compare_set(before: SetResult, after: SetResult) -> SetComparison:
     pairs = list(zip(before.rows, after.rows, strict=True))
     images = [row.image for row in after.rows]
     # In whole numbers, which the exact test needs, also when the two took different numbers of samples.

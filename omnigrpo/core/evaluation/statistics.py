@@ -11,7 +11,9 @@ CONFIDENCE = 0.95
 type Interval = tuple[float, float]
 
 
-def share_interval(scores: Sequence[float], clusters: Sequence[str]) -> Interval:
+def share_interval(
+    scores: Sequence[float], clusters: Sequence[str], confidence: float = CONFIDENCE
+) -> Interval:
     """Wilson's interval for the mean of scores in [0, 1], at the sample size that the clusters are worth."""
     from scipy import stats
 
@@ -20,7 +22,7 @@ def share_interval(scores: Sequence[float], clusters: Sequence[str]) -> Interval
     # With no spread to learn from, assume the worst: all of an image's questions go the same way.
     worst = sizes.sum() ** 2 / (sizes**2).sum()
     size = min(mean * (1 - mean) / variance, len(scores)) if variance > 1e-18 else worst
-    spread = stats.norm.ppf((1 + CONFIDENCE) / 2) ** 2 / size
+    spread = stats.norm.ppf((1 + confidence) / 2) ** 2 / size
     half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
     return float(min(max(low, 0), mean)), float(max(min(high, 1), mean))

@@ -1,0 +1,1 @@
+"""The evidence on which a model becomes the champion, and stays it."""

@@ -1,0 +1,88 @@
+"""Every training run behind a model, and every image in their data.
+
+A lineage includes those of its ancestors, so it needs nothing else to still exist.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from omnigrpo.core.data.prepared import PreparedData, RowSet
+from omnigrpo.core.errors import UserError
+
+FORMAT_VERSION = 1
+FOLDER = "lineage"  # in a published model
+_RUNS = "runs.json"
+_SEEN = "seen.txt"
+
+
+class TrainingRun(BaseModel):
+    started_from: str  # the identity of those weights
+    data: str  # a hash of the sources' content
+    seed: int
+    first_row: int
+    next_row: int
+    results: dict[str, dict[str, Any]]  # by stage: its manifest's `key`, `inputs` and `content`
+
+
+@dataclass(frozen=True)
+class Lineage:
+    base: str  # the name of the first model, whose own training is unknown
+    runs: tuple[TrainingRun, ...] = ()  # oldest first
+    seen: frozenset[str] = frozenset()  # the marks of their training splits
+
+    def after(self, run: TrainingRun, prepared: Path) -> Self:
+        """The whole training split counts as seen, whichever of its rows the run drew."""
+        splits = PreparedData(prepared).summary.train
+        marks = {mark for rows in splits for _, marks in _marked_rows(prepared, rows) for mark in marks}
+        return replace(self, runs=(*self.runs, run), seen=self.seen | marks)
+
+    def leaks(self, prepared: Path) -> dict[str, list[str]]:
+        """By held-out set, the ids of rows that show an image which this model may have trained on."""
+        sets = PreparedData(prepared).summary.held_out if self.seen else {}
+        found = {
+            name: [row for row, marks in _marked_rows(prepared, rows) if not self.seen.isdisjoint(marks)]
+            for name, rows in sets.items()
+        }
+        return {name: rows for name, rows in found.items() if rows}
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        runs = [run.model_dump() for run in self.runs]
+        record = {"format_version": FORMAT_VERSION, "base": self.base, "runs": runs}
+        (folder / _RUNS).write_text(json.dumps(record, indent=1), encoding="utf-8")
+        (folder / _SEEN).write_text("".join(f"{mark}\n" for mark in sorted(self.seen)), encoding="ascii")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            record = json.loads((folder / _RUNS).read_bytes())
+            if record["format_version"] <= FORMAT_VERSION:
+                seen = frozenset((folder / _SEEN).read_text(encoding="ascii").split())
+                return cls(record["base"], tuple(map(TrainingRun.model_validate, record["runs"])), seen)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Cannot read the lineage in {folder}: {error}. Fetch the model again.") from None
+        raise UserError(f"The lineage in {folder} was written by a newer omnigrpo. Upgrade omnigrpo.")
+
+
+def describe_leaks(model: str, leaks: Mapping[str, Sequence[str]]) -> str:
+    sets = " and ".join(f"{len(rows)} of {name} (such as {rows[0]!r})" for name, rows in leaks.items())
+    return f"Held-out rows are in the training lineage of {model}: {sets}."
+
+
+def _marked_rows(prepared: Path, rows: RowSet) -> Iterator[tuple[str, list[str]]]:
+    """Each row's id, with the hashes of its images' pixels; without an image, of its question."""
+    for shard in sorted((prepared / rows.folder).glob("*.parquet")):
+        for batch in pq.ParquetFile(shard).iter_batches(columns=["id", "question", "images"]):
+            for row in batch.to_pylist():
+                yield row["id"], [image["key"] for image in row["images"]] or [_text_mark(row["question"])]
+
+
+def _text_mark(question: str) -> str:
+    return hashlib.sha256(" ".join(question.casefold().split()).encode()).hexdigest()[:32]
