@@ -4,46 +4,67 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import os
 import shlex
 import sys
 import threading
 import time
-from typing import cast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
-from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.infra.code import EXPECTED, code_fingerprint
 from omnigrpo.infra.environment import NO_TELEMETRY
-from omnigrpo.infra.home import home
-from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobRequest, Status
+from omnigrpo.infra.home import home, lock_file
+from omnigrpo.infra.runtimes.patience import patiently
+from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobError, JobRequest, Status
+from omnigrpo.infra.secrets import redacted, secret
 
 # It announces the end of every log stream.
 logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)
 
 CANCEL_SECONDS = 15
-# The job runs on without us, so a break in the network should not fail its task.
-patiently = retry(
-    retry=retry_if_exception_type(OSError), stop=stop_after_delay(60), wait=wait_fixed(2), reraise=True
-)
+REQUEST_SECONDS = 60
+
+
+class _Client(JobSubmissionClient):
+    """Ray's own waits for ever for a frozen dashboard, and knows nothing of a cluster that is ours."""
+
+    is_running: Callable[[], bool] | None = None
+
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+        if self.is_running and not self.is_running():
+            raise JobError("The job's Ray cluster has died.")
+        return super()._do_request(method, endpoint, **{"timeout": REQUEST_SECONDS, **options})
 
 
 class RayJobs:
-    def __init__(self, address: str, token: str | None = None):
-        """Without `token`, Ray reads RAY_AUTH_MODE and RAY_AUTH_TOKEN."""
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        wait_seconds: float = math.inf,
+        is_running: Callable[[], bool] | None = None,
+    ):
+        """`is_running` is for a cluster of our own. Without `token`, RAY_AUTH_TOKEN is used."""
+        self._wait_seconds, self._is_ours = wait_seconds, is_running is not None
+        token, shown = token or secret("RAY_AUTH_TOKEN"), redacted(address)
         try:
-            headers = {"Authorization": f"Bearer {token}"} if token else None
-            self._client = JobSubmissionClient(address, headers=headers)
+            self._client = _Client(address, headers={"Authorization": f"Bearer {token}"} if token else None)
+            self._client.is_running = is_running
         except AuthenticationError:
             raise UserError(
-                f"Ray at {address} wants a token. Set RAY_AUTH_TOKEN to the cluster's, "
+                f"Ray at {shown} wants a token. Set RAY_AUTH_TOKEN to the cluster's, "
                 "or RAY_AUTH_MODE=disabled if it has none."
             ) from None
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
-                f"Cannot reach Ray at {address}: {error} Give its dashboard's address: http://HEAD:8265."
+                f"Cannot reach Ray at {shown}: {redacted(str(error))} Give its dashboard's address: http://HEAD:8265."
             ) from None
 
     def provenance(self) -> dict[str, str]:
@@ -57,7 +78,7 @@ class RayJobs:
                     submission_id=job.id,
                     entrypoint=_command(request),
                     entrypoint_num_gpus=request.gpus or None,
-                    runtime_env={"env_vars": {**NO_TELEMETRY, "OMNIGRPO_HOME": str(home())}},
+                    runtime_env={"env_vars": self._variables()},
                 )
             except RuntimeError as error:
                 if "already exists" not in str(error):  # else somebody was quicker, and it is their job
@@ -68,10 +89,15 @@ class RayJobs:
         job, exists = self._latest(key)
         return job if exists else None
 
+    def _variables(self) -> dict[str, str]:
+        """Ray shows these to all who can list its jobs, so credentials must be the cluster's own."""
+        code = {} if self._is_ours else {EXPECTED: code_fingerprint()}
+        return {**NO_TELEMETRY, "OMNIGRPO_HOME": str(home()), **code}
+
     def _latest(self, key: str) -> tuple["RayJob", bool]:
         """Attempts are numbered, and Ray takes each id once. This is the first that has not ended."""
         for attempt in itertools.count(1):
-            job = RayJob(self._client, f"{key}-{attempt}")
+            job = RayJob(self._client, f"{key}-{attempt}", self._wait_seconds)
             try:
                 if job.status() in UNFINISHED:
                     break
@@ -83,8 +109,9 @@ class RayJobs:
 
 
 class RayJob:
-    def __init__(self, client: JobSubmissionClient, id: str):
+    def __init__(self, client: JobSubmissionClient, id: str, wait_seconds: float):
         self.id = id
+        self._wait_seconds, self._created = wait_seconds, time.monotonic()
         self._client = client
         self._ended = False
         self._streamed: list[str] = []
@@ -93,7 +120,21 @@ class RayJob:
 
     @patiently
     def status(self) -> Status:
-        status = cast(Status, self._client.get_job_status(self.id).value.lower())
+        job = self._client.get_job_info(self.id)
+        status = cast(Status, job.status.value.lower())
+        if status == "pending" and self._given_up(job).exists():
+            status = "stopped"
+        elif (
+            status == "pending"
+            and job.entrypoint_num_gpus
+            and time.monotonic() - self._created > self._wait_seconds
+        ):
+            self.cancel()
+            raise UserError(
+                f"After {self._wait_seconds:.0f} s, Ray has found no node for {self.id}, which needs "
+                f"{job.entrypoint_num_gpus:.0f} GPUs on one. See `ray status` for what is free, "
+                "or raise cluster.wait_seconds."
+            )
         self._ended = status not in UNFINISHED
         return status
 
@@ -111,9 +152,15 @@ class RayJob:
 
     def cancel(self) -> None:
         self._client.stop_job(self.id)
+        if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and job.entrypoint_num_gpus:
+            self._given_up(job).touch()
         deadline = time.monotonic() + CANCEL_SECONDS
         while self.status() in UNFINISHED and time.monotonic() < deadline:
             time.sleep(0.2)
+
+    def _given_up(self, job: Any) -> Path:
+        """Ray stops a job that waits for GPUs only once it has them. Until then this file says so."""
+        return lock_file(f"stopped-{self.id}-{job.start_time}")
 
     @patiently
     def _whole_log(self) -> str:

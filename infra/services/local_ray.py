@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omnigrpo.infra.environment import LOOPBACK_ONLY
 from omnigrpo.infra.secrets import new_token
-from omnigrpo.infra.services.service import PYTHON, Launch, Service, release
+from omnigrpo.infra.services.service import PYTHON, Launch, Service, keeper_of, release
 
 # An idle cluster should leave the cores to training.
 FRUGAL = {
@@ -37,6 +37,9 @@ class LocalRay:
 
     def stop(self) -> None:
         release(self._service)
+
+    def is_running(self) -> bool:
+        return keeper_of(self._folder).find() is not None
 
     def _launch(self, port: int) -> Launch:
         environment = {

@@ -1,0 +1,139 @@
+"""One Docker or Podman engine: finding it, its image, and what differs between the two."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+from docker.errors import APIError, DockerException, NotFound
+from docker.models.containers import Container
+from docker.models.images import Image
+from docker.types import DeviceRequest
+
+import docker
+from omnigrpo.core.errors import UserError
+
+# Older ones accept a request for GPUs through the Docker API, and ignore it.
+PODMAN_WITH_GPUS = (5, 4)
+
+
+def local_engine() -> str:
+    if address := os.environ.get("DOCKER_HOST"):
+        return address
+    own = os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")
+    usual = [
+        "/var/run/docker.sock",
+        f"{own}/docker.sock",
+        f"{own}/podman/podman.sock",
+        "/run/podman/podman.sock",
+    ]
+    for path in usual:
+        if os.access(path, os.W_OK):
+            return f"unix://{path}"
+    raise UserError(
+        "This machine has no container engine that you may use. Start Docker, or Podman's socket "
+        "(`systemctl --user start podman.socket`), or set DOCKER_HOST."
+    )
+
+
+class Engine:
+    def __init__(self, address: str, timeout: int = 120):
+        self.address = address
+        try:
+            self.client = docker.from_env(
+                environment={**os.environ, "DOCKER_HOST": address},
+                timeout=timeout,
+                use_ssh_client=True,  # OpenSSH, with the user's own settings and keys
+            )
+            self._version = self.client.version()
+        except (DockerException, OSError) as error:
+            raise UserError(
+                f"Cannot reach the container engine at {address}: {error}. Check that it runs, "
+                "and that `docker --host` reaches it without a prompt."
+            ) from None
+
+    @cached_property
+    def _info(self) -> dict[str, Any]:
+        return self.client.info()
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._info["MemTotal"]
+
+    @property
+    def is_rootless(self) -> bool:
+        return "name=rootless" in (self._info.get("SecurityOptions") or [])
+
+    @property
+    def is_podman(self) -> bool:
+        return any("Podman" in part["Name"] for part in self._version.get("Components", []))
+
+    @property
+    def node_address(self) -> str | None:
+        """Where other nodes reach its machine, if the engine's address tells."""
+        with contextlib.suppress(OSError):  # it may be an alias that only ssh knows
+            if name := urlsplit(self.address).hostname:
+                found = socket.gethostbyname(name)
+                return None if ipaddress.ip_address(found).is_loopback else found
+        return None
+
+    def caller(self) -> dict[str, Any]:
+        """The options under which a container's files belong to the user who runs the flow."""
+        if self.is_rootless:
+            return {"user": "0:0"}  # which is that user, outside
+        return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
+
+    def gpu_request(self, gpus: Sequence[str]) -> DeviceRequest:
+        if not self.is_podman:
+            return DeviceRequest(device_ids=list(gpus), capabilities=[["gpu"]])
+        version = self._version["Version"]
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < PODMAN_WITH_GPUS:
+            raise UserError(
+                f"Podman {version} at {self.address} cannot give GPUs through the Docker API. "
+                "Use Podman {}.{} or later, or Docker.".format(*PODMAN_WITH_GPUS)
+            )
+        return DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={gpu}" for gpu in gpus])
+
+    def find_image(self, name: str) -> Image | None:
+        """None is an image that can be pulled. A bare name never is: the hub's would be a stranger's."""
+        try:
+            return self.client.images.get(name)
+        except NotFound:
+            if "/" in name and not name.startswith("localhost/"):
+                return None
+        except APIError as error:
+            raise UserError(
+                f"Cannot use the image {name!r}: {error.explanation}. See cluster.image."
+            ) from None
+        raise UserError(
+            f"The engine at {self.address} has no image {name}. Build it there with `make image`, "
+            "or set cluster.image to yours in a registry."
+        )
+
+    def image(self, name: str) -> Image:
+        try:
+            return self.find_image(name) or self.client.images.pull(name)
+        except APIError as error:
+            raise UserError(
+                f"The engine at {self.address} cannot pull {name}: {error.explanation}. "
+                "Check cluster.image, and `docker login`."
+            ) from None
+
+    def labelled(self, label: str, value: str) -> list[Container]:
+        return self.client.containers.list(
+            all=True, filters={"label": f"{label}={value}"}, ignore_removed=True
+        )
+
+    def close(self) -> None:
+        self.client.close()
+
+
+def image_digest(image: Image) -> str:
+    """The registry's, by which it can be pulled again; an image that was never pushed has only its id."""
+    digests = image.attrs.get("RepoDigests")
+    return digests[0].rpartition("@")[2] if digests else str(image.id)

@@ -1,0 +1,68 @@
+"""The folders of this machine that a job in an image must see, each at the same path."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.custom import custom_names
+from omnigrpo.infra.home import home
+from omnigrpo.infra.runtimes.runtime import JobRequest
+
+TEMPORARY = Path("/tmp")
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: Path
+    writable: bool = True
+
+    @classmethod
+    def parse(cls, text: str) -> "Mount":
+        return cls(Path(text.removesuffix(":ro")), writable=not text.endswith(":ro"))
+
+    def covers(self, other: "Mount") -> bool:
+        return other.path.is_relative_to(self.path) and self.writable >= other.writable
+
+
+def hub_cache() -> Path:
+    """Give it to the job as HF_HUB_CACHE, so that what the flow has downloaded is not fetched again."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).resolve()
+
+
+def job_mounts(request: JobRequest, *more: Mount) -> list[Mount]:
+    """Outermost first. Folders to write in are created, as an engine would create them for root."""
+    spec = json.loads((request.folder / "spec.json").read_bytes())
+    recipe = Recipe.model_validate(spec["recipe"])
+    written = [home(), request.folder, *_local([recipe.publish.uri] if "uri" in spec else [])]
+    for folder in written:
+        folder.mkdir(parents=True, exist_ok=True)
+    read = [_with_neighbours(path) for path in _local([*_sources(recipe), spec.get("checkpoint")])]
+    read += _local([name.rpartition(":")[0] for name in custom_names(recipe.rewards)])
+    inputs = [Mount(path, writable=path == TEMPORARY) for path in read if path.exists()]
+    return _fewest([*more, *map(Mount, written), *inputs])
+
+
+def _sources(recipe: Recipe) -> list[str | None]:
+    model, data = recipe.model, recipe.data
+    return [model.source, model.hf_config, data.source, *data.mix, *data.held_out.values()]
+
+
+def _local(names: list[str | None]) -> list[Path]:
+    return [Path(name) for name in names if name and name.startswith("/")]
+
+
+def _with_neighbours(path: Path) -> Path:
+    """A table names the images beside it. But a folder such as /opt would hide the image's own."""
+    may_widen = len(path.parents) > 2 or path.parent == TEMPORARY
+    return path.parent if may_widen and path.is_file() else path
+
+
+def _fewest(mounts: list[Mount]) -> list[Mount]:
+    kept: list[Mount] = []
+    for mount in sorted(mounts, key=lambda mount: (mount.path, not mount.writable)):
+        if not any(outer.covers(mount) for outer in kept):
+            kept.append(mount)
+    return kept
