@@ -1,90 +1,75 @@
 """Trains the converted model with GRPO, from the newest save of the same run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-import ray
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.models.layout import check_layout
 from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.health import training_notes
+from omnigrpo.core.training.health import health_problems, training_notes
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
 from omnigrpo.core.training.saves import Progress, Saves
+from omnigrpo.core.training.stalls import StallAlarm
+from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.placement import reserve_slots
 from omnigrpo.infra.specs import Summary, TrainSpec
-from omnigrpo.pipelines.actors.engine import EngineFleet
-from omnigrpo.pipelines.actors.trainer import TrainerFleet
-from omnigrpo.pipelines.harness import run_job
+from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.pipelines.harness import Paused, run_job
 
 
 def main(spec: TrainSpec, journal: Journal) -> Summary:
-    settings = spec.recipe.train
+    settings, job = spec.recipe.train, JobFolder(spec.out.parent)
     with Saves(spec.checkpoints, settings).locked() as saves:
-        progress = saves.newest()
-        resumed_from = progress.step
+        progress = start = saves.newest()
         if not journal.size:  # an extended run tells its earlier steps too
-            for step, metrics in enumerate(progress.history, start=1):
+            for step, metrics in enumerate(start.history, start=1):
                 journal.log_metrics(step, metrics)
+        if start.step < settings.steps:
+            progress = _train(spec, saves, start, journal, job)
         if progress.step < settings.steps:
-            progress = _train(spec, saves, progress, journal)
+            raise Paused(f"{job.pause_reason()} (after step {progress.step} of {settings.steps})")
         saves.copy_weights(progress.step, spec.out)
         best = [str(saves.path(step)) for step in saves.best_steps(progress)]
-    notes = training_notes(progress.history) + [
-        f"Kept as a best-validated checkpoint: {path}" for path in best
-    ]
-    return {"steps": progress.step, "resumed_from": resumed_from, "best_checkpoints": best, "notes": notes}
+    return {
+        "steps": progress.step,
+        "resumed_from": start.step,
+        "next_row": settings.first_row + progress.rows_drawn,
+        "best_checkpoints": best,
+        "health_problems": health_problems(progress.history, settings),
+        "notes": training_notes(progress.history)
+        + [f"Kept as a best-validated checkpoint: {path}" for path in best],
+    }
 
 
-def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal) -> Progress:
+def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job: JobFolder) -> Progress:
     recipe, checkpoint, data = spec.recipe, Checkpoint(spec.checkpoint), PreparedData(spec.data)
-    check_layout(checkpoint.family, recipe.train.parallel, recipe.cluster.world_size)
+    check_layout(checkpoint.family, recipe.train.parallel, recipe.trainer_ranks)
     processor = Processor(checkpoint.metadata_folder, recipe.model)
     journal.progress(start.step, recipe.train.steps, "starting the trainer and vLLM")
     with (
+        StallAlarm(recipe.train.watchdog.stall_minutes) as alarm,
         Grader(recipe.rewards, processor.opens_thinking) as grader,
-        _fleets(recipe, checkpoint, saves.path(start.step) if start.step else None) as (engine, trainer),
+        start_fleets(recipe, checkpoint, saves.path(start.step) if start.step else None) as (engine, trainer),
     ):
         rollouts = Rollouts(recipe, data.train, data.held_out, processor, grader)
-        return run_grpo(engine, trainer, rollouts, saves, _Reporter(journal, recipe.train.steps), start)
-
-
-@contextmanager
-def _fleets(
-    recipe: Recipe, checkpoint: Checkpoint, save: Path | None
-) -> Iterator[tuple[EngineFleet, TrainerFleet]]:
-    if not ray.is_initialized():
-        ray.init()
-    with reserve_slots(recipe.cluster) as slots:
-        engine = EngineFleet(slots, recipe, checkpoint.metadata_folder)
-        try:
-            if recipe.cluster.gpus_per_node:
-                engine.wait()  # vLLM sizes its cache from free memory, which the trainer is about to take
-            trainer = TrainerFleet(slots, recipe, checkpoint.folder, save)
-            trainer.wait()
-            engine.wait()
-            yield engine, trainer
-        finally:
-            for actor in engine.actors:  # the trainer's end with their slots
-                ray.kill(actor)
+        reporter = _Reporter(journal, alarm, recipe.train.steps)
+        return run_grpo(engine, trainer, rollouts, saves, reporter, start, lambda: bool(job.pause_reason()))
 
 
 @dataclass(frozen=True)
 class _Reporter:
-    """The journal, with a progress bar and a line in the job's log for each step."""
+    """The journal, and for each step a sign of life: to the alarm, the progress bar and the job's log."""
 
     journal: Journal
+    alarm: StallAlarm
     steps: int
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.alarm.reset(f"step {step}")
         self.journal.log_metrics(step, metrics)
         note = "reward {reward:.2f}, TMPE {tmpe:.3f}, {seconds/step:.1f} s a step".format_map(metrics)
         self.journal.progress(step, self.steps, note)

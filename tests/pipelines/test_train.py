@@ -4,12 +4,9 @@ import pytest
 
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.placement import Slot, reserve_slots
 from omnigrpo.infra.specs import TrainSpec
 from omnigrpo.pipelines import train
-from omnigrpo.pipelines.actors.engine import replica_slots
 from tests.support.models import OMNI, converted
 from tests.support.training import train_in_process
 
@@ -34,20 +31,3 @@ def test_two_replicas_on_ray_extend_a_run_as_one_process_would(ray_driver, journ
         for name in ("reward", "loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
     assert (tmp_path / "out" / "checkpoint.json").exists() and not (tmp_path / "out" / "optimizer").exists()
-
-
-def test_ranks_that_cannot_be_placed_are_refused_and_nothing_stays_reserved(ray_driver):
-    import ray
-
-    cluster = smoke(1, "cluster.gpus_per_node=2").cluster
-    with pytest.raises(UserError, match="needs 2 CPUs and 2 GPUs"), reserve_slots(cluster, wait_seconds=1):
-        pass
-    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
-
-
-def test_an_engine_replica_takes_neighbouring_gpus_of_one_node():
-    slots = [Slot(node, gpu, 8, {}) for node in "ab" for gpu in "0123"]
-    found = [[slot.node + slot.gpu for slot in own] for own in replica_slots(slots, tp=2)]
-    assert found == [["a0", "a1"], ["a2", "a3"], ["b0", "b1"], ["b2", "b3"]]
-    with pytest.raises(UserError, match=r"generation\.tp"):
-        replica_slots(slots, tp=8)

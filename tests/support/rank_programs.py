@@ -18,6 +18,7 @@ def train_steps(folder, pickled_groups, steps, resume_from=None, save_to=None, *
     metrics = [trainer.train(pickle.loads(pickled_groups), step) for step in steps]
     if save_to:
         trainer.save(save_to)
+        trainer.finish_save()
     vision = trainer.policy.vision
     return {
         "metrics": metrics,

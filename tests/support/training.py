@@ -43,7 +43,7 @@ def tiny_recipe(model=OMNI, rewards=VARIED_REWARDS, generation=None, **train):
     )
 
 
-def train_in_process(recipe, rows, folder, held_out=None, sink=None):
+def train_in_process(recipe, rows, folder, held_out=None, sink=None, should_pause=lambda: False):
     """Resumes from the saves in `folder`, as the train stage does."""
     engine = refit_engine(recipe.model.source, recipe.train.precision, recipe.generation.logprobs)
     trainer = start_trainer(recipe, converted(recipe.model.source).folder)
@@ -55,7 +55,7 @@ def train_in_process(recipe, rows, folder, held_out=None, sink=None):
         if start.step:
             trainer.resume(saves.path(start.step))
         rollouts = Rollouts(recipe, rows, held_out or {}, engine.processor, grader)
-        return run_grpo(engine, trainer, rollouts, saves, sink or ListSink(), start)
+        return run_grpo(engine, trainer, rollouts, saves, sink or ListSink(), start, should_pause)
 
 
 def train_one_step(prepared_folder):

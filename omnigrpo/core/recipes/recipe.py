@@ -1,5 +1,9 @@
 """The whole recipe."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.evaluate import EvaluateSettings
@@ -29,6 +33,15 @@ class Recipe(Section):
     gate: GateSettings = section(GateSettings, "When the published model becomes the champion.")
     retention: RetentionSettings = section(RetentionSettings, "Clearing old results.")
     cluster: ClusterSettings = section(ClusterSettings, "Where the stages run.")
+
+    @model_validator(mode="after")
+    def _stale_rollouts_are_corrected(self) -> Self:
+        if self.generation.overlap and self.train.loss.importance_cap is None:
+            raise ValueError(
+                "generation.overlap trains on rollouts that are a step stale; "
+                "correct for that by setting train.loss.importance_cap, often to 2"
+            )
+        return self
 
     @property
     def trainer_ranks(self) -> int:

@@ -75,6 +75,18 @@ class MismatchSettings(Section):
 class CheckpointSettings(Section):
     every: int = execution(10, "Steps between saves. The last step is always saved.", ge=1)
     keep_best: int = execution(0, "Keep this many best-validated saves beside the two newest.", ge=0)
+    background: bool = execution(
+        True, "Write a save while the next step runs, from a copy in host memory: 14 bytes a parameter."
+    )
+
+
+class WatchdogSettings(Section):
+    patience: int = execution(5, "Steps for which a high TMPE or a low reward must last.", ge=1)
+    tmpe: float = execution(1.2, "Stop when TMPE stays above this.", gt=1)
+    reward_drop: float | None = execution(
+        0.5, "Stop when the reward has lost this share of its best, and noise cannot explain it.", gt=0
+    )
+    stall_minutes: float = execution(60, "Stop when start-up or a step takes this long.", gt=0)
 
 
 class ValidationSettings(Section):
@@ -109,6 +121,7 @@ class TrainSettings(Section):
     liger: LigerSettings = section(LigerSettings, "Liger's kernels, on GPUs.")
     parallel: ParallelSettings = section(ParallelSettings, "The layout; data parallelism takes the rest.")
     checkpoints: CheckpointSettings = section(CheckpointSettings, "Saving.")
+    watchdog: WatchdogSettings = section(WatchdogSettings, "When a run has gone wrong.")
     validation: ValidationSettings = section(ValidationSettings, "Validating during training.")
 
     @model_validator(mode="after")

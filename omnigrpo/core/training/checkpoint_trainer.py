@@ -1,6 +1,10 @@
 """A trainer that starts from a checkpoint and saves to one. Collective, like the trainer."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch.distributed as dist
@@ -8,7 +12,7 @@ from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, finish_checkpoint
 from omnigrpo.core.checkpoints.tensor_map import Region, cut
-from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
+from omnigrpo.core.checkpoints.torch_dist import Index, TorchDistReader, write_index, write_regions
 from omnigrpo.core.models.megatron.policy import Distribution
 from omnigrpo.core.models.megatron.shards import gather_objects
 from omnigrpo.core.models.processor import Processor
@@ -17,19 +21,45 @@ from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.saves import OPTIMIZER_FOLDER
 from omnigrpo.core.training.trainer import Trainer
 
+type Regions = Iterator[tuple[Region, Tensor]]
+
 
 class CheckpointTrainer(Trainer):
+    _saving: tuple[Path, Callable[[], dict[Path, Index]]]  # the call waits for this rank's files
+
     def __init__(self, start: Checkpoint, settings: TrainSettings, distribution: Distribution) -> None:
         super().__init__(
             start.family, settings, lambda s: s.load(TorchDistReader(start.folder)), distribution
         )
         self._start = start
+        self._unchanged = [tensor for tensor in start.tensors if tensor.part in ("unused", *settings.freeze)]
+        self._writer = ThreadPoolExecutor(1)
 
     def save(self, folder: Path) -> None:
-        _write_together(self._weight_regions(), folder)
-        _write_together(self.optimizer.state_regions(), folder / OPTIMIZER_FOLDER)
+        """Begin a save of the present state. Training may go on before `finish_save`."""
+        weights, state = self._trained_regions(), self.optimizer.state_regions()
+        if self.settings.checkpoints.background:
+            weights, state = _copied(weights), _copied(state)
         if dist.get_rank() == 0:
             self.optimizer.save_counters(folder / OPTIMIZER_FOLDER)
+        parts: dict[Path, Regions] = {
+            folder: chain(weights, self._unchanged_regions()),
+            folder / OPTIMIZER_FOLDER: state,
+        }
+        write = partial(_write_parts, parts, dist.get_rank())
+        if self.settings.checkpoints.background:
+            self._saving = folder, self._writer.submit(write).result
+        else:
+            indexes = write()
+            self._saving = folder, lambda: indexes
+
+    def finish_save(self) -> None:
+        """Wait for every rank's files, and make them a checkpoint."""
+        folder, written = self._saving
+        by_rank = gather_objects(written())
+        if dist.get_rank() == 0:
+            for part in by_rank[0]:
+                write_index([indexes[part] for indexes in by_rank], part)
             finish_checkpoint(folder, self._start.metadata_folder, self._start.source_tensors)
         dist.barrier()
 
@@ -38,17 +68,16 @@ class CheckpointTrainer(Trainer):
         self.shards.load(TorchDistReader(folder))
         self.optimizer.load(folder / OPTIMIZER_FOLDER)
 
-    def _weight_regions(self) -> Iterator[tuple[Region, Tensor]]:
-        """Trained tensors from the model. The rest are copied from the start, so they keep every bit."""
-        unchanged = [
-            tensor for tensor in self._start.tensors if tensor.part in ("unused", *self.settings.freeze)
-        ]
-        unchanged_keys = {region.key for tensor in unchanged for region in tensor.regions}
+    def _trained_regions(self) -> Regions:
+        unchanged_keys = {region.key for tensor in self._unchanged for region in tensor.regions}
         for shard in self.shards.shards:
             if shard.is_main and shard.regions[0].key not in unchanged_keys:
                 yield from cut(shard.tensor.detach(), shard.regions)
+
+    def _unchanged_regions(self) -> Regions:
+        """Copied from the start rather than from the model, so that they keep every bit."""
         reader = TorchDistReader(self._start.folder)
-        for tensor in unchanged[dist.get_rank() :: dist.get_world_size()]:
+        for tensor in self._unchanged[dist.get_rank() :: dist.get_world_size()]:
             yield from ((region, reader.read(region)) for region in tensor.regions)
 
 
@@ -61,7 +90,11 @@ def start_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
     return CheckpointTrainer(start, recipe.train, distribution)
 
 
-def _write_together(regions: Iterable[tuple[Region, Tensor]], folder: Path) -> None:
-    indexes = gather_objects(write_regions(regions, folder, dist.get_rank()))
-    if dist.get_rank() == 0:
-        write_index(indexes, folder)
+def _copied(regions: Regions) -> Regions:
+    """Copies them all to the host now, and lets go of each as it is used."""
+    copies = deque((region, tensor.to("cpu", copy=True)) for region, tensor in regions)
+    return (copies.popleft() for _ in range(len(copies)))
+
+
+def _write_parts(parts: Mapping[Path, Regions], rank: int) -> dict[Path, Index]:
+    return {folder: write_regions(regions, folder, rank) for folder, regions in parts.items()}

@@ -2,9 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.train import MismatchSettings
+from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
+
+_TOLERATED_SHARE = 0.01  # of completions, that a healthy run may lose
+_LOSSES = {
+    "grader_failures": "responses could not be graded, and earned nothing",
+    "mismatched_completions": "completions were left out because sampler and trainer disagreed on them",
+    "skipped_updates": "updates were skipped because their gradient was not finite",
+}
+_NOTHING_LEARNT = "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
 
 
 def check_agreement(figures: Mapping[str, float], settings: MismatchSettings, step: int) -> None:
@@ -29,15 +38,23 @@ def check_gradients(norms: Sequence[float], step: int) -> None:
 
 def training_notes(history: Sequence[Mapping[str, float]]) -> list[str]:
     """What the owner of a finished run should know without opening its curves."""
-    counted = {
-        "grader_failures": "responses could not be graded, and earned nothing",
-        "mismatched_completions": "completions were left out because sampler and trainer disagreed on them",
-        "skipped_updates": "updates were skipped because their gradient was not finite",
-    }
-    totals = {name: sum(metrics[name] for metrics in history) for name in counted}
-    notes = [f"{totals[name]:.0f} {text}." for name, text in counted.items() if totals[name]]
-    if not any(metrics["teaching_groups_share"] for metrics in history):
-        notes.append(
-            "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
-        )
-    return notes
+    return _findings(history, dict.fromkeys(_LOSSES, 0))
+
+
+def health_problems(history: Sequence[Mapping[str, float]], settings: TrainSettings) -> list[str]:
+    """Why a finished run's model should not be trusted, however it scores."""
+    few = _TOLERATED_SHARE * len(history) * settings.prompts_per_step * settings.group_size
+    problems = _findings(history, dict.fromkeys(_LOSSES, few) | {"skipped_updates": 0})
+    if (tmpe := median(metrics["tmpe"] for metrics in history)) > settings.watchdog.tmpe:
+        problems.append(f"The median TMPE was {tmpe:.3f}, above train.watchdog.tmpe.")
+    return problems
+
+
+def _findings(history: Sequence[Mapping[str, float]], tolerated: Mapping[str, float]) -> list[str]:
+    totals = {name: sum(metrics[name] for metrics in history) for name in _LOSSES}
+    found = [
+        f"{totals[name]:.0f} {text}." for name, text in _LOSSES.items() if totals[name] > tolerated[name]
+    ]
+    return (
+        found if any(metrics["teaching_groups_share"] for metrics in history) else [*found, _NOTHING_LEARNT]
+    )

@@ -84,6 +84,7 @@ class Optimizer:
                     yield from cut(whole, _of_kind(shard, kind).regions)
 
     def save_counters(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / _COUNTERS).write_text(json.dumps({"updates": self._updates}))
 
     def load(self, folder: Path) -> None:

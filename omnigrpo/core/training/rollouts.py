@@ -80,7 +80,10 @@ class Rollouts:
         # If the rounds run out, groups with nothing to teach fill the batch; they cost almost nothing.
         best = sorted(range(len(drawn)), key=lambda index: not drawn[index].teaches)[:wanted]
         groups = [RewardedGroup(drawn[index].group, drawn[index].rewards) for index in sorted(best)]
-        metrics = _metrics(drawn) | {"epoch": (rows_before + len(drawn)) / len(self.train_rows)}
+        metrics = _metrics(drawn) | {
+            "epoch": (self.recipe.train.first_row + rows_before + len(drawn)) / len(self.train_rows),
+            "stale_steps": step - 1 - drawn[0].group.policy_version,
+        }
         return Batch(
             groups, len(drawn), metrics, [drawn[index].as_sample() for index in best[:_SHOWN_GROUPS]]
         )

@@ -40,7 +40,7 @@ class Progress:
 
 class Saves:
     def __init__(self, folder: Path, settings: TrainSettings) -> None:
-        self._folder, self._settings = folder, settings
+        self._folder, self.settings = folder, settings
 
     @contextmanager
     def locked(self) -> Iterator["Saves"]:
@@ -59,13 +59,13 @@ class Saves:
 
     def newest(self) -> Progress:
         """The newest intact save that is not past the last step; no progress if there is none."""
-        for step in self._steps_up_to(self._settings.steps):
+        for step in self._steps_up_to(self.settings.steps):
             if (progress := self._read_if_intact(self.path(step))) is not None:
                 return progress
         return Progress()
 
     def is_due(self, step: int) -> bool:
-        settings = self._settings
+        settings = self.settings
         may_be_best = bool(settings.checkpoints.keep_best) and settings.validation.is_due(step)
         return step % settings.checkpoints.every == 0 or step == settings.steps or may_be_best
 
@@ -82,6 +82,14 @@ class Saves:
         unfinished.rename(self.path(progress.step))
         self._prune(progress)
 
+    def fall_back(self, good_step: int, bad_step: int) -> Path | None:
+        """Remove the saves after `good_step`, up to `bad_step`. Returns the newest that is left."""
+        for step in self._steps_up_to(bad_step):
+            if step <= good_step:
+                return self.path(step)
+            self._remove(step)
+        return None
+
     def copy_weights(self, step: int, out: Path) -> None:
         ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE)
         shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
@@ -93,7 +101,7 @@ class Saves:
             for step in self._steps_up_to(progress.step)
             if VALIDATION_SCORE in (metrics := progress.history[step - 1])
         }
-        return sorted(scores, key=lambda step: -scores[step])[: self._settings.checkpoints.keep_best]
+        return sorted(scores, key=lambda step: -scores[step])[: self.settings.checkpoints.keep_best]
 
     def _steps_up_to(self, last: int) -> list[int]:
         """Newest first. Later saves belong to a longer run, and are left alone."""
@@ -101,10 +109,12 @@ class Saves:
         return sorted((step for step in steps if step <= last), reverse=True)
 
     def _prune(self, progress: Progress) -> None:
-        best = self.best_steps(progress)
-        for step in self._steps_up_to(progress.step)[_NEWEST_KEPT:]:
-            if step not in best:
-                self._remove(step)
+        steps = self._steps_up_to(progress.step)
+        # The watchdog may yet reject the recent steps. Keep a save from before them, and its successor.
+        recent = sum(step > progress.step - self.settings.watchdog.patience for step in steps)
+        kept = {*steps[:_NEWEST_KEPT], *steps[recent - 1 : recent + 1], *self.best_steps(progress)}
+        for step in set(steps) - kept:
+            self._remove(step)
 
     def _remove(self, step: int) -> None:
         if self.path(step).exists():

@@ -144,6 +144,7 @@ def test_the_released_form_trains_and_its_export_loads_in_transformers_and_vllm(
     trainer = new_trainer(converted(str(released_omni)))
     trainer.train(recorded_groups(OMNI), 1)
     trainer.save(tmp_path / "trained")
+    trainer.finish_save()
     export(tmp_path / "trained", published := tmp_path / "published")
 
     before, after = hf_folder.HubWeights(released_omni), hf_folder.HubWeights(published)

@@ -7,13 +7,8 @@ from statistics import fmean, median
 import pytest
 from PIL import Image
 
-from omnigrpo.core.benchmarks.convert import same_bits
-from omnigrpo.core.checkpoints.export import export
 from omnigrpo.core.data.example import Example, ImageFile
-from omnigrpo.core.errors import UserError
 from omnigrpo.core.training.health import training_notes
-from omnigrpo.core.training.rollouts import row_at
-from omnigrpo.core.training.saves import Saves
 from tests.support.models import OMNI, examples
 from tests.support.rewards import names_the_colour, only_with_an_image
 from tests.support.training import ListSink, tiny_recipe, train_in_process
@@ -61,28 +56,6 @@ def test_a_bf16_run_resumed_in_the_middle_shows_no_tmpe_spike(tmp_path):
     assert len(tmpes) == 25 and median(tmpes) < 1.1 and max(tmpes) < median(tmpes) + 0.1
 
 
-def test_a_run_resumed_at_an_epochs_end_matches_an_unbroken_one(tmp_path):
-    def run(folder, steps):
-        sink = ListSink()
-        history = train_in_process(
-            tiny_recipe(steps=steps), examples(OMNI), tmp_path / folder, sink=sink
-        ).history
-        return [(m["reward"], m["grad_norm"]) for m in history], sink
-
-    unbroken, _ = run("unbroken", 5)
-    run("resumed", 2)
-    resumed, sink = run("resumed", 5)
-    assert list(sink.metrics) == [3, 4, 5] and resumed == unbroken
-    for folder in ("unbroken", "resumed"):
-        export(tmp_path / folder / "step-000005", tmp_path / folder / "hf")
-    assert same_bits(tmp_path / "unbroken" / "hf", tmp_path / "resumed" / "hf")
-
-
-def test_every_row_comes_once_an_epoch_in_a_new_order():
-    first, second = ([row_at(place, 20, seed=1) for place in range(start, start + 20)] for start in (0, 20))
-    assert sorted(first) == sorted(second) == list(range(20)) and first != second
-
-
 def test_dynamic_sampling_replaces_groups_whose_rewards_agree(tmp_path):
     rows = [examples(OMNI)[0], *[examples(OMNI)[1]] * 3]  # one row in four can teach
     sink, recipe = ListSink(), tiny_recipe(rewards=rewarded_by(only_with_an_image), sampling_rounds=8)
@@ -105,36 +78,3 @@ def test_a_step_logs_its_figures_and_validation_comes_on_time(tmp_path):
     phases = {f"seconds/{phase}" for phase in ("prompts", "generate", "reward", "train", "refit", "step")}
     figures = {"reward", "accuracy", "loss", "grad_norm", "tmpe", "completion_length", "prompt_length"}
     assert phases | figures <= set(history[0])
-
-
-class KilledAtStep:
-    """A step is logged after its save is written, and before that is committed."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def log_metrics(self, step, metrics):
-        if step == self.step:
-            raise KeyboardInterrupt
-
-    def log_samples(self, step, samples):
-        pass
-
-
-def test_an_unfinished_or_damaged_save_is_passed_over_and_made_again(tmp_path):
-    recipe = tiny_recipe(steps=3, checkpoints={"every": 1})
-    with pytest.raises(KeyboardInterrupt):
-        train_in_process(recipe, examples(OMNI), tmp_path, sink=KilledAtStep(3))
-    saves = Saves(tmp_path, recipe.train)
-    assert saves.begin(3).exists() and saves.newest().step == 2
-    with (saves.path(2) / "optimizer" / "__0_0.distcp").open("r+b") as file:
-        file.seek(20_000)
-        file.write(b"flipped")
-    assert saves.newest().step == 1
-    assert train_in_process(recipe, examples(OMNI), tmp_path).step == saves.newest().step == 3
-    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["step-000002", "step-000003"]
-
-
-def test_two_runs_cannot_share_a_folder(tmp_path):
-    with Saves(tmp_path, tiny_recipe().train).locked(), pytest.raises(UserError, match="Another run"):
-        train_in_process(tiny_recipe(), examples(OMNI), tmp_path)

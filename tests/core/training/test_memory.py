@@ -46,6 +46,7 @@ def test_compact_state_resumes_exactly_even_on_the_host(tmp_path):
     unbroken = bf16_trainer()
     start = train(unbroken, [1])
     unbroken.save(tmp_path)
+    unbroken.finish_save()
     expected = train(unbroken, [2])
     resumed = bf16_trainer(offload_optimizer=True)
     resumed.resume(tmp_path)

@@ -57,6 +57,7 @@ def test_bf16_is_as_close_as_transformers_own_and_its_steps_learn(name, tmp_path
     assert ours < 1.5 * theirs
     assert all(map(math.isfinite, losses)) and losses[2] < losses[0]
     trainer.save(tmp_path)
+    trainer.finish_save()
     unbroken = [trainer.train(groups, step)["loss"] for step in (4, 5)]
     resumed = new_trainer(converted(name), **keys)
     resumed.resume(tmp_path)

@@ -7,8 +7,8 @@ from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.saves import VALIDATION_SCORE, Progress, Saves
 
 
-def commit_each(folder, scores, **keys):
-    saves, progress = Saves(folder, TrainSettings(**keys)), Progress()
+def commit_each(folder, scores, patience=1, **keys):
+    saves, progress = Saves(folder, TrainSettings(watchdog={"patience": patience}, **keys)), Progress()
     for score in scores:
         progress = progress.after(8, {} if score is None else {VALIDATION_SCORE: score})
         saves.begin(progress.step).mkdir()
@@ -25,6 +25,13 @@ def test_the_best_validated_saves_are_kept_beside_the_two_newest(tmp_path):
     saves, progress = commit_each(tmp_path, [0.5, 0.9, 0.5, None, 0.2, 0.1, 0.3], **keys)
     assert saves.best_steps(progress) == [2, 3]
     assert saved_steps(tmp_path) == [2, 3, 6, 7]
+
+
+@pytest.mark.parametrize("steps", range(6, 18))
+def test_few_saves_are_kept_but_one_is_older_than_anything_the_watchdog_may_reject(steps, tmp_path):
+    saves, _ = commit_each(tmp_path, [None] * steps, patience=5)
+    assert len(saved_steps(tmp_path)) <= 4
+    assert steps - 10 < int(saves.fall_back(steps - 5, steps).name[-6:]) == saved_steps(tmp_path)[-1]
 
 
 def test_a_shorter_run_leaves_a_longer_ones_saves_alone(tmp_path):
