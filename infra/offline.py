@@ -1,0 +1,60 @@
+"""For nodes that reach neither the hub nor S3: the flow's host fetches first, onto shared storage."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from omnigrpo.core.data import synthetic
+from omnigrpo.core.data.source import Remote, open_source
+from omnigrpo.core.models.random_configs import RANDOM_PREFIX
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.s3 import S3Remote
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}  # for the job
+MIRRORS = "mirrors.json"  # in the job's folder
+
+_READ_WEIGHTS = ("convert", "evaluate", "publish")
+_READ_NO_SOURCE = ("train", "export")
+
+
+def fetch_inputs(stage: str, job_folder: Path) -> None:
+    recipe = Recipe.model_validate(json.loads((job_folder / "spec.json").read_bytes())["recipe"])
+    if stage not in _READ_NO_SOURCE and not recipe.model.source.startswith(RANDOM_PREFIX):
+        model = resolve_model(recipe.model)
+        model.metadata_folder()
+        if stage in _READ_WEIGHTS:
+            model.weights_folder()
+    if stage == "prepare":
+        _fetch_data(recipe, job_folder)
+
+
+def uploads(job_folder: Path) -> bool:
+    """Whether the job's work is to write to a bucket, which only the flow's host can do."""
+    return json.loads((job_folder / "spec.json").read_bytes()).get("uri", "").startswith("s3://")
+
+
+def data_remote(job_folder: Path) -> Remote:
+    """For the job: S3, as the flow's host mirrored it if it did."""
+    file = job_folder / MIRRORS
+    return _Mirrors(json.loads(file.read_bytes())["folders"]) if file.exists() else S3Remote()
+
+
+def _fetch_data(recipe: Recipe, job_folder: Path) -> None:
+    data, mirrors = recipe.data, _Mirrors()
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in {data.source, *data.mix, *data.held_out.values()} - {synthetic.SOURCE}:
+            if not Path(source).exists():
+                open_source(source, data, mirrors, Path(scratch))
+    (job_folder / MIRRORS).write_text(json.dumps({"format_version": 1, "folders": mirrors.folders}))
+
+
+@dataclass
+class _Mirrors(S3Remote):
+    folders: dict[str, str] = field(default_factory=dict)
+
+    def fetch(self, uri: str) -> Path:
+        if uri not in self.folders:
+            self.folders[uri] = str(super().fetch(uri))
+        return Path(self.folders[uri])

@@ -1,0 +1,145 @@
+"""One Slurm job, through all of its allocations."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.runtimes import slurm_allocation as files
+from omnigrpo.infra.runtimes.programs import GrowingLog, is_there
+from omnigrpo.infra.runtimes.runtime import UNFINISHED, Status
+from omnigrpo.infra.runtimes.slurm_allocation import AllocationFolder
+
+CANCEL_SECONDS = 20
+LONGEST_POLL_SECONDS = 30  # the controller is everybody's
+
+# Any other state is a kind of waiting.
+STATUSES: dict[str, Status] = {
+    **dict.fromkeys(("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"), "running"),
+    **dict.fromkeys(("FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), "failed"),
+    "PREEMPTED": "failed",
+    "COMPLETED": "succeeded",
+    "CANCELLED": "stopped",
+}
+# Slurm takes such a job, and keeps it in the queue for ever.
+HOPELESS = re.compile(
+    r"PartitionTimeLimit|PartitionConfig|DependencyNeverSatisfied|Invalid(Account|QOS)"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+
+
+class SlurmError(OSError):
+    """A command of Slurm's failed. The message is what it said."""
+
+
+def call(*command: str, environment: Mapping[str, str] | None = None, seconds: float = 120) -> str:
+    if environment is None:  # a user's defaults for these would hide jobs, or ask questions
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"{command[0]} did not answer in {seconds:.0f} s") from None
+    if done.returncode:
+        raise SlurmError(" ".join(done.stderr.decode(errors="replace").split()))
+    return done.stdout.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    state: str
+    reason: str
+    folder: str
+
+    @property
+    def status(self) -> Status:
+        return STATUSES.get(self.state, "pending")
+
+
+def listed(key: str) -> list[Listed]:
+    """This user's jobs of that name. Slurm forgets one some minutes after its end."""
+    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i\t%T\t%r\t%Z"]
+    return [Listed(*line.split("\t", 3)) for line in call("squeue", f"--name={key}", *options).splitlines()]
+
+
+class SlurmJob:
+    def __init__(self, key: str, id: str, folder: Path):
+        self.id = id
+        self._key, self._folder = key, AllocationFolder(folder)
+        self._log = GrowingLog(folder / files.LOG)
+        self._status: Status = "pending"
+        self._files: set[Path] = set()
+        self._changed = self._next_poll = time.monotonic()
+
+    def status(self) -> Status:
+        if self._status in UNFINISHED and self._poll_is_due():
+            try:
+                self._status = self._ask()
+            except OSError as error:  # the job runs on without its controller
+                self._log.remark(f"Slurm does not answer ({error}). Still following job {self.id}.")
+            if self._status not in UNFINISHED:
+                is_there(self._folder.path)  # so that NFS shows the outcome beside it
+        return self._status
+
+    def read_log(self) -> str:
+        return self._log.read()
+
+    def cancel(self) -> None:
+        deadline = time.monotonic() + CANCEL_SECONDS
+        call("scancel", "--quiet", self.id)
+        while (job := self._find()) and job.status in UNFINISHED and time.monotonic() < deadline:
+            if job.state == "PENDING":  # it was requeueing itself just then
+                call("scancel", "--quiet", self.id)
+            time.sleep(0.5)
+        self._next_poll = 0
+
+    def _poll_is_due(self) -> bool:
+        """Each second after the allocation's files have changed, and ever more rarely while they do not."""
+        now = time.monotonic()
+        if (found := set(self._folder.path.glob("*"))) != self._files:
+            self._files, self._changed, self._next_poll = found, now, now
+        if due := now >= self._next_poll:
+            self._next_poll = now + min(1 + (now - self._changed) / 10, LONGEST_POLL_SECONDS)
+        return due
+
+    def _find(self) -> Listed | None:
+        return next((job for job in listed(self._key) if job.id == self.id), None)
+
+    def _ask(self) -> Status:
+        if (job := self._find()) is None:
+            return self._status_once_forgotten()
+        if job.state == "PENDING" and HOPELESS.fullmatch(job.reason):
+            raise UserError(
+                f"Slurm will never start job {self.id}: {job.reason}. Change the recipe's cluster.slurm "
+                "section; `scontrol show partition` and `sacctmgr show qos` list the limits."
+            )
+        if job.state == "PREEMPTED" and self._requeue():
+            return "pending"
+        if job.status == "pending":
+            self._log.remark(f"Slurm job {self.id} is waiting: {job.state.lower()} ({job.reason}).")
+        elif job.status == "failed":
+            unseen = f" It wrote no log: do the nodes see {self._folder.path}?"
+            hint = "" if self._folder.has(files.LOG) else unseen
+            self._log.remark(f"Slurm job {self.id} ended as {job.state} ({job.reason}).{hint}")
+        return job.status
+
+    def _requeue(self) -> bool:
+        """Some partitions cancel what they preempt."""
+        try:
+            call("scontrol", "requeue", self.id)
+        except OSError as error:
+            self._log.remark(f"Slurm refused to requeue the preempted job: {error}")
+            return False
+        return True
+
+    def _status_once_forgotten(self) -> Status:
+        if self._folder.read(files.VERDICT) == "0":
+            return "succeeded"
+        self._log.remark(f"Slurm no longer lists job {self.id}. `sacct -j {self.id}` tells how it ended.")
+        return "failed"
