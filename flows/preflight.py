@@ -1,5 +1,6 @@
 """What each flow refuses at once. The command line calls these too, before it starts any server."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
@@ -7,31 +8,21 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.published import location
-from omnigrpo.infra.runtimes.choice import check_can_sample
 from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import evaluation_gpus, publish_root, train_plan
+from omnigrpo.tasks.plans import train_plan
+from omnigrpo.tasks.review.review import STAGES, require_runnable
 
 
 def for_run(recipe: Recipe) -> Inputs:
-    for_publish(recipe)
-    return for_train(recipe)
+    return _checked_inputs(recipe, STAGES)
 
 
 def for_train(recipe: Recipe) -> Inputs:
-    inputs = _for_sampling(recipe, recipe.cluster.nodes, recipe.cluster.gpus_per_node)
-    parallel = recipe.train.parallel
-    if parallel.ranks_per_replica * parallel.ep > 1 and not train_plan(inputs).slot.folder.exists():
-        # These load torch, which takes seconds, so only when there is something to find.
-        from omnigrpo.core.models.layout import check_layout
-        from omnigrpo.core.models.registry import load_family
-
-        check_layout(load_family(inputs.model.metadata_folder()), parallel, recipe.cluster.world_size)
-    return inputs
+    return _checked_inputs(recipe, ("convert", "prepare", "train"))
 
 
 def for_evaluate(recipe: Recipe) -> Inputs:
-    return _for_sampling(recipe, 1, evaluation_gpus(recipe))
+    return _checked_inputs(recipe, ("prepare", "evaluate"))
 
 
 def for_export(checkpoint: str) -> ModelSource:
@@ -40,7 +31,7 @@ def for_export(checkpoint: str) -> ModelSource:
 
 
 def for_publish(recipe: Recipe) -> None:
-    location(f"{publish_root(recipe)}/KEY").check_writable()
+    require_runnable(recipe, ("publish",))
 
 
 def require_trained(inputs: Inputs) -> None:
@@ -51,8 +42,7 @@ def require_trained(inputs: Inputs) -> None:
         )
 
 
-def _for_sampling(recipe: Recipe, nodes: int, gpus: int) -> Inputs:
+def _checked_inputs(recipe: Recipe, stages: Collection[str]) -> Inputs:
     """The quick checks come first: hashing the data can take minutes."""
-    resolve_model(recipe.model)
-    check_can_sample(recipe.cluster, nodes, gpus)
+    require_runnable(recipe, stages)
     return Inputs.resolve(recipe)

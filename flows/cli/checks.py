@@ -1,5 +1,35 @@
 """Checks of a recipe and its cluster, before a run."""
 
+import sys
+from typing import Any
+
 import typer
 
+from omnigrpo.flows.cli.options import Json, Recipe, Set
+from omnigrpo.flows.process import BAD_INPUT, Output
+
 app = typer.Typer()
+
+
+@app.command()
+def plan(recipe: Recipe, overrides: Set = None, as_json: Json = False) -> int:
+    """Check a recipe, draw its ranks and estimate its memory, with no GPU and no weights."""
+    with Output(as_json) as output:
+        from omnigrpo.flows import check_commands
+
+        values, text = check_commands.plan(recipe, overrides or [])
+        output.show(_with_error(values), text)
+    return _exit_code(values, BAD_INPUT, as_json)
+
+
+def _with_error(values: dict[str, Any]) -> dict[str, Any]:
+    """As every command that fails has it."""
+    return values if values["ok"] else values | {"error": "\n".join(values["problems"])}
+
+
+def _exit_code(values: dict[str, Any], failure: int, as_json: bool) -> int:
+    if values["ok"]:
+        return 0
+    if as_json or not sys.stderr.isatty():  # else the report has just said it
+        print(f"Error: {_with_error(values)['error']}", file=sys.stderr)
+    return failure

@@ -16,7 +16,12 @@ def check_layout(family: Family, parallel: ParallelSettings, ranks: int) -> None
 
 
 def layout_problems(family: Family, parallel: ParallelSettings, ranks: int) -> list[str]:
-    shape = family.language
+    return shape_problems(family.language, parallel, ranks, family.capabilities.context_parallel)
+
+
+def shape_problems(
+    shape: LanguageShape, parallel: ParallelSettings, ranks: int, context_parallel: bool
+) -> list[str]:
     problems = [
         f"{divisor_name} ({divisor}) must divide {name} ({count})"
         for divisor_name, divisor, name, count in _divisions(shape, parallel, ranks)
@@ -30,7 +35,7 @@ def layout_problems(family: Family, parallel: ParallelSettings, ranks: int) -> l
         problems.append(f"pp ({parallel.pp}) is more than the {len(shape.pattern)} layers")
     if parallel.ep > 1 and not shape.moe:
         problems.append(f"ep is {parallel.ep}, but the model has no experts")
-    if parallel.cp > 1 and not family.capabilities.context_parallel:
+    if parallel.cp > 1 and not context_parallel:
         problems.append(
             "cp must be 1, as multi-token prediction (MTP) cannot cut a row that the caller packed"
         )
@@ -40,7 +45,7 @@ def layout_problems(family: Family, parallel: ParallelSettings, ranks: int) -> l
 def _divisions(
     shape: LanguageShape, parallel: ParallelSettings, ranks: int
 ) -> Iterator[tuple[str, int, str, int]]:
-    yield "tp x pp x cp", parallel.ranks_per_replica, "the cluster's ranks", ranks
+    yield "tp x pp x cp", parallel.ranks_per_replica, "the trainer's ranks", ranks
     yield "tp", parallel.tp, "the attention heads", shape.heads
     yield "tp", parallel.tp, "the vocabulary", shape.vocab
     if MLP in shape.pattern:
@@ -51,4 +56,4 @@ def _divisions(
     if shape.moe:
         yield "tp", parallel.tp, "the shared expert's width", shape.moe.shared_width
         yield "ep", parallel.ep, "the experts", shape.moe.experts
-        yield "ep x pp", parallel.ep * parallel.pp, "the cluster's ranks", ranks
+        yield "ep x pp", parallel.ep * parallel.pp, "the trainer's ranks", ranks

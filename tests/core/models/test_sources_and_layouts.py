@@ -70,7 +70,7 @@ def test_every_problem_of_a_layout_is_listed():
     problems = layout_problems(
         family_of(random_config("tiny-smolvlm")), ParallelSettings(tp=2, ep=2), ranks=3
     )
-    for named in ("the cluster's ranks (3)", "attention heads (9)", "KV heads (3)", "no experts"):
+    for named in ("the trainer's ranks (3)", "attention heads (9)", "KV heads (3)", "no experts"):
         assert any(named in problem for problem in problems)
 
 

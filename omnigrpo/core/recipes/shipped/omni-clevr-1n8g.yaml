@@ -32,5 +32,7 @@ train:
   checkpoints: {every: 10, keep_best: 3}
   validation: {every: 10, rows: 256}
 cluster:
+  runtime: container
   nodes: 1
   gpus_per_node: 8
+  gpu: H100

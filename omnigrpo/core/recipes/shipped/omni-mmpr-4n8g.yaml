@@ -29,6 +29,9 @@ train:
   checkpoints: {every: 10, keep_best: 4}
   validation: {every: 10, rows: 256}
 cluster:
-  runtime: ray
+  runtime: container
   nodes: 4
   gpus_per_node: 8
+  gpu: H100
+  # Name your four machines' engines, or set the runtime to slurm, kuberay or ray.
+  # container: {hosts: ["ssh://node1", "ssh://node2", "ssh://node3", "ssh://node4"]}

@@ -1,0 +1,1 @@
+"""What a recipe will need, worked out from the model's config alone. Loads no torch."""

@@ -1,0 +1,99 @@
+"""What is wrong with a recipe for its model, on any machine. Each problem is a cause and its remedy."""
+
+from collections.abc import Iterator
+
+from omnigrpo.core.data import synthetic
+from omnigrpo.core.models.language import MLP
+from omnigrpo.core.models.layout import shape_problems
+from omnigrpo.core.placement.demand import placement_problems
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.memory import engine_needs, engine_share, gpu_phases, total
+from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.workload import usual_workload
+from omnigrpo.core.recipes.recipe import Recipe
+
+
+def model_problems(model: Dimensions) -> Iterator[str]:
+    if model.vision and model.language.mtp_layers:
+        yield "This model has multi-token prediction (MTP) heads, which cannot train. Use one without."
+
+
+def context_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+    context, data = recipe.model.context, recipe.data
+    if context > model.longest_context:
+        yield f"model.context ({context}) is more than the model's {model.longest_context} tokens. Lower it."
+    if not model.vision:
+        if data.source == synthetic.SOURCE:
+            yield f"{model.family} takes no images, and {data.source} has nothing else. Change data.source."
+        return
+    least = model.vision.least_tokens
+    for key, limit in (("model.context", context), ("data.max_prompt_tokens", data.max_prompt_tokens)):
+        if limit and limit <= least and not data.text_only_rows:
+            yield f"{key} ({limit}) leaves no room: the smallest image is {least} tokens. Raise it."
+
+
+def layout_problems(recipe: Recipe, model: Dimensions) -> list[str]:
+    ranks, shape = max(recipe.trainer_ranks, 0), model.language
+    return [
+        f"{model.family} cannot train in this layout: {problem}. Change train.parallel."
+        for problem in shape_problems(shape, recipe.train.parallel, ranks, not shape.mtp_layers)
+    ]
+
+
+def freeze_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+    if not whole_model(model, recipe.train.freeze):
+        yield "train.freeze leaves nothing of this model to train. Take a part out of it."
+
+
+def engine_layout_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+    shape, tp = model.language, recipe.generation.tp
+    counts = {"the attention heads": shape.heads}
+    if tp % shape.kv_heads:  # more ranks than KV heads each take a copy
+        counts["the KV heads"] = shape.kv_heads
+    if MLP in shape.pattern:
+        counts["the MLP's width"] = shape.mlp_width
+    if shape.mamba:
+        counts["the Mamba heads"] = shape.mamba.heads
+        if shape.mamba.groups > 1:
+            counts["the Mamba groups"] = shape.mamba.groups
+    if shape.moe:
+        counts["an expert's width"] = shape.moe.width
+    if uneven := [f"{name} ({count})" for name, count in counts.items() if count % tp]:
+        yield f"generation.tp ({tp}) must divide {', '.join(uneven)}. Change it."
+
+
+def engine_memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+    needed, share = engine_needs(recipe, model).least, engine_share(recipe, model, gpu_gib)
+    if needed > share:
+        yield (
+            f"vLLM needs {needed:.1f} GiB on each GPU for the weights and one sequence, and its share is "
+            f"{share:.1f}. Raise generation.gpu_memory_fraction or generation.tp."
+        )
+
+
+def memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+    for name, phase in gpu_phases(recipe, model, usual_workload(recipe, model), gpu_gib).items():
+        if total(phase) > gpu_gib:
+            parts = ", ".join(f"{part} {size:.1f}" for part, size in phase.items() if size >= 0.05)
+            yield (
+                f"The {name} phase does not fit in GPU memory: it needs {total(phase):.1f} GiB ({parts}), "
+                f"and a GPU has {gpu_gib:.0f}. {_REMEDIES.get(name, _SPREAD)}"
+            )
+
+
+def fit_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
+    """Those of training that execution settings can cure."""
+    trainer = placement_problems(recipe) + layout_problems(recipe, model)
+    problems = trainer + list(engine_layout_problems(recipe, model))
+    if gpu_gib:
+        problems += engine_memory_problems(recipe, model, gpu_gib)
+        problems += [] if trainer else memory_problems(recipe, model, gpu_gib)
+    return problems
+
+
+_SPREAD = "Spread the model over more GPUs, or see train.optimizer.state and train.offload_optimizer."
+_REMEDIES = {
+    "load": "Spread the model over more GPUs.",
+    "train": f"{_SPREAD} Activations shrink with train.recompute and a lower train.row_tokens.",
+    **dict.fromkeys(("refit", "generate"), "Lower generation.gpu_memory_fraction."),
+}

@@ -1,0 +1,131 @@
+"""The least costly change of execution settings under which a recipe fits. What is learnt stays."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+from operator import attrgetter
+from typing import Any
+
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
+from omnigrpo.core.planning.problems import (
+    engine_layout_problems,
+    engine_memory_problems,
+    fit_problems,
+    layout_problems,
+)
+from omnigrpo.core.planning.workload import usual_workload
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.section import Section
+
+type Changes = dict[str, Any]  # by dotted key
+
+MORE_NODES = (1, 2, 4, 8, 16)  # times the recipe's
+_DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
+_FRACTIONS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
+# How much a change of each slows a run, in rough proportion; the rest cost 1.
+_COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp": 4, "train.row_tokens": 1.5}
+
+
+def suggest(
+    recipe: Recipe, model: Dimensions, gpu_gib: float | None, is_possible: Callable[[Recipe], bool]
+) -> list[str]:
+    """Overrides for `--set`, on as few nodes as will do. `is_possible` judges the cluster section."""
+    for times in MORE_NODES if gpu_gib else (1,):
+        nodes = {"cluster.nodes": recipe.cluster.nodes * times}
+        larger = changed(recipe, nodes)
+        if is_possible(larger) and (changes := _cheapest(larger, model, gpu_gib)) is not None:
+            changes = _differing(recipe, nodes) | changes
+            return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+    return []
+
+
+def changed[S: Section](section: S, changes: Changes) -> S:
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        new = changed(getattr(section, name), {rest: value}) if rest else value
+        section = section.model_copy(update={name: new})
+    return section
+
+
+def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Changes | None:
+    engines = _by_cost(recipe, _engines(recipe, model, gpu_gib))
+    # Replicas that are not colocated take their GPUs from the trainer, so each size is a search of its own.
+    for devices in dict.fromkeys(changed(recipe, engine).generation.own_devices for engine in engines):
+        alike = [engine for engine in engines if changed(recipe, engine).generation.own_devices == devices]
+        for trainer in _by_cost(recipe, _trainers(changed(recipe, alike[0]), model, gpu_gib)):
+            for engine in alike:
+                if not fit_problems(changed(recipe, trainer | engine), model, gpu_gib):
+                    return trainer | engine
+    return None
+
+
+def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
+    generation = recipe.generation
+    fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
+    for tp, fraction in product((generation.tp, *_DEGREES["tp"]), fractions):
+        engine = {"generation.tp": tp, "generation.gpu_memory_fraction": fraction}
+        candidate = changed(recipe, engine)
+        if not any(engine_layout_problems(candidate, model)) and _engine_starts(candidate, model, gpu_gib):
+            yield engine
+
+
+def _engine_starts(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> bool:
+    return not (gpu_gib and any(engine_memory_problems(recipe, model, gpu_gib)))
+
+
+def _trainers(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
+    """For each layout that can fit, the least costly way to make it."""
+    train = recipe.train
+    savers = [
+        {"train.recompute": recompute, "train.offload_optimizer": offload, "train.row_tokens": row_tokens}
+        for recompute in {train.recompute, True}
+        for offload in {train.offload_optimizer, True}
+        for row_tokens in {max(train.row_tokens >> halvings, 1) for halvings in range(4)}
+    ]
+    savers = _by_cost(recipe, savers)
+    for layout in _layouts(recipe, model):
+        candidate = changed(recipe, layout)
+        if _trainer_fits(changed(candidate, savers[-1]), model, gpu_gib):
+            yield layout | next(
+                own for own in savers if _trainer_fits(changed(candidate, own), model, gpu_gib)
+            )
+
+
+def _layouts(recipe: Recipe, model: Dimensions) -> Iterator[Changes]:
+    degrees = _DEGREES | {"cp": (1,)} | ({"tp": (1,)} if recipe.train.liger.cross_entropy else {})
+    options = {
+        f"train.parallel.{name}": sorted({getattr(recipe.train.parallel, name), *values})
+        for name, values in degrees.items()
+    }
+    for values in product(*options.values()):
+        candidate = changed(recipe, layout := dict(zip(options, values, strict=True)))
+        if candidate.trainer_ranks > 0 and not layout_problems(candidate, model):
+            yield layout
+
+
+def _trainer_fits(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> bool:
+    if not gpu_gib:
+        return True
+    phases = gpu_phases(recipe, model, usual_workload(recipe, model), gpu_gib)
+    return all(total(phases[name]) <= gpu_gib for name in TRAINER_PHASES)
+
+
+def _by_cost(recipe: Recipe, options: Iterable[Changes]) -> list[Changes]:
+    def cost(changes: Changes) -> float:
+        return sum(_COSTS.get(key, 1) * _steps(_value(recipe, key), new) for key, new in changes.items())
+
+    return sorted((_differing(recipe, changes) for changes in options), key=cost)
+
+
+def _steps(old: float, new: float) -> float:
+    return 1 if isinstance(new, bool) else 0.5 + 0.5 * abs(math.log2(new / old))
+
+
+def _differing(recipe: Recipe, changes: Changes) -> Changes:
+    return {key: value for key, value in changes.items() if value != _value(recipe, key)}
+
+
+def _value(recipe: Recipe, key: str) -> Any:
+    return attrgetter(key)(recipe)

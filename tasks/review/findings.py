@@ -1,0 +1,72 @@
+"""What a review finds, by whose fault it is, and a way to ask slow things within a time limit."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.planning.dimensions import Dimensions
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)  # of the recipe: it would fail anywhere
+    missing_here: list[str] = field(default_factory=list)  # a run from this machine is refused for these
+    warnings: list[str] = field(default_factory=list)
+    model: Dimensions | None = None
+
+    def add(self, other: "Findings") -> None:
+        for name in ("problems", "missing_here", "warnings"):
+            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
+        self.model = self.model or other.model
+
+
+@contextmanager
+def noting(messages: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        messages.append(" ".join(str(error).split()))
+
+
+@dataclass(frozen=True)
+class Probe:
+    lane: str  # those of one lane share a client, and take turns
+    ask: Callable[[], Findings]
+    if_silent: Findings
+
+
+def run_probes(probes: Sequence[Probe], seconds: float | None) -> Findings:
+    found = Findings()
+    for answer in (probe.ask() for probe in probes) if seconds is None else _within(probes, seconds):
+        found.add(answer)
+    return found
+
+
+def _within(probes: Sequence[Probe], seconds: float) -> Iterator[Findings]:
+    answers: dict[int, Findings | Exception] = {}
+    lanes = defaultdict(list)
+    for index, probe in enumerate(probes):
+        lanes[probe.lane].append(index)
+
+    def work(indexes: list[int]) -> None:
+        for index in indexes:
+            try:
+                answers[index] = probes[index].ask()
+            except Exception as error:
+                answers[index] = error
+
+    # Not a pool, whose threads the process would wait for as it exits.
+    threads = [threading.Thread(target=work, args=[lane], daemon=True) for lane in lanes.values()]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    for index, probe in enumerate(probes):
+        if isinstance(answer := answers.get(index, probe.if_silent), Exception):
+            raise answer
+        yield answer

@@ -1,0 +1,147 @@
+"""Whether this machine, and the storage that it sees, can start the stages."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from omnigrpo.core.hardware import GIB, GPUS
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.custom import custom_names
+from omnigrpo.infra.home import home
+from omnigrpo.infra.runtimes import choice
+from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.plans import convert_plan, evaluation_gpus, train_plan
+from omnigrpo.tasks.review.findings import Findings, Probe
+from omnigrpo.tasks.review.sources import data_sources
+
+_OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"}
+
+
+def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
+    """The part of the cluster that these stages use."""
+    cluster = recipe.cluster
+    if "train" in stages:
+        return cluster
+    part = {"nodes": 1, "gpus_per_node": evaluation_gpus(recipe) if "evaluate" in stages else 0}
+    if cluster.runtime == "container":
+        from omnigrpo.infra.runtimes.containers import image_name
+
+        return cluster.model_copy(
+            update=part | {"image": image_name(cluster)}
+        )  # its default follows the GPUs
+    return cluster.model_copy(update=part)
+
+
+def cluster_problems(cluster: ClusterSettings) -> list[str]:
+    if _is_local(cluster) and cluster.nodes > 1:
+        return choice.runtime_problems(cluster)  # no machine could mend that
+    return choice.settings_problems(cluster)
+
+
+def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
+    def ask() -> Findings:
+        if wrong := cluster_problems(recipe.cluster):
+            return Findings(wrong)
+        if _is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
+            return Findings()  # it asks only for GPUs and vLLM
+        return Findings(missing_here=choice.runtime_problems(cluster_for(recipe, stages)))
+
+    silence = f"The {recipe.cluster.runtime} runtime did not answer in time."
+    return Probe("runtime", ask, Findings(missing_here=[silence]))
+
+
+def runs_here(cluster: ClusterSettings) -> bool:
+    if cluster.runtime == "container":
+        return not (cluster.container.hosts or os.environ.get("DOCKER_HOST", "").startswith(("ssh", "tcp")))
+    return _is_local(cluster)
+
+
+def _is_local(cluster: ClusterSettings) -> bool:
+    return cluster.runtime == "local" and not choice.ray_address(cluster)
+
+
+def gpu_memory(cluster: ClusterSettings) -> float | None:
+    """In GiB: of the GPU that the recipe names, or else of the smallest one here."""
+    if not cluster.gpus_per_node:
+        return None
+    if cluster.gpu:
+        return GPUS[cluster.gpu].memory_gib
+    if not (runs_here(cluster) and shutil.which("nvidia-smi")):
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    sizes = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
+    return min((int(mib) / 1024 for mib in sizes if mib.isdigit()), default=None)
+
+
+def local_paths(recipe: Recipe, stages: Collection[str]) -> dict[str, Path]:
+    """What the jobs read and write on a file system, by the name that the user knows it by."""
+    named = [("model.source", recipe.model.source), ("model.hf_config", recipe.model.hf_config)]
+    if "prepare" in stages:
+        named += [(f"the data {Path(source).name}", source) for source in data_sources(recipe.data)]
+    if "publish" in stages:
+        named.append(("publish.uri", recipe.publish.uri))
+    if {"train", "evaluate"} & set(stages):
+        named += [(f"the reward {name}", name.rpartition(":")[0]) for name in custom_names(recipe.rewards)]
+    return {"OMNIGRPO_HOME": home()} | {name: Path(path) for name, path in named if path and path[0] == "/"}
+
+
+def storage_findings(recipe: Recipe, stages: Collection[str]) -> Findings:
+    found, cluster = Findings(), cluster_for(recipe, stages)
+    mounted = choice.mounted_paths(cluster)
+    for name, path in local_paths(recipe, stages).items():
+        if mounted is not None and not any(path.is_relative_to(mount) for mount in mounted):
+            found.problems.append(
+                f"The jobs cannot see {name} ({path}). Mount it at that path, in cluster.{cluster.runtime}."
+            )
+        elif cluster.nodes > 1 and (kind := _file_system(path)) in _OWN_DISKS:
+            found.warnings.append(
+                f"{name} ({path}) is on this machine's own disk ({kind}), and every node must see it at that "
+                "path. `omnigrpo doctor` tests that."
+            )
+    return found
+
+
+def host_memory_shortage(cluster: ClusterSettings, needs: Mapping[str, float]) -> Iterator[str]:
+    present = psutil.virtual_memory().total / GIB
+    remedies = {"convert": "set model.check_parity to false", "train": "use fewer ranks on each node"}
+    for stage, needed in needs.items():
+        if needed > present and runs_here(cluster):
+            yield (
+                f"The {stage} stage needs about {needed:.0f} GiB of host memory, and this machine has "
+                f"{present:.0f}. Use a larger one, or {remedies[stage]}."
+            )
+
+
+def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> Iterator[str]:
+    """`exact` leaves out what earlier runs have stored. To know that it hashes the data, which is slow."""
+    free = shutil.disk_usage(next(path for path in (home(), *home().parents) if path.exists())).free / GIB
+    needed = sum(size for part, size in needs.items() if part != "download")
+    if needed > free and exact:
+        needed -= _stored(recipe, needs)
+    if needed > free:
+        yield (
+            f"The run needs {needed:.0f} GiB under OMNIGRPO_HOME ({home()}), and {free:.0f} are free. "
+            "Make room, set OMNIGRPO_HOME to a larger disk, or lower train.checkpoints.keep_best."
+        )
+
+
+def _stored(recipe: Recipe, needs: Mapping[str, float]) -> float:
+    if not {"convert", "train"} & needs.keys():
+        return 0
+    inputs = Inputs.resolve(recipe)
+    training = train_plan(inputs)
+    if training.slot.folder.exists():
+        return sum(needs.values())  # and most likely all that follows it
+    saves = training.history.rglob("*.distcp") if training.history else ()
+    converted = convert_plan(inputs.recipe, inputs.model).slot.folder.exists()
+    return converted * needs.get("convert", 0) + sum(file.stat().st_size for file in saves) / GIB
+
+
+def _file_system(path: Path) -> str:
+    holders = [part for part in psutil.disk_partitions(all=True) if path.is_relative_to(part.mountpoint)]
+    return max(reversed(holders), key=lambda part: len(part.mountpoint)).fstype if holders else ""

@@ -1,0 +1,103 @@
+"""A review, for a script and for a person."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.drawing import draw
+from omnigrpo.core.planning.memory import engine_needs, engine_share, total
+from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.workload import fullest_row, usual_workload
+from omnigrpo.tasks.review.review import Review
+
+WIDTH = 100
+
+
+def as_values(review: Review) -> dict[str, Any]:
+    found, cluster = review.found, review.recipe.cluster
+    peak = max(map(total, review.phases.values()), default=None) if cluster.gpus_per_node else 0
+    return {
+        "ok": not found.problems,
+        "problems": found.problems,
+        "missing_here": found.missing_here,
+        "warnings": found.warnings,
+        "suggestion": review.suggestion,
+        "gpus": cluster.nodes * cluster.gpus_per_node,
+        "memory_gib_per_gpu": peak and round(peak, 1),
+        "gpu_gib": review.gpu_gib,
+        "phases": {name: _with_total(phase) for name, phase in review.phases.items()},
+        "host_memory_gib": round(max(review.host_gib.values(), default=0), 1),
+        "disk_gib": _with_total(review.disk_gib),
+        "nodes": review.nodes,
+    }
+
+
+def as_text(review: Review) -> str:
+    found = review.found
+    sections = [[_headline(review)], draw(review.nodes)]
+    if found.model:
+        sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
+    sections += [
+        listed("Warnings:", found.warnings),
+        listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
+        listed("Problems:", found.problems),
+        [f"It fits with: {review.suggested_flags}"] if review.suggestion else [],
+        [] if found.problems else ["The recipe is ok."],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def listed(title: str, messages: Sequence[str]) -> list[str]:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    lines = [
+        textwrap.fill(text, WIDTH, initial_indent="  - ", subsequent_indent="    ", **options)
+        for text in messages
+    ]
+    return [title, *lines] if lines else []
+
+
+def _headline(review: Review) -> str:
+    cluster, model = review.recipe.cluster, review.found.model
+    gpus = cluster.nodes * cluster.gpus_per_node
+    devices = f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu or 'GPU'}" if gpus else "CPUs"
+    subject = f"{model.family}, {_count(whole_model(model))} parameters, " if model else ""
+    return f"{review.recipe.name}: {subject}on {devices}, with the {cluster.runtime} runtime"
+
+
+def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
+    if not review.phases:
+        return
+    recipe, gpu_gib = review.recipe, review.gpu_gib
+    yield f"GiB on the fullest GPU{f', of {gpu_gib:.0f}' if gpu_gib else ''} (estimated):"
+    for name, phase in review.phases.items():
+        yield f"  {name:<10}{total(phase):6.1f}  {_parts(phase)}"
+    workload = usual_workload(recipe, model)
+    row, sequences = fullest_row(recipe, workload), engine_needs(recipe, model).sequences
+    yield (
+        f"  For rows of {row.tokens} tokens, from prompts of {workload.prompt_tokens} "
+        f"({workload.image_tokens} are an image's) and completions of {workload.completion_tokens}."
+    )
+    if gpu_gib:
+        cached = sequences(engine_share(recipe, model, gpu_gib))
+        yield f"  A replica's cache holds about {cached} sequences that fill the context."
+
+
+def _storage(review: Review) -> Iterator[str]:
+    if review.host_gib:
+        most = max(review.host_gib.values())
+        yield f"Host memory {most:8.1f} GiB a node  {_parts(review.host_gib)}".rstrip()
+    if review.disk_gib:
+        yield f"Peak disk   {total(review.disk_gib):8.1f} GiB + data  {_parts(review.disk_gib)}".rstrip()
+
+
+def _parts(sizes: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {size:.1f}" for name, size in sizes.items() if size >= 0.05)
+
+
+def _with_total(sizes: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(size, 2) for name, size in {"total": sum(sizes.values()), **sizes}.items()}
+
+
+def _count(parameters: float) -> str:
+    return f"{parameters / 1e9:.1f} B" if parameters >= 1e9 else f"{parameters / 1e6:.1f} M"

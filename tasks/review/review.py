@@ -1,0 +1,126 @@
+"""Everything that can be known about a run before it starts."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from omnigrpo.core.data.hub import HUB_ID
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.placement.demand import placement_problems
+from omnigrpo.core.placement.layout import lay_out
+from omnigrpo.core.planning import problems, storage
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.drawing import Device, devices_by_node
+from omnigrpo.core.planning.memory import Phases, gpu_phases, total
+from omnigrpo.core.planning.suggestions import suggest
+from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.tasks.review import machine, sources
+from omnigrpo.tasks.review.findings import Findings, run_probes
+
+STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
+
+
+@dataclass
+class Review:
+    recipe: Recipe
+    found: Findings
+    gpu_gib: float | None = None
+    nodes: dict[str, list[Device]] = field(default_factory=dict)
+    phases: Phases = field(default_factory=dict)
+    host_gib: dict[str, float] = field(default_factory=dict)  # on the fullest node, by stage
+    disk_gib: dict[str, float] = field(default_factory=dict)
+    suggestion: list[str] = field(default_factory=list)  # overrides under which it fits
+
+    def refuse(self, reasons: list[str]) -> None:
+        if not reasons:
+            return
+        fix = [f"It fits with: {self.suggested_flags}"] if self.suggestion else []
+        if len(reasons) == 1:
+            raise UserError("\n".join(reasons + fix))
+        listed = [f"  - {reason}" for reason in reasons]
+        raise UserError("\n".join([f"The recipe {self.recipe.name} cannot run:", *listed, *fix]))
+
+    @property
+    def suggested_flags(self) -> str:
+        return " ".join(f"--set {override}" for override in self.suggestion)
+
+
+def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review:
+    """For a run from this machine, now: what is missing here counts too, and slow answers are waited for."""
+    result = review(recipe, stages, seconds=None)
+    result.refuse(result.found.problems + result.found.missing_here)
+    return result
+
+
+def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
+    """`seconds` bounds the wait for the hub, buckets and the runtime."""
+    result = Review(recipe, _look_around(recipe, stages, seconds), machine.gpu_memory(recipe.cluster))
+    found, model = result.found, result.found.model
+    if model is None:
+        found.problems += placement_problems(recipe) if "train" in stages else []
+        return result
+    found.problems += problems.model_problems(model)
+    if "prepare" in stages:
+        found.problems += problems.context_problems(recipe, model)
+    if "convert" in stages:
+        result.host_gib["convert"] = storage.parity_memory(recipe, model)
+    if "train" in stages:
+        _review_training(result, model)
+    elif "evaluate" in stages:
+        found.problems += problems.engine_layout_problems(recipe, model)
+        found.problems += (
+            problems.engine_memory_problems(recipe, model, result.gpu_gib) if result.gpu_gib else []
+        )
+    result.disk_gib = storage.disk(recipe, model, stages)
+    if "convert" in stages and HUB_ID.fullmatch(recipe.model.source):
+        result.disk_gib = {"download": result.disk_gib["convert"]} | result.disk_gib
+    found.missing_here += machine.host_memory_shortage(recipe.cluster, result.host_gib)
+    exact = seconds is None and not (found.problems or found.missing_here)
+    found.missing_here += machine.disk_shortage(recipe, result.disk_gib, exact)
+    return result
+
+
+def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
+    probes = [machine.runtime_probe(recipe, stages)]
+    if {"convert", "prepare", "train"} & set(stages):
+        probes.append(sources.model_probe(recipe.model))
+    if "prepare" in stages:
+        probes += sources.data_probes(recipe.data)
+    if "publish" in stages:
+        probes.append(sources.publish_probe(recipe))
+    started = time.monotonic()
+    found = run_probes([sources.secrets_probe()], seconds and seconds / 2)
+    found.add(run_probes(probes, seconds and seconds - (time.monotonic() - started)))
+    if {"train", "evaluate"} & set(stages):
+        found.add(sources.reward_findings(recipe))
+    found.add(machine.storage_findings(recipe, stages))
+    return found
+
+
+def _review_training(result: Review, model: Dimensions) -> None:
+    recipe, found = result.recipe, result.found
+    found.problems += problems.freeze_problems(recipe, model)
+    if unfit := problems.fit_problems(recipe, model, result.gpu_gib):
+        found.problems += unfit
+        result.suggestion = suggest(recipe, model, result.gpu_gib, _has_a_cluster)
+    if placement_problems(recipe) or problems.layout_problems(recipe, model):
+        return
+    layout, workload = lay_out(recipe), usual_workload(recipe, model)
+    result.nodes = devices_by_node(recipe, layout)
+    result.host_gib["train"] = storage.host_memory(recipe, model, workload, layout)
+    if not recipe.cluster.gpus_per_node:
+        return
+    result.phases = gpu_phases(recipe, model, workload, result.gpu_gib)
+    heavy = total(gpu_phases(recipe, model, image_heavy_workload(recipe, model), result.gpu_gib)["train"])
+    if not result.gpu_gib:
+        found.warnings.append("GPU memory was not judged. Name the kind of GPU in cluster.gpu.")
+    elif heavy > result.gpu_gib and not unfit:
+        found.warnings.append(
+            f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "
+            "those, set train.recompute, or lower train.row_tokens."
+        )
+
+
+def _has_a_cluster(recipe: Recipe) -> bool:
+    return not machine.cluster_problems(recipe.cluster)
