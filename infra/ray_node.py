@@ -22,7 +22,7 @@ from omnigrpo.infra.environment import LOOPBACK_ONLY, NO_TELEMETRY
 from omnigrpo.infra.topology import node_resources
 
 # Ray's CPUs only count reservations. With too few, a stage's actors would wait for each other forever.
-FEWEST_CPUS = 16
+FEWEST_CPUS = 32
 POLL_SECONDS = 0.25
 # An idle cluster should leave the cores to training.
 FRUGAL = {
