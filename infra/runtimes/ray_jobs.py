@@ -78,6 +78,7 @@ class RayJobs:
                     submission_id=job.id,
                     entrypoint=_command(request),
                     entrypoint_num_gpus=request.gpus or None,
+                    metadata={"gpus": str(request.gpus)},  # Ray does not report the above
                     runtime_env={"env_vars": self._variables()},
                 )
             except RuntimeError as error:
@@ -124,15 +125,11 @@ class RayJob:
         status = cast(Status, job.status.value.lower())
         if status == "pending" and self._given_up(job).exists():
             status = "stopped"
-        elif (
-            status == "pending"
-            and job.entrypoint_num_gpus
-            and time.monotonic() - self._created > self._wait_seconds
-        ):
+        elif status == "pending" and _gpus(job) and time.monotonic() - self._created > self._wait_seconds:
             self.cancel()
             raise UserError(
                 f"After {self._wait_seconds:.0f} s, Ray has found no node for {self.id}, which needs "
-                f"{job.entrypoint_num_gpus:.0f} GPUs on one. See `ray status` for what is free, "
+                f"{_gpus(job)} GPUs on one. See `ray status` for what is free, "
                 "or raise cluster.wait_seconds."
             )
         self._ended = status not in UNFINISHED
@@ -152,7 +149,7 @@ class RayJob:
 
     def cancel(self) -> None:
         self._client.stop_job(self.id)
-        if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and job.entrypoint_num_gpus:
+        if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and _gpus(job):
             self._given_up(job).touch()
         deadline = time.monotonic() + CANCEL_SECONDS
         while self.status() in UNFINISHED and time.monotonic() < deadline:
@@ -175,6 +172,10 @@ class RayJob:
         with contextlib.suppress(Exception):
             async for text in self._client.tail_job_logs(self.id):
                 self._streamed.append(text)
+
+
+def _gpus(job: Any) -> int:
+    return int((job.metadata or {}).get("gpus", 0))
 
 
 def _command(request: JobRequest) -> str:
