@@ -1,141 +1,167 @@
 """The whole pipeline as a Prefect flow, and each stage as a flow of its own. Each returns JSON values."""
 
 from pathlib import Path
-from typing import Any
+from uuid import uuid4
 
 from prefect import flow
 
-from omnigrpo.core.models.source import ModelSource, resolve_model
+from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.card import model_card
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.flows import preflight
+from omnigrpo.flows.frame import planned, recorded, result_summary, summary
 from omnigrpo.infra.specs import Summary
-from omnigrpo.tasks import stages
+from omnigrpo.tasks import gate, monitoring, stages
+from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
-from omnigrpo.tasks.plans import Weights, training_settings
-from omnigrpo.tasks.session import Session, open_session
+from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training
+from omnigrpo.tasks.plans import Weights, train_plan, training_settings
+from omnigrpo.tasks.session import Session
+from omnigrpo.tasks.sources import resolve_source
 
 
 @flow(name="omnigrpo-run")
 def run(recipe: Recipe) -> Summary:
-    """Convert, prepare, evaluate, train, export, evaluate again and publish."""
-    inputs = preflight.for_run(recipe)
-    with open_session(inputs.recipe) as session:
-        converted = stages.convert(session, inputs.recipe, inputs.model)
-        stages.prepare(session, inputs)
-        base = _weights(session, recipe, inputs.model, "baseline", converted)
-        baseline = stages.evaluate(session, inputs, base, "baseline")
-        trained = stages.train(session, inputs)
-        weights = Weights.of_export(stages.export(session, recipe, trained.folder, trained.manifest.content))
-        final = stages.evaluate(session, inputs, weights, "trained")
-        comparison = stages.compare(session, inputs, baseline, final)
-        scores = {"baseline": baseline.summary, "trained": final.summary}
-        training = {"data": _source_name(inputs.recipe.data.source), **training_settings(recipe)}
-        card = model_card(recipe.name, inputs.model.name, scores, training)
-        published = stages.publish(session, recipe, weights, card, trained.manifest.inputs)
-        return _summary(session, **scores, comparison=comparison, **_where(recipe, published))
+    """Convert, prepare, evaluate, train, export, evaluate again, publish, and promote if it is better."""
+    with planned(recipe):
+        inputs = Inputs.resolve(recipe)
+        with recorded(inputs.portable, train_plan(inputs)) as session:
+            results = _ready_to_train(session, inputs)
+            base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
+            baseline = stages.evaluate(session, inputs, base, "baseline")
+            trained = results["train"] = stages.train(session, inputs)
+            lineage = record_training(inputs, results)
+            exported = stages.export(session, inputs.recipe, trained.folder, trained.manifest.content)
+            weights = Weights.of_export(exported)
+            final = stages.evaluate(session, inputs, weights, "trained")
+            comparison = stages.compare(session, inputs, baseline, final)
+            scores = {"baseline": _score(baseline), "trained": _score(final)}
+            card = _card(inputs, Lineage.load(lineage), scores)
+            published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
+            health = trained.summary["health_problems"]
+            candidate = gate.Candidate(published.version, final, lineage, health)
+            decision = gate.pass_gate(session, inputs, candidate, baseline)
+            return summary(
+                session,
+                **scores,
+                comparison=comparison,
+                training=trained.summary,
+                decision=decision.model_dump(mode="json"),
+                **_where(recipe, published),
+            )
+
+
+@flow(name="omnigrpo-monitor")
+def monitor(recipe: Recipe) -> Summary:
+    """Score the champion anew, add that to its curve, and flag a regression."""
+    with planned(recipe, ["prepare", "evaluate"]):
+        if (current := champion(recipe.name)) is None:
+            with recorded(recipe) as session:
+                return summary(session, champion=None, regression=False, regressions=[])
+        inputs = Inputs.resolve(recipe)
+        with recorded(inputs.portable) as session:
+            stages.prepare(session, inputs)
+            gate.refuse_leaks(session, inputs, {current.reference: current.lineage})
+            weights = gate.champion_weights(inputs, current)
+            result = stages.evaluate(session, inputs, weights, "champion", anew=uuid4().hex)
+            found = monitoring.track(session, recipe, current.version, result)
+            return result_summary(
+                session, result, champion=current.reference, regression=bool(found), regressions=found
+            )
 
 
 @flow(name="omnigrpo-convert")
 def convert(recipe: Recipe) -> Summary:
     """Convert the recipe's model to a Megatron checkpoint."""
-    model = resolve_model(recipe.model)
-    with open_session(recipe) as session:
-        return _result_summary(session, stages.convert(session, recipe, model))
+    with planned(recipe, ["convert"]):
+        model = resolve_source(recipe.model)
+        with recorded(recipe) as session:
+            return result_summary(session, stages.convert(session, recipe, model))
 
 
 @flow(name="omnigrpo-prepare")
 def prepare(recipe: Recipe) -> Summary:
     """Prepare the recipe's data."""
-    inputs = Inputs.resolve(recipe)
-    with open_session(inputs.recipe) as session:
-        return _result_summary(session, stages.prepare(session, inputs))
+    with planned(recipe, ["prepare"]):
+        inputs = Inputs.resolve(recipe)
+        with recorded(inputs.portable) as session:
+            return result_summary(session, stages.prepare(session, inputs))
 
 
 @flow(name="omnigrpo-train")
 def train(recipe: Recipe) -> Summary:
     """Train, converting and preparing first if that was not done."""
-    inputs = preflight.for_train(recipe)
-    with open_session(inputs.recipe) as session:
-        stages.convert(session, inputs.recipe, inputs.model)
-        stages.prepare(session, inputs)
-        return _result_summary(session, stages.train(session, inputs))
+    with planned(recipe, ["convert", "prepare", "train"]):
+        inputs = Inputs.resolve(recipe)
+        with recorded(inputs.portable, train_plan(inputs)) as session:
+            results = _ready_to_train(session, inputs)
+            trained = stages.train(session, inputs)
+            record_training(inputs, results | {"train": trained})
+            return result_summary(session, trained)
 
 
 @flow(name="omnigrpo-export")
 def export(recipe: Recipe, checkpoint: str) -> Summary:
     """Export one of our checkpoints as a Hugging Face folder."""
-    source = preflight.for_export(checkpoint)
-    with open_session(recipe) as session:
-        return _result_summary(
-            session, stages.export(session, recipe, source.weights_folder(), source.identity)
-        )
+    with planned(recipe, ["export"]):
+        source = preflight.for_export(checkpoint)
+        with recorded(recipe) as session:
+            exported = stages.export(session, recipe, source.weights_folder(), source.identity)
+            return result_summary(session, exported)
 
 
 @flow(name="omnigrpo-evaluate")
 def evaluate(recipe: Recipe, model: str | None = None, against: str | None = None) -> Summary:
     """Score a model, the recipe's own by default, and compare it row by row with another."""
-    inputs = preflight.for_evaluate(recipe)
-    sources = {"model": resolve_other_model(recipe, model) if model else inputs.model}
-    if against:
-        sources["baseline"] = resolve_other_model(recipe, against)
-    with open_session(inputs.recipe) as session:
-        stages.prepare(session, inputs)
-        results = {
-            role: stages.evaluate(session, inputs, _weights(session, recipe, source, role), role)
-            for role, source in sources.items()
-        }
-        summary = _result_summary(session, results["model"])
+    with planned(recipe, ["prepare", "evaluate"]):
+        inputs = Inputs.resolve(recipe)
+        sources = {"model": resolve_other_model(recipe, model) if model else inputs.model}
         if against:
-            summary["baseline"] = results["baseline"].summary
-            summary["comparison"] = stages.compare(session, inputs, results["baseline"], results["model"])
-        return summary
+            sources["baseline"] = resolve_other_model(recipe, against)
+        with recorded(inputs.portable) as session:
+            stages.prepare(session, inputs)
+            lineages = {f"the {role}": lineage_of(source) for role, source in sources.items()}
+            values: Summary = {"leaks": gate.find_leaks(session, inputs, lineages)}
+            results = {
+                role: stages.evaluate(session, inputs, stages.servable(session, recipe, source, role), role)
+                for role, source in sources.items()
+            }
+            if against:
+                values["baseline"] = _score(results["baseline"])
+                values["comparison"] = stages.compare(session, inputs, results["baseline"], results["model"])
+            return result_summary(session, results["model"], **values)
 
 
 @flow(name="omnigrpo-publish")
 def publish(recipe: Recipe, model: str) -> Summary:
-    """Publish any model under the recipe's name, as it is, without evaluating it."""
-    preflight.for_publish(recipe)
-    source = resolve_other_model(recipe, model)
-    with open_session(recipe) as session:
-        weights = _weights(session, recipe, source, "model")
-        published = stages.publish(
-            session, recipe, weights, model_card(recipe.name, source.name, {}, None), None
-        )
-        return _summary(session, **_where(recipe, published))
+    """Publish any model under the recipe's name, as it is. It is neither evaluated nor promoted."""
+    with planned(recipe, ["publish"]):
+        source = resolve_other_model(recipe, model)
+        with recorded(recipe) as session:
+            weights, lineage = stages.servable(session, recipe, source, "model"), lineage_of(source)
+            card = model_card(recipe.name, lineage.base, {}, None, len(lineage.runs))
+            published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
+            return summary(session, **_where(recipe, published))
 
 
-def _weights(
-    session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
-) -> Weights:
-    """A folder or hub id that vLLM can load, by whichever stages that takes."""
-    if model.is_servable:
-        return Weights.of_source(model)
-    folder, identity = model.weights_folder(), model.identity
-    if model.layout != "omnigrpo":
-        converted = converted or stages.convert(session, recipe, model, f"convert {role}")
-        folder, identity = converted.folder, converted.manifest.key
-    return Weights.of_export(stages.export(session, recipe, folder, identity, f"export {role}"))
+def _ready_to_train(session: Session, inputs: Inputs) -> dict[str, Result]:
+    converted = stages.convert(session, inputs.recipe, inputs.model)
+    prepared = stages.prepare(session, inputs)
+    gate.check_lineage(session, inputs)
+    return {"convert": converted, "prepare": prepared}
 
 
-def _source_name(source: str) -> str:
-    """A card is read by others, to whom a local path means nothing."""
-    return Path(source).name if Path(source).is_absolute() else source
+def _score(evaluation: Result) -> Summary:
+    return {name: evaluation.summary[name] for name in ("accuracy", "n", "interval")}
+
+
+def _card(inputs: Inputs, lineage: Lineage, scores: Summary) -> str:
+    recipe, data = inputs.recipe, inputs.recipe.data.source
+    # A card is read by others, to whom a local path means nothing.
+    training = {"data": Path(data).name if Path(data).is_absolute() else data, **training_settings(recipe)}
+    return model_card(recipe.name, lineage.base, scores, training, len(lineage.runs))
 
 
 def _where(recipe: Recipe, published: stages.Published) -> Summary:
     return {"published_uri": published.uri, "registered_as": f"models:/{recipe.name}/{published.version}"}
-
-
-def _result_summary(session: Session, result: Result) -> Summary:
-    return result.summary | _summary(session, folder=str(result.folder))
-
-
-def _summary(session: Session, **values: Any) -> Summary:
-    run = session.run
-    return values | {
-        "stages": session.stages,
-        "mlflow_experiment_id": run.experiment_id,
-        "mlflow_run_id": run.id,
-    }

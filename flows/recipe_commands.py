@@ -2,39 +2,43 @@
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import preflight, reports
+from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.flows.process import Report
-from omnigrpo.infra.published import is_remote
+from omnigrpo.infra.published import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
-from omnigrpo.tasks.inputs import resolve_other_model
+from omnigrpo.tasks.inputs import Inputs, resolve_other_model
 
 FLOWS = "omnigrpo.flows.grpo"
 DRAIN_SECONDS = 10
 
 
 def run(name: str, overrides: Sequence[str]) -> Report:
-    inputs = preflight.for_run(load_recipe(name, overrides))
-    with inputs.remembered():
-        return _run_flow("run", inputs.recipe)
+    with _cleared(load_recipe(name, overrides), preflight.for_run) as inputs:
+        return _run_flow("run", inputs.portable)
 
 
 def train(name: str, overrides: Sequence[str]) -> Report:
-    inputs = preflight.for_train(load_recipe(name, overrides))
-    with inputs.remembered():
-        return _run_flow("train", inputs.recipe)
+    with _cleared(load_recipe(name, overrides), preflight.for_train) as inputs:
+        return _run_flow("train", inputs.portable)
 
 
 def evaluate(name: str, overrides: Sequence[str], model: str | None, against: str | None) -> Report:
-    inputs = preflight.for_evaluate(load_recipe(name, overrides))
-    recipe = inputs.recipe
-    with inputs.remembered():
+    with _cleared(load_recipe(name, overrides), preflight.for_evaluate) as inputs:
+        recipe = inputs.portable
         return _run_flow("evaluate", recipe, model=_checked(recipe, model), against=_checked(recipe, against))
+
+
+def monitor(name: str, overrides: Sequence[str]) -> Report:
+    with _cleared(load_recipe(name, overrides), preflight.for_evaluate) as inputs:
+        return _run_flow("monitor", inputs.portable)
 
 
 def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
@@ -43,10 +47,19 @@ def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
         preflight.for_publish(recipe)
         return _run_flow("publish", recipe, model=_checked(recipe, model))
     # The card needs both scores, so this is the whole flow, with its training reused.
-    inputs = preflight.for_run(recipe)
-    preflight.require_trained(inputs)
-    with inputs.remembered():
-        return _run_flow("run", inputs.recipe)
+    with _cleared(recipe, preflight.for_run) as inputs:
+        preflight.require_trained(inputs)
+        return _run_flow("run", inputs.portable)
+
+
+@contextmanager
+def _cleared(recipe: Recipe, check: Callable[[Recipe], Inputs]) -> Iterator[Inputs]:
+    """No server starts before the checks, unless the model's name is one that only MLflow knows."""
+    registry = servers("mlflow") if recipe.model.source.startswith(REGISTRY_SCHEME) else nullcontext()
+    with reporting_failure(recipe.name), registry:
+        inputs = check(recipe)
+        with inputs.remembered():
+            yield inputs
 
 
 def _checked(recipe: Recipe, model: str | None) -> str | None:
@@ -64,7 +77,7 @@ def _run_flow(name: str, recipe: Recipe, **parameters: Any) -> Report:
         try:
             summary = getattr(importlib.import_module(FLOWS), name)(recipe, **parameters)
         finally:
-            _drain_prefect()
+            drain_prefect()
     return summary, reports.of_flow(summary)
 
 
@@ -79,7 +92,7 @@ def _check_prefect() -> None:
             )
 
 
-def _drain_prefect() -> None:
+def drain_prefect() -> None:
     """Task states and logs are sent in the background, and must arrive before the server stops."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker

@@ -17,6 +17,17 @@ def of_values(summary: Mapping[str, Any]) -> str:
 
 
 def of_flow(summary: Mapping[str, Any]) -> str:
+    return "\n" + "\n".join(
+        f"{label:<17}{text}" for label, text in findings(summary) + _user_interfaces(summary)
+    )
+
+
+def findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labelled lines. One without a label goes on from the line before."""
+    return _scores(summary) + _places(summary) + _verdict(summary)
+
+
+def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = []
     if "baseline" in summary:
         rows.append(("Accuracy before" if "trained" in summary else "Against", _score(summary["baseline"])))
@@ -31,10 +42,32 @@ def of_flow(summary: Mapping[str, Any]) -> str:
             rows.append(
                 ("", f"{comparison['fixed_from_unreadable']} of the fixed had no readable answer before")
             )
-    for label, name in (("Result", "folder"), ("Model", "published_uri"), ("Registered as", "registered_as")):
-        if name in summary:
-            rows.append((label, summary[name]))
-    return "\n" + "\n".join(f"{label:<17}{text}" for label, text in rows + _user_interfaces(summary))
+    return rows + [("Warning", leak) for leak in summary.get("leaks", [])]
+
+
+def _places(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    labels = {"folder": "Result", "published_uri": "Model", "registered_as": "Registered as"}
+    return [(label, summary[name]) for name, label in labels.items() if name in summary]
+
+
+def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "regression" in summary:
+        if summary["champion"] is None:
+            return [("Champion", "There is none yet, so nothing was scored.")]
+        found = [("Regression", text) for text in summary["regressions"] or ["none"]]
+        return [("Champion", summary["champion"]), *found]
+    if not (decision := summary.get("decision")):
+        return []
+    outcome = "Promoted to champion" if decision["promoted"] else "Not promoted"
+    if (gain := decision["smallest_detectable_gain"]) is None:
+        reach = "no gain: it is too small, or the score to beat is too high"
+    else:
+        reach = f"a gain of {100 * gain:.1f} points or more, four times in five"
+    return [
+        ("Gate", outcome + (", as an earlier run decided." if decision["repeated"] else ".")),
+        *(("", reason) for reason in decision["reasons"]),
+        ("This set detects", reach),
+    ]
 
 
 def command(name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
 from omnigrpo.infra.home import home
@@ -98,7 +99,8 @@ def export_plan(recipe: Recipe, checkpoint: Path, identity: str) -> Plan:
     return _plan("export", {"checkpoint": identity}, ExportSpec, {"recipe": recipe, "checkpoint": checkpoint})
 
 
-def evaluate_plan(inputs: Inputs, weights: Weights) -> Plan:
+def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> Plan:
+    """`anew` names an occasion, which no stored result of another can serve."""
     recipe, prepared = inputs.recipe, prepare_plan(inputs)
     settings = {
         "model": _prompting(recipe),
@@ -112,16 +114,26 @@ def evaluate_plan(inputs: Inputs, weights: Weights) -> Plan:
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
+        **({"anew": anew} if anew else {}),
     }
     fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
     gpus = evaluation_gpus(recipe)
     return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
 
 
-def publish_plan(recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None) -> Plan:
-    model = {"model": weights.identity, "card": digest(card), "training": training}
+def publish_plan(
+    recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None, lineage: Path | None = None
+) -> Plan:
+    history = digest(checksums(lineage, file_names(lineage))) if lineage else None
+    model = {"model": weights.identity, "card": digest(card), "training": training, "lineage": history}
     uri = f"{publish_root(recipe)}/{result_key(PUBLISHED, model)}"
-    fields = {"recipe": weights.put_into(recipe), "uri": uri, "card": card, "inputs": model}
+    fields = {
+        "recipe": weights.put_into(recipe),
+        "uri": uri,
+        "card": card,
+        "inputs": model,
+        "lineage": lineage,
+    }
     return _plan("publish", model | {"uri": uri}, PublishSpec, fields)
 
 

@@ -1,5 +1,6 @@
 """The Prefect tasks: one for each stage, and what each leaves in MLflow."""
 
+import contextlib
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +18,17 @@ from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.publishing.bundle import CARD, CHECKSUMS, STAGE
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.results.manifest import result_key
-from omnigrpo.core.results.slot import Result
+from omnigrpo.core.results.manifest import digest, result_key
+from omnigrpo.core.results.slot import DamagedResultError, Result
+from omnigrpo.infra.commits import commit_tags
 from omnigrpo.infra.published import location
 from omnigrpo.infra.runtimes.runtime import JobError
-from omnigrpo.infra.tracking.registry import CARD_FOLDER, register
+from omnigrpo.infra.tracking.registry import CARD_FOLDER, WEIGHTS_TAG, register
+from omnigrpo.infra.unfinished import training_to
+from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import Weights
+from omnigrpo.tasks.plans import Plan, Weights
 from omnigrpo.tasks.session import Session
 
 
@@ -52,12 +56,12 @@ class Published:
 
 @stage("{label}")
 def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "convert") -> Result:
-    return session.build(plans.convert_plan(recipe, model), label)
+    return _build(session, plans.convert_plan(recipe, model), label)
 
 
 @stage("prepare")
 def prepare(session: Session, inputs: Inputs) -> Result:
-    prepared = session.build(plans.prepare_plan(inputs))
+    prepared = _build(session, plans.prepare_plan(inputs))
     for name in ("report.html", "dropped.jsonl"):
         session.run.log_file(prepared.folder / name, "data")
     return prepared
@@ -65,24 +69,45 @@ def prepare(session: Session, inputs: Inputs) -> Result:
 
 @stage("train")
 def train(session: Session, inputs: Inputs) -> Result:
-    return session.build(plans.train_plan(inputs))
+    plan = plans.train_plan(inputs)
+    assert plan.history
+    hold(plan.history)
+    needs = [plan.fields["checkpoint"], plan.fields["data"], inputs.model.metadata_folder()]
+    with training_to(inputs.recipe.train.steps, plan.history, needs):
+        return _build(session, plan)
 
 
 @stage("{label}")
 def export(
     session: Session, recipe: Recipe, checkpoint: Path, identity: str, label: str = "export"
 ) -> Result:
-    return session.build(plans.export_plan(recipe, checkpoint, identity), label)
+    hold(checkpoint)
+    return _build(session, plans.export_plan(recipe, checkpoint, identity), label)
+
+
+def servable(
+    session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
+) -> Weights:
+    """A folder or hub id that vLLM can load, by whichever stages that takes."""
+    if model.is_servable:
+        return Weights.of_source(model)
+    folder, identity = model.weights_folder(), model.identity
+    if model.layout != "omnigrpo":
+        converted = converted or convert(session, recipe, model, f"convert {role}")
+        folder, identity = converted.folder, converted.manifest.key
+    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}"))
 
 
 @stage("evaluate {role}")
-def evaluate(session: Session, inputs: Inputs, weights: Weights, role: str) -> Result:
-    """`role` names the model in MLflow: `baseline`, `trained`."""
-    result = session.build(plans.evaluate_plan(inputs, weights), f"evaluate {role}")
+def evaluate(
+    session: Session, inputs: Inputs, weights: Weights, role: str, anew: str | None = None
+) -> Result:
+    """`role` names the model in MLflow: `baseline`, `trained`, `champion`."""
+    result = _build(session, plans.evaluate_plan(inputs, weights, anew), f"evaluate {role}")
     evaluation = Evaluation.load(result.folder)
     session.run.log_metrics({0: {"accuracy": evaluation.accuracy, **evaluation.metrics()}}, f"{role}/")
     session.run.log_table(evaluation.table(), f"evaluation/{role}.json")
-    session.run.log_text(evaluation_page(evaluation, _held_out(inputs)), f"evaluation/{role}.html")
+    session.run.log_text(evaluation_page(evaluation, held_out(inputs)), f"evaluation/{role}.html")
     return result
 
 
@@ -91,7 +116,7 @@ def compare(session: Session, inputs: Inputs, before: Result, after: Result) -> 
     """The paired comparison on the main set. It is light, so it runs here rather than as a job."""
     comparison = compare_evaluations(Evaluation.load(before.folder), Evaluation.load(after.folder))
     session.run.log_metrics({0: comparison.metrics()}, "comparison/")
-    session.run.log_text(comparison_page(comparison, _held_out(inputs)), "evaluation/comparison.html")
+    session.run.log_text(comparison_page(comparison, held_out(inputs)), "evaluation/comparison.html")
     main = comparison.main
     return {
         "difference": main.difference,
@@ -105,20 +130,51 @@ def compare(session: Session, inputs: Inputs, before: Result, after: Result) -> 
 
 @stage("publish")
 def publish(
-    session: Session, recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None
+    session: Session,
+    recipe: Recipe,
+    weights: Weights,
+    card: str,
+    results: Mapping[str, Result],
+    lineage: Path | None,
 ) -> Published:
-    plan = plans.publish_plan(recipe, weights, card, training)
+    """`results` are those of convert, prepare and train, if the model was trained here."""
+    training = results["train"].manifest.inputs if results else None
+    plan = plans.publish_plan(recipe, weights, card, training, lineage)
     uri = plan.fields["uri"]
     # This stage's result is only a receipt, which is void once the model is gone.
     if plan.slot.folder.exists() and not location(uri).holds(result_key(STAGE, plan.fields["inputs"])):
         shutil.rmtree(plan.slot.folder)
-    receipt = session.build(plan)
-    for name in (CARD, CHECKSUMS):
-        session.run.log_file(receipt.folder / name, CARD_FOLDER)
-    session.run.set_tag("published_uri", uri)
+    receipt = _build(session, plan)
     key, content = receipt.summary["key"], receipt.summary["content"]
-    return Published(uri, register(recipe.name, uri, key, content, session.run.id))
+    for name in (CARD, CHECKSUMS):
+        session.run.log_file(receipt.folder / name, f"{CARD_FOLDER}/{key}")
+    session.run.set_tag("published_uri", uri)
+    tags = {WEIGHTS_TAG: weights.identity, **commit_tags(), **_origin_tags(recipe, results)}
+    return Published(uri, register(recipe.name, uri, key, content, session.run.id, tags))
 
 
-def _held_out(inputs: Inputs) -> Mapping[str, Sequence[Example]]:
+def held_out(inputs: Inputs) -> Mapping[str, Sequence[Example]]:
     return PreparedData(plans.prepare_plan(inputs).slot.folder).held_out
+
+
+def is_stored(plan: Plan) -> bool:
+    hold(plan.slot.folder)
+    with contextlib.suppress(DamagedResultError):
+        return plan.slot.find() is not None
+    return False
+
+
+def _build(session: Session, plan: Plan, label: str | None = None) -> Result:
+    hold(plan.slot.folder)
+    result = session.build(plan, label)
+    session.run.set_tag(f"hash.{label or plan.stage}", result.manifest.content)
+    return result
+
+
+def _origin_tags(recipe: Recipe, results: Mapping[str, Result]) -> dict[str, str]:
+    """A version outlives its run's later attempts, so it keeps these itself."""
+    if not results:
+        return {}
+    hashes = {f"hash.{stage}": result.manifest.content for stage, result in results.items()}
+    settings = digest(plans.training_settings(recipe))
+    return hashes | {"hash.settings": settings} | results["train"].summary.get("made_by", {})

@@ -12,7 +12,7 @@ app = typer.Typer()
 
 @app.command()
 def run(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Convert, prepare, evaluate, train, export, evaluate again and publish."""
+    """Convert, prepare, evaluate, train, export, evaluate again, publish, and promote if it is better."""
     with Output(as_json, verbose) as output:
         from omnigrpo.flows import recipe_commands
 
@@ -95,6 +95,15 @@ def evaluate(
         from omnigrpo.flows import recipe_commands
 
         output.show(*recipe_commands.evaluate(recipe, overrides or [], model, against))
+
+
+@app.command()
+def monitor(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
+    """Score the champion anew, and flag a regression."""
+    with Output(as_json, verbose) as output:
+        from omnigrpo.flows import recipe_commands
+
+        output.show(*recipe_commands.monitor(recipe, overrides or []))
 
 
 @app.command()

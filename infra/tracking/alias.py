@@ -125,19 +125,23 @@ def settle(name: str, decision: Decision, ancestors: Collection[str]) -> Decisio
 
 def roll_back(
     name: str, to: int | None, check: Callable[[Version], object]
-) -> tuple[Version, Version | None]:
+) -> tuple[Version | None, Version | None]:
     """The champions before and after. It is never retried, as a second try might go back twice."""
     with refusing_errors(f"roll {name} back"), exclusively(client := mlflow_client(), name) as check_lock:
         now = _standing(client, name)
-        if now.champion is None:
-            raise UserError(f"{name} has no champion to roll back. To name one, set the alias in MLflow.")
-        if to is not None and (to not in now.versions or to == now.champion_number):
-            raise UserError(f"{name} has no other version {to}. Its champion is {now.champion.number}.")
-        restored = now.predecessor(now.champion) if to is None else now.versions[to]
+        if to is not None:
+            if to not in now.versions or to == now.champion_number:
+                raise UserError(f"{name} has no other version {to}. MLflow's registry lists its versions.")
+            restored: Version | None = now.versions[to]
+        elif now.champion:
+            restored = now.predecessor(now.champion)
+        else:
+            raise UserError(f"{name} has no champion to roll back. Name one with --to VERSION.")
         if restored:
             check(restored)
         check_lock()
-        _tag(client, now.champion, ROLLED_BACK_TAG, _timestamp())
+        if now.champion:
+            _tag(client, now.champion, ROLLED_BACK_TAG, _timestamp())
         if restored is None:
             client.delete_registered_model_alias(name, ALIAS)
         else:

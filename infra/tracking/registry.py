@@ -1,8 +1,8 @@
 """Published models in MLflow's registry."""
 
 import functools
-import logging
 import re
+import sys
 from collections.abc import Callable, Mapping
 
 from mlflow.exceptions import MlflowException
@@ -16,11 +16,9 @@ URI_TAG = "omnigrpo.uri"
 KEY_TAG = "omnigrpo.key"
 CONTENT_TAG = "omnigrpo.content"
 WEIGHTS_TAG = "omnigrpo.weights"  # the same for versions that differ only in their card or location
-CARD_FOLDER = "model"  # among the run's artifacts
+CARD_FOLDER = "model"  # among the run's artifacts, with a folder for each model's key
 OUTAGE_SECONDS = 900
 PAUSE_SECONDS = 3
-
-log = logging.getLogger(__name__)
 
 
 def outlasting_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
@@ -56,7 +54,7 @@ def register(
             if version.name == name and version.tags[URI_TAG] == uri:
                 return int(version.version)
         # A server refuses a local path as the source, so there the tag alone leads to the weights.
-        source = uri if uri.startswith("s3://") else f"runs:/{run_id}/{CARD_FOLDER}"
+        source = uri if uri.startswith("s3://") else f"runs:/{run_id}/{CARD_FOLDER}/{key}"
         tags = {**(tags or {}), URI_TAG: uri, KEY_TAG: key, CONTENT_TAG: content}
         return int(client.create_model_version(name, source, run_id, tags, await_creation_for=0).version)
 
@@ -97,7 +95,7 @@ def _is_outage(error: BaseException) -> bool:
 
 def _announce_wait(state: RetryCallState) -> None:
     if state.attempt_number == 2:
-        log.warning("MLflow's registry does not answer. Waiting up to %g minutes.", OUTAGE_SECONDS / 60)
+        print(f"MLflow's registry does not answer. Waiting {OUTAGE_SECONDS / 60:g} minutes.", file=sys.stderr)
 
 
 def _give_up(state: RetryCallState) -> None:

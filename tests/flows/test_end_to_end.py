@@ -55,7 +55,8 @@ def task_states(served, mlflow_run):
         "sort": "EXPECTED_START_TIME_ASC",
     }
     tasks = httpx.post(f"{served['prefect_url']}/api/task_runs/filter", json=query, trust_env=False).json()
-    return [(task["name"], task["state_type"], task["run_count"]) for task in tasks]
+    assert tasks[0]["name"].startswith("plan")
+    return [(task["name"], task["state_type"], task["run_count"]) for task in tasks[1:]]
 
 
 def variables_for(served):
@@ -75,9 +76,10 @@ def test_a_model_is_trained_and_published(first):
         summary["comparison"]["difference"]
         == summary["trained"]["accuracy"] - summary["baseline"]["accuracy"]
     )
+    assert (summary["decision"]["promoted"], summary["decision"]["against"]) == (False, None)
     published = Path(summary["published_uri"])
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=published, check=True)
-    assert {"config.json", "tokenizer.json", "README.md", "manifest.json"} <= {
+    assert {"config.json", "tokenizer.json", "README.md", "manifest.json", "lineage"} <= {
         file.name for file in published.iterdir()
     }
 
@@ -99,6 +101,7 @@ def test_each_run_has_one_whole_mlflow_run(first, second, tracking):
     steps = list(range(1, load_recipe("smoke").train.steps + 1))
     ids = [command.json["mlflow_run_id"] for command in (first, second)]
     assert {run.info.run_id for run in tracking.search_runs([first.json["mlflow_experiment_id"]])} == set(ids)
+    card = f"model/{Path(first.json['published_uri']).name}/README.md"
     for run_id in ids:
         run = tracking.get_run(run_id)
         assert (run.info.status, run.data.params["train.steps"]) == ("FINISHED", str(steps[-1]))
@@ -110,12 +113,12 @@ def test_each_run_has_one_whole_mlflow_run(first, second, tracking):
             "evaluation/trained.json",
             "evaluation/comparison.html",
         }
-        assert expected | {"samples/step-00001.html", "model/README.md"} <= set(artifacts(tracking, run_id))
+        assert expected | {"samples/step-00001.html", card} <= set(artifacts(tracking, run_id))
     assert [version.run_id for version in tracking.search_model_versions("name = 'smoke'")] == ids[:1]
 
 
 def test_prefect_kept_every_task_though_its_server_stopped_with_the_run(first, served, tracking):
-    names = [*STAGES[:-1], "compare", "publish"]
+    names = [*STAGES[:2], "check lineage", *STAGES[2:-1], "compare", "publish", "gate"]
     run = tracking.get_run(first.json["mlflow_run_id"])
     assert task_states(served, run) == [(name, "COMPLETED", 1) for name in names]
 

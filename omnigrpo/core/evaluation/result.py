@@ -20,6 +20,7 @@ from omnigrpo.core.rewards.grader import Grade
 FORMAT_VERSION = 1
 _INDEX = "evaluation.json"
 _ROWS = "rows.parquet"
+FILES = (_INDEX, _ROWS)
 
 
 @dataclass(frozen=True)

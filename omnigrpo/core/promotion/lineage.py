@@ -17,7 +17,6 @@ from omnigrpo.core.data.prepared import PreparedData, RowSet
 from omnigrpo.core.errors import UserError
 
 FORMAT_VERSION = 1
-FOLDER = "lineage"  # in a published model
 _RUNS = "runs.json"
 _SEEN = "seen.txt"
 
@@ -38,10 +37,13 @@ class Lineage:
     seen: frozenset[str] = frozenset()  # the marks of their training splits
 
     def after(self, run: TrainingRun, prepared: Path) -> Self:
-        """The whole training split counts as seen, whichever of its rows the run drew."""
+        return replace(self.having_seen(prepared), runs=(*self.runs, run))
+
+    def having_seen(self, prepared: Path) -> Self:
+        """The whole training split counts as seen, whichever of its rows a run draws."""
         splits = PreparedData(prepared).summary.train
         marks = {mark for rows in splits for _, marks in _marked_rows(prepared, rows) for mark in marks}
-        return replace(self, runs=(*self.runs, run), seen=self.seen | marks)
+        return replace(self, seen=self.seen | marks)
 
     def leaks(self, prepared: Path) -> dict[str, list[str]]:
         """By held-out set, the ids of rows that show an image which this model may have trained on."""
@@ -85,4 +87,4 @@ def _marked_rows(prepared: Path, rows: RowSet) -> Iterator[tuple[str, list[str]]
 
 
 def _text_mark(question: str) -> str:
-    return hashlib.sha256(" ".join(question.casefold().split()).encode()).hexdigest()[:32]
+    return hashlib.sha256(question.encode()).hexdigest()[:32]

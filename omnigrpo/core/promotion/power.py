@@ -2,15 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
+from statistics import NormalDist
 
 from omnigrpo.core.evaluation.compare import SetComparison
 
 POWER = 0.8
-
-
-def fewest_images(rate: float) -> int:
-    """So many must change, all one way, before the exact test can pass."""
-    return math.ceil(-math.log2(rate))
 
 
 def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | None:
@@ -19,10 +15,10 @@ def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | 
     The gain is taken to come on top of as much disagreement as these two models show, and to cluster by
     image as that does. This is the normal approximation of the sign-flip test, with a continuity correction.
     """
-    from scipy import optimize, stats
+    from scipy import optimize
 
     noise, step = _disagreement(comparison)
-    needed = stats.norm.ppf(1 - rate) + stats.norm.ppf(POWER)
+    needed = NormalDist().inv_cdf(1 - rate) + NormalDist().inv_cdf(POWER)
 
     def surplus(rows: float) -> float:
         return rows - step / 2 - needed * math.sqrt(noise + step * rows)
@@ -40,5 +36,7 @@ def _disagreement(comparison: SetComparison) -> tuple[float, float]:
     if moved < 1e-9:  # nothing to learn from, so assume the worst: whole images
         sizes = Counter(after.image for _, after in comparison.pairs).values()
         return 0.0, sum(size**2 for size in sizes) / comparison.n
-    step = sum(change**2 for change in changes.values()) / moved
-    return step * max(moved - abs(sum(changes.values())), 0), step
+    squares = sum(change**2 for change in changes.values())
+    # Chance alone gives a net change whose square is about `squares`. Only the rest is a real difference.
+    real = math.sqrt(max(sum(changes.values()) ** 2 - squares, 0))
+    return squares * (1 - real / moved), squares / moved

@@ -23,16 +23,20 @@ def model_card(
     base_model: str,
     scores: Mapping[str, Mapping[str, Any]],
     training: Mapping[str, Any] | None,
+    runs: int = 0,
 ) -> str:
-    """`scores` holds `accuracy`, `interval` and `n` by model; `training` holds the data and settings."""
+    """`scores` holds `accuracy`, `interval` and `n` by model; `training` holds the last run's settings."""
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["omnigrpo"]}
     if re.fullmatch(r"[\w.-]+/[\w.-]+", base_model):
         metadata["base_model"] = base_model
-    origin = "Trained with GRPO from" if training else "Published from"
+    origin = "Trained with GRPO from" if training or runs else "Published from"
+    history = f" It took {runs} runs, which `lineage/runs.json` lists." if runs > 1 else ""
+    if training and history:
+        history += " The baseline and the settings below are those of the last."
     sections = [
         f"---\n{yaml.safe_dump(metadata)}---",
         f"# {_plain(name)}",
-        f"{origin} {_plain(base_model)} by omnigrpo.",
+        f"{origin} {_plain(base_model)} by omnigrpo.{history}",
         _scores_section(scores),
         USE,
         _training_section(training) if training else "",

@@ -1,0 +1,50 @@
+"""The commands on published models and stored results. They run no job."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.flows.process import Report
+from omnigrpo.infra import retention
+from omnigrpo.infra.services.servers import servers
+from omnigrpo.infra.webhook import notify
+from omnigrpo.tasks.sources import fetch_pinned
+
+
+def fetch(model: str, out: Path) -> Report:
+    pinned, result = fetch_pinned(model, out.expanduser().resolve())
+    summary = {"model": pinned, "folder": str(result.folder), "files": len(result.manifest.files)}
+    return summary, f"Verified {summary['files']} files of {pinned} in {result.folder}"
+
+
+def rollback(model: str, to: int | None) -> Report:
+    is_file = model.endswith((".yaml", ".yml"))
+    name = (load_recipe(model) if is_file else load_recipe(None, [f"name={json.dumps(model)}"])).name
+    with servers("mlflow"):
+        from omnigrpo.infra.tracking.alias import roll_back
+        from omnigrpo.tasks.champions import published_manifest
+
+        removed, restored = roll_back(name, to, check=published_manifest)
+    undone = f"Version {removed.number} is rolled back. " if removed else ""
+    now = f"Version {restored.number} is the champion." if restored else "There was no champion before it."
+    text = f"{name}: {undone}{now}"
+    summary = {"rolled_back": removed and removed.reference, "champion": restored and restored.reference}
+    notify("rollback", text, model=name, **summary)
+    return summary, text
+
+
+def clean(name: str | None, overrides: Sequence[str], dry_run: bool) -> Report:
+    cleaning = retention.clean(load_recipe(name, overrides), dry_run)
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [f"{verb} {path} ({decimal(size)})" for path, size in cleaning.removed.items()]
+    lines += [f"Kept {path}: {reason}" for path, reason in cleaning.kept.items()]
+    summary = {
+        "removed": list(map(str, cleaning.removed)),
+        "kept": {str(path): reason for path, reason in cleaning.kept.items()},
+        "bytes": cleaning.bytes,
+        "dry_run": dry_run,
+    }
+    return summary, "\n".join([*lines, f"{verb} {decimal(cleaning.bytes)} in all."])

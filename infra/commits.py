@@ -1,0 +1,41 @@
+"""The commits that a run comes from, as MLflow tags."""
+
+import json
+import os
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import omnigrpo
+
+
+def commit_tags() -> dict[str, str]:
+    """omnigrpo's own, and that of the working directory, where recipes and rewards usually live."""
+    package = Path(omnigrpo.__file__).resolve().parent
+    # An environment inside somebody's repository is not a checkout of omnigrpo.
+    is_checkout = bool(_git(package, "ls-files", "__init__.py"))
+    own = _tags("omnigrpo.", package) if is_checkout else _installed_commit()
+    return own | _tags("mlflow.source.git.", Path())
+
+
+def _tags(prefix: str, folder: Path) -> dict[str, str]:
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    if not commit or (changes := _git(folder, "status", "--porcelain")) is None:
+        return {}
+    return {f"{prefix}commit": commit, f"{prefix}dirty": str(bool(changes)).lower()}
+
+
+def _installed_commit() -> dict[str, str]:
+    """As the installer noted it, or the image's build."""
+    origin = json.loads(distribution("omnigrpo").read_text("direct_url.json") or "{}")
+    commit = origin.get("vcs_info", {}).get("commit_id") or os.environ.get("OMNIGRPO_COMMIT")
+    return {"omnigrpo.commit": commit} if commit else {}
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,128 @@
+"""The gate's tasks: refusing held-out rows that were trained on, and deciding on a candidate."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect import get_run_logger
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.evaluation.compare import compare
+from omnigrpo.core.evaluation.pages import comparison_page
+from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.promotion.decision import Decision, decide
+from omnigrpo.core.promotion.lineage import Lineage, describe_leaks
+from omnigrpo.core.results.manifest import digest
+from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.tracking.alias import settle
+from omnigrpo.infra.tracking.checks import keep_as_reference
+from omnigrpo.infra.webhook import notify
+from omnigrpo.tasks import plans, stages
+from omnigrpo.tasks.champions import Champion, champion
+from omnigrpo.tasks.inputs import Inputs, resolve_other_model
+from omnigrpo.tasks.lineages import lineage_of
+from omnigrpo.tasks.plans import Weights
+from omnigrpo.tasks.session import Session
+from omnigrpo.tasks.stages import stage
+
+
+@dataclass(frozen=True)
+class Candidate:
+    version: int
+    evaluation: Result
+    lineage: Path
+    health_problems: list[str]
+
+
+@stage("check lineage")
+def check_lineage(session: Session, inputs: Inputs) -> None:
+    """Before training: neither the model to be trained nor the champion may have seen a held-out row."""
+    prepared = plans.prepare_plan(inputs).slot.folder
+    lineages = {"the model to be trained": lineage_of(inputs.model).having_seen(prepared)}
+    if current := champion(inputs.recipe.name):
+        lineages[current.reference] = current.lineage
+    refuse_leaks(session, inputs, lineages)
+
+
+def refuse_leaks(session: Session, inputs: Inputs, lineages: Mapping[str, Lineage]) -> None:
+    if found := find_leaks(session, inputs, lineages):
+        raise UserError(
+            f"{' '.join(found)} A score on them would mean nothing. Take them out of data.held_out, or put "
+            "data.held_out_share back. The MLflow run lists them all, in gate/leaks.json."
+        )
+
+
+def find_leaks(session: Session, inputs: Inputs, lineages: Mapping[str, Lineage]) -> list[str]:
+    prepared = plans.prepare_plan(inputs).slot.folder
+    found = {model: leaks for model, lineage in lineages.items() if (leaks := lineage.leaks(prepared))}
+    if found:
+        session.run.log_text(json.dumps(found, indent=1), "gate/leaks.json")
+    return [describe_leaks(model, leaks) for model, leaks in found.items()]
+
+
+def pass_gate(session: Session, inputs: Inputs, candidate: Candidate, baseline: Result) -> Decision:
+    """Whenever the champion changes before the decision is made, the candidate meets the new one."""
+    while True:
+        opponent = champion(inputs.recipe.name)
+        theirs = _evaluation_of(opponent, session, inputs, baseline, candidate.evaluation)
+        if decision := gate(session, inputs, candidate, opponent, theirs):
+            return decision
+
+
+@stage("gate")
+def gate(
+    session: Session, inputs: Inputs, candidate: Candidate, opponent: Champion | None, theirs: Result
+) -> Decision | None:
+    recipe, lineage = inputs.recipe, Lineage.load(candidate.lineage)
+    comparison = compare(Evaluation.load(theirs.folder), Evaluation.load(candidate.evaluation.folder))
+    against = opponent.version if opponent else None
+    trial = digest(
+        [theirs.manifest.key, candidate.evaluation.manifest.key, against, recipe.gate.model_dump()]
+    )
+    lineages = {"the candidate": lineage} | ({opponent.reference: opponent.lineage} if opponent else {})
+    objections = [f"Its training was not healthy: {problem}" for problem in candidate.health_problems]
+    objections += find_leaks(session, inputs, lineages)
+    proposed = decide(comparison, recipe.gate, candidate.version, against, trial).overruled(objections)
+    decision = settle(recipe.name, proposed, {run.started_from for run in lineage.runs})
+    if decision is None:
+        get_run_logger().info("The champion changed meanwhile. Comparing with the new one.")
+        return None
+    if decision.against == against:
+        session.run.log_text(comparison_page(comparison, stages.held_out(inputs)), "gate/comparison.html")
+    _record(session, decision)
+    if decision.promoted and not decision.repeated:
+        _announce(session, recipe.name, decision)
+        keep_as_reference(session.run, recipe.name, decision.version, candidate.evaluation)
+    return decision
+
+
+def champion_weights(inputs: Inputs, current: Champion) -> Weights:
+    return Weights.of_source(resolve_other_model(inputs.recipe, current.reference))
+
+
+def _evaluation_of(opponent: Champion | None, session: Session, inputs: Inputs, *known: Result) -> Result:
+    """With no champion, the first known one: the base model's."""
+    if opponent is None:
+        return known[0]
+    for result in known:
+        if result.manifest.inputs["model"] == opponent.weights:
+            return result
+    weights = Weights(opponent.reference, opponent.weights)
+    if not stages.is_stored(plans.evaluate_plan(inputs, weights)):  # only a new evaluation needs the files
+        weights = champion_weights(inputs, opponent)
+    return stages.evaluate(session, inputs, weights, "champion")
+
+
+def _record(session: Session, decision: Decision) -> None:
+    reasons = " ".join(decision.reasons)
+    get_run_logger().info("%s. %s", "Promoted" if decision.promoted else "Not promoted", reasons)
+    session.run.set_tag("gate.promoted", str(decision.promoted).lower())
+    session.run.set_tag("gate.reasons", reasons[:5000])
+    session.run.log_metrics({0: decision.metrics()}, "gate/")
+    session.run.log_text(decision.model_dump_json(indent=1), "gate/decision.json")
+
+
+def _announce(session: Session, name: str, decision: Decision) -> None:
+    text = f"{name}: version {decision.version} is the champion. {' '.join(decision.reasons)}"
+    notify("promotion", text, model=name, mlflow_url=session.mlflow_url, decision=decision.model_dump())

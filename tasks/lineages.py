@@ -1,0 +1,74 @@
+"""Where lineages are kept: in each published model, and under OMNIGRPO_HOME for what is not published."""
+
+import contextlib
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from omnigrpo.core.models.source import ModelSource, resolve_model
+from omnigrpo.core.promotion.lineage import Lineage, TrainingRun
+from omnigrpo.core.publishing.bundle import LINEAGE
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.results.manifest import digest
+from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.home import home
+from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.plans import train_plan
+from omnigrpo.tasks.sources import manifest_in
+
+
+def lineage_of(model: ModelSource) -> Lineage:
+    folder = lineage_folder(model)
+    return Lineage.load(folder) if folder else Lineage(model.name)
+
+
+def lineage_folder(model: ModelSource) -> Path | None:
+    """None for a model that omnigrpo did not train, as far as can be known."""
+    folder = Path(model.settings.source)
+    if not folder.is_dir():
+        return None
+    names = []
+    if manifest := manifest_in(folder):  # a checkpoint that training left, or its export
+        names += [manifest.content, manifest.inputs.get("checkpoint")]
+    if folder.parent.name == "checkpoints":  # one of training's saves
+        names.append(folder.parent.parent.name)
+    places = [folder / LINEAGE, *(_record(name) for name in names if name)]
+    return next((place for place in places if place.is_dir()), None)
+
+
+def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
+    """The trained model's lineage. It is written once, so the model is always published with the same."""
+    trained, settings = results["train"], inputs.recipe.train
+    record = _record(trained.manifest.content)
+    if record.is_dir():
+        return record
+    run = TrainingRun(
+        started_from=inputs.model.identity,
+        data=digest(inputs.data["data"]),
+        seed=settings.seed,
+        first_row=settings.first_row,
+        next_row=trained.summary["next_row"],
+        results={
+            stage: {"key": it.manifest.key, "content": it.manifest.content, "inputs": it.manifest.inputs}
+            for stage, it in results.items()
+        },
+    )
+    record.parent.mkdir(parents=True, exist_ok=True)
+    # `omnigrpo export` knows the checkpoint by its identity, and a save is known by its training's folder.
+    history = train_plan(inputs).history
+    identity = resolve_model(ModelSettings(source=str(trained.folder))).identity
+    for name in (identity, *([history.name] if history else [])):
+        with contextlib.suppress(FileExistsError):
+            _record(name).symlink_to(record.name)
+    with tempfile.TemporaryDirectory(prefix=".", dir=record.parent) as staging:
+        lineage_of(inputs.model).after(run, results["prepare"].folder).save(built := Path(staging, LINEAGE))
+        try:
+            built.rename(record)
+        except OSError:
+            if not record.is_dir():  # else another run of the same training was first
+                raise
+    return record
+
+
+def _record(name: str) -> Path:
+    return home() / "lineage" / name

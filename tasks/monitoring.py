@@ -1,0 +1,48 @@
+"""The monitor's task: hold the champion's new scores to its earlier ones."""
+
+from collections.abc import Mapping
+
+from prefect import get_run_logger
+
+from omnigrpo.core.evaluation.result import Evaluation, SetResult
+from omnigrpo.core.promotion.regression import regression
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.tracking import checks
+from omnigrpo.infra.webhook import notify
+from omnigrpo.tasks.session import Session
+from omnigrpo.tasks.stages import stage
+
+CHARTED = ("accuracy", "accuracy_low", "accuracy_high", "n")
+
+
+@stage("track")
+def track(session: Session, recipe: Recipe, version: int, result: Result) -> list[str]:
+    """The regressions, in words."""
+    name, rate, now = recipe.name, recipe.gate.false_promotion_rate, Evaluation.load(result.folder).sets
+    own = checks.references(name, version, result, list(now))
+    found = _regressions(own, now, rate, f"since version {version} was first scored")
+    if earlier := checks.earlier_champion(name, version, result):
+        found += _regressions(earlier[1], now, rate, f"between versions {earlier[0]} and {version}")
+    session.run.set_tag("champion", str(version))
+    session.run.set_tag("regression", str(bool(found)).lower())
+    if found:
+        text = " ".join(found)
+        get_run_logger().warning("Regression. %s", text)
+        session.run.set_tag("regression.reasons", text[:5000])
+        details = {"model": name, "version": version, "mlflow_url": session.mlflow_url}
+        notify("regression", f"{name}: the champion has regressed. {text}", **details)
+    if unseen := [held_out for held_out in now if held_out not in own]:
+        checks.keep_as_reference(session.run, name, version, result, unseen)
+    figures = {
+        f"{held_out}/{figure}": it.figures[figure] for held_out, it in now.items() for figure in CHARTED
+    }
+    checks.record_check(session.run, name, version, result, figures | {"regression": float(bool(found))})
+    return found
+
+
+def _regressions(
+    earlier: Mapping[str, SetResult], now: Mapping[str, SetResult], rate: float, when: str
+) -> list[str]:
+    falls = {name: regression(earlier[name], result, rate) for name, result in now.items() if name in earlier}
+    return [f"{name} fell {when}: {fall}." for name, fall in falls.items() if fall]

@@ -1,0 +1,143 @@
+"""Nights through the real flows, Prefect and MLflow, with scripted models. The tests go on from each other.
+
+tests/system/test_promotion.py does the same with models that really train.
+"""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.flows import grpo, model_commands, reports
+from omnigrpo.flows.recipe_commands import drain_prefect
+from omnigrpo.infra.retention import clean
+from omnigrpo.infra.services.servers import SERVERS
+from omnigrpo.infra.services.service import release
+from omnigrpo.infra.tracking.client import mlflow_client
+from omnigrpo.tasks import builder, gate
+from omnigrpo.tasks.champions import champion
+from tests.support.data import facts, own_json_lines
+from tests.support.scripted_models import ScriptedRuntime
+from tests.support.webhook import receiving
+
+NAME, CHAMPION = "gated", "models:/gated@champion"
+
+
+@pytest.fixture(scope="module")
+def prefect_server(session_home):
+    service = SERVERS["prefect"].join()
+    try:
+        SERVERS["prefect"].wait(service)
+        with temporary_settings({PREFECT_API_URL: f"{service.url}/api"}):
+            yield
+            drain_prefect()
+    finally:
+        release(service)
+
+
+@pytest.fixture(scope="module")
+def team(prefect_server, mlflow_server, tmp_path_factory):
+    folder, runtime = tmp_path_factory.mktemp("team"), ScriptedRuntime()
+    tables = {"first": facts(8), "second": facts(8, first=100), "val": facts(80, first=200)}
+    tables["leaky"] = [*tables["val"], (1, "A new question on an image of the first night?", "1")]
+    data = {name: own_json_lines(folder / name, rows) for name, rows in tables.items()}
+
+    def recipe(skill=0, *overrides, source="random:tiny-smolvlm", train="first", val="val"):
+        keys = [f"name={NAME}", f"model.source={source}", "model.context=512", f"train.seed={skill}"]
+        keys += [f"data.source={data[train]}", f"data.held_out.val={data[val]}"]
+        return load_recipe(None, [*keys, f"publish.uri={folder}/published", *overrides])
+
+    with receiving() as hook, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMNIGRPO_HOME", str(folder / "home"))
+        patch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+        patch.setenv("OMNIGRPO_WEBHOOK_URL", hook.url)
+        patch.setattr(builder, "open_runtime", lambda cluster: nullcontext(runtime))
+        yield SimpleNamespace(
+            recipe=recipe, runtime=runtime, hook=hook, home=folder / "home", mlflow=mlflow_client()
+        )
+
+
+def events(team):
+    told, team.hook.messages = team.hook.messages, []
+    return [message["event"] for message in told]
+
+
+def test_a_model_that_beats_the_base_is_promoted_once_with_its_lineage(team):
+    first, again = grpo.run(team.recipe(50)), grpo.run(team.recipe(50))
+    assert (first["decision"]["promoted"], first["decision"]["against"]) == (True, None)
+    assert again["decision"] == first["decision"] | {"repeated": True}
+    assert events(team) == ["promotion"]
+    assert "It beats the base model on val: +30.0 points" in reports.of_flow(first)
+    run, version = team.mlflow.get_run(first["mlflow_run_id"]), team.mlflow.get_model_version(NAME, "1")
+    assert run.data.metrics["gate/smallest_detectable_gain"] == first["decision"]["smallest_detectable_gain"]
+    assert (version.aliases, version.tags["image_digest"]) == (["champion"], "sha256:abc")
+    results = champion(NAME).lineage.runs[0].results
+    for stage in ("convert", "prepare", "train"):
+        assert run.data.tags[f"hash.{stage}"] == version.tags[f"hash.{stage}"] == results[stage]["content"]
+
+
+def test_a_night_from_the_alias_pins_it_and_goes_on_from_its_lineage(team):
+    second = grpo.run(team.recipe(75, "train.first_row=8", source=CHAMPION, train="second"))
+    assert (second["decision"]["promoted"], second["decision"]["against"]) == (True, 1)
+    assert team.mlflow.get_run(second["mlflow_run_id"]).data.params["model.source"] == f"models:/{NAME}/1"
+    assert (champion(NAME).next_row, len(champion(NAME).lineage.runs)) == (16, 2)
+    assert "It took 2 runs" in Path(second["published_uri"], "README.md").read_text()
+    assert events(team) == ["promotion"]
+
+
+def test_an_unhealthy_run_is_registered_and_not_promoted(team, monkeypatch):
+    monkeypatch.setattr(team.runtime, "health_problems", ["Most updates were skipped."])
+    sick = grpo.run(team.recipe(100))
+    assert (sick["registered_as"], champion(NAME).version) == (f"models:/{NAME}/3", 2)
+    assert sick["decision"]["reasons"] == ["Its training was not healthy: Most updates were skipped."]
+    assert events(team) == []
+
+
+def test_a_grandparents_rows_are_refused_before_training_on_a_machine_that_has_nothing(team):
+    clean(team.recipe(0, "retention.days=0"))
+    assert not list(team.home.glob("results/*/[0-9a-f]*"))
+    shutil.rmtree(team.home)
+    team.runtime.jobs.clear()
+    with pytest.raises(UserError, match=f"training lineage of models:/{NAME}/2: 1 of val"):
+        grpo.run(team.recipe(99, train="second", val="leaky"))
+    assert (team.runtime.jobs, events(team)) == (["convert", "prepare"], ["failure"])
+
+
+def test_the_monitor_always_evaluates_and_flags_a_fall(team, monkeypatch):
+    team.runtime.jobs.clear()
+    steady = grpo.monitor(team.recipe())
+    monkeypatch.setattr(team.runtime, "handicap", 25)
+    fallen = grpo.monitor(team.recipe())
+    assert (steady["regression"], fallen["regression"], events(team)) == (False, True, ["regression"])
+    assert "from 75.0% to 50.0% on the same rows" in fallen["regressions"][0]
+    assert team.runtime.jobs.count("evaluate") == 2
+    [curve] = team.mlflow.search_runs([steady["mlflow_experiment_id"]], "run_name = 'champion over time'")
+    points = team.mlflow.get_metric_history(curve.info.run_id, "val/accuracy")
+    assert sorted((point.step, point.value) for point in points) == [(1, 0.75), (2, 0.5)]
+
+
+def test_when_the_champion_changes_during_the_gate_the_candidate_meets_the_new_one(team, monkeypatch):
+    settle, opponents = gate.settle, []
+
+    def after_a_rollback(name, decision, ancestors):
+        opponents.append(decision.against)
+        if len(opponents) == 1:
+            assert model_commands.rollback(NAME, None)[0]["champion"] == f"models:/{NAME}/1"
+        return settle(name, decision, ancestors)
+
+    monkeypatch.setattr(gate, "settle", after_a_rollback)
+    middling = grpo.run(team.recipe(70))
+    assert (opponents, middling["decision"]["promoted"]) == ([2, 1], True)
+    assert events(team) == ["rollback", "promotion"]
+
+
+def test_the_monitor_flags_a_worse_champion_that_was_set_by_hand(team):
+    team.mlflow.set_registered_model_alias(NAME, "champion", "3")
+    assert not grpo.monitor(team.recipe())["regression"]
+    team.mlflow.set_registered_model_alias(NAME, "champion", "1")
+    assert "between versions 3 and 1" in grpo.monitor(team.recipe())["regressions"][0]

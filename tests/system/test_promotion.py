@@ -1,0 +1,89 @@
+"""Really trained models through `omnigrpo run`: a tiny Omni learns to tell red from blue, and unlearns it."""
+
+import csv
+import filecmp
+import random
+
+import pytest
+import yaml
+from mlflow import MlflowClient
+from PIL import Image
+
+from tests.support.command import omnigrpo
+from tests.support.webhook import TOKEN, receiving
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+
+REWARD = "tests.support.rewards:names_the_colour"
+CHAMPION = "models:/colours@champion"
+
+
+def squares(folder, count, seed, lying=False):
+    draw = random.Random(seed)
+    folder.mkdir()
+    with (folder / "rows.csv").open("w", newline="") as file:
+        (table := csv.writer(file)).writerow(["image", "question", "answer"])
+        for number in range(count):
+            red, bright, dim = draw.random() < 0.5, draw.randint(150, 255), draw.randint(0, 100)
+            colour = (bright, dim, dim) if red else (dim, dim, bright)
+            Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
+            table.writerow([f"{number}.png", "?", "red" if red != lying else "blue"])
+    return str(folder / "rows.csv")
+
+
+def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):
+    home, file = tmp_path / "home", tmp_path / "colours.yaml"
+    honest, lying = squares(tmp_path / "honest", 240, 0), squares(tmp_path / "lying", 240, 0, lying=True)
+    recipe = {
+        "name": "colours",
+        "model": {"source": "random:tiny-omni", "context": 512, "check_parity": False},
+        "data": {"source": honest, "held_out": {"val": squares(tmp_path / "val", 80, 1)}},
+        "rewards": {"answer_format": "bare", "weights": {REWARD: 1}, "accuracy": REWARD},
+        "generation": {"max_new_tokens": 1, "cpu_cache_gib": 0.1},
+        "train": {"steps": 20, "group_size": 8, "precision": "fp32", "optimizer": {"lr": 1e-3}},
+        "publish": {"uri": str(tmp_path / "published")},
+    }
+    file.write_text(yaml.safe_dump(recipe))
+    served = omnigrpo(home, "up", "--json", "--prefect-port=0", "--mlflow-port=0").json
+    try:
+        with receiving() as hook:
+            servers = {
+                "PREFECT_API_URL": f"{served['prefect_url']}/api",
+                "MLFLOW_TRACKING_URI": served["mlflow_url"],
+            }
+            nights(tmp_path, file, honest, lying, hook, servers | {"OMNIGRPO_WEBHOOK_URL": hook.url})
+    finally:
+        omnigrpo(home, "down")
+
+
+def nights(tmp_path, file, honest, lying, hook, variables):
+    def command(*arguments, home="home", expect=0):
+        done = omnigrpo(tmp_path / home, *arguments, "--json", expect=expect, **variables)
+        assert TOKEN not in done.stderr + done.stdout
+        print(arguments[0], done.stdout, flush=True)
+        return done.json
+
+    better = command("run", file)
+    assert better["decision"]["promoted"] and better["trained"]["accuracy"] > 0.85
+
+    # The same held-out rows, and a night on swapped labels.
+    worse = command("run", file, "--set", f"model.source={CHAMPION}", "--set", f"data.source={lying}")
+    assert worse["baseline"] == better["trained"] and worse["trained"]["accuracy"] < 0.65
+    assert (worse["registered_as"], worse["decision"]["promoted"]) == ("models:/colours/2", False)
+    assert any("worse than version 1" in reason for reason in worse["decision"]["reasons"])
+    registry = MlflowClient(*[variables["MLFLOW_TRACKING_URI"]] * 2)
+    assert registry.get_model_version_by_alias("colours", "champion").version == "1"
+    command("fetch", CHAMPION, "--out", tmp_path / "fetched")
+    assert filecmp.cmp(tmp_path / "fetched/model.safetensors", f"{better['published_uri']}/model.safetensors")
+
+    checked = command("monitor", file)
+    assert checked["stages"] == {"prepare": "reused", "evaluate champion": "built"}
+    assert (checked["accuracy"], checked["regression"]) == (better["trained"]["accuracy"], False)
+
+    assert command("clean", "--set", "retention.days=0")["bytes"] > 0
+    leaky = ["--set", f"data.held_out.val={honest}", "--set", f"data.source={tmp_path}/val/rows.csv"]
+    refused = command("monitor", file, *leaky, home="elsewhere", expect=2)
+    assert "training lineage of models:/colours/1" in refused["error"]
+
+    assert command("rollback", file) == {"rolled_back": "models:/colours/1", "champion": None}
+    assert [message["event"] for message in hook.messages] == ["promotion", "failure", "rollback"]
