@@ -7,14 +7,6 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import reports
 from omnigrpo.flows.process import Report
-from omnigrpo.infra import published
-from omnigrpo.infra.services.servers import SERVERS, serve, stop_serving
-
-
-def fetch(model: str, out: Path) -> Report:
-    result = published.fetch(model, out.expanduser().resolve())
-    summary = {"folder": str(result.folder), "files": len(result.manifest.files)}
-    return summary, f"Verified {summary['files']} files in {result.folder}"
 
 
 def grade(file: Path, name: str | None, overrides: Sequence[str]) -> Report:
@@ -45,15 +37,3 @@ def bench(name: str, options: Sequence[str]) -> Report:
             raise UserError(f"--set {option}: write it as option=value")
     summary = run_benchmark(name, dict(option.split("=", 1) for option in options))
     return summary, reports.of_values(summary)
-
-
-def up(prefect_port: int, mlflow_port: int) -> Report:
-    serve({"prefect": prefect_port, "mlflow": mlflow_port})
-    prefect, mlflow = SERVERS["prefect"].ui_address, SERVERS["mlflow"].ui_address
-    text = f"Prefect  {prefect}\nMLflow   {mlflow}\nStop them with: {reports.command('down')}"
-    return {"prefect_url": prefect, "mlflow_url": mlflow}, text
-
-
-def down() -> Report:
-    states = {str(name): state for name, state in stop_serving().items()}
-    return states, reports.of_values(states)

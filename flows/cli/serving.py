@@ -1,5 +1,6 @@
 """The servers, and what they run unattended."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,26 +10,47 @@ from omnigrpo.flows.process import Output
 
 app = typer.Typer()
 
+File = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[FILE]", help="Your recipes and their schedules. Without it they stay as they are."
+    ),
+]
+
 
 @app.command()
 def up(
+    file: File = None,
     prefect_port: Annotated[
         int, typer.Option(min=0, max=65535, help="Another is used if it is taken.")
     ] = 4200,
     mlflow_port: Annotated[int, typer.Option(min=0, max=65535, help="Likewise.")] = 5000,
     as_json: Json = False,
 ) -> None:
-    """Serve the Prefect and MLflow UIs on the stored runs, until `down`."""
+    """Start Prefect, MLflow and a worker for the run forms and schedules, until `down`."""
     with Output(as_json) as output:
-        from omnigrpo.flows import tool_commands
+        from omnigrpo.flows.deployments import commands
 
-        output.show(*tool_commands.up(prefect_port, mlflow_port))
+        output.show(*commands.up(file, prefect_port, mlflow_port))
 
 
 @app.command()
 def down(as_json: Json = False) -> None:
-    """Stop the servers that `up` started."""
+    """Stop what `up` started, and the runs of its worker."""
     with Output(as_json) as output:
-        from omnigrpo.flows import tool_commands
+        from omnigrpo.flows.deployments import commands
 
-        output.show(*tool_commands.down())
+        output.show(*commands.down())
+
+
+@app.command()
+def deploy(
+    pool: Annotated[str, typer.Option(help="The work pool. A new one is of the `process` type.")],
+    file: File = None,
+    as_json: Json = False,
+) -> None:
+    """Register the run forms and schedules on the Prefect server at PREFECT_API_URL."""
+    with Output(as_json) as output:
+        from omnigrpo.flows.deployments import commands
+
+        output.show(*commands.deploy(file, pool))

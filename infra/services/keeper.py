@@ -37,6 +37,7 @@ def main() -> None:
     threading.Thread(target=_await_last_user, args=(lease, over), daemon=True).start()
     threading.Thread(target=_reap_until_exit, args=(server.pid, over), daemon=True).start()
     over.wait()
+    _let_finish(server.pid, arguments.grace)
     _end_descendants(arguments.grace)
     if arguments.scratch:
         shutil.rmtree(arguments.scratch, ignore_errors=True)
@@ -53,6 +54,15 @@ def _reap_until_exit(server_pid: int, over: threading.Event) -> None:
         while os.wait()[0] != server_pid:
             pass
     over.set()
+
+
+def _let_finish(server_pid: int, grace: float) -> None:
+    """The server alone hears first, so that it can end its own children in good order."""
+    for server in psutil.Process().children():
+        if server.pid == server_pid and grace:
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                server.terminate()
+                server.wait(grace)
 
 
 def _end_descendants(grace: float) -> None:

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,27 +15,22 @@ from omnigrpo.infra.home import home
 from omnigrpo.infra.services.service import (
     HOST,
     PYTHON,
-    KnownProcess,
     Launch,
     Service,
+    holder_of,
     keeper_of,
     release,
-    wait_if_unused,
 )
 
 type Name = Literal["prefect", "mlflow"]
 
-# They poll for schedules, workers and automations, none of which an embedded server has.
-IDLE_PREFECT_SERVICES = (
-    "CANCELLATION_CLEANUP",
-    "CLEANUP_RECONCILER",
-    "FOREMAN",
-    "LATE_RUNS",
-    "PAUSE_EXPIRATIONS",
-    "REPOSSESSOR",
-    "SCHEDULER",
-    "TRIGGERS",
-)
+# They poll for automations, paused runs and concurrency leases, none of which we use.
+IDLE_PREFECT_SERVICES = ("CLEANUP_RECONCILER", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "TRIGGERS")
+
+
+def runtime_folder(name: str) -> Path:
+    """Leases and process ids mean nothing on another machine that shares the home."""
+    return home() / "servers" / "running" / socket.gethostname() / name
 
 
 def _launch_prefect(state: Path, port: int) -> Launch:
@@ -84,20 +78,15 @@ class Server:
 
     @property
     def runtime_folder(self) -> Path:
-        """Leases and process ids mean nothing on another machine that shares the home."""
-        return home() / "servers" / "running" / socket.gethostname() / self.name
-
-    @property
-    def holder(self) -> KnownProcess:
-        return KnownProcess(self.runtime_folder / "holder.json")
+        return runtime_folder(self.name)
 
     @property
     def ui_address(self) -> str | None:
         """Where a browser finds it, if it is there once this process ends."""
         if self.configured:
             return re.sub(r"//[^/@]+@", "//", self.configured).rstrip("/").removesuffix(self.api_path)
-        keeper = keeper_of(self.runtime_folder)
-        return f"http://{HOST}:{keeper.detail('port')}" if self.holder.find() and keeper.find() else None
+        keeper, holder = keeper_of(self.runtime_folder), holder_of(self.runtime_folder)
+        return f"http://{HOST}:{keeper.detail('port')}" if holder.find() and keeper.find() else None
 
     @property
     def _unfinished(self) -> Path:
@@ -156,39 +145,11 @@ def _client_settings(server: Server, service: Service) -> dict[str, str]:
     return settings
 
 
-def serve(ports: dict[Name, int]) -> None:
-    """Start the servers that are not configured, and keep them after this process ends."""
+@contextmanager
+def serving(ports: dict[Name, int]) -> Iterator[None]:
+    """Start the servers that are not configured. If the block succeeds, they outlive this process."""
     with _joined(ports) as services:
+        yield
         for server, service in services.items():
             server.wait(service)
-        for server, service in services.items():
-            if not server.holder.find():
-                server.holder.note(_hold(service))
-
-
-def stop_serving() -> dict[Name, str]:
-    """Undo `serve`. A server that a run still uses stops when that run ends."""
-    holders = {name: holder for name, server in SERVERS.items() if (holder := server.holder.find())}
-    for name, holder in holders.items():
-        holder.terminate()
-        SERVERS[name].holder.wait()
-    states: dict[Name, str] = {}
-    for name, server in SERVERS.items():
-        if not wait_if_unused(server.runtime_folder):
-            states[name] = "in use by a run, and stops with it"
-        else:
-            states[name] = "stopped" if name in holders else "not running"
-    return states
-
-
-def _hold(service: Service) -> int:
-    """Hand the lease to a process that only sleeps."""
-    nowhere = subprocess.DEVNULL
-    return subprocess.Popen(
-        ["sleep", "infinity"],
-        pass_fds=[service.lease],
-        stdin=nowhere,
-        stdout=nowhere,
-        stderr=nowhere,
-        start_new_session=True,
-    ).pid
+            service.hold()

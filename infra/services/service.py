@@ -106,6 +106,20 @@ class Service:
             except (OSError, http.client.HTTPException):
                 return False
 
+    def hold(self) -> None:
+        """Keep the server until `let_go`, by handing the lease to a process that only sleeps."""
+        if not holder_of(self.folder).find():
+            nowhere = subprocess.DEVNULL
+            sleeper = subprocess.Popen(
+                ["sleep", "infinity"],
+                pass_fds=[self.lease],
+                stdin=nowhere,
+                stdout=nowhere,
+                stderr=nowhere,
+                start_new_session=True,
+            )
+            holder_of(self.folder).note(sleeper.pid)
+
     def _start(self, launch: Launch) -> int:
         keeper = [*PYTHON, "-m", "omnigrpo.infra.services.keeper", f"--lease={self._lease_file}"]
         keeper += [
@@ -130,6 +144,20 @@ def release(*services: Service) -> None:
         os.close(service.lease)
     for service in services:
         wait_if_unused(service.folder)
+
+
+def let_go(folder: Path) -> str:
+    """Undo `Service.hold`, and say how that leaves the server."""
+    if holder := holder_of(folder).find():
+        holder.terminate()
+        holder_of(folder).wait()
+    if not wait_if_unused(folder):
+        return "in use by a run, and stops with it"
+    return "stopped" if holder else "not running"
+
+
+def holder_of(folder: Path) -> KnownProcess:
+    return KnownProcess(folder / "holder.json")
 
 
 def keeper_of(folder: Path) -> KnownProcess:

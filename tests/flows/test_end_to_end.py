@@ -35,7 +35,7 @@ def served(home, first):
     """The UIs, started after the first run's own servers have gone."""
     up = omnigrpo(home, "up", "--json", "--prefect-port=0", "--mlflow-port=0")
     yield up.json
-    assert omnigrpo(home, "down", "--json").json == {"prefect": "stopped", "mlflow": "stopped"}
+    assert omnigrpo(home, "down", "--json").json == dict.fromkeys(("worker", "prefect", "mlflow"), "stopped")
     assert alive(up.started) == []
 
 

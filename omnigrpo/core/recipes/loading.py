@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -21,10 +22,13 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def load_recipe(name_or_path: str | Path | None, overrides: Sequence[str] = ()) -> Recipe:
-    """`overrides` are `a.b=value`. With no name, they apply to the defaults."""
+def load_recipe(
+    name_or_path: str | Path | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
+) -> Recipe:
+    """`changes` are nested like a recipe, and `overrides` are `a.b=value`. No name means the defaults."""
     problems: list[str] = []
     values = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
+    values = _changed(values, changes or {})
     for override in overrides:
         try:
             _apply(values, override)
@@ -33,7 +37,7 @@ def load_recipe(name_or_path: str | Path | None, overrides: Sequence[str] = ()) 
     try:
         recipe = Recipe.model_validate(_anchor_paths(values, Path.cwd()))
     except ValidationError as error:
-        problems += [_explain(details) for details in error.errors()]
+        problems += [explain(details, Recipe) for details in error.errors()]
     if problems:
         subject = f"The recipe {name_or_path}" if name_or_path else "The recipe"
         raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems]))
@@ -73,8 +77,23 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
         raise UserError(f"The recipe {path} cannot be read: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"The recipe {path} has no keys. It should have lines like `name: nightly`.")
-    sections = {key for key, field in recipe_keys() if _sections_in(field.annotation) == [field.annotation]}
-    return _anchor_paths(_drop_empty(values, sections), path.resolve().parent)
+    return _anchor_paths(_drop_empty(values, _section_keys()), path.resolve().parent)
+
+
+def _section_keys() -> set[str]:
+    return {key for key, field in recipe_keys() if _sections_in(field.annotation) == [field.annotation]}
+
+
+def _changed(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A blank changes nothing: it is what a form sends for a field that was typed in and cleared."""
+    result, sections = dict(values), _section_keys()
+    for name, change in changes.items():
+        old = values.get(name, {})
+        if prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
+            result[name] = _changed(old, change, f"{prefix}{name}.")
+        elif change not in (None, ""):
+            result[name] = change
+    return result
 
 
 def _drop_empty(values: dict[str, Any], sections: set[str], prefix: str = "") -> dict[str, Any]:
@@ -143,11 +162,12 @@ def _apply(values: dict[str, Any], override: str) -> None:
         raise UserError(f"--set {override}: {error}") from None
 
 
-def _explain(details: ErrorDetails) -> str:
+def explain(details: ErrorDetails, root: type[Section]) -> str:
+    """One of pydantic's complaints about a file that should hold a `root`."""
     key = ".".join(str(part) for part in details["loc"])
     match details["type"]:
         case "extra_forbidden":
-            return f"{key}: no such key.{_suggest_key(key)}"
+            return f"{key}: no such key.{_suggest_key(key, root)}"
         case "value_error":
             return f"{key or 'recipe'}: {details['ctx']['error']}"
         case "string_pattern_mismatch":
@@ -163,8 +183,9 @@ def _explain(details: ErrorDetails) -> str:
     return f"{key}: {details['msg'].removeprefix('Input ')}, not {details['input']!r}"
 
 
-def _suggest_key(key: str) -> str:
-    keys = [known for known, _ in recipe_keys()]
+def _suggest_key(key: str, root: type[Section]) -> str:
+    keys = [known for known, _ in recipe_keys(root)]
+    key = re.sub(r"\.\d+\.", ".", key)  # less its place in a list
     if key in keys:
         return " Nest it, one part to a line; dots are for --set."
     # The right name in the wrong section is likelier than a misspelling.

@@ -1,0 +1,122 @@
+"""The scheduled flows: a night's training, and a night's evaluation of the champion."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from prefect import State, flow, get_run_logger
+from prefect.runtime import flow_run
+from prefect.states import Completed, Failed
+
+from omnigrpo.core.errors import WATCHDOG_STOP, UserError
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.flows import grpo
+from omnigrpo.flows.alerts import report_crash, reporting_failure
+from omnigrpo.infra.retention import clean
+from omnigrpo.infra.runtimes.runtime import JobPausedError
+from omnigrpo.infra.specs import Summary
+from omnigrpo.tasks import nights
+from omnigrpo.tasks.budget import Budget
+from omnigrpo.tasks.champions import champion
+from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
+from omnigrpo.tasks.session import open_session
+
+# Its figures went wrong, and would again if it were resumed. A stall is told otherwise, and is resumed.
+UNSOUND = f"{WATCHDOG_STOP} at step"
+
+
+@flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])
+def train(recipe: str, timezone: str, gpu_hours: float | None = None) -> State:
+    """Train from the champion on the next unseen rows, or go on with a stopped run; then the gate."""
+    return _night(_train, recipe, timezone, gpu_hours, "training")
+
+
+@flow(name="omnigrpo-nightly-evaluation", on_crashed=[report_crash])
+def evaluate(recipe: str, timezone: str, gpu_hours: float | None = None) -> State:
+    """Score the champion afresh, and flag a regression."""
+    return _night(_evaluate, recipe, timezone, gpu_hours, "evaluation")
+
+
+def _night(
+    work: Callable[[Recipe, Budget], State], name: str, timezone: str, gpu_hours: float | None, kind: str
+) -> State:
+    with reporting_failure(name):
+        recipe = load_recipe(name)
+    with reporting_failure(recipe.name):
+        try:
+            with take_turn(recipe.name, kind):
+                # A worker may start a run a little early, by its own clock.
+                night = nights.night_of(max(datetime.now(UTC), flow_run.scheduled_start_time), timezone)
+                with Budget(recipe, night, gpu_hours, monitoring=kind == "evaluation") as budget:
+                    return work(recipe, budget)
+        except SkipError as reason:
+            return Completed(name="Skipped", message=str(reason))
+        except JobPausedError as reason:
+            return Completed(name="Unfinished", message=f"{str(reason).rstrip('.')}. The next night goes on.")
+
+
+def _train(recipe: Recipe, budget: Budget) -> State:
+    clean(recipe)  # first, as a night that fails for want of disk would never get to it
+    summary = _train_once(recipe, budget)
+    # That training was already done: by hand, or by a night that ended before its gate.
+    while summary["stages"]["train"] == "reused" or summary["training"]["resumed_from"] == recipe.train.steps:
+        summary = _train_once(recipe, budget)
+    decision = summary["decision"]
+    verdict = "is the champion" if decision["promoted"] else "was not promoted"
+    return Completed(message=" ".join([f"{summary['registered_as']} {verdict}.", *decision["reasons"]]))
+
+
+def _train_once(recipe: Recipe, budget: Budget) -> Summary:
+    tonight = tonights_recipe(recipe)
+    get_run_logger().info("Training %s from row %d", tonight.model.source, tonight.train.first_row)
+    with giving_up_if_unsound(tonight), _charged(tonight, budget):
+        summary = grpo.run.fn(tonight)
+    nights.use_rows(recipe.name, up_to=summary["training"]["next_row"])
+    return summary
+
+
+@contextmanager
+def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if str(error).startswith(UNSOUND):
+            train = tonight.train
+            most_rows = train.steps * train.prompts_per_step * train.sampling_rounds
+            nights.use_rows(tonight.name, up_to=train.first_row + most_rows)
+        raise
+
+
+def tonights_recipe(recipe: Recipe) -> Recipe:
+    """With the same champion and rows as an unfinished night, this is that night's recipe, and resumes it."""
+    model, first_row = recipe.model, max(recipe.train.first_row, nights.next_row(recipe.name))
+    if best := champion(recipe.name):
+        model = model.model_copy(update={"source": best.reference, "revision": None, "hf_config": None})
+        first_row = max(first_row, best.next_row)
+    return recipe.model_copy(
+        update={"model": model, "train": recipe.train.model_copy(update={"first_row": first_row})}
+    )
+
+
+def _evaluate(recipe: Recipe, budget: Budget) -> State:
+    with _charged(recipe, budget):
+        summary = grpo.monitor.fn(recipe)
+    if summary["champion"] is None:
+        return Completed(name="Skipped", message=f"{recipe.name} has no champion yet.")
+    if summary["regression"]:
+        return Failed(name="Regression", message=" ".join(summary["regressions"]))
+    return Completed(message=f"The champion of {recipe.name} shows no regression.")
+
+
+@contextmanager
+def _charged(recipe: Recipe, budget: Budget) -> Iterator[None]:
+    with open_session(recipe) as session:
+        session.check_jobs(budget.check)
+        session.watch_jobs(budget.watch)
+        try:
+            yield
+        finally:
+            get_run_logger().info("Tonight has used %.3g GPU-hours", budget.used_hours)
+            if session.stages:  # else there is no MLflow run
+                session.run.log_metrics({0: {"gpu_hours": budget.used_hours}}, "night/")

@@ -1,0 +1,29 @@
+import pytest
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.training.saves import Progress, Saves
+from omnigrpo.core.training.watchdog import watch
+from omnigrpo.flows.nightly import giving_up_if_unsound, tonights_recipe
+from omnigrpo.tasks.nights import use_rows
+
+
+@pytest.fixture
+def recipe(mlflow, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path))
+    return load_recipe("smoke", ["name=never-promoted", "train.first_row=5"])
+
+
+def test_with_no_champion_a_night_is_the_recipe_on_the_next_rows(recipe):
+    assert tonights_recipe(recipe) == recipe
+    use_rows(recipe.name, up_to=21)
+    assert tonights_recipe(recipe) == load_recipe("smoke", ["name=never-promoted", "train.first_row=21"])
+
+
+def test_a_failed_night_is_resumed_unless_the_watchdog_stopped_it(recipe, tmp_path):
+    with pytest.raises(UserError), giving_up_if_unsound(recipe):
+        raise UserError("The cluster has no free GPUs.")
+    assert tonights_recipe(recipe) == recipe
+    with pytest.raises(UserError, match="loss is nan"), giving_up_if_unsound(recipe):
+        watch(Progress(4, ({"loss": float("nan")},)), Saves(tmp_path, recipe.train))
+    assert tonights_recipe(recipe).train.first_row == 5 + 4 * 4

@@ -1,0 +1,166 @@
+"""From Prefect's form to MLflow's pages in Chromium, with omnigrpo installed from its wheel.
+
+With SCREENSHOTS=docs/images it also renews the manual's pictures.
+"""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.flows.deployments.entrypoints import resolve
+from tests.support.browser import browser_page, screenshot
+from tests.support.command import omnigrpo
+from tests.support.prefect_api import PrefectApi
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+expect.set_options(timeout=60_000)
+
+ROOT = Path(__file__).parents[2]
+CHANGES = {"train.steps": 4, "train.parallel.tp": 1, "train.parallel.ep": 1, "cluster.cpu_ranks": 1}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A user's folder, with modules of their own that have the names of ours."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "flows").mkdir()
+    for module in ("flows/__init__.py", "tasks.py", "prefect.py"):
+        (folder / module).write_text("raise ImportError('this one is the user\\'s')")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(project, tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    subprocess.run(["uv", "build", "--quiet", "--wheel", "--out-dir", site], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(site.glob("*.whl"))).extractall(site)
+    with contextlib.chdir(project):
+        where = [sys.executable, "-c", "import omnigrpo.flows; print(omnigrpo.flows.__file__)"]
+        assert str(site) in subprocess.check_output(
+            where, env=os.environ | {"PYTHONPATH": str(site)}, text=True
+        )
+        yield omnigrpo(
+            "home", "up", "--json", "--prefect-port=0", "--mlflow-port=0", PYTHONPATH=str(site)
+        ).json
+        omnigrpo("home", "down")
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as page:
+        yield page
+
+
+@pytest.fixture
+def picture(project, tmp_path):
+    folder = ROOT / os.environ.get("SCREENSHOTS", tmp_path)
+    folder.mkdir(exist_ok=True)
+    return lambda page, name: screenshot(page, folder / f"{name}.png", {str(project / "home"): "~/.omnigrpo"})
+
+
+def open_form(page, served, recipe):
+    page.goto(f"{served['prefect_url']}/deployments/deployment/{served['deployments']['run']}/run")
+    page.get_by_role("button", name="quickstart").click()
+    page.get_by_role("option", name=recipe, exact=True).click()
+
+
+def field(page, key):
+    """The form's field for a dotted key, with the sections on the way to it unfolded."""
+    found = page
+    for name in ["changes", *key.split(".")]:
+        if found is not page and "any-of" in found.get_attribute("class"):
+            found.get_by_role("button", name="Change").first.click()
+        label = found.locator(".schema-form-property__label", has_text=re.compile(rf"^{name} \(")).first
+        found = label.locator("xpath=ancestor::div[contains(@class, 'p-label ')][1]")
+    return found
+
+
+def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
+    open_form(page, served, "omni-clevr-1n8g")
+    folded = page.locator("button[aria-selected=false]", has_text=re.compile("^Change$"))
+    expect(folded.first).to_be_visible()
+    while folded.count():
+        folded.first.click()
+    for key in ("train.seed", "model.revision"):
+        box = field(page, key).locator("input, textarea")
+        box.fill("7")
+        box.fill("")
+    page.route("**/create_flow_run", lambda route: route.abort(), times=1)  # it needs eight GPUs
+    with page.expect_request("**/create_flow_run") as sent:
+        page.get_by_role("button", name="Submit").click()
+    assert resolve(**sent.value.post_data_json["parameters"]) == load_recipe("omni-clevr-1n8g")
+
+
+def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served, picture):
+    open_form(page, served, "smoke")
+    steps = field(page, "train.steps")
+    expect(steps).to_contain_text("Rollout steps.")
+    steps.locator("input").fill("0")
+    page.get_by_role("button", name="Submit").click()
+    expect(steps).to_contain_text("0 is less than the minimum of 1")
+    page.set_viewport_size({"width": 1280, "height": 1500})
+    page.get_by_text("Run Name").scroll_into_view_if_needed()
+    picture(page, "prefect-form")
+    page.set_viewport_size({"width": 1280, "height": 860})
+    for key, value in CHANGES.items():
+        field(page, key).locator("input").fill(str(value))
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
+    run = created.value.json()["id"]
+    page.goto("about:blank")  # its polling would slow the run
+    assert (ending := PrefectApi(served["prefect_url"]).ending(run))["name"] == "Completed", ending
+
+    follow_to_mlflow(page, served, run, picture)
+
+
+def follow_to_mlflow(page, served, run, picture):
+    page.goto(f"{served['prefect_url']}/runs/flow-run/{run}?tab=Artifacts")
+    expect(page.get_by_text("What each stage gave").first).to_be_visible()
+    picture(page, "prefect-run")
+    page.get_by_text("mlflow-run", exact=True).first.click()
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="Open the MLflow run").click(modifiers=["Control"])
+    page.goto("about:blank")
+    mlflow = opened.value
+    mlflow.bring_to_front()
+    mlflow.wait_for_url(f"{served['mlflow_url']}/**")
+    check_recipe(served, re.search(r"/runs/(\w+)", mlflow.url)[1])
+
+    mlflow.get_by_role("tab", name="Model metrics").click()
+    mlflow.get_by_placeholder("Search metric charts").fill("train/(reward|tmpe|loss)$")
+    chart = mlflow.locator("[data-testid=experiment-view-compare-runs-card]", has_text="reward").first
+    plotted = chart.locator(".js-plotly-plot").evaluate("plot => plot.data[0].x")
+    assert plotted == list(range(1, CHANGES["train.steps"] + 1))
+    picture(mlflow, "mlflow-curves")
+
+    mlflow.get_by_role("tab", name="Artifacts").click()
+    for name in ("samples", "step-00001.html"):
+        mlflow.get_by_text(name, exact=True).first.click()
+    image = mlflow.frame_locator("iframe").locator("img").first
+    expect(image).to_have_js_property("naturalWidth", load_recipe("smoke").data.synthetic.size)
+    picture(mlflow, "mlflow-samples")
+
+    mlflow.get_by_role("tab", name="Overview").click()
+    mlflow.locator("a[href*='/models/smoke/versions/1']").first.click()
+    expect(mlflow.get_by_role("heading", name="Version 1")).to_be_visible()
+    picture(mlflow, "mlflow-model")
+
+
+def check_recipe(served, run_id):
+    """What ran is the recipe with what was typed, and nothing else."""
+    text = httpx.get(
+        f"{served['mlflow_url']}/get-artifact?path=recipe.yaml&run_id={run_id}", trust_env=False
+    ).text
+    expected = load_recipe("smoke", [f"{key}={value}" for key, value in CHANGES.items()])
+    assert Recipe.model_validate(yaml.safe_load(text)) == expected
