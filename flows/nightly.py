@@ -8,7 +8,7 @@ from prefect import State, flow, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
-from omnigrpo.core.errors import WATCHDOG_STOP, UserError
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
@@ -23,7 +23,7 @@ from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
 from omnigrpo.tasks.session import open_session
 
 # Its figures went wrong, and would again if it were resumed. A stall is told otherwise, and is resumed.
-UNSOUND = f"{WATCHDOG_STOP} at step"
+UNSOUND = "The watchdog stopped training at step"
 
 
 @flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])
