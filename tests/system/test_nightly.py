@@ -24,6 +24,7 @@ from tests.support.processes import addresses, alive, descendants, eventually
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 
 CHEAP = ["name=vision", "train.parallel.tp=1", "train.parallel.ep=1", "cluster.cpu_ranks=1"]
+CHEAP += ["train.checkpoints.every=2", "train.optimizer.lr=1e-5"]
 ROWS_A_NIGHT = 2 * load_recipe("smoke").train.prompts_per_step
 # Where it is now about midnight, so that the tests fall in one night's budget.
 TIMEZONE = f"Etc/GMT{(datetime.now(UTC).hour + 12) % 24 - 12:+d}"
@@ -34,15 +35,16 @@ class Site:
         self.folder, self.home = folder, folder / "home"
 
     def up(self, steps, **schedules):
-        recipe = load_recipe("smoke", [*CHEAP, f"train.steps={steps}", "train.checkpoints.every=2"])
+        recipe = load_recipe("smoke", [*CHEAP, f"train.steps={steps}"])
         (self.folder / "vision.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
         nightly = {"recipe": "vision.yaml", "timezone": TIMEZONE, **schedules}
         self.file = self.folder / "schedules.yaml"
         self.file.write_text(yaml.safe_dump({"version": 1, "nightly": [nightly]}))
         served = command(self.home, "up", self.file, "--json", "--prefect-port=0", "--mlflow-port=0").json
-        self.deployments, self.training = served["deployments"], served["deployments"]["vision-training"]
+        self.deployments, self.training = served["deployments"], served["deployments"].get("vision-training")
         self.prefect = PrefectApi(served["prefect_url"])
         self.mlflow = MlflowClient(served["mlflow_url"], served["mlflow_url"])
+        return served
 
     def processes(self, service="*"):
         folders = self.home.glob(f"servers/running/*/{service}")
@@ -109,8 +111,8 @@ def test_three_nights_train_on_the_next_rows_with_no_edit_between_them(site):
 
 def test_f21_three_missed_nights_are_one_training_from_the_champion(site):
     site.mlflow.set_registered_model_alias("vision", "champion", "2")
+    assert site.up(steps=10_000, evaluate="0 12 * * *")["removed"] == ["vision-training"]
     site.up(steps=10_000, train="0 12 * * *", evaluate="0 12 * * *")
-    site.prefect.call("POST", f"/deployments/{site.training}/resume_deployment")
     *older, site.doomed = site.prefect.miss_nights(site.training, 3)
     assert [site.prefect.ending(run)["name"] for run in older] == ["Skipped"] * 2
     slowly(lambda: site.prefect.state(site.doomed)["type"] in FINAL or site.newest_save() >= 4)
