@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.infra.code import check_same_code
 from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
@@ -20,13 +21,9 @@ class Paused(Exception):
 def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) -> None:
     """Call `program`. Its summary, or its UserError, goes back to the task; anything else is a crash."""
     job = JobFolder(Path(sys.argv[1]))
-    spec = job.read_spec(kind)
-    shutil.rmtree(spec.out, ignore_errors=True)
-    spec.out.mkdir(parents=True)
-    spec.work.mkdir(parents=True, exist_ok=True)
-    job.journal.begin_attempt()
     try:
-        summary = program(spec, job.journal)
+        check_same_code()  # first: other code may not be able to read the spec
+        summary = program(_begin(job, kind), job.journal)
     except Paused as pause:
         job.write_outcome(Outcome(paused=str(pause)))
         sys.exit(PAUSED)
@@ -39,6 +36,15 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
         job.write_outcome(Outcome(crash=f"{type(cause).__name__}: {cause}"))
         raise
     job.write_outcome(Outcome(summary=summary))
+
+
+def _begin[S: Spec](job: JobFolder, kind: type[S]) -> S:
+    spec = job.read_spec(kind)
+    shutil.rmtree(spec.out, ignore_errors=True)
+    spec.out.mkdir(parents=True)
+    spec.work.mkdir(parents=True, exist_ok=True)
+    job.journal.begin_attempt()
+    return spec
 
 
 def _unwrapped(error: Exception) -> Exception:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -18,6 +19,7 @@ def _serve(connection):
     from megatron.core import parallel_state
 
     torch.set_num_threads(1)
+    gc.freeze()
     while True:
         store, rank, ranks, function, args, kwargs = connection.recv()
         try:
@@ -26,6 +28,7 @@ def _serve(connection):
             dist.barrier()
             parallel_state.destroy_model_parallel()
             dist.destroy_process_group()
+            gc.collect()  # a gloo group polls for as long as anything refers to it
             connection.send((True, result))
         except BaseException:
             connection.send((False, traceback.format_exc()))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import WATCHDOG_STOP, UserError
 from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
 
 _TOLERATED_SHARE = 0.01  # of completions, that a healthy run may lose
@@ -21,7 +21,8 @@ def check_agreement(figures: Mapping[str, float], settings: MismatchSettings, st
     mismatched, measured = figures["mismatched"], figures["completions"]
     if mismatched and (settings.action == "stop" or mismatched > measured / 2):
         raise UserError(
-            f"Step {step}: sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "
+            f"{WATCHDOG_STOP} at step {step}: "
+            f"sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "
             f"(worst TMPE {figures['worst_tmpe']:.3g}, limit {settings.limit}). The update was not applied. "
             "If a short run with train.precision=fp32 agrees, this is rounding: raise train.mismatch.limit."
         )
@@ -31,7 +32,8 @@ def check_gradients(norms: Sequence[float], step: int) -> None:
     """An update whose gradient is not finite is skipped. A step that had no other has failed."""
     if not any(math.isfinite(norm) for norm in norms):
         raise UserError(
-            f"Step {step}: the gradient is not finite. Weights and optimizer are as they were before it. "
+            f"{WATCHDOG_STOP} at step {step}: the gradient is not finite. "
+            "Weights and optimizer are as they were before it. "
             "Check the rewards, or lower train.optimizer.lr."
         )
 

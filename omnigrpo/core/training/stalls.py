@@ -47,7 +47,7 @@ class StallAlarm:
         signal.signal(_SIGNAL, self._handler)
         if self._rang and error:
             raise StallError(
-                f"The watchdog stopped training: no step has ended in the {self._minutes:g} minutes since "
+                f"Training has stalled: no step has ended in the {self._minutes:g} minutes since "
                 f"{self._last}. The saves are kept. If steps take that long, raise "
                 "train.watchdog.stall_minutes."
             ) from error

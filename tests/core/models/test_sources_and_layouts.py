@@ -94,11 +94,13 @@ def test_the_shipped_layouts_suit_omnis_real_widths(name):
 
 def test_megatron_still_needs_each_patch():
     """When one of these fails, upstream has changed: look at the patch again, or remove it."""
+    from megatron.core import parallel_state
     from megatron.core.optimizer import clip_grads, distrib_optimizer
     from megatron.core.ssm import mamba_mixer
     from megatron.core.tensor_parallel import layers, random
 
     for module, text in [
+        (parallel_state, "group = torch.distributed.new_group(**kwargs)"),
         (mamba_mixer, "if not HAVE_MAMBA_SSM:"),
         (mamba_mixer, "self.norm = ExtendedRMSNorm("),
         (layers, "device=torch.cuda.current_device()"),

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.fusions import fused_embedding_wgrad
 from megatron.core.optimizer import clip_grads
 from megatron.core.ssm import mamba_mixer
@@ -26,6 +27,7 @@ def patch_megatron() -> None:
     _add_embedding_gradients_in_place()
     if not torch.cuda.is_available():
         _point_cuda_at_the_cpu()
+        _share_equal_groups()
         # Megatron compiles its small fusions, which on a CPU takes a C++ compiler and minutes.
         torch.compiler.set_stance("force_eager")
 
@@ -62,6 +64,23 @@ def _add_embedding_gradients_in_place() -> None:
 
     replace_attribute(fused_embedding_wgrad, "can_accumulate_embedding_wgrad", lambda *_: True)
     replace_attribute(fused_embedding_wgrad, "accumulate_embedding_wgrad", add_rows)
+
+
+def _share_equal_groups() -> None:
+    """Megatron makes some thirty groups of only a few kinds, and each of gloo's polls in a thread."""
+    create = parallel_state.create_group
+
+    @functools.lru_cache(maxsize=1)
+    def groups_of(_world: Any) -> dict[tuple[int, ...], Any]:
+        return {}
+
+    def create_once(ranks: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        groups = groups_of(torch.distributed.group.WORLD)
+        if (key := tuple(ranks)) not in groups:
+            groups[key] = create(ranks, *args, **kwargs)
+        return groups[key]
+
+    replace_attribute(parallel_state, "create_group", create_once)
 
 
 class _NoStream:
