@@ -10,7 +10,7 @@ import ray
 from omnigrpo.core.data import prepare as library
 from omnigrpo.core.data.parallel import ParallelMap, bounded_map
 from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.s3 import S3Remote
+from omnigrpo.infra.offline import data_remote
 from omnigrpo.infra.specs import PrepareSpec, Summary
 from omnigrpo.pipelines.harness import run_job
 
@@ -21,7 +21,8 @@ _MOST_WORKERS = 64
 def prepare(spec: PrepareSpec, journal: Journal) -> Summary:
     if not ray.is_initialized():
         ray.init()
-    summary = library.prepare(spec.recipe, spec.work, _ray_map(), S3Remote(), journal.progress)
+    remote = data_remote(spec.work.parent)
+    summary = library.prepare(spec.recipe, spec.work, _ray_map(), remote, journal.progress)
     # The work folder outlives a failed attempt, so the next one resumes there.
     spec.work.replace(spec.out)
     journal.log_metrics(0, summary.metrics())
