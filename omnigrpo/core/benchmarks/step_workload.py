@@ -54,6 +54,7 @@ class StepWorkload:
                     "prompts_per_step": self.prompts,
                     "group_size": self.group_size,
                     "precision": self.precision,
+                    "checkpoints": {"background": False},  # the peer saves nothing, so neither holds a copy
                     "row_tokens": 96 + self.group_size * self.new_tokens,  # room for one group
                 },
             }
