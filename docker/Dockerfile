@@ -12,7 +12,8 @@ RUN apt-get update \
         ca-certificates g++ ibverbs-providers libnuma1 librdmacm1 wget \
         $(command -v python3.12 >/dev/null || echo python3.12-dev python3.12-venv) \
  && rm -rf /var/lib/apt/lists/* \
- && useradd --non-unique --uid 1000 --home-dir /tmp --no-create-home omnigrpo
+ && useradd --non-unique --uid 1000 --home-dir /tmp --no-create-home omnigrpo \
+ && install --directory --owner 1000 --group 1000 /var/lib/omnigrpo
 COPY docker/tools.txt /opt/omnigrpo/
 RUN python3.12 -m venv /opt/tools \
  && /opt/tools/bin/pip install --no-cache-dir --require-hashes --requirement /opt/omnigrpo/tools.txt \
@@ -28,7 +29,7 @@ ENV PATH=/opt/omnigrpo/venv/bin:$PATH:/opt/tools/bin \
 FROM system AS lists
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
-RUN list="uv export --quiet --frozen --no-default-groups --no-emit-project --no-header --no-annotate" \
+RUN list="uv export --quiet --frozen --no-default-groups --no-emit-project --no-header --no-annotate --group stack" \
  && $list --group cpu --output-file cpu.txt \
  && $list --extra cuda --output-file cuda.txt \
  && awk '/^[a-z]/ { wanted = /^(torch|triton|nvidia-[a-z0-9-]*)==/ } wanted' cpu.txt > torch.txt
@@ -49,7 +50,10 @@ RUN --mount=type=cache,target=/var/cache/uv \
     uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/cuda.txt
 COPY --from=wheel /source/dist /opt/omnigrpo/dist
 RUN uv pip install --no-cache --no-deps /opt/omnigrpo/dist/*.whl
-ENV HOME=/tmp USER=omnigrpo NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ARG OMNIGRPO_COMMIT
+ENV HOME=/tmp USER=omnigrpo OMNIGRPO_HOME=/var/lib/omnigrpo OMNIGRPO_COMMIT=$OMNIGRPO_COMMIT
+# FlashInfer would compile its sampler with nvcc, which the image lacks.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 1000:1000
 CMD ["omnigrpo", "--help"]
 
@@ -59,6 +63,7 @@ RUN --mount=type=cache,target=/var/cache/uv \
     uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/cpu.txt
 COPY --from=wheel /source/dist /opt/omnigrpo/dist
 RUN uv pip install --no-cache --no-deps /opt/omnigrpo/dist/*.whl
-ENV HOME=/tmp USER=omnigrpo
+ARG OMNIGRPO_COMMIT
+ENV HOME=/tmp USER=omnigrpo OMNIGRPO_HOME=/var/lib/omnigrpo OMNIGRPO_COMMIT=$OMNIGRPO_COMMIT
 USER 1000:1000
 CMD ["omnigrpo", "--help"]

@@ -1,6 +1,5 @@
 """What the container of one Ray node is given: its command, variables, folders and devices."""
 
-import getpass
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +72,6 @@ def _variables(cluster: ClusterSettings) -> dict[str, str]:
     return {
         **{name: os.environ[name] for name in INHERITED if name in os.environ},
         **no_proxy_for_loopback(),
-        "USER": getpass.getuser(),  # the image has no account for this user
         **job_settings(),
         **cluster.container.environment,
         **job_secrets(),

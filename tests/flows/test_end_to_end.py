@@ -17,7 +17,7 @@ from tests.support.command import Command, omnigrpo
 from tests.support.processes import alive, eventually
 
 STAGES = ["convert", "prepare", "evaluate baseline", "train", "export", "evaluate trained", "publish"]
-RAY_HEAD = "omnigrpo.infra.services.ray_head"
+RAY_HEAD = "omnigrpo.infra.ray_node"
 
 
 @pytest.fixture(scope="module")

@@ -66,9 +66,9 @@ def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
 def ray_processes(ray_cluster):
     return {
         process.name(): process
-        for head in psutil.Process().children(recursive=True)
-        if "omnigrpo.infra.services.ray_head" in head.cmdline()[:4]
-        for process in head.children(recursive=True)
+        for head in alive(psutil.Process().children(recursive=True))
+        if "omnigrpo.infra.ray_node" in head.cmdline()[:4]
+        for process in alive(head.children(recursive=True))
     }
 
 
@@ -85,7 +85,10 @@ def test_the_patch_to_rays_process_start_still_applies(ray_processes):
     }
     assert modules == {"JobHead", "NodeHead"}
     assert ray_processes["raylet"].environ()["HOME"] == os.environ["HOME"]
-    assert os.path.exists(ray_processes["gcs_server"].environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
+    dashboard = next(
+        process for process in ray_processes.values() if "JobHead" in process.cmdline()[0]
+    ).parent()
+    assert os.path.exists(dashboard.environ()["HOME"] + "/ray_bootstrap_config.yaml")  # noqa: PTH110
 
 
 def test_embedded_ray_refuses_a_wrong_token(ray_cluster, monkeypatch):
