@@ -4,6 +4,7 @@ import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.source import Remote, open_source
@@ -16,12 +17,11 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}  # for the job
 MIRRORS = "mirrors.json"  # in the job's folder
 
 _READ_WEIGHTS = ("convert", "evaluate", "publish")
-_READ_NO_SOURCE = ("train", "export")
 
 
 def fetch_inputs(stage: str, job_folder: Path) -> None:
-    recipe = Recipe.model_validate(json.loads((job_folder / "spec.json").read_bytes())["recipe"])
-    if stage not in _READ_NO_SOURCE and not recipe.model.source.startswith(RANDOM_PREFIX):
+    recipe = Recipe.model_validate(_spec(job_folder)["recipe"])
+    if stage in ("prepare", *_READ_WEIGHTS) and not recipe.model.source.startswith(RANDOM_PREFIX):
         model = resolve_model(recipe.model)
         model.metadata_folder()
         if stage in _READ_WEIGHTS:
@@ -30,15 +30,19 @@ def fetch_inputs(stage: str, job_folder: Path) -> None:
         _fetch_data(recipe, job_folder)
 
 
-def uploads(job_folder: Path) -> bool:
+def uploads(stage: str, job_folder: Path) -> bool:
     """Whether the job's work is to write to a bucket, which only the flow's host can do."""
-    return json.loads((job_folder / "spec.json").read_bytes()).get("uri", "").startswith("s3://")
+    return stage == "publish" and _spec(job_folder)["uri"].startswith("s3://")
 
 
 def data_remote(job_folder: Path) -> Remote:
     """For the job: S3, as the flow's host mirrored it if it did."""
     file = job_folder / MIRRORS
     return _Mirrors(json.loads(file.read_bytes())["folders"]) if file.exists() else S3Remote()
+
+
+def _spec(job_folder: Path) -> dict[str, Any]:
+    return json.loads((job_folder / "spec.json").read_bytes())
 
 
 def _fetch_data(recipe: Recipe, job_folder: Path) -> None:

@@ -27,6 +27,7 @@ from omnigrpo.infra.runtimes.slurm_script import batch_script, following_flags, 
 from omnigrpo.infra.runtimes.slurm_upload import Upload
 
 CHECK_SECONDS = 4
+IN_SERVICE = re.compile(r"(idle|mixed|allocated|completing|planned)[~#+-]?")
 # The flow's own business, which may include an allocation that it runs in itself.
 NOT_FOR_JOBS = re.compile(
     r"(MLFLOW|PREFECT|SRUN)_.*|RAY_(AUTH_.*|.*ADDRESS)|SLURM_(?!CONF).*|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP"
@@ -52,7 +53,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
         except TimeoutError:
             break  # a busy controller is no reason to refuse
         except SlurmError as error:
-            if "not available now" not in str(error):  # its nodes are down, which is only a longer wait
+            if not _waits_for_repairs(flags, needs):
                 found.append(_refusal(flags, error))
     return found
 
@@ -79,10 +80,11 @@ class Slurm:
             if job := self.attach(request.key):
                 return job
             if self._cluster.slurm.offline:
-                if offline.uploads(request.folder):
+                stage = request.module.rpartition(".")[2]
+                if offline.uploads(stage, request.folder):
                     self._uploads[request.key] = Upload(request)
                     return self._uploads[request.key]
-                offline.fetch_inputs(request.module.rpartition(".")[2], request.folder)
+                offline.fetch_inputs(stage, request.folder)
             return self._queue(request)
 
     def attach(self, key: str) -> Job | None:
@@ -99,7 +101,9 @@ class Slurm:
         flags = resource_flags(self._cluster, request.resources, self._in_blocks)
         command = ["sbatch", "--parsable", *following_flags(self._cluster, request.key, folder), *flags]
         try:
-            answer = call(*command, str(folder / files.SCRIPT), environment=self._environment())
+            answer = call(
+                *command, str(folder / files.SCRIPT), environment=self._environment(request.resources)
+            )
         except OSError as error:
             if job := self.attach(request.key):  # a busy controller may take the job and fail to say so
                 return job
@@ -128,10 +132,11 @@ class Slurm:
         folder.write(files.SCRIPT, batch_script(cluster, needs, folder.path, mounts))
         return folder.path
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, needs: Resources) -> dict[str, str]:
         """Secrets reach a job only this way, and an offline one has no use for the hub's or S3's."""
         withheld = {*secrets.FOR_FLOWS, *(secrets.FOR_JOBS if self._cluster.slurm.offline else ())}
         variables = {**secrets.job_secrets(), **os.environ}
+        variables["NVIDIA_VISIBLE_DEVICES"] = "all" if needs.gpus else "void"  # Pyxis adds the driver by this
         return {k: v for k, v in variables.items() if k not in withheld and not NOT_FOR_JOBS.fullmatch(k)}
 
     @cached_property
@@ -154,6 +159,18 @@ def _local_problems(cluster: ClusterSettings) -> list[str]:
     elif (file := image_file(cluster)) and not file.exists():
         found.append(f"There is no image at {file}. Correct cluster.image, or make it as docs/slurm.md says.")
     return found
+
+
+def _waits_for_repairs(flags: list[str], needs: Resources) -> bool:
+    """The test refuses a job for which too many nodes are out of service, though the queue takes it."""
+    partition = [flag for flag in flags if flag.startswith("--partition=")][-1:]
+    try:
+        listing = call("sinfo", "--noheader", "--Node", "--format=%P %T", *partition, seconds=CHECK_SECONDS)
+    except OSError:
+        return False
+    nodes = [line.split() for line in listing.splitlines()]
+    states = [state for name, state in nodes if partition or name.endswith("*")]
+    return sum(bool(IN_SERVICE.fullmatch(state)) for state in states) < needs.nodes <= len(states)
 
 
 def _refusal(flags: list[str], error: Exception) -> str:

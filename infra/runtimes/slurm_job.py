@@ -27,7 +27,7 @@ STATUSES: dict[str, Status] = {
 }
 # Slurm takes such a job, and keeps it in the queue for ever.
 HOPELESS = re.compile(
-    r"PartitionTimeLimit|PartitionConfig|DependencyNeverSatisfied|Invalid(Account|QOS)"
+    r"PartitionTimeLimit|PartitionConfig|DependencyNeverSatisfied"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
 
@@ -55,6 +55,7 @@ class Listed:
     id: str
     state: str
     reason: str
+    partitions: str
     folder: str
 
     @property
@@ -64,8 +65,8 @@ class Listed:
 
 def listed(key: str) -> list[Listed]:
     """This user's jobs of that name. Slurm forgets one some minutes after its end."""
-    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i\t%T\t%r\t%Z"]
-    return [Listed(*line.split("\t", 3)) for line in call("squeue", f"--name={key}", *options).splitlines()]
+    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i\t%T\t%r\t%P\t%Z"]
+    return [Listed(*line.split("\t", 4)) for line in call("squeue", f"--name={key}", *options).splitlines()]
 
 
 class SlurmJob:
@@ -114,12 +115,13 @@ class SlurmJob:
     def _ask(self) -> Status:
         if (job := self._find()) is None:
             return self._status_once_forgotten()
-        if job.state == "PENDING" and HOPELESS.fullmatch(job.reason):
+        if job.state == "PENDING" and HOPELESS.fullmatch(job.reason) and "," not in job.partitions:
             raise UserError(
                 f"Slurm will never start job {self.id}: {job.reason}. Change the recipe's cluster.slurm "
                 "section; `scontrol show partition` and `sacctmgr show qos` list the limits."
             )
-        if job.state == "PREEMPTED" and self._requeue():
+        too_late = job.state == "TIMEOUT" and self._folder.read(files.VERDICT) == files.CONTINUE
+        if (job.state == "PREEMPTED" or too_late) and self._requeue():
             return "pending"
         if job.status == "pending":
             self._log.remark(f"Slurm job {self.id} is waiting: {job.state.lower()} ({job.reason}).")
@@ -130,11 +132,11 @@ class SlurmJob:
         return job.status
 
     def _requeue(self) -> bool:
-        """Some partitions cancel what they preempt."""
+        """For a job that could not do so itself: some partitions cancel what they preempt."""
         try:
             call("scontrol", "requeue", self.id)
         except OSError as error:
-            self._log.remark(f"Slurm refused to requeue the preempted job: {error}")
+            self._log.remark(f"Slurm refused to requeue the job: {error}")
             return False
         return True
 

@@ -15,7 +15,7 @@ from omnigrpo.infra.runtimes import slurm_allocation as files
 from omnigrpo.infra.runtimes.programs import end_child, start_child
 from omnigrpo.infra.runtimes.slurm_allocation import AllocationFolder, Order
 
-TIME_LIMIT, PREEMPTION = "Slurm's time limit is near", "Slurm is preempting the job"
+TIME_LIMIT, PREEMPTION = "Slurm's time limit is near", "Slurm is taking the nodes back"
 MOST_FRUITLESS = 5  # allocations in a row that preemption or a failed node ends before anything is saved
 POLL_SECONDS = 0.5
 FAILED = "1"
@@ -69,7 +69,7 @@ def lead(folder: AllocationFolder, order: Order, preempted: threading.Event) -> 
 def saved_work(job: JobFolder) -> str:
     """A mark that changes when the job keeps something that its next attempt need not do again."""
     if checkpoints := json.loads((job.path / "spec.json").read_bytes()).get("checkpoints"):
-        return max((save.name for save in Path(checkpoints).glob("step-*")), default="nothing")
+        return ",".join(sorted(save.name for save in Path(checkpoints).glob("step-*"))) or "nothing"
     # Files are written under a hidden name, and renamed when whole.
     return str(sum(not file.name.startswith(".") for file in job.work.rglob("*")))
 

@@ -25,7 +25,7 @@ def main(spec, journal):
     saves = len(list(spec.work.iterdir()))
     while (spec.control / "hold").exists():
         if (reason := JobFolder(spec.work.parent).pause_reason()) and not (spec.control / "deaf").exists():
-            ray.get(ray.remote(int).remote())  # a save needs the cluster
+            ray.get(ray.remote(lambda: None).remote())  # a save needs the cluster
             (spec.work / f"save-{saves}").touch()
             raise Paused(reason)
         time.sleep(0.1)

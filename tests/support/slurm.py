@@ -69,6 +69,11 @@ class Slurm:
         found = alive(descendants(self.hosts["node1"].pid) | descendants(self.hosts["node2"].pid))
         return [process for process in found if "slurmd" not in _words(process)]
 
+    def bring_the_limit_near(self, job):
+        """Two to three minutes are left. Slurm warns at its next look at the clock, in 30 s at most."""
+        minutes = int(self("squeue", "--noheader", f"--job={job}", "--format=%M").split(":")[0])
+        self("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes + 3}")
+
     def start(self):
         folder, hostname = self.folder, socket.gethostname().partition(".")[0]
         for name in ("bin", "state"):
@@ -92,7 +97,9 @@ class Slurm:
             self._ip(node, "link set eth0 up", f"address add {HOSTS[node]}/24 dev eth0")
         for client in CLIENTS:
             enter = " ".join(self._enter("controller"))
-            (folder / "bin" / client).write_text(f'#!/bin/sh\nexec {enter} {shutil.which(client)} "$@"\n')
+            call = f'{shutil.which(client)} "$@"'
+            script = f'#!/bin/sh\n[ -n "$SLURM_JOB_ID" ] && exec {call}\nexec {enter} {call}\n'
+            (folder / "bin" / client).write_text(script)
             (folder / "bin" / client).chmod(0o755)
         eventually(lambda: self("sinfo", "--noheader", "--partition=main", "--format=%D %t") == "2 idle")
 

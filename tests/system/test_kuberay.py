@@ -1,4 +1,4 @@
-"""The `kuberay` runtime against a real API server, with the manual's roles. The tests play the operator."""
+"""The `kuberay` runtime against a real API server, with our roles. The tests play the operator."""
 
 import base64
 import json
@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
@@ -16,7 +17,7 @@ from omnigrpo.infra.services.service import HOST, free_port
 from omnigrpo.tasks.builder import open_builder
 from omnigrpo.tasks.following import Listener
 from omnigrpo.tasks.plans import Plan
-from tests.support.kubernetes import control_plane, manual
+from tests.support.kubernetes import ROOT, control_plane, manual
 from tests.support.processes import eventually
 from tests.support.scripted_stage import ScriptedSpec
 
@@ -33,12 +34,14 @@ def plane(tmp_path_factory):
         plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "training"}})
         for thing in manual()[1]:
             plane.create(thing)
+        for thing in yaml.safe_load_all((ROOT / "infra/worker/kubernetes.yaml").read_text()):
+            plane.create(thing | {"metadata": thing["metadata"] | {"namespace": "training"}})
         yield plane
 
 
 @pytest.fixture(autouse=True)
 def as_the_flow(plane, monkeypatch):
-    monkeypatch.setenv("KUBECONFIG", plane.kubeconfig("flow", plane.token("training", "omnigrpo-flow")))
+    monkeypatch.setenv("KUBECONFIG", plane.kubeconfig("flow", plane.token("training", "omnigrpo-worker")))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     yield
     eventually(
@@ -172,5 +175,5 @@ def test_the_jobs_account_may_read_nodes_and_the_flows_may_not(plane):
         headers = {"Authorization": f"Bearer {plane.token('training', account)}"}
         return plane.http.get("/api/v1/nodes/one", headers=headers).status_code
 
-    assert (status("omnigrpo-job"), status("omnigrpo-flow")) == (200, 403)
+    assert (status("omnigrpo-job"), status("omnigrpo-worker")) == (200, 403)
     plane.http.delete("/api/v1/nodes/one")

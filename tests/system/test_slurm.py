@@ -59,12 +59,18 @@ class Stage:
 
     def submit(self):
         with open_slurm(self.cluster) as runtime:
-            return runtime.submit(self.request)
+            self.job = runtime.submit(self.request)
+        return self.job
 
     def start(self, number):
         """What the program saw when it started for that time."""
         file = self.control / "starts"
-        eventually(lambda: file.exists() and file.read_text().count("\n") >= number, seconds=300)
+
+        def has_started():
+            assert self.job.status() in UNFINISHED, self.job.read_log()
+            return file.exists() and file.read_text().count("\n") >= number
+
+        eventually(has_started, seconds=300)
         return json.loads(file.read_text().splitlines()[number - 1])
 
     def finish(self, job):
@@ -75,12 +81,6 @@ class Stage:
 def ending(job):
     eventually(lambda: job.status() not in UNFINISHED)
     return job.status()
-
-
-def bring_the_limit_near(slurm, job):
-    """Slurm's next look at the clock, in 30 s at most, then sends its warning."""
-    minutes = int(slurm("squeue", "--noheader", f"--job={job.id}", "--format=%M").split(":")[0])
-    slurm("scontrol", "update", f"JobId={job.id}", f"TimeLimit={minutes + 3}")
 
 
 def test_a_queued_job_is_one_job_and_scancel_leaves_nothing(slurm, tmp_path):
@@ -111,13 +111,13 @@ def test_a_queued_job_is_one_job_and_scancel_leaves_nothing(slurm, tmp_path):
     eventually(lambda: not slurm.job_processes() and not any(map(Path.exists, scratch)), seconds=30)
 
 
-def test_a_job_outlives_its_flow_a_time_limit_and_a_preemption(slurm, tmp_path):
+def test_a_job_requeues_itself_after_a_preemption_and_a_time_limit(slurm, tmp_path):
     stage = Stage(tmp_path, Resources(2), save_seconds=200)
-    job = stage.submit()  # nothing follows it from here on
+    job = stage.submit()
     stage.start(1)
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
     stage.start(2)
-    bring_the_limit_near(slurm, job)
+    slurm.bring_the_limit_near(job.id)
     stage.start(3)
     with open_slurm(stage.cluster) as runtime:
         found = runtime.attach(stage.request.key)
@@ -125,7 +125,7 @@ def test_a_job_outlives_its_flow_a_time_limit_and_a_preemption(slurm, tmp_path):
         assert runtime.attach(stage.request.key) is None
     assert stage.folder.read_outcome().summary == {"saves": 2}
     log = found.read_log()
-    assert (log.count("working"), log.count("preempting"), log.count("time limit is near")) == (3, 1, 1)
+    assert (log.count("working"), log.count("taking the nodes"), log.count("time limit is near")) == (3, 1, 1)
 
 
 def test_a_job_that_saves_nothing_by_the_limit_is_not_continued(slurm, tmp_path):
@@ -164,7 +164,10 @@ def test_what_slurm_cannot_run_is_refused(slurm, tmp_path):
     assert found() == found(nodes=2) == []
     assert "Invalid partition" in found(partition="nowhere")[0]
     assert "--nodes=3" in found(nodes=3)[0]
-    assert "time limit" in found(time_limit_minutes=61)[0]
+    assert "--mem=900G" in found(cpu_flags=["--mem=900G"])[0]
+    slurm("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=repair")
+    assert found(nodes=2) == found(partition="small") == []  # only a longer wait
+    slurm("scontrol", "update", "NodeName=node2", "State=RESUME")
     with pytest.raises(UserError, match="Invalid partition"):
         Stage(tmp_path, partition="nowhere").submit()
     job = Stage(tmp_path, time_limit_minutes=61).submit()
@@ -175,8 +178,9 @@ def test_what_slurm_cannot_run_is_refused(slurm, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer, which conda-forge has")
-def test_apptainer_runs_a_job_on_two_nodes_through_a_preemption(slurm, tmp_path):
+def test_apptainer_runs_a_job_on_two_nodes_through_a_preemption(slurm, tmp_path, monkeypatch):
     """The image is all but empty: this machine's system and Python are mounted into it."""
+    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # as for any user but root
     image = tmp_path / "image"
     for name in ("etc", "tmp", "proc", "sys", "dev", "var/tmp", "usr", ".singularity.d/env"):
         (image / name).mkdir(parents=True)

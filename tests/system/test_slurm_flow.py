@@ -1,0 +1,93 @@
+"""`omnigrpo run smoke` on a real Slurm, with its data and its model in a bucket that no node reaches."""
+
+import json
+import shutil
+import signal
+
+import boto3
+import pytest
+
+from omnigrpo.core.benchmarks.convert import same_bits
+from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.environment import LOOPBACK_ONLY
+from omnigrpo.infra.published import fetch
+from omnigrpo.tasks.builder import open_builder
+from omnigrpo.tasks.following import Listener
+from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.plans import train_plan
+from tests.support.command import Command
+from tests.support.data import facts, own_json_lines
+from tests.support.processes import eventually
+from tests.support.slurm import slurm_cluster
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+
+STEPS = 6
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
+        for name in LOOPBACK_ONLY:
+            monkeypatch.delenv(name)
+        for name, value in cluster.environment.items():
+            monkeypatch.setenv(name, value)
+        yield cluster
+
+
+def upload_data(folder, bucket):
+    own_json_lines(folder, facts(24))
+    for file in filter(lambda file: file.is_file(), folder.rglob("*")):
+        boto3.client("s3").upload_file(str(file), bucket, f"data/{file.relative_to(folder)}")
+
+
+def run_into_the_time_limit(slurm, flow, home):
+    """The steps are too quick to outlast a limit. So training is held, after its first, until Slurm warns."""
+    flow.watch(until=lambda: any(home.glob("results/train/*/slurm/log")))
+    (log,) = home.glob("results/train/*/slurm/log")
+    eventually(lambda: "step 1/" in log.read_text() or flow.process.poll(), seconds=600)
+    program = ["-m", "omnigrpo.pipelines.train"]
+    (driver,) = (process for process in slurm.job_processes() if process.cmdline()[1:3] == program)
+    driver.send_signal(signal.SIGSTOP)
+    slurm.bring_the_limit_near(*slurm.queue())
+    eventually(lambda: "time limit is near" in log.read_text())
+    driver.send_signal(signal.SIGCONT)
+
+
+def test_the_flow_trains_past_a_time_limit_to_an_unbroken_runs_weights(slurm, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMNIGRPO_HOME", str(home := tmp_path / "home"))
+    upload_data(tmp_path / "data", bucket)
+    settings = [
+        f"data.source=s3://{bucket}/data",
+        f"publish.uri=s3://{bucket}/models",
+        f"train.steps={STEPS}",
+    ]
+    settings += ["cluster.runtime=slurm", "cluster.nodes=2", "cluster.slurm.container=none"]
+    settings += ["cluster.slurm.time_limit_minutes=30", "cluster.slurm.save_seconds=240"]
+    flow = Command(home, "run", "smoke", "--json", *(f"--set={setting}" for setting in settings))
+    try:
+        run_into_the_time_limit(slurm, flow, home)
+    finally:
+        assert flow.finish().code == 0, flow.stderr
+    assert (slurm.queue(), slurm.job_processes(), flow.left_behind) == ([], [], [])
+    jobs = slurm("squeue", "--noheader", "--states=all", "--sort=i", "--format=%j %D %T").splitlines()
+    print(*jobs, flow.stderr, sep="\n")
+    assert [job.split()[1:] for job in jobs if "-train-" in job] == [["2", "COMPLETED"]]
+
+    recipe = load_recipe("smoke", settings)
+    plan = train_plan(Inputs.resolve(recipe))
+    continued = plan.slot.find().summary
+    print(json.dumps(continued))
+    assert 0 < continued["resumed_from"] < continued["steps"] == STEPS
+
+    for folder in (plan.slot.folder, plan.history):
+        shutil.rmtree(folder)
+    with open_builder(recipe.cluster) as builder:
+        unbroken = builder.build(plan, "train", Listener())
+    assert unbroken.summary["resumed_from"] == 0
+    export(unbroken.folder, tmp_path / "unbroken")
+    export(plan.fields["checkpoint"], tmp_path / "untrained")
+    published = fetch(flow.json["published_uri"]).folder
+    assert same_bits(published, tmp_path / "unbroken")
+    assert not same_bits(published, tmp_path / "untrained")
