@@ -8,6 +8,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import preflight, reports
 from omnigrpo.flows.process import Report
+from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.builder import open_builder
 from omnigrpo.tasks.inputs import Inputs
@@ -23,6 +24,7 @@ def convert(
 
 def export(checkpoint: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:
     recipe, source = load_recipe(name, overrides), preflight.for_export(checkpoint)
+    hold(source.weights_folder())
     return _fill(out, recipe, plans.export_plan(recipe, source.weights_folder(), source.identity))
 
 

@@ -14,15 +14,13 @@ from typer import TyperException
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.environment import VERBOSE, turn_telemetry_off
+from omnigrpo.infra.interruption import Interrupted
 from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.secrets import redacted
 
 type Report = tuple[dict[str, Any], str]  # the same outcome for a script and for a person
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
-
-
-class Interrupted(BaseException):
-    """Raised by a signal, so that jobs are stopped and servers released on the way out."""
 
 
 class Output:
@@ -70,8 +68,9 @@ def guard(command: Callable[[], int | None], as_json: bool) -> int:
     except Interrupted as interruption:
         code, message = SIGNALLED + interruption.args[0], "Stopped. Run the same command to continue."
     except Exception as error:
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         code, message = FAILED, f"{type(error).__name__}: {error}"
+    message = redacted(message)
     print(message if code > SIGNALLED else f"Error: {message}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": message}))

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -11,17 +11,20 @@ from rich.table import Column
 
 from omnigrpo.infra.environment import VERBOSE
 from omnigrpo.infra.journal import Progress as StageProgress
+from omnigrpo.infra.secrets import redacted
 
 SECONDS_BETWEEN_LINES = 10
 
 
 class Bar:
-    def __init__(self, display: "Display", label: str, task: TaskID):
+    def __init__(self, display: "Display", label: str, task: TaskID, also: Callable[[StageProgress], None]):
+        self._also = also
         self._display, self._label, self._task = display, label, task
         self._started = time.monotonic()
         self._last_line = ("", float("-inf"))
 
     def update(self, progress: StageProgress) -> None:
+        self._also(progress)
         count = f"{progress.done}/{progress.total} " if progress.total else ""
         note = (count + progress.note).strip()
         self._display.bars.update(self._task, completed=progress.done, total=progress.total, note=note)
@@ -55,11 +58,12 @@ class Display:
             disable=not console.is_terminal,
         )
 
-    def bar(self, label: str) -> Bar:
-        return Bar(self, label, self.bars.add_task(label, total=None, note=""))
+    def bar(self, label: str, also: Callable[[StageProgress], None] = lambda progress: None) -> Bar:
+        """`also` is given each update."""
+        return Bar(self, label, self.bars.add_task(label, total=None, note=""), also)
 
     def say(self, text: str) -> None:
-        self.bars.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.bars.console.print(redacted(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def job_log(self, text: str) -> None:
         if os.environ.get(VERBOSE):

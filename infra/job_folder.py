@@ -85,7 +85,7 @@ class JobFolder:
     def read_outcome(self) -> Outcome:
         try:
             return Outcome.model_validate_json((self.path / "outcome.json").read_bytes())
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):  # a damaged one proves no more than none
             return Outcome()
 
     def forget_outcome(self) -> None:

@@ -72,7 +72,7 @@ class Journal:
     def read_progress(self) -> Progress:
         try:
             return Progress(**json.loads(self.progress_file.read_text()))
-        except FileNotFoundError:
+        except (OSError, ValueError):  # a shared file system may show it as it is replaced
             return Progress()
 
     def read_entries(self, offset: int = 0) -> tuple[list[Entry], int]:

@@ -7,6 +7,7 @@ from omnigrpo.core.publishing.location import FolderLocation, Location, copy_ver
 from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.home import home
+from omnigrpo.infra.usage import hold
 
 REGISTRY_SCHEME = "models:/"
 
@@ -38,7 +39,8 @@ def fetch(model: str, out: Path | None = None) -> Result:
         )
     if registered_content not in (None, manifest.content):
         raise UserError(f"{uri} no longer holds the model that was registered as {model}. Publish it again.")
-    return copy_verified(manifest, source.download, out or home() / "fetched" / manifest.content)
+    hold(folder := out or home() / "fetched" / manifest.content)
+    return copy_verified(manifest, source.download, folder)
 
 
 def _look_up(model: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import inside
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.home import home
+from omnigrpo.infra.usage import hold
 
 TRANSFERS_AT_ONCE = 8
 
@@ -37,7 +38,13 @@ class Prefix:
         import boto3  # slow, and most runs touch no bucket
         from botocore.config import Config
 
-        return boto3.client("s3", config=Config(connect_timeout=10, retries={"mode": "standard"}))
+        config = Config(
+            connect_timeout=10,
+            max_pool_connections=2 * TRANSFERS_AT_ONCE,
+            request_checksum_calculation="when_required",  # we send MD5s, which every server takes
+            retries={"mode": "standard"},
+        )
+        return boto3.client("s3", config=config)
 
     def listing(self) -> dict[str, tuple[str, int]]:
         """Each name's ETag and size."""
@@ -77,6 +84,7 @@ class S3Remote:
         listing = self._listing(prefix)
         # Named by content, so a file that is there is the right one: boto3 renames it into place.
         mirror = home() / "mirrors" / digest(listing)
+        hold(mirror)
         files = {name: inside(mirror, name) for name in listing}
         mirror.mkdir(parents=True, exist_ok=True)
         with FileLock(mirror.with_suffix(".lock")), ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:

@@ -1,7 +1,14 @@
 """Copies `recipe.model` to where others can take it. The result keeps the card and the checksums."""
 
+from collections.abc import Mapping
+from pathlib import Path
+
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.publishing.bundle import bundle
+from omnigrpo.core.publishing.location import Location
+from omnigrpo.core.results.manifest import Manifest
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.published import location
 from omnigrpo.infra.specs import PublishSpec, Summary
@@ -13,8 +20,20 @@ def main(spec: PublishSpec, journal: Journal) -> Summary:
     model = resolve_model(spec.recipe.model).weights_folder()
     files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage)
     journal.progress(0, note="copying, then reading back")
-    location(spec.uri).put(files, manifest)
+    put_patiently(location(spec.uri), files, manifest)
     return {"uri": spec.uri, "key": manifest.key, "content": manifest.content}
+
+
+@retry(
+    retry=retry_if_exception_type(ConnectionError),
+    stop=stop_after_attempt(9),
+    wait=wait_exponential(max=60),
+    before_sleep=lambda state: print(state.outcome and state.outcome.exception(), flush=True),
+    reraise=True,
+)
+def put_patiently(place: Location, files: Mapping[str, Path], manifest: Manifest) -> None:
+    """The pauses come to three minutes: a short outage should not fail a night's work."""
+    place.put(files, manifest)
 
 
 if __name__ == "__main__":

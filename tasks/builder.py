@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import shutil
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,24 +14,33 @@ from omnigrpo.core.results.manifest import describe, digest
 from omnigrpo.core.results.slot import DamagedResultError, Result, Slot
 from omnigrpo.infra.display import Bar, Display, open_display
 from omnigrpo.infra.home import home, lock_file
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Progress
 from omnigrpo.infra.runtimes.choice import open_runtime
-from omnigrpo.infra.runtimes.runtime import JobError, JobPausedError, JobRequest, JobStoppedError, Runtime
+from omnigrpo.infra.runtimes.runtime import (
+    JobError,
+    JobPausedError,
+    JobRequest,
+    JobStoppedError,
+    Runtime,
+    Status,
+)
+from omnigrpo.infra.secrets import redacted
 from omnigrpo.infra.specs import Summary
-from omnigrpo.tasks.following import Follower, Listener
+from omnigrpo.tasks.following import POLL_SECONDS, Follower, Listener, in_contact
 from omnigrpo.tasks.plans import Plan
 
 
 class Builder:
-    def __init__(self, cluster: ClusterSettings, display: Display, stack: contextlib.ExitStack):
+    def __init__(self, cluster: ClusterSettings, display: Display):
         self.display = display
-        self._cluster, self._stack = cluster, stack
+        self._cluster = cluster
+        self._stack = contextlib.ExitStack()
+        self._runtime: Runtime | None = None
 
-    @cached_property
-    def _runtime(self) -> Runtime:
-        """Opened on first use: a run that reuses everything starts no cluster."""
-        return self._stack.enter_context(open_runtime(self._cluster))
+    def close_runtime(self) -> None:
+        self._runtime = None
+        self._stack.close()
 
     def build(self, plan: Plan, label: str, listener: Listener) -> Result:
         """The result under OMNIGRPO_HOME. A damaged one is made again."""
@@ -55,13 +63,13 @@ class Builder:
     def _fill(
         self, plan: Plan, slot: Slot, label: str, listener: Listener, find: Callable[[], Result | None]
     ) -> Result:
-        bar = self.display.bar(label)
+        bar = self.display.bar(label, listener.progress)
         try:
             if (result := _intact(slot)) is None:
                 with _exclusively(plan.history or slot.folder, bar):
                     result = find() or self._make(plan, slot, bar, listener)
         except BaseException as error:
-            bar.end(_ending(error), succeeded=False)
+            bar.end(ending(error), succeeded=False)
             raise
         bar.end("reused" if result.reused else "done", succeeded=True)
         for note in result.summary.get("notes", []):
@@ -83,42 +91,61 @@ class Builder:
         return result
 
     def _run_job(self, plan: Plan, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
+        listener.launching()
+        bar.update(Progress(note="starting"))
+        try:
+            return self._attempt(plan, folder, bar, listener)
+        except JobError as error:
+            if type(error) is JobError:
+                # A crash may have taken a node with it, or left workers behind. The retry starts clean.
+                self.close_runtime()
+            raise
+
+    def _attempt(self, plan: Plan, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
         def log(text: str) -> None:
             self.display.job_log(text)
             listener.log(text)
 
-        listener.launching()
-        bar.update(Progress(note="starting"))
         request = job_request(plan, folder)
-        job = self._runtime.attach(request.key)
+        with in_contact():
+            # Opened on first use: a run that reuses everything starts no cluster.
+            runtime = self._runtime = self._runtime or self._stack.enter_context(open_runtime(self._cluster))
+            job = runtime.attach(request.key)
         if job is None:
             _lay_out(plan, folder)
         log_file = home() / "logs" / f"{plan.stage}-{plan.key}.log"
         follower = Follower(folder, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job))
         try:
-            status = follower.follow(job or self._runtime.submit(request))
-            outcome = folder.read_outcome()
-            if status == "succeeded" and outcome.summary is not None:
-                return outcome.summary | (
-                    {"made_by": origin} if (origin := self._runtime.provenance()) else {}
-                )
-            if outcome.refusal:
-                raise UserError(outcome.refusal)
-            if outcome.paused:
-                raise JobPausedError(f"The {plan.stage} job saved and stopped: {outcome.paused}")
-            if status == "stopped":
-                raise JobStoppedError(f"The {plan.stage} job was stopped. Run again to continue.")
-            cause = outcome.crash or "\n".join(["its log ends", *follower.tail])
-            raise JobError(f"The {plan.stage} job failed: {cause}\nThe whole log is {log_file}")
+            status = follower.follow(runtime, request, job)
+            summary = _summary_of(plan.stage, status, folder.read_outcome(), follower)
         except BaseException:
-            folder.discard_attempt()
+            if follower.job_ended:  # one that may still run would go on to fill half a folder
+                folder.discard_attempt()
             raise
+        return summary | ({"made_by": origin} if (origin := runtime.provenance()) else {})
 
 
 @contextlib.contextmanager
 def open_builder(cluster: ClusterSettings) -> Iterator[Builder]:
-    with open_display() as display, contextlib.ExitStack() as stack:
-        yield Builder(cluster, display, stack)
+    with open_display() as display:
+        builder = Builder(cluster, display)
+        try:
+            yield builder
+        finally:
+            builder.close_runtime()
+
+
+def _summary_of(stage: str, status: Status, outcome: Outcome, follower: Follower) -> Summary:
+    if status == "succeeded" and outcome.summary is not None:
+        return outcome.summary
+    if outcome.refusal:
+        raise UserError(redacted(outcome.refusal))
+    if outcome.paused:
+        raise JobPausedError(f"The {stage} job saved and stopped: {outcome.paused}")
+    if status == "stopped":
+        raise JobStoppedError(f"The {stage} job was stopped. Run again to continue.")
+    cause = redacted(outcome.crash or "\n".join(["its log ends", *follower.tail]))
+    raise JobError(f"The {stage} job failed: {cause}\nThe whole log is {follower.log_file}")
 
 
 def job_request(plan: Plan, folder: JobFolder) -> JobRequest:
@@ -144,16 +171,19 @@ def _lay_out(plan: Plan, folder: JobFolder) -> None:
 @contextlib.contextmanager
 def _exclusively(folder: Path, bar: Bar) -> Iterator[None]:
     lock = FileLock(lock_file(digest(str(folder))))
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
-        bar.update(Progress(note="waiting for another run that is making this"))
-        held = lock.acquire(poll_interval=0.5)
+    while True:
+        try:
+            held = lock.acquire(timeout=POLL_SECONDS, poll_interval=POLL_SECONDS)
+            break
+        except Timeout:
+            bar.update(Progress(note="waiting for another run that is making this"))
     with held:
         yield
 
 
-def _ending(error: BaseException) -> str:
+def ending(error: BaseException) -> str:
     if isinstance(error, UserError):
         return "refused"
-    return "failed" if isinstance(error, Exception) else "stopped"
+    if isinstance(error, JobPausedError):
+        return "paused"
+    return "failed" if isinstance(error, Exception) and not isinstance(error, JobStoppedError) else "stopped"

@@ -1,5 +1,6 @@
 """What the tasks of one flow run share: a builder, the terminal and one MLflow run."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -13,11 +14,16 @@ from prefect.runtime import flow_run
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.job_folder import JOURNAL, JobFolder
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.services.servers import SERVERS, servers
-from omnigrpo.infra.tracking.journals import JournalRelay
+from omnigrpo.infra.journal import Journal, Progress
+from omnigrpo.infra.runtimes.runtime import JobPausedError
+from omnigrpo.infra.secrets import load_secret_blocks
+from omnigrpo.infra.services.servers import servers
+from omnigrpo.infra.tracking.client import without_login
+from omnigrpo.infra.tracking.journals import relay
+from omnigrpo.infra.tracking.resuming import Training
 from omnigrpo.infra.tracking.run import TrackedRun, tracked_run
-from omnigrpo.tasks.builder import Builder, open_builder
+from omnigrpo.tasks.board import Board, open_board
+from omnigrpo.tasks.builder import Builder, ending, open_builder
 from omnigrpo.tasks.following import Listener
 from omnigrpo.tasks.plans import Plan
 
@@ -27,10 +33,12 @@ type JobWatcher = Callable[[Plan, JobFolder, float], None]
 
 
 class Session:
-    def __init__(self, recipe: Recipe, training: Plan | None, builder: Builder, stack: ExitStack):
+    def __init__(
+        self, recipe: Recipe, training: Plan | None, builder: Builder, board: Board, stack: ExitStack
+    ):
         self.recipe, self.training = recipe, training
         self.stages: dict[str, str] = {}
-        self._builder, self._stack = builder, stack
+        self._builder, self._board, self._stack = builder, board, stack
         self._watchers: list[JobWatcher] = []
         self._checks: list[Callable[[Plan], None]] = []
         self._name = flow_run.name
@@ -38,14 +46,19 @@ class Session:
             "omnigrpo.version": version("omnigrpo"),
             "prefect.flow": flow_run.flow_name,
             "prefect.flow_run_id": flow_run.id,
+            "prefect.flow_run_url": (page := without_login(flow_run.ui_url)),
+            "mlflow.note.content": f"[Open the flow run in Prefect]({page})",
         }
 
     @cached_property
     def run(self) -> TrackedRun:
         """Opened on first use, so that it records the recipe of the innermost `open_session`."""
-        say = self._builder.display.say
-        run = self._stack.enter_context(tracked_run(self.recipe.name, self._name, self._tags, say))
-        get_run_logger().info("MLflow run %s", run.id)
+        history = self.training and self.training.history
+        training = Training(history, self.recipe.train.steps) if history else None
+        opened = tracked_run(self.recipe.name, self._name, self._tags, self._builder.display.say, training)
+        run = self._stack.enter_context(opened)
+        get_run_logger().info("MLflow run %s", run.url)
+        self._board.link(run.url)
         values = self.recipe.model_dump(mode="json")
         run.log_params(values)
         run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
@@ -53,8 +66,11 @@ class Session:
 
     @property
     def mlflow_url(self) -> str:
-        page = f"/#/experiments/{self.run.experiment_id}/runs/{self.run.id}"
-        return f"{SERVERS['mlflow'].ui_address}{page}?workflowType=machine_learning"
+        return self.run.url
+
+    def report(self, markdown: str) -> None:
+        """Add a section to the flow run's summary in Prefect's UI."""
+        self._board.add_section(markdown)
 
     def check_jobs(self, check: Callable[[Plan], None]) -> None:
         """Call `check(plan)` before a job is submitted or attached to. It raises to prevent that."""
@@ -69,22 +85,36 @@ class Session:
 
     def build(self, plan: Plan, label: str | None = None) -> Result:
         """Call this in a task. The job's log goes to that task's, and its journal to MLflow."""
-        label = label or plan.stage
-        relay = partial(self._relay.send, plan.stage)
+        label, started = label or plan.stage, time.monotonic()
         listener = Listener(
-            partial(self._check, plan), _log_to_prefect, relay, partial(self._tell_watchers, plan)
+            launching=partial(self._check, plan),
+            log=_log_to_prefect,
+            entries=partial(relay, self.run, plan.stage),
+            running=partial(self._tell_watchers, plan),
+            progress=partial(self._board.progress, label),
         )
-        result = self._builder.build(plan, label, listener)
-        kept = Journal(result.folder / JOURNAL)
-        relay(kept, kept.read_entries()[0])
-        self.stages[label] = "reused" if result.reused else "built"
-        self.run.set_tag(f"result.{label}", str(result.folder))
-        get_run_logger().info("%s %s", self.stages[label].capitalize(), result.folder)
+        try:
+            listener.progress(Progress(note="looking for a stored result"))
+            result = self._builder.build(plan, label, listener)
+        except BaseException as error:
+            reason = str(error).partition("\n")[0] if isinstance(error, Exception) else ""
+            self._board.stage_ended(label, ending(error), time.monotonic() - started, reason, succeeded=False)
+            if isinstance(error, JobPausedError):
+                self.run.paused = reason
+            raise
+        self._record(plan, label, result)
+        seconds = time.monotonic() - started
+        self._board.stage_ended(label, self.stages[label], seconds, _figures(result), succeeded=True)
         return result
 
-    @cached_property
-    def _relay(self) -> JournalRelay:
-        return JournalRelay(self.run)
+    def _record(self, plan: Plan, label: str, result: Result) -> None:
+        kept = Journal(result.folder / JOURNAL)
+        relay(self.run, plan.stage, kept, kept.read_entries()[0])
+        self.stages[label] = "reused" if result.reused else "built"
+        self.run.set_tag(f"result.{label}", str(result.folder))
+        for name, value in result.summary.get("made_by", {}).items():
+            self.run.set_tag(name, value)
+        get_run_logger().info("%s %s", self.stages[label].capitalize(), result.folder)
 
     def _check(self, plan: Plan) -> None:
         for check in self._checks:
@@ -108,10 +138,24 @@ def open_session(recipe: Recipe, training: Plan | None = None) -> Iterator[Sessi
         outer.recipe, outer.training = recipe, training or outer.training
         yield outer
         return
-    with servers("mlflow"), open_builder(recipe.cluster) as builder, ExitStack() as stack:
-        session = Session(recipe, training, builder, stack)
+    load_secret_blocks()
+    with (
+        servers("mlflow"),
+        open_board() as board,
+        open_builder(recipe.cluster) as builder,
+        ExitStack() as stack,
+    ):
+        session = Session(recipe, training, builder, board, stack)
         stack.callback(_open.reset, _open.set(session))
-        yield session
+        try:
+            yield session
+        finally:
+            builder.close_runtime()  # the cluster is freed before MLflow is waited for
+
+
+def _figures(result: Result) -> str:
+    numbers = {name: value for name, value in result.summary.items() if isinstance(value, int | float)}
+    return ", ".join(f"{name} {round(value, 4)}" for name, value in numbers.items())
 
 
 def _log_to_prefect(text: str) -> None:

@@ -30,5 +30,8 @@ def refusing_errors(action: str) -> Iterator[None]:
         yield
     except MlflowException as error:
         message = f"Cannot {action} in MLflow at {os.environ['MLFLOW_TRACKING_URI']}: {error.message[:300]}"
-        without_passwords = re.sub(r"//[^/@\s]+@", "//", message)
-        raise UserError(f"{without_passwords}\nCheck the name, and MLFLOW_TRACKING_URI.") from None
+        raise UserError(f"{without_login(message)}\nCheck the name, and MLFLOW_TRACKING_URI.") from None
+
+
+def without_login(text: str) -> str:
+    return re.sub(r"//[^/@\s]+@", "//", text)

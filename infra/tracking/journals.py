@@ -2,11 +2,11 @@
 
 import base64
 from collections import defaultdict
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.journal import Entry, Journal
 from omnigrpo.infra.tracking.run import TrackedRun
 
@@ -17,27 +17,17 @@ STYLE = (
 )
 
 
-class JournalRelay:
-    """Sends each entry once, however often a retry or a reuse reads it again."""
-
-    def __init__(self, run: TrackedRun):
-        self._run = run
-        self._sent: set[str] = set()
-
-    def send(self, stage: str, journal: Journal, entries: list[Entry]) -> None:
-        steps: dict[int, dict[str, float]] = defaultdict(dict)
-        for entry in entries:
-            if (identity := digest([stage, entry])) in self._sent:
-                continue
-            self._sent.add(identity)
-            for name, value in entry.get("metrics", {}).items():
-                steps[entry["step"]][name if "/" in name else f"{stage}/{name}"] = value
-            if "samples" in entry:
-                self._run.log_text(
-                    samples_page(entry, journal.folder), f"samples/step-{entry['step']:05}.html"
-                )
-        if steps:
-            self._run.log_metrics(steps)
+def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[Entry]) -> None:
+    """The run gets each step once, however often a retry, a reuse or another flow reads it again."""
+    steps: dict[int, dict[str, float]] = defaultdict(dict)
+    for entry in entries:
+        for name, value in entry.get("metrics", {}).items():
+            steps[entry["step"]][name if "/" in name else f"{stage}/{name}"] = value
+    run.log_curves(steps)
+    for entry in entries:
+        if "samples" in entry:
+            page = partial(samples_page, entry, journal.folder)
+            run.log_text_once(page, f"samples/step-{entry['step']:05}.html")
 
 
 def samples_page(entry: Entry, images: Path) -> str:
@@ -49,6 +39,7 @@ def _group(sample: dict[str, Any], images: Path) -> str:
     pictures = "".join(
         f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode((images / name).read_bytes()).decode()}">'
         for name in sample["images"]
+        if (images / name).is_file()
     )
     rows = "".join(
         f"<tr><td>{reward:.2f}</td><td>{escape(response)}</td></tr>"

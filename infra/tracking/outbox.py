@@ -16,7 +16,8 @@ class Outbox:
         self._warn = warn
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._last_contact = time.monotonic()
-        threading.Thread(target=self._send_forever, daemon=True).start()
+        self._closed = threading.Event()
+        threading.Thread(target=self._send_all, daemon=True).start()
 
     def put(self, send: Callable[[], object]) -> None:
         self._messages.put(send)
@@ -31,24 +32,29 @@ class Outbox:
                 return False
         return True
 
-    def _send_forever(self) -> None:
-        while True:
+    def close(self) -> None:
+        """Send no more. What is left is on disk, for another flow to send."""
+        self._closed.set()
+        self.put(lambda: None)
+
+    def _send_all(self) -> None:
+        while not self._closed.is_set():
             self._send(self._messages.get())
             self._last_contact = time.monotonic()
 
     def _send(self, send: Callable[[], object]) -> None:
         failures = 0
-        while (error := _attempt(send)) is not None:
+        while not self._closed.is_set() and (error := _attempt(send)) is not None:
             if _attempt(self._ping) is not None:
                 self._await_server()
             elif (failures := failures + 1) == ATTEMPTS:
-                self._warn(f"MLflow refused a record, which is left out: {error}")
+                self._warn(f"MLflow refused a record, which the next run offers once more: {error}")
                 return
 
     def _await_server(self) -> None:
         self._warn("MLflow does not answer. The run goes on, and its records follow when MLflow is back.")
-        while _attempt(self._ping) is not None:
-            time.sleep(PAUSE_SECONDS)
+        while _attempt(self._ping) is not None and not self._closed.wait(PAUSE_SECONDS):
+            pass
 
 
 def _attempt(action: Callable[[], object]) -> Exception | None:

@@ -1,89 +1,147 @@
-"""The one MLflow run of a flow run. After it is created, nothing here waits or raises."""
+"""The one MLflow run of a flow run, or of a training. Once it is open, nothing here waits or raises."""
 
 import contextlib
-import hashlib
-import json
-import posixpath
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
-from omnigrpo.infra.tracking.client import mlflow_client, refusing_errors
+from omnigrpo.infra.runtimes.runtime import JobPausedError, JobStoppedError
+from omnigrpo.infra.secrets import redacted
+from omnigrpo.infra.tracking.client import mlflow_client, refusing_errors, without_login
+from omnigrpo.infra.tracking.limits import flattened, legal_name, shortened
 from omnigrpo.infra.tracking.outbox import Outbox
+from omnigrpo.infra.tracking.records import Record
+from omnigrpo.infra.tracking.resuming import ENDING_TAG, Training, ending_records, settle_abandoned, step_fact
+from omnigrpo.infra.tracking.spool import Spool
 
-LONGEST_NAME = 250
-LONGEST_PARAM = 1000  # a hundred of them must fit one request
-PATIENCE_SECONDS = {"FINISHED": 120, "FAILED": 30, "KILLED": 10}
+PATIENCE_SECONDS = {"FINISHED": 30, "FAILED": 10, "KILLED": 5}  # a cancelled flow has 30 s in all
 
-
-def legal_name(name: str) -> str:
-    """The name itself where MLflow takes it. Else a hash keeps `pass@1` apart from `pass#1`."""
-    legal = re.sub(r"[^\w./ -]", "_", name)
-    if posixpath.normpath(legal) != legal or legal.startswith((".", "/")):
-        legal = re.sub(r"[./]", "_", legal)
-    if legal == name and 0 < len(name) <= LONGEST_NAME:
-        return name
-    return f"{legal[: LONGEST_NAME - 7]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+type Point = tuple[str, float, int]  # name, value, step
 
 
 class TrackedRun:
-    def __init__(self, experiment: str, name: str, tags: Mapping[str, str], warn: Callable[[str], None]):
-        with refusing_errors(f"start a run in the experiment {experiment!r}"):
-            self.client = mlflow_client()
-            self.experiment_id = _experiment_id(self.client, experiment)
-            self.id: str = self.client.create_run(self.experiment_id, tags=tags, run_name=name).info.run_id
-        self._warn = warn
-        self._outbox = Outbox(lambda: self.client.get_experiment(self.experiment_id), warn)
+    def __init__(self, client: MlflowClient, experiment_id: str, spool: Spool, warn: Callable[[str], None]):
+        self.client, self.experiment_id, self.id = client, experiment_id, spool.run_id
+        self.paused: str | None = None  # the reason, if a flow took a pause in its stride
+        self._spool, self._warn = spool, warn
+        self._outbox = Outbox(lambda: client.get_experiment(experiment_id), warn)
+        self._outbox.put(lambda: settle_abandoned(client, warn))
+        for file, record in spool.waiting():
+            self._queue(file, record)
+
+    @property
+    def url(self) -> str:
+        """Its page. The query keeps the UI from opening with its menus for traces."""
+        server = without_login(self.client.tracking_uri).rstrip("/")
+        return f"{server}/#/experiments/{self.experiment_id}/runs/{self.id}?workflowType=machine_learning"
 
     def log_params(self, values: Mapping[str, Any]) -> None:
-        params = [Param(legal_name(key), _shortened(value)) for key, value in _flattened(values)]
-        self._outbox.put(lambda: self.client.log_batch(self.id, params=params))
+        self._add("params", params={legal_name(key): shortened(value) for key, value in flattened(values)})
 
     def log_metrics(self, steps: Mapping[int, Mapping[str, float]], prefix: str = "") -> None:
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(legal_name(prefix + name), value, now, step)
-            for step, values in steps.items()
-            for name, value in values.items()
-        ]
-        self._outbox.put(lambda: self.client.log_batch(self.id, metrics=metrics))
+        """A point that the run already has is left out."""
+        points = _points(steps, prefix)
+        self._add_points({f"{step} {name} = {value}": (name, value, step) for name, value, step in points})
+
+    def log_curves(self, steps: Mapping[int, Mapping[str, float]]) -> None:
+        """MLflow cannot replace a point. So a step that is done again after a fault keeps its first."""
+        points = {f"{step} {name}": (name, value, step) for name, value, step in _points(steps, "")}
+        self._add_points(points, [step_fact(step) for step in steps])
 
     def set_tag(self, name: str, value: str) -> None:
-        self._outbox.put(lambda: self.client.set_tag(self.id, name, value))
+        self._add("tag", name=name, value=redacted(value))
 
     def log_text(self, text: str, path: str) -> None:
-        self._outbox.put(lambda: self.client.log_text(self.id, text, path))
+        self._add("text", text=redacted(text), path=path)
+
+    def log_text_once(self, write: Callable[[], str], path: str) -> None:
+        if not self._spool.knows(path):
+            self._add("text", [path], text=redacted(write()), path=path)
 
     def log_file(self, file: Path, folder: str) -> None:
-        self._outbox.put(lambda: self.client.log_artifact(self.id, str(file), folder))
+        self._add("file", file=str(file.absolute()), folder=folder)
 
     def log_table(self, columns: Mapping[str, list[Any]], path: str) -> None:
-        self._outbox.put(lambda: self.client.log_table(self.id, dict(columns), path))
+        self._add("table", columns=dict(columns), path=path)
 
-    def end(self, status: str) -> None:
-        self._outbox.put(lambda: self.client.set_terminated(self.id, status))
-        if not self._outbox.flush(PATIENCE_SECONDS[status]):
-            self._warn("MLflow stayed down, so its run is incomplete. Running again records everything anew.")
+    def reopen(self, tags: Mapping[str, str]) -> None:
+        self._spool.note_status(None)
+        self._add("reopen")
+        for name, value in {**tags, ENDING_TAG: "Resumed."}.items():
+            self.set_tag(name, value)
+
+    def end(self, status: str, reason: str) -> None:
+        for record in ending_records(status, shortened(reason)):
+            self._queue(self._spool.add(record), record)
+        self._spool.note_status(status)
+        try:
+            if not self._outbox.flush(PATIENCE_SECONDS[status]):
+                self._warn("MLflow is still down. This run's records are kept, and the next run sends them.")
+        finally:
+            self._outbox.close()
+            self._spool.release()
+
+    def _add_points(self, by_fact: Mapping[str, Point], more_facts: Sequence[str] = ()) -> None:
+        if new := {fact: point for fact, point in by_fact.items() if not self._spool.knows(fact)}:
+            self._add("metrics", [*new, *more_facts], points=list(new.values()), time=int(time.time() * 1000))
+
+    def _add(self, kind: str, facts: Sequence[str] = (), **values: Any) -> None:
+        record = Record(kind=kind, values=values, facts=list(facts))
+        self._queue(self._spool.add(record), record)
+
+    def _queue(self, file: Path, record: Record) -> None:
+        def send() -> None:
+            record.deliver(self.client, self.id)
+            self._spool.settle(file, record)
+
+        self._outbox.put(send)
 
 
 @contextlib.contextmanager
 def tracked_run(
-    experiment: str, name: str, tags: Mapping[str, str], warn: Callable[[str], None]
+    experiment: str,
+    name: str,
+    tags: Mapping[str, str],
+    warn: Callable[[str], None],
+    training: Training | None = None,
 ) -> Iterator[TrackedRun]:
-    run = TrackedRun(experiment, name, tags, warn)
+    run = _open(experiment, name, tags, warn, training)
     try:
         yield run
     except BaseException as error:
         # Ctrl-C, SIGTERM and a cancellation in Prefect are not Exceptions.
-        run.end("FAILED" if isinstance(error, Exception) else "KILLED")
+        if not isinstance(error, Exception):
+            run.end("KILLED", "Stopped.")
+        else:
+            run.end("KILLED" if isinstance(error, JobStoppedError | JobPausedError) else "FAILED", str(error))
         raise
-    run.end("FINISHED")
+    run.end(*(("KILLED", run.paused) if run.paused else ("FINISHED", "Finished.")))
+
+
+def _open(
+    experiment: str,
+    name: str,
+    tags: Mapping[str, str],
+    warn: Callable[[str], None],
+    training: Training | None,
+) -> TrackedRun:
+    """Only a new run needs the server to answer."""
+    with refusing_errors(f"start a run in the experiment {experiment!r}"):
+        client = mlflow_client()
+        if training and (claimed := training.claim_run(client, experiment)):
+            run = TrackedRun(client, *claimed, warn)
+            run.reopen(tags)
+            return run
+        experiment_id = _experiment_id(client, experiment)
+        spool = Spool(client.create_run(experiment_id, tags=tags, run_name=name).info.run_id)
+    spool.claim()
+    if training:
+        training.note_run(experiment, experiment_id, spool.run_id)
+    return TrackedRun(client, experiment_id, spool, warn)
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
@@ -98,14 +156,7 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
         return client.get_experiment_by_name(name).experiment_id
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _shortened(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= LONGEST_PARAM else text[: LONGEST_PARAM - 1] + "…"
+def _points(steps: Mapping[int, Mapping[str, float]], prefix: str) -> Iterator[Point]:
+    for step, values in steps.items():
+        for name, value in values.items():
+            yield legal_name(prefix + name), float(value), step

@@ -1,6 +1,12 @@
 """Publishing and fetching, on a folder and on a real S3 server."""
 
+import os
+import pickle
+import random
+import shutil
+import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,10 +15,27 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import bundle
+from omnigrpo.core.publishing.location import copy_verified
+from omnigrpo.infra import s3_location
 from omnigrpo.infra.published import fetch, location
 from omnigrpo.infra.s3 import Prefix, S3Remote
+from omnigrpo.infra.s3_upload import PART_BYTES
+from omnigrpo.pipelines.publish import put_patiently
+from tests.support.disks import small_disk
+from tests.support.link import Link
 
 WEIGHTS = bytes(range(256)) * 40_000  # more than one part of a multipart upload
+KILLED_IN_THE_THIRD_FILE = """
+import os, pathlib, pickle, signal, sys
+from omnigrpo.core.publishing.location import copy_verified
+files, manifest = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+def copy(name, file):
+    if name == list(manifest.files)[2]:
+        file.write_bytes(files[name].read_bytes()[:3])
+        os.kill(os.getpid(), signal.SIGKILL)
+    file.write_bytes(files[name].read_bytes())
+copy_verified(manifest, copy, pathlib.Path(sys.argv[2]))
+"""
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -31,6 +54,12 @@ def model(tmp_path):
     for name in ("config.json", "templates/chat.jinja", "manifest.json", "README.md", ".cache/token"):
         (folder / name).write_text(name)
     return bundle(folder, "the card", {"model": "a"}, extras)
+
+
+@pytest.fixture
+def large(model, tmp_path):
+    (tmp_path / "export/model.safetensors").write_bytes(random.Random(0).randbytes(5 * PART_BYTES + 1))
+    return bundle(tmp_path / "export", "the card", {"model": "a"}, tmp_path / "extras")
 
 
 def tamper(uri, name, content):
@@ -56,7 +85,7 @@ def test_what_is_fetched_is_what_was_published(uri, model, tmp_path):
 
 def test_runs_that_publish_at_once_leave_one_intact_model(uri, model, tmp_path):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda place: place.put(*model), [location(uri) for _ in range(3)]))
+        list(pool.map(lambda place: put_patiently(place, *model), [location(uri) for _ in range(3)]))
     assert fetch(uri, tmp_path / "fetched").manifest == model[1]
 
 
@@ -68,6 +97,61 @@ def test_a_copy_that_goes_wrong_shows_no_model_and_a_retry_completes(uri, model,
         fetch(uri, tmp_path / "fetched")
     location(uri).put(files, manifest)
     assert (fetch(uri, tmp_path / "fetched").folder / "model.safetensors").read_bytes() == WEIGHTS
+
+
+def test_an_upload_that_is_cut_shows_no_model_and_continues_with_the_parts_it_lacks(
+    bucket, large, monkeypatch, tmp_path
+):
+    uri, size = f"s3://{bucket}/model", large[0]["model.safetensors"].stat().st_size
+    monkeypatch.setattr(s3_location, "TRANSFERS_AT_ONCE", 1)  # so that whole parts arrive before the cut
+    with Link(os.environ["AWS_ENDPOINT_URL"]) as link:
+        with monkeypatch.context() as through_the_link:
+            through_the_link.setenv("AWS_ENDPOINT_URL", link.url)
+            place = location(uri)
+        link.cut(after_bytes=3.5 * PART_BYTES)
+        with pytest.raises(ConnectionError, match="was cut"):
+            place.put(*large)
+        with pytest.raises(UserError, match="no published model"):
+            fetch(uri, tmp_path / "fetched")
+        link.mend()
+        before = link.bytes_sent
+        place.put(*large)
+        assert link.bytes_sent - before < size - 2.9 * PART_BYTES
+    assert fetch(uri, tmp_path / "fetched").manifest == large[1]
+    assert not boto3.client("s3").list_multipart_uploads(Bucket=bucket).get("Uploads")
+
+
+def test_a_copy_that_is_killed_shows_no_model_and_continues_with_the_files_it_lacks(model, tmp_path):
+    files, manifest = model
+    folder, copied = tmp_path / "models/1", []
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps(model))
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_IN_THE_THIRD_FILE, tmp_path / "model.pickle", folder]
+    )
+    assert (killed.returncode, folder.exists()) == (-signal.SIGKILL, False)
+    copy_verified(
+        manifest, lambda name, file: copied.append(name) or shutil.copyfile(files[name], file), folder
+    )
+    assert copied == list(manifest.files)[2:]
+    assert (list(folder.parent.iterdir()), location(str(folder)).holds(manifest.key)) == ([folder], True)
+
+
+def test_a_full_disk_shows_no_model_gets_its_space_back_and_a_retry_completes(model, tmp_path):
+    with small_disk(tmp_path / "disk", megabytes=16) as disk:
+        (disk / "other").write_bytes(WEIGHTS)
+        with pytest.raises(OSError, match="No space left"):
+            location(str(disk / "model")).put(*model)
+        assert list(disk.iterdir()) == [disk / "other"]
+        (disk / "other").unlink()
+        location(str(disk / "model")).put(*model)
+        assert fetch(str(disk / "model"), tmp_path / "fetched").manifest == model[1]
+
+
+def test_lineage_is_published_with_the_model(uri, model, tmp_path):
+    (tmp_path / "lineage").mkdir()
+    (tmp_path / "lineage/rows.txt").write_text("rows")
+    location(uri).put(*bundle(tmp_path / "export", "card", {}, tmp_path / "extras", tmp_path / "lineage"))
+    assert "lineage/rows.txt" in (fetch(uri, tmp_path / "fetched").folder / "SHA256SUMS").read_text()
 
 
 def test_another_model_is_never_overwritten(uri, model, tmp_path):

@@ -1,22 +1,64 @@
 """Against a real MLflow server."""
 
+import math
 import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import bundle
 from omnigrpo.infra.published import fetch, location
-from omnigrpo.infra.services.servers import SERVERS
-from omnigrpo.infra.services.service import free_port, release
-from omnigrpo.infra.tracking.journals import JournalRelay
+from omnigrpo.infra.runtimes.runtime import JobStoppedError
+from omnigrpo.infra.services.service import free_port
+from omnigrpo.infra.tracking.journals import relay
+from omnigrpo.infra.tracking.limits import legal_name
 from omnigrpo.infra.tracking.registry import register
-from omnigrpo.infra.tracking.run import legal_name, tracked_run
+from omnigrpo.infra.tracking.resuming import Training
+from omnigrpo.infra.tracking.run import PATIENCE_SECONDS, tracked_run
+from omnigrpo.infra.tracking.spool import Spool
+from tests.support.link import Link
 from tests.support.processes import eventually
 
+KILLED_WITH_RECORDS_WAITING = """
+import os, signal, sys
+from omnigrpo.infra.tracking.run import tracked_run
+with tracked_run("tests", "killed", {}, lambda warning: None) as run:
+    print(run.id, flush=True)
+    sys.stdin.readline()
+    run.log_curves({1: {"reward": 1}})
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
-def open_run(warnings=None):
-    return tracked_run("tests", "run", {}, pytest.fail if warnings is None else warnings.append)
+
+@pytest.fixture(autouse=True)
+def own_home(mlflow_server, tmp_path, monkeypatch):
+    """So that no test sends what another left waiting."""
+    monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def link(mlflow, mlflow_server, monkeypatch):
+    """Runs reach the server through this. The `mlflow` fixture's client goes around it."""
+    with Link(mlflow_server) as link:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", link.url)
+        yield link
+
+
+def open_run(warnings=None, training=None):
+    return tracked_run("tests", "run", {}, print if warnings is None else warnings.append, training)
+
+
+def train(folder, steps, until=None, value=0):
+    with open_run(training=Training(folder, steps)) as run:
+        run.log_params({"steps": steps})
+        run.log_curves({step: {"reward": value} for step in range(1, (until or steps) + 1)})
+        run.log_table({"steps": [steps]}, "table.json")
+        run.paused = "out of budget" if until else None
+    return run
 
 
 def curve(mlflow, run, name):
@@ -40,7 +82,9 @@ def test_long_and_many_values_are_all_logged(mlflow):
     assert (len(data.params), len(data.metrics), data.params["many.key7"]) == (301, 1500, "7")
 
 
-@pytest.mark.parametrize(("error", "status"), [(UserError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+@pytest.mark.parametrize(
+    ("error", "status"), [(UserError, "FAILED"), (KeyboardInterrupt, "KILLED"), (JobStoppedError, "KILLED")]
+)
 def test_the_status_says_how_the_run_ended(mlflow, error, status):
     with pytest.raises(error), open_run() as run:
         raise error
@@ -50,38 +94,108 @@ def test_the_status_says_how_the_run_ended(mlflow, error, status):
 def test_one_refused_record_does_not_hold_up_the_rest(mlflow):
     warnings = []
     with open_run(warnings) as run:
-        run.log_params({"steps": 1})
-        run.log_params({"steps": 2})
+        run.set_tag("../not a name!", "value")
         run.log_metrics({1: {"reward": 1}})
     assert len(warnings) == 1
     assert (curve(mlflow, run, "reward"), mlflow.get_run(run.id).info.status) == ([(1, 1)], "FINISHED")
 
 
-def test_points_logged_during_an_outage_arrive_later(tmp_path, monkeypatch):
-    monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path))
-    server, warnings = SERVERS["mlflow"], []
-    server.wait(service := server.join())
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", service.url)
+def test_points_logged_during_an_outage_arrive_later(mlflow, link):
+    warnings = []
     with open_run(warnings) as run:
-        release(service)
+        link.cut()
         for step in (1, 2, 3):
-            run.log_metrics({step: {"reward": step}})
+            run.log_curves({step: {"reward": step}})
         eventually(lambda: warnings)
-        server.wait(service := server.join(service.port))
-    try:
-        assert curve(run.client, run, "reward") == [(1, 1), (2, 2), (3, 3)]
-    finally:
-        release(service)
+        assert curve(mlflow, run, "reward") == []
+        link.mend()
+    assert curve(mlflow, run, "reward") == [(1, 1), (2, 2), (3, 3)]
 
 
-def test_a_journal_read_twice_is_sent_once(mlflow, journal):
-    journal.log_metrics(1, {"reward": 0.5, "time/step": 2})
+def test_a_run_that_ends_in_an_outage_is_completed_by_the_next(mlflow, link, monkeypatch):
+    monkeypatch.setitem(PATIENCE_SECONDS, "FINISHED", 0.1)
     with open_run() as run:
-        relay = JournalRelay(run)
-        for _ in range(2):
-            relay.send("train", journal, journal.read_entries()[0])
+        link.cut()
+        run.log_curves({1: {"reward": 1, "loss": math.nan}})
+        run.log_text("page", "page.html")
+    monkeypatch.setitem(PATIENCE_SECONDS, "FINISHED", 60)
+    link.mend()
+    assert (curve(mlflow, run, "reward"), mlflow.get_run(run.id).info.status) == ([], "RUNNING")
+    with open_run():
+        pass
+    assert (curve(mlflow, run, "reward"), mlflow.get_run(run.id).info.status) == ([(1, 1)], "FINISHED")
+    assert math.isnan(mlflow.get_run(run.id).data.metrics["loss"])
+    assert [file.path for file in mlflow.list_artifacts(run.id)] == ["page.html"]
+    assert Spool.unsettled() == []
+
+
+def test_the_run_of_a_killed_flow_is_completed_and_marked_but_a_living_one_is_left(mlflow, link):
+    command = [sys.executable, "-c", KILLED_WITH_RECORDS_WAITING]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as flow:
+        killed = SimpleNamespace(id=flow.stdout.readline().strip())
+        link.cut()
+    link.mend()
+    with open_run() as living:
+        living.set_tag("still", "going")
+        with open_run():
+            pass
+        assert mlflow.get_run(living.id).info.status == "RUNNING"
+    assert (curve(mlflow, killed, "reward"), mlflow.get_run(killed.id).info.status) == ([(1, 1)], "KILLED")
+
+
+def test_a_training_has_one_run_when_it_is_continued_and_extended(mlflow, tmp_path):
+    paused = train(tmp_path, 3, until=2, value=0)
+    assert mlflow.get_run(paused.id).info.status == "KILLED"
+    assert paused.id == train(tmp_path, 3, value=1).id == train(tmp_path, 4, value=2).id
+    run = mlflow.get_run(paused.id)
+    assert curve(mlflow, paused, "reward") == [(1, 0), (2, 0), (3, 1), (4, 2)]
+    assert (run.info.status, run.data.params["steps"], run.data.tags["latest.steps"]) == (
+        "FINISHED",
+        "3",
+        "4",
+    )
+    table = mlflow.load_table(paused.experiment_id, "table.json", [paused.id])
+    assert table["steps"].tolist() == [4]
+
+
+def test_a_run_is_not_reopened_for_a_repeat_a_shorter_training_a_rival_or_once_deleted(mlflow, tmp_path):
+    runs = [train(tmp_path, 3), train(tmp_path, 3), train(tmp_path, 2)]
+    mlflow.delete_run(runs[-1].id)
+    with open_run(training=Training(tmp_path, 5)) as rival:
+        runs += [rival, train(tmp_path, 5)]
+    assert len({run.id for run in runs}) == 5
+
+
+def test_a_training_is_relaunched_in_an_outage(mlflow, link, tmp_path):
+    first = train(tmp_path, 2, until=1)
+    link.cut()
+    with open_run(training=Training(tmp_path, 2)) as again:
+        again.log_curves({2: {"reward": 0}})
+        link.mend()
+    assert curve(mlflow, first, "reward") == [(1, 0), (2, 0)]
+
+
+def test_a_step_that_is_read_again_or_done_again_is_sent_once(mlflow, journal):
+    with open_run() as run:
+        for seconds in (2, 3):
+            journal.begin_attempt()
+            journal.log_metrics(1, {"reward": 0.5, "time/step": seconds})
+            relay(run, "train", journal, journal.read_entries()[0])
             eventually(lambda: curve(mlflow, run, "train/reward"))
     assert (curve(mlflow, run, "train/reward"), curve(mlflow, run, "time/step")) == ([(1, 0.5)], [(1, 2)])
+
+
+def test_no_secret_is_recorded(mlflow, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_not_for_the_record")
+    with pytest.raises(OSError, match=token), open_run() as run:
+        run.log_params({"environment": [token]})
+        run.log_text(token, "recipe.yaml")
+        raise OSError(f"401 for {token}")
+    recorded = (
+        str(mlflow.get_run(run.id).data)
+        + Path(mlflow.download_artifacts(run.id, "recipe.yaml", tmp_path)).read_text()
+    )
+    assert (token in recorded, recorded.count("[redacted]")) == (False, 3)
 
 
 def test_a_wrong_address_is_refused_without_its_password(monkeypatch):

@@ -14,12 +14,15 @@ PROGRAM = Path(sys.executable).with_name("omnigrpo")
 
 
 class Command:
-    def __init__(self, home, *arguments, **variables):
+    def __init__(self, home, *arguments, program=(PROGRAM,), **variables):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         environment |= {"OMNIGRPO_HOME": str(home), **variables}
         self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
-            [PROGRAM, *map(str, arguments)], env=environment, stdout=self._streams[0], stderr=self._streams[1]
+            [*program, *map(str, arguments)],
+            env=environment,
+            stdout=self._streams[0],
+            stderr=self._streams[1],
         )
         self._running = set()
         self.started, self.programs, self.addresses = set(), set(), set()

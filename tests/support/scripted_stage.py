@@ -9,7 +9,7 @@ from omnigrpo.pipelines.harness import run_job
 
 
 class ScriptedSpec(Spec):
-    control: Path  # a folder; files in it named `crash`, `refuse` or `hold` say what to do
+    control: Path  # a folder; files in it named `crash`, `leak`, `refuse` or `hold` say what to do
 
 
 def refuse():
@@ -28,6 +28,8 @@ def main(spec, journal):
         time.sleep(0.1)
     if (spec.control / "crash").exists():
         raise ZeroDivisionError("a fault of ours")
+    if (spec.control / "leak").exists():
+        raise PermissionError((spec.control / "leak").read_text())
     if (spec.control / "refuse").exists():
         import ray
 

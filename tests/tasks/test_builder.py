@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,17 @@ def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan
     assert [file.name for file in result.folder.glob("made-by-*")] == ["made-by-2"]
     assert "".join(log).splitlines().count("working") == 1
     assert "ZeroDivisionError" not in "".join(log)
+
+
+def test_a_secret_in_a_crash_reaches_no_message_and_no_log(cluster, plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_not_for_the_log")
+    (tmp_path / "leak").write_text(f"401 for {token}")
+    log = []
+    with pytest.raises(JobError, match=r"401 for \[redacted\]") as error:
+        build(cluster, plan, log=log.append)
+    kept = Path(str(error.value).rpartition("The whole log is ")[2]).read_text()
+    assert kept == "".join(log)
+    assert "401 for [redacted]" in kept and token not in kept
 
 
 def test_a_job_that_dies_without_a_word_shows_its_log(cluster, plan):

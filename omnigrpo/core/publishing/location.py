@@ -1,14 +1,18 @@
 """Where a published model lies, and the location that is a plain folder."""
 
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from filelock import FileLock
+
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.results.files import damaged_files, inside
+from omnigrpo.core.results.files import damaged_files, file_names, inside
 from omnigrpo.core.results.manifest import Manifest, read_manifest
 from omnigrpo.core.results.slot import Result, Slot
 
@@ -23,7 +27,10 @@ class Location(Protocol):
         """Whether the model with this key is there. Refuses a damaged one, or another one."""
 
     def put(self, files: Mapping[str, Path], manifest: Manifest) -> None:
-        """Store the files, read them back, and only then show the manifest."""
+        """Store the files, read them back, and only then show the manifest.
+
+        After a ConnectionError, or a kill, the same call continues where this one stopped.
+        """
 
     def download(self, name: str, file: Path) -> None: ...
 
@@ -57,16 +64,49 @@ def copy_verified(manifest: Manifest, copy: Callable[[str, Path], object], folde
     if there := slot.find():
         return there
     slot.check_writable()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=slot.staging.name, dir=folder.parent) as staging:
-        built = Path(staging) / "model"
-        for name in manifest.files:
-            file = inside(built, name)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            copy(name, file)
+    with _staging(slot) as built:
+        _copy_missing(manifest, copy, built)
         if damaged := damaged_files(built, manifest.files):
             raise UserError(
                 f"The copy of {', '.join(damaged[:3])} does not match its checksum, so {folder} was not "
                 "written. The source is damaged; publish the model again."
             )
         return slot.commit(built, manifest)
+
+
+@contextmanager
+def _staging(slot: Slot) -> Iterator[Path]:
+    """A folder to copy into. Only a copier that is killed leaves its own, and the next goes on in it."""
+    parent, prefix = slot.folder.parent, slot.staging.name
+    parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as locks:
+        left = (copy.parent for copy in parent.glob(f"{prefix}*/model"))
+        staging = next((folder for folder in left if _adopt(folder, locks)), None)
+        if staging is None:
+            staging = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            locks.enter_context(FileLock(staging / "lock"))
+        try:
+            yield staging / "model"
+        finally:
+            shutil.rmtree(staging / "model", ignore_errors=True)
+            locks.close()
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _adopt(staging: Path, locks: ExitStack) -> bool:
+    try:
+        locks.enter_context(FileLock(staging / "lock", blocking=False))
+    except OSError:  # its copier is alive, or it is another user's
+        return False
+    return (staging / "model").exists()
+
+
+def _copy_missing(manifest: Manifest, copy: Callable[[str, Path], object], built: Path) -> None:
+    for stray in set(file_names(built)) - manifest.files.keys():
+        (built / stray).unlink()
+    for name in damaged_files(built, manifest.files):
+        file = inside(built, name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        copy(name, file)
+        with file.open("rb") as written:
+            os.fsync(written.fileno())  # some file systems say only now that they are full

@@ -1,0 +1,46 @@
+"""A command like `omnigrpo train`, on `scripted_training`: `NAME CONTROL STEPS [STAGES]`."""
+
+import json
+import sys
+from pathlib import Path
+
+from prefect import flow
+
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.flows.process import guard
+from omnigrpo.infra.home import home
+from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.session import open_session
+from omnigrpo.tasks.stages import stage
+from tests.support.scripted_training import HELD_STEP, CountingSpec
+
+
+@stage("train")
+def train(session, plan):
+    return session.build(plan).summary
+
+
+def counting(recipe, control, number):
+    history = home() / "training" / f"{recipe.name}-{number}"
+    inputs = {"name": recipe.name, "steps": recipe.train.steps, "number": number}
+    fields = {"recipe": recipe, "control": control, "save": history / "save"}
+    return Plan("train", inputs, "tests.support.scripted_training", CountingSpec, fields, history=history)
+
+
+@flow
+def scripted(name: str, control: Path, steps: int, stages: int = 1):
+    def pause_if_told(plan, folder, seconds):
+        if (control / "pause").exists() and folder.journal.read_progress().done == HELD_STEP:
+            folder.request_pause("out of budget")
+
+    recipe = load_recipe(None, [f"name={name}", f"train.steps={steps}"])
+    plans = [counting(recipe, control, number) for number in range(stages)]
+    with open_session(load_recipe(None, ["name=outer"])) as outer:
+        outer.watch_jobs(pause_if_told)
+        with open_session(recipe, training=plans[0]) as session:
+            summaries = [train(session, plan) for plan in plans]
+        print(json.dumps(summaries[0]))
+
+
+if __name__ == "__main__":
+    sys.exit(guard(lambda: scripted(*sys.argv[1:]), as_json=False))
