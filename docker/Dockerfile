@@ -30,6 +30,7 @@ FROM system AS lists
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
 RUN list="uv export --quiet --frozen --no-default-groups --no-emit-project --no-header --no-annotate --group stack" \
+ && $list --output-file shared.txt \
  && $list --group cpu --output-file cpu.txt \
  && $list --extra cuda --output-file cuda.txt \
  && awk '/^[a-z]/ { wanted = /^(torch|triton|nvidia-[a-z0-9-]*)==/ } wanted' cpu.txt > torch.txt
@@ -44,7 +45,12 @@ COPY --from=lists /source/torch.txt /opt/omnigrpo/
 RUN --mount=type=cache,target=/var/cache/uv \
     uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/torch.txt
 
-FROM torch AS cuda
+FROM torch AS shared
+COPY --from=lists /source/shared.txt /opt/omnigrpo/
+RUN --mount=type=cache,target=/var/cache/uv \
+    uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/shared.txt
+
+FROM shared AS cuda
 COPY --from=lists /source/cuda.txt /opt/omnigrpo/
 RUN --mount=type=cache,target=/var/cache/uv \
     uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/cuda.txt
@@ -57,7 +63,7 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 1000:1000
 CMD ["omnigrpo", "--help"]
 
-FROM torch AS cpu
+FROM shared AS cpu
 COPY --from=lists /source/cpu.txt /opt/omnigrpo/
 RUN --mount=type=cache,target=/var/cache/uv \
     uv pip install --no-deps --require-hashes --requirement /opt/omnigrpo/cpu.txt

@@ -50,12 +50,15 @@ class Engine:
                 timeout=timeout,
                 use_ssh_client=True,  # OpenSSH, with the user's own settings and keys
             )
-            self._version = self.client.version()
         except (DockerException, OSError) as error:
             raise UserError(
                 f"Cannot reach the container engine at {address}: {error}. Check that it runs, "
                 "and that `docker --host` reaches it without a prompt."
             ) from None
+
+    @cached_property
+    def _version(self) -> dict[str, Any]:
+        return self.client.version()
 
     @cached_property
     def _info(self) -> dict[str, Any]:

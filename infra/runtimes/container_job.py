@@ -10,9 +10,9 @@ from docker.models.containers import Container
 
 from omnigrpo.infra.runtimes.patience import patiently
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, Status
-from omnigrpo.infra.secrets import redacted
 
 TERMINATED = 128 + signal.SIGTERM  # as `docker stop` leaves it
+ENDINGS: dict[int, Status] = {0: "succeeded", TERMINATED: "stopped"}
 WORKER_LINES = 20
 
 
@@ -33,23 +33,24 @@ class ContainerJob:
             # Workers first: they also end when their head has.
             lost = [worker for worker in self._workers if _exit_code(worker) not in (None, 0)]
             if (code := _exit_code(self._head)) is not None:
-                self._end({0: "succeeded", TERMINATED: "stopped"}.get(code, "failed"), lost)  # type: ignore[arg-type]
+                self._end(ENDINGS.get(code, "failed"), lost)
             elif lost:
                 self._end("failed", lost)
         return self._status
 
     def read_log(self) -> str:
         with self._lock:
-            # Whole lines, so that neither a character nor a secret is cut in two.
+            # Whole lines, so that no character is cut in two.
             end = self._unread.rfind(b"\n") + 1 if self._status in UNFINISHED else len(self._unread)
             text = self._unread[:end].decode(errors="replace")
             del self._unread[:end]
-        return redacted(text)
+        return text
 
     def cancel(self) -> None:
         if self._status in UNFINISHED:
-            self._status = "stopped"
             remove(self._nodes)
+            if _exit_code(self._head) is not None:
+                self._status = "stopped"
 
     def _follow_log(self) -> None:
         with contextlib.suppress(Exception):  # the rest is read at the end

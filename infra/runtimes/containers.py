@@ -20,7 +20,7 @@ from omnigrpo.infra.runtimes.paths import Mount
 from omnigrpo.infra.runtimes.runtime import JobRequest
 
 JOB, NODE, FOLDER, OWNER = (f"omnigrpo.{name}" for name in ("job", "node", "folder", "owner"))
-CHECK_SECONDS = 5
+CHECK_SECONDS = 30  # Podman takes seconds to answer on a busy machine
 
 
 class Containers:
