@@ -1,6 +1,5 @@
 """The commands on published models and stored results. They run no job."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def fetch(model: str, out: Path) -> Report:
 
 def rollback(model: str, to: int | None) -> Report:
     is_file = model.endswith((".yaml", ".yml"))
-    name = (load_recipe(model) if is_file else load_recipe(None, [f"name={json.dumps(model)}"])).name
+    name = (load_recipe(model) if is_file else load_recipe(None, [f"name={model}"])).name
     with servers("mlflow"):
         from omnigrpo.infra.tracking.alias import roll_back
         from omnigrpo.tasks.champions import published_manifest

@@ -10,8 +10,9 @@ from omnigrpo.core.results.manifest import DamagedManifestError, Manifest
 from omnigrpo.infra.home import home
 from omnigrpo.infra.published import location
 from omnigrpo.infra.services.servers import servers
-from omnigrpo.infra.tracking.alias import Version, standing
+from omnigrpo.infra.tracking.alias import standing
 from omnigrpo.infra.tracking.registry import CONTENT_TAG, URI_TAG
+from omnigrpo.infra.tracking.standing import Version
 from omnigrpo.infra.usage import hold
 
 

@@ -47,6 +47,8 @@ def test_flows_tasks_and_recipes_import_no_torch():
         ("export {tmp}/gpt2 --out {tmp}/out", "not a whole omnigrpo checkpoint"),
         (f"convert {TINY} --out {{tmp}}/gpt2", "never overwritten"),
         ("fetch {tmp}/gpt2 --out {tmp}/out", "no published model"),
+        ("rollback models:/smoke@champion", "name: use only"),
+        ("clean --set retention.days=-1", "retention.days"),
         ("grade {tmp}/nothing.jsonl", "nothing.jsonl"),
         ("bench nothing", "no benchmark"),
     ],

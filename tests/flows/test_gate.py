@@ -54,6 +54,7 @@ def team(prefect_server, mlflow_server, tmp_path_factory):
 
     with receiving() as hook, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMNIGRPO_HOME", str(folder / "home"))
+        patch.delenv("RAY_ADDRESS")
         patch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
         patch.setenv("OMNIGRPO_WEBHOOK_URL", hook.url)
         patch.setattr(builder, "open_runtime", lambda cluster: nullcontext(runtime))

@@ -57,6 +57,12 @@ def test_rolling_back_retraces_the_promotions_and_passes_over_the_rest(model, ml
     assert model.roll_back() is None  # its predecessors stay rolled back
 
 
+def test_going_back_several_at_once_rolls_back_those_between(model):
+    model.promote("a", "b", "c")
+    assert model.roll_back(to=1) == 1
+    assert [it.rolled_back for it in alias.standing(model.name).versions.values()] == [False, True, True]
+
+
 def test_an_alias_set_by_hand_is_rolled_back_but_not_to_a_model_that_is_gone(model, mlflow):
     def refuse(version):
         raise UserError(f"{version.reference} is gone")

@@ -6,9 +6,10 @@ import random
 
 import pytest
 import yaml
-from mlflow import MlflowClient
 from PIL import Image
 
+from omnigrpo.infra.services.servers import servers
+from omnigrpo.infra.tracking.client import mlflow_client
 from tests.support.command import omnigrpo
 from tests.support.webhook import TOKEN, receiving
 
@@ -32,7 +33,7 @@ def squares(folder, count, seed, lying=False):
 
 
 def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):
-    home, file = tmp_path / "home", tmp_path / "colours.yaml"
+    file = tmp_path / "colours.yaml"
     honest, lying = squares(tmp_path / "honest", 240, 0), squares(tmp_path / "lying", 240, 0, lying=True)
     recipe = {
         "name": "colours",
@@ -44,21 +45,13 @@ def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):
         "publish": {"uri": str(tmp_path / "published")},
     }
     file.write_text(yaml.safe_dump(recipe))
-    served = omnigrpo(home, "up", "--json", "--prefect-port=0", "--mlflow-port=0").json
-    try:
-        with receiving() as hook:
-            servers = {
-                "PREFECT_API_URL": f"{served['prefect_url']}/api",
-                "MLFLOW_TRACKING_URI": served["mlflow_url"],
-            }
-            nights(tmp_path, file, honest, lying, hook, servers | {"OMNIGRPO_WEBHOOK_URL": hook.url})
-    finally:
-        omnigrpo(home, "down")
+    with servers("prefect", "mlflow"), receiving() as hook:
+        nights(tmp_path, file, honest, lying, hook)
 
 
-def nights(tmp_path, file, honest, lying, hook, variables):
+def nights(tmp_path, file, honest, lying, hook):
     def command(*arguments, home="home", expect=0):
-        done = omnigrpo(tmp_path / home, *arguments, "--json", expect=expect, **variables)
+        done = omnigrpo(tmp_path / home, *arguments, "--json", expect=expect, OMNIGRPO_WEBHOOK_URL=hook.url)
         assert TOKEN not in done.stderr + done.stdout
         print(arguments[0], done.stdout, flush=True)
         return done.json
@@ -71,8 +64,7 @@ def nights(tmp_path, file, honest, lying, hook, variables):
     assert worse["baseline"] == better["trained"] and worse["trained"]["accuracy"] < 0.65
     assert (worse["registered_as"], worse["decision"]["promoted"]) == ("models:/colours/2", False)
     assert any("worse than version 1" in reason for reason in worse["decision"]["reasons"])
-    registry = MlflowClient(*[variables["MLFLOW_TRACKING_URI"]] * 2)
-    assert registry.get_model_version_by_alias("colours", "champion").version == "1"
+    assert mlflow_client().get_model_version_by_alias("colours", "champion").version == "1"
     command("fetch", CHAMPION, "--out", tmp_path / "fetched")
     assert filecmp.cmp(tmp_path / "fetched/model.safetensors", f"{better['published_uri']}/model.safetensors")
 
