@@ -8,7 +8,7 @@ from prefect import State, flow, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import WATCHDOG_STOP, UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
@@ -21,9 +21,6 @@ from omnigrpo.tasks.budget import Budget
 from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
 from omnigrpo.tasks.session import open_session
-
-# Its figures went wrong, and would again if it were resumed. A stall is told otherwise, and is resumed.
-UNSOUND = "The watchdog stopped training at step"
 
 
 @flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])
@@ -81,7 +78,7 @@ def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if str(error).startswith(UNSOUND):
+        if str(error).startswith(WATCHDOG_STOP):  # resumed, it would be stopped again every night
             train = tonight.train
             most_rows = train.steps * train.prompts_per_step * train.sampling_rounds
             nights.use_rows(tonight.name, up_to=train.first_row + most_rows)

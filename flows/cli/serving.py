@@ -13,7 +13,7 @@ app = typer.Typer()
 File = Annotated[
     Path | None,
     typer.Argument(
-        metavar="[FILE]", help="Your recipes and their schedules. Without it they stay as they are."
+        metavar="FILE", help="Your recipes and their schedules. Without it they stay as they are."
     ),
 ]
 
