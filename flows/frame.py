@@ -6,6 +6,7 @@ from typing import Any
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
+from omnigrpo.flows import reports
 from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.infra.commits import commit_tags
 from omnigrpo.infra.specs import Summary
@@ -32,7 +33,9 @@ def recorded(recipe: Recipe, training: Plan | None = None) -> Iterator[Session]:
 
 
 def summary(session: Session, **values: Any) -> Summary:
+    """What a flow returns, which its page in Prefect shows too."""
     run = session.run
+    session.report(reports.as_markdown(values))
     return values | {
         "stages": session.stages,
         "mlflow_experiment_id": run.experiment_id,

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from omnigrpo.core.publishing.card import as_text
 from omnigrpo.infra.services.servers import SERVERS
 
 
@@ -17,12 +18,18 @@ def of_values(summary: Mapping[str, Any]) -> str:
 
 
 def of_flow(summary: Mapping[str, Any]) -> str:
-    return "\n" + "\n".join(
-        f"{label:<17}{text}" for label, text in findings(summary) + _user_interfaces(summary)
+    rows = _findings(summary) + _user_interfaces(summary)
+    return "\n" + "\n".join(f"{label:<17}{text}" for label, text in rows)
+
+
+def as_markdown(summary: Mapping[str, Any]) -> str:
+    return "\n".join(
+        f"- **{label}:** {as_text(text)}" if label else f"  - {as_text(text)}"
+        for label, text in _findings(summary)
     )
 
 
-def findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Labelled lines. One without a label goes on from the line before."""
     return _scores(summary) + _places(summary) + _verdict(summary)
 

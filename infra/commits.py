@@ -8,14 +8,16 @@ from pathlib import Path
 
 import omnigrpo
 
+OWN = "mlflow.source.git."  # MLflow's UI shows this commit beside the run
+
 
 def commit_tags() -> dict[str, str]:
     """omnigrpo's own, and that of the working directory, where recipes and rewards usually live."""
     package = Path(omnigrpo.__file__).resolve().parent
     # An environment inside somebody's repository is not a checkout of omnigrpo.
     is_checkout = bool(_git(package, "ls-files", "__init__.py"))
-    own = _tags("omnigrpo.", package) if is_checkout else _installed_commit()
-    return own | _tags("mlflow.source.git.", Path())
+    own = _tags(OWN, package) if is_checkout else _installed_commit()
+    return own | _tags("project.", Path())
 
 
 def _tags(prefix: str, folder: Path) -> dict[str, str]:
@@ -29,7 +31,7 @@ def _installed_commit() -> dict[str, str]:
     """As the installer noted it, or the image's build."""
     origin = json.loads(distribution("omnigrpo").read_text("direct_url.json") or "{}")
     commit = origin.get("vcs_info", {}).get("commit_id") or os.environ.get("OMNIGRPO_COMMIT")
-    return {"omnigrpo.commit": commit} if commit else {}
+    return {f"{OWN}commit": commit} if commit else {}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -100,7 +100,8 @@ def test_a_second_run_reuses_every_stage_without_starting_ray(first, second):
 def test_each_run_has_one_whole_mlflow_run(first, second, tracking):
     steps = list(range(1, load_recipe("smoke").train.steps + 1))
     ids = [command.json["mlflow_run_id"] for command in (first, second)]
-    assert {run.info.run_id for run in tracking.search_runs([first.json["mlflow_experiment_id"]])} == set(ids)
+    runs = tracking.search_runs([first.json["mlflow_experiment_id"]], "tags.`prefect.flow` = 'omnigrpo-run'")
+    assert {run.info.run_id for run in runs} == set(ids)
     card = f"model/{Path(first.json['published_uri']).name}/README.md"
     for run_id in ids:
         run = tracking.get_run(run_id)
@@ -123,21 +124,23 @@ def test_prefect_kept_every_task_though_its_server_stopped_with_the_run(first, s
     assert task_states(served, run) == [(name, "COMPLETED", 1) for name in names]
 
 
-def test_an_alias_is_fetched_and_compared_with_the_base_model(home, first, tracking, tmp_path):
+def test_the_champion_is_fetched_and_answers_as_the_trained_model_did(home, first, tracking):
     tracking.set_registered_model_alias("smoke", "champion", "1")
-    omnigrpo(home, "fetch", "models:/smoke@champion", "--out", tmp_path / "model")
-    assert (tmp_path / "model/SHA256SUMS").read_text() == Path(
-        first.json["published_uri"], "SHA256SUMS"
-    ).read_text()
-    against = ["--against", load_recipe("smoke").model.source, "--set", "name=alias"]
-    scored = omnigrpo(home, "evaluate", "smoke", "models:/smoke@champion", *against, "--json").json
-    assert scored["comparison"] == first.json["comparison"]
+    checked = omnigrpo(home, "monitor", "smoke", "--json").json
+    assert (checked["champion"], checked["stages"]["evaluate champion"]) == ("models:/smoke/1", "built")
     tags = tracking.get_run(first.json["mlflow_run_id"]).data.tags
-    aliased, trained, baseline = (
+    fetched, trained, baseline = (
         Evaluation.load(Path(folder)).table()["response"]
-        for folder in (scored["folder"], tags["result.evaluate trained"], tags["result.evaluate baseline"])
+        for folder in (checked["folder"], tags["result.evaluate trained"], tags["result.evaluate baseline"])
     )
-    assert aliased == trained != baseline
+    assert fetched == trained != baseline
+
+
+def test_a_registered_model_is_compared_with_the_base_model_from_stored_results(home, first, served):
+    against = ["--against", load_recipe("smoke").model.source, "--set", "name=compared"]
+    scored = omnigrpo(home, "evaluate", "smoke", "models:/smoke/1", *against, "--json").json
+    assert (scored["comparison"], scored["leaks"]) == (first.json["comparison"], [])
+    assert set(scored["stages"].values()) == {"reused"}
 
 
 def test_configured_servers_are_used_to_publish_to_a_bucket(first, served, tracking, bucket, tmp_path):

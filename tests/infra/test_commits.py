@@ -9,7 +9,7 @@ def test_the_working_directorys_commit_is_recorded_with_whether_it_was_changed(t
         return subprocess.check_output(["git", *who, *arguments], text=True).strip()
 
     def recorded():
-        return [commit_tags().get(f"mlflow.source.git.{name}") for name in ("commit", "dirty")]
+        return [commit_tags().get(f"project.{name}") for name in ("commit", "dirty")]
 
     monkeypatch.chdir(tmp_path)
     assert recorded() == [None, None]
@@ -19,4 +19,4 @@ def test_the_working_directorys_commit_is_recorded_with_whether_it_was_changed(t
     assert recorded() == [git("rev-parse", "HEAD"), "false"]
     (tmp_path / "recipe.yaml").write_text("name: second")
     assert recorded() == [git("rev-parse", "HEAD"), "true"]
-    assert commit_tags().get("omnigrpo.commit") != git("rev-parse", "HEAD")
+    assert commit_tags().get("mlflow.source.git.commit") != git("rev-parse", "HEAD")

@@ -35,8 +35,8 @@ def model_card(
         history += " The baseline and the settings below are those of the last."
     sections = [
         f"---\n{yaml.safe_dump(metadata)}---",
-        f"# {_plain(name)}",
-        f"{origin} {_plain(base_model)} by omnigrpo.{history}",
+        f"# {as_text(name)}",
+        f"{origin} {as_text(base_model)} by omnigrpo.{history}",
         _scores_section(scores),
         USE,
         _training_section(training) if training else "",
@@ -62,5 +62,6 @@ def _training_section(training: Mapping[str, Any]) -> str:
     return "## Training\n\n" + "\n".join(f"    {line}" for line in lines)
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"([\\`*_<>\[\]|#&])", r"\\\1", " ".join(text.split()))
+def as_text(text: str) -> str:
+    """As Markdown that shows this text, on one line."""
+    return re.sub(r"([\\`*_<>\[\]|#&~!])", r"\\\1", " ".join(text.split()))
