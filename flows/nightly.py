@@ -15,6 +15,7 @@ from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
 from omnigrpo.infra.retention import clean
 from omnigrpo.infra.runtimes.runtime import JobPausedError
+from omnigrpo.infra.secrets import load_secret_blocks
 from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks import nights
 from omnigrpo.tasks.budget import Budget
@@ -39,6 +40,7 @@ def _night(
     work: Callable[[Recipe, Budget], State], name: str, timezone: str, gpu_hours: float | None, kind: str
 ) -> State:
     with reporting_failure(name):
+        load_secret_blocks()  # MLflow is asked for the champion before there is a session
         recipe = load_recipe(name)
     with reporting_failure(recipe.name):
         try:
