@@ -1,75 +1,142 @@
-"""Reserving a place on the Ray cluster for each trainer rank."""
+"""Reserving a recipe's nodes on a Ray cluster, and the seat of each process on them."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.placement.demand import Demand
+from omnigrpo.core.placement.layout import Instance, Layout, Place, lay_out
+from omnigrpo.core.placement.nodes import Node, NoRoomError
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.placement_survey import Survey
 
-WAIT_SECONDS = 180
+_GRANT_SECONDS = 10  # for what looked free a moment ago
+_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One rank's place."""
+class Seat:
+    place: Place
+    options: dict[str, Any]  # Ray's, for the actor that takes it
 
-    node: str
-    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
-    cores: int  # of its whole node
-    options: dict[str, Any]  # Ray's, for the actor that takes the slot
 
-    @property
-    def beside(self) -> dict[str, Any]:
-        """Ray's options for an actor that shares the slot's node and reserves nothing."""
-        return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=False)}
+@dataclass(frozen=True)
+class _Share:
+    """What we hold of one node."""
+
+    bundle: Any  # the scheduling strategy that leads there
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    cores: int
+
+
+@dataclass(frozen=True)
+class Reservation:
+    layout: Layout
+    _shares: Mapping[Node, _Share]
+
+    def seats(self, instance: Instance, busy_together: Sequence[Instance]) -> list[Seat]:
+        """By rank. The processes of `busy_together` divide each node's cores between them."""
+        busy = Counter(place.node for other in busy_together for place in other.places)
+        seats = []
+        for rank, place in enumerate(instance.places):
+            share = self._shares[place.node]
+            # NCCL and vLLM's own all-reduce use NVLink only between GPUs that a process can see.
+            beside = [other.device for other in instance.places if other.node == place.node]
+            variables = {
+                "CUDA_VISIBLE_DEVICES": ",".join(share.gpus[device] for device in beside if share.gpus),
+                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+                "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
+                "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
+            } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
+            # The group holds the devices, so that colocated actors can share them, and ends the actors.
+            options = {"num_cpus": 0, "scheduling_strategy": share.bundle}
+            seats.append(Seat(place, options | {"runtime_env": {"env_vars": variables}}))
+        return seats
 
 
 @contextmanager
-def reserve_slots(cluster: ClusterSettings, wait_seconds: float = WAIT_SECONDS) -> Iterator[list[Slot]]:
-    """In rank order: a node's slots are neighbours, so the innermost parallel groups stay inside it."""
-    gpus = 1 if cluster.gpus_per_node else 0
-    group = placement_group([{"CPU": 1, "GPU": gpus}] * cluster.world_size, strategy="PACK")
+def reserve(recipe: Recipe) -> Iterator[Reservation]:
+    """All of the recipe's nodes or none of them, within `cluster.wait_seconds`."""
+    demand, survey = Demand(recipe), Survey(recipe.cluster)
+    deadline = time.monotonic() + recipe.cluster.wait_seconds
+    while True:
+        try:
+            layout = lay_out(recipe, survey.nodes())
+        except NoRoomError as error:
+            obstacle = str(error)
+        else:
+            with _group(demand, list(layout.devices)) as group:
+                if group.wait(_GRANT_SECONDS):
+                    _warn_if_unconstrained(recipe, layout)
+                    yield Reservation(layout, _look_at_shares(group, layout, survey))
+                    return
+            obstacle = "Ray did not grant the nodes that looked free"
+        if time.monotonic() >= deadline:
+            raise UserError(_refusal(demand, obstacle, survey))
+        # Any nodes of that size: the request queues behind earlier ones, and an autoscaler sees it.
+        with _group(demand) as group:
+            group.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
+        time.sleep(_POLL_SECONDS)
+
+
+@contextmanager
+def _group(demand: Demand, nodes: Sequence[Node] = ()) -> Iterator[Any]:
+    """A bundle on each node, with a CPU for each device."""
+    on_gpus = bool(demand.recipe.cluster.gpus_per_node)
+    bundles = [{"CPU": count, "GPU": count * on_gpus} for count in demand.devices_by_node]
+    pins = [{"ray.io/node-id": node.id} for node in nodes]
+    group = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=pins or None)
     try:
-        if not group.wait(wait_seconds):
-            free = ray.available_resources()
-            raise UserError(
-                f"Training needs {cluster.world_size} CPUs and {cluster.world_size * gpus} GPUs, and after "
-                f"{wait_seconds:.0f} s the cluster has {free.get('CPU', 0):.0f} and {free.get('GPU', 0):.0f} "
-                "free. Add nodes, wait for other jobs, or ask for less in the recipe's cluster section."
-            )
-        options = [
-            {
-                "num_cpus": 1,
-                "num_gpus": gpus,
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            }
-            for index in range(cluster.world_size)
-        ]
-        found = ray.get([ray.remote(_look_around).options(**own).remote() for own in options])
-        slots = [Slot(node, gpu, cores, own) for (node, gpu, cores), own in zip(found, options, strict=True)]
-        yield sorted(slots, key=lambda slot: (slot.node, slot.gpu or ""))
+        yield group
     finally:
         remove_placement_group(group)
 
 
-def device_environment(visible: Sequence[Slot], threads: int) -> dict[str, dict[str, str]]:
-    """Ray's `runtime_env` for an actor that uses these slots' GPUs. CUDA reads it once, at any import."""
-    variables = {
-        "CUDA_VISIBLE_DEVICES": ",".join(slot.gpu for slot in visible if slot.gpu is not None),
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        # Ray would allow a thread per reserved CPU, but trainer and engine take turns on all the cores.
-        "OMP_NUM_THREADS": str(max(threads, 1)),
+def _look_at_shares(group: Any, layout: Layout, survey: Survey) -> dict[Node, _Share]:
+    bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(layout.devices))]
+    looks = [
+        ray.remote(_look_around).options(scheduling_strategy=bundle, num_gpus=spec.get("GPU", 0)).remote()
+        for bundle, spec in zip(bundles, group.bundle_specs, strict=True)
+    ]
+    found = survey.answers(dict(zip(looks, (node.name for node in layout.devices), strict=True)))
+    return {
+        node: _Share(bundle, gpus, min(cores, survey.cpus(node)))
+        for node, bundle, (gpus, cores) in zip(layout.devices, bundles, found, strict=True)
     }
-    return {"env_vars": variables}
 
 
-def _look_around() -> tuple[str, str | None, int]:
-    gpu = next(map(str, ray.get_gpu_ids()), None)
-    return ray.get_runtime_context().get_node_id(), gpu, len(os.sched_getaffinity(0))
+def _look_around() -> tuple[list[str], int]:
+    gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
+    return gpus, len(os.sched_getaffinity(0))
+
+
+def _warn_if_unconstrained(recipe: Recipe, layout: Layout) -> None:
+    if recipe.cluster.segment_size and not any(node.domain for node in layout.devices):
+        print(
+            "No node tells its NVLink domain, so cluster.segment_size has no effect. "
+            "cluster.strict_topology would refuse such nodes.",
+            flush=True,
+        )
+
+
+def _refusal(demand: Demand, obstacle: str, survey: Survey) -> str:
+    cluster, devices = demand.recipe.cluster, demand.devices_by_node[0]
+    each = f"{devices} GPUs and {devices} CPUs" if cluster.gpus_per_node else f"{devices} CPUs"
+    return "\n".join(
+        [
+            f"Training cannot be placed after {cluster.wait_seconds:g} s: {obstacle}.",
+            f"Needed: {cluster.nodes} x ({each} on one node). Free:",
+            *(f"  {line}" for line in survey.free_lines()),
+            "Nothing stays reserved. Add nodes, raise cluster.wait_seconds to outwait other jobs, "
+            "or ask for less in the recipe's cluster section.",
+        ]
+    )

@@ -8,6 +8,8 @@ import sys
 import zlib
 from collections.abc import Mapping
 
+import psutil
+
 # Ray resources, named as NeMo-RL names them, so that a cluster started by its script is understood.
 DOMAIN_PREFIX, RANK = "nvlink_domain_", "topo_rank"
 KUBERNETES_NODE = "OMNIGRPO_KUBERNETES_NODE"  # in a pod, the name of the node that it runs on
@@ -33,6 +35,13 @@ def node_resources() -> dict[str, float]:
 
 def labelled_domain(labels: Mapping[str, str]) -> str | None:
     return next(filter(None, map(labels.get, _DOMAIN_LABELS)), None)
+
+
+def address_environment(host: str) -> dict[str, str]:
+    """Left alone, gloo goes by the host's name, which often means loopback, and vLLM by the default route."""
+    interfaces = psutil.net_if_addrs()
+    own = [name for name in interfaces if any(found.address == host for found in interfaces[name])]
+    return {"VLLM_HOST_IP": host} | ({"GLOO_SOCKET_IFNAME": own[0]} if own else {})
 
 
 def _fabric_domain() -> str | None:

@@ -1,90 +1,105 @@
 """The trainer's ranks, one Ray actor each."""
 
-import os
-import socket
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from omnigrpo.core.generation.buckets import in_buckets
+from omnigrpo.core.generation.buckets import BUCKET_BYTES, Bucket, in_buckets
+from omnigrpo.core.generation.parcels import Parcel
+from omnigrpo.core.generation.transports import (
+    BroadcastSender,
+    Meeting,
+    SharedMemorySender,
+    Transport,
+    gloo_broadcast,
+)
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.training.updates import Planner, RewardedGroup
-from omnigrpo.infra.placement import Slot, device_environment
-from omnigrpo.pipelines.actors.wire import WireBucket, from_wire, to_wire
+from omnigrpo.infra.placement import Seat
+from omnigrpo.pipelines.actors.fleet import Calls, Fleet, Member, results
 
 
-class RankActor:
-    def __init__(self, rank: int, local_rank: int) -> None:
-        self._rank = rank
-        self._listener: int | None = None
-        os.environ["LOCAL_RANK"] = str(local_rank)
-
-    def listen(self) -> tuple[str, int]:
-        """Bind the ranks' meeting point to this node's address; torch would listen on every interface."""
-        listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-        address = listener.getsockname()
-        self._listener = listener.detach()
-        return address
+class RankActor(Member):
+    _sender: SharedMemorySender | BroadcastSender | None = None  # None only helps to gather
 
     def start(
-        self, address: tuple[str, int], ranks: int, recipe: Recipe, checkpoint: Path, save: Path | None
+        self, meeting: Meeting, recipe: Recipe, checkpoint: Path, save: Path | None
     ) -> tuple[int, Planner]:
         # Here, so that the driver never loads Megatron.
         from omnigrpo.core.models.megatron.ranks import join_world
         from omnigrpo.core.training.checkpoint_trainer import start_trainer
 
-        store = dist.TCPStore(*address, ranks, is_master=self._rank == 0, master_listen_fd=self._listener)
-        join_world((store, self._rank, ranks))
-        self._trainer = start_trainer(recipe, checkpoint)
+        self._rank = meeting.rank
+        join_world((meeting.store(self._listener), meeting.rank, meeting.size))
+        self.trainer = start_trainer(recipe, checkpoint)
         if save:
-            self._trainer.resume(save)
-        return self._trainer.replica, self._trainer.planner
+            self.trainer.resume(save)
+        return self.trainer.replica, self.trainer.planner
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._trainer, method)(*args)
+        return getattr(self.trainer, method)(*args)
 
-    def begin_weights(self, trained_only: bool) -> None:
-        self._buckets = in_buckets(self._trainer.weights(trained_only))
+    def connect(self, transport: Transport, meeting: Meeting | None) -> None:
+        if meeting is None:
+            self._sender = SharedMemorySender()
+        elif transport == "gloo":
+            self._sender = BroadcastSender(gloo_broadcast(meeting, self._listener))
+        else:
+            from omnigrpo.core.generation.vllm.transfer import nccl_broadcast
 
-    def next_weights(self) -> WireBucket | None:
-        """Every rank helps to gather a bucket, and the first one sends it. None is the end."""
+            assert self._listener
+            self._sender = BroadcastSender(nccl_broadcast(meeting, self._listener))
+
+    def begin_weights(self, trained_only: bool, bucket_bytes: int) -> None:
+        self._buckets = in_buckets(self.trainer.weights(trained_only), bucket_bytes)
+
+    def pack_next(self) -> Parcel | None:
+        """Every rank helps to gather the next bucket, whole and under its hub names."""
         bucket = next(self._buckets, None)
-        return None if bucket is None else to_wire(bucket if self._rank == 0 else [])
+        return self._sender.pack(bucket) if self._sender and bucket else None
+
+    def send(self) -> None:
+        assert self._sender
+        self._sender.send()
+
+    def finish_weights(self) -> None:
+        if self._sender:
+            self._sender.finish()
+
+    def fetch_next(self) -> Bucket:
+        bucket = next(self._buckets, [])
+        return [(name, tensor.to("cpu", copy=True)) for name, tensor in bucket if self._rank == 0]
 
 
-class TrainerFleet:
-    def __init__(self, slots: Sequence[Slot], recipe: Recipe, checkpoint: Path, save: Path | None) -> None:
-        """Returns while the ranks are still starting; `wait` for them before anything else."""
-        self.actors = [_rank_actor(rank, slots) for rank in range(len(slots))]
-        address = self.actors[0].listen.remote()
-        self._starting = [
-            actor.start.remote(address, len(slots), recipe, checkpoint, save) for actor in self.actors
-        ]
+class TrainerFleet(Fleet):
+    def __init__(self, seats: Sequence[Seat], recipe: Recipe) -> None:
+        super().__init__(RankActor, seats, [f"trainer's rank {rank}" for rank in range(len(seats))])
+        self._recipe = recipe
 
-    def wait(self) -> None:
-        started = ray.get(self._starting)
+    def begin_start(self, checkpoint: Path, save: Path | None) -> Calls:
+        """Once these calls have returned, call `finish_start`."""
+        (address,), size = results(self.start_call(0, "listen")), len(self.actors)
+        arguments = {r: (Meeting(address, r, size), self._recipe, checkpoint, save) for r in range(size)}
+        self._starting = self.start_calls("start", arguments)
+        return self._starting
+
+    def finish_start(self) -> None:
+        started = results(self._starting)
         self._replicas: list[int] = [replica for replica, _ in started]
         self._planner: Planner = started[0][1]
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
         # Packed once, here. A replica's rows are shipped once, however many ranks share them.
         shares = [ray.put(updates) for updates in self._planner.plan(groups)]
-        calls = [
-            actor.call.remote("run_updates", shares[replica], step)
-            for actor, replica in zip(self.actors, self._replicas, strict=True)
-        ]
-        return ray.get(calls)[0]
+        arguments = {r: ("run_updates", shares[replica], step) for r, replica in enumerate(self._replicas)}
+        return results(self.start_calls("call", arguments))[0]
 
-    def weights(self, trained_only: bool) -> Iterator[tuple[str, torch.Tensor]]:
-        ray.get([actor.begin_weights.remote(trained_only) for actor in self.actors])
-        coming = [actor.next_weights.remote() for actor in self.actors]
-        while (bucket := ray.get(coming)[0]) is not None:
-            coming = [actor.next_weights.remote() for actor in self.actors]  # gathered while this one loads
-            yield from from_wire(bucket)
+    def weights(self, trained_only: bool) -> "FleetWeights":
+        return FleetWeights(self, trained_only)
 
     def save(self, folder: Path) -> None:
         self._on_every_rank("save", folder)
@@ -93,19 +108,30 @@ class TrainerFleet:
         self._on_every_rank("finish_save")
 
     def offload(self, weights: bool) -> None:
-        self._on_every_rank("offload", weights)
+        if self._recipe.generation.colocated:
+            self._on_every_rank("offload", weights)
 
     def restore(self) -> None:
-        self._on_every_rank("restore")
+        if self._recipe.generation.colocated:
+            self._on_every_rank("restore")
 
     def _on_every_rank(self, method: str, *args: Any) -> None:
-        ray.get([actor.call.remote(method, *args) for actor in self.actors])
+        results(self.start_on_all("call", method, *args))
 
 
-def _rank_actor(rank: int, slots: Sequence[Slot]) -> Any:
-    slot = slots[rank]
-    # NCCL uses NVLink only between GPUs that a process can see.
-    neighbours = [other for other in slots if other.node == slot.node]
-    environment = device_environment(neighbours, slot.cores // len(neighbours))
-    local_rank = rank - slots.index(neighbours[0])
-    return ray.remote(RankActor).options(**slot.options, runtime_env=environment).remote(rank, local_rank)
+@dataclass(frozen=True)
+class FleetWeights:
+    """Weights that are still on the ranks. An engine's fleet takes them from there, past this process."""
+
+    fleet: TrainerFleet
+    trained_only: bool
+    bucket_bytes: int = BUCKET_BYTES
+
+    def begin(self) -> None:
+        results(self.fleet.start_on_all("begin_weights", self.trained_only, self.bucket_bytes))
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies in this process, for whoever wants to look at them."""
+        self.begin()
+        while bucket := results(self.fleet.start_on_all("fetch_next"))[0]:
+            yield from bucket

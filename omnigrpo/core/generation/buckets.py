@@ -10,15 +10,20 @@ from omnigrpo.core.generation.engine import NamedTensors
 if TYPE_CHECKING:
     from torch import Tensor
 
+BUCKET_BYTES = 2**28
 
-def in_buckets(tensors: NamedTensors, bucket_bytes: int = 2**27) -> Iterator[list[tuple[str, Tensor]]]:
-    bucket: list[tuple[str, Tensor]] = []
+type Bucket = list[tuple[str, Tensor]]
+
+
+def in_buckets(tensors: NamedTensors, bucket_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
+    """A tensor that is larger than a bucket travels alone."""
+    bucket: Bucket = []
     size = 0
     for name, tensor in tensors:
-        bucket.append((name, tensor))
-        size += tensor.nbytes
-        if size >= bucket_bytes:
+        if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
             bucket, size = [], 0
+        bucket.append((name, tensor))
+        size += tensor.nbytes
     if bucket:
         yield bucket

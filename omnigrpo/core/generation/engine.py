@@ -15,6 +15,10 @@ type NamedTensors = Iterable[tuple[str, Tensor]]
 type LogprobMode = Literal["raw", "processed"]
 
 
+class RefitError(RuntimeError):
+    """The engine does not hold the weights that it was sent."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     samples: int  # completions per prompt
@@ -41,4 +45,5 @@ class Engine(Protocol):
     def sleep(self) -> None:
         """Give device memory back to a colocated trainer."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        """Take back the memory that a refit needs. Generating takes the rest."""

@@ -39,6 +39,16 @@ class Layout:
     trainer: Instance
     replicas: tuple[Instance, ...]
 
+    def describe(self) -> list[str]:
+        """A line for each node."""
+        lines = []
+        for node in self.devices:
+            ranks = [rank for rank, place in enumerate(self.trainer.places) if place.node == node]
+            replicas = [n for n, own in enumerate(self.replicas) if any(p.node == node for p in own.places)]
+            where = f"node {node.id[:8]}" + (f", NVLink domain {node.domain}" if node.domain else "")
+            lines.append(f"{node.name}, {where}: trainer ranks {ranks}, engine replicas {replicas}")
+        return lines
+
 
 def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
     """On the best of `nodes`, or on pretend ones that are just as the recipe describes them."""
@@ -54,25 +64,35 @@ def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
 
 
 def _choose(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
-    """Training picks first. Generation takes from the rest, in segments of its own span."""
+    """Training's nodes, then generation's, each in segments of its own span. The longer picks first."""
     cluster, per_node = demand.recipe.cluster, demand.devices_by_node[0]
-    usable = [node for node in nodes if node.devices >= per_node]
-    if len(usable) < cluster.nodes:
-        raise NoRoomError(f"{len(usable)} of the {cluster.nodes} nodes have that much free")
-    labelled = [node for node in usable if node.domain]
-    if cluster.strict_topology:
-        if len(labelled) < cluster.nodes:
-            raise NoRoomError(
-                f"cluster.strict_topology is on, and {len(labelled)} of the {cluster.nodes} nodes "
-                "have a known NVLink domain"
-            )
-        usable = labelled
+    usable = _usable(demand, nodes)
     insist = bool(cluster.segment_size) and any(node.domain for node in nodes)
-    segment = cluster.segment_size or math.ceil(demand.trainer_span / per_node)
-    training = take_nodes(usable, demand.trainer_nodes, segment, insist)
-    rest = [node for node in usable if node not in training]
-    segment = math.ceil(demand.replica_span / per_node)
-    return training + take_nodes(rest, cluster.nodes - len(training), segment, insist and segment > 1)
+    for_ranks = cluster.segment_size or math.ceil(demand.trainer_span / per_node)
+    for_replicas = math.ceil(demand.replica_span / per_node)
+    wishes = {
+        "training": (demand.trainer_nodes, for_ranks, insist),
+        "generation": (cluster.nodes - demand.trainer_nodes, for_replicas, insist and for_replicas > 1),
+    }
+    taken = {}
+    for side in sorted(wishes, key=lambda side: -wishes[side][1]):
+        taken[side] = take_nodes(usable, *wishes[side])
+        usable = [node for node in usable if node not in taken[side]]
+    return taken["training"] + taken["generation"]
+
+
+def _usable(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
+    cluster = demand.recipe.cluster
+    roomy = [node for node in nodes if node.devices >= demand.devices_by_node[0]]
+    if len(roomy) < cluster.nodes:
+        raise NoRoomError(f"{len(roomy)} of the {cluster.nodes} nodes have enough free")
+    usable = [node for node in roomy if node.domain or not cluster.strict_topology]
+    if len(usable) < cluster.nodes:
+        raise NoRoomError(
+            f"cluster.strict_topology is on, and {len(usable)} of the {cluster.nodes} nodes "
+            "have a known NVLink domain"
+        )
+    return usable
 
 
 def _replica_places(demand: Demand, places: Sequence[Place]) -> list[tuple[Place, ...]]:

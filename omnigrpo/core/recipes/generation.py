@@ -18,9 +18,9 @@ class GenerationSettings(Section):
         "Take logprobs after temperature and banned tokens, or before. The trainer does the same.",
     )
     max_images: int = execution(8, "The most images in one prompt.", ge=1)
-    tp: int = execution(1, "GPUs per engine replica (tensor parallelism).", ge=1)
+    tp: int = execution(1, "GPUs, or CPU processes, per engine replica (tensor parallelism).", ge=1)
     colocated: bool = execution(True, "Take turns with the trainer on its GPUs, or have GPUs of its own.")
-    replicas: int = execution(1, "Engine replicas, when not colocated. Colocated, they fill the GPUs.", ge=1)
+    replicas: int = execution(1, "Engine replicas. Colocated on GPUs, as many run as the GPUs hold.", ge=1)
     overlap: bool = convergence(
         False, "When not colocated: sample the next step's rollouts, one step stale, while training."
     )

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from omnigrpo.core.data.example import Example
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.generation.vllm.engine import RefitError
+from omnigrpo.core.generation.engine import RefitError, Request, Sampling
 from omnigrpo.core.models.megatron.policy import Distribution
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
@@ -157,7 +156,7 @@ def test_vllm_still_needs_each_patch():
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import nano_nemotron_vl, nemotron_h, radio
     from vllm.v1.attention.ops import vit_attn_wrappers
-    from vllm.v1.worker import gpu_model_runner
+    from vllm.v1.worker import cpu_worker, gpu_model_runner
 
     assert "vit_embeds = vit_embeds.to(dtype=torch.bfloat16)" in inspect.getsource(nano_nemotron_vl)
     assert "ops.create_onednn_mm(origin_weight.t()" in inspect.getsource(utils)
@@ -165,3 +164,4 @@ def test_vllm_still_needs_each_patch():
     assert "activation_without_mul(config.mlp_hidden_act)" in inspect.getsource(nemotron_h)
     assert "gen.set_offset(gen.get_offset() - 4)" in inspect.getsource(gpu_model_runner)
     assert "F.scaled_dot_product_attention(" in inspect.getsource(vit_attn_wrappers)
+    assert 'else init_method.split(":")[-1]' in inspect.getsource(cpu_worker)

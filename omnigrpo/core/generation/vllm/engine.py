@@ -10,17 +10,14 @@ import torch
 from omnigrpo.core.devices import resolve_dtype
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.generation.buckets import in_buckets
-from omnigrpo.core.generation.engine import NamedTensors, Request, Sampling
+from omnigrpo.core.generation.engine import NamedTensors, RefitError, Request, Sampling
+from omnigrpo.core.generation.transports import Meeting, Receiver, Transport, gloo_receiver
 from omnigrpo.core.generation.vllm.options import engine_options, import_vllm
 from omnigrpo.core.groups import Completion, Group, Prompt
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import Precision
-
-
-class RefitError(RuntimeError):
-    """The engine does not hold the weights that it was sent."""
 
 
 class VllmEngine:
@@ -38,16 +35,21 @@ class VllmEngine:
         self._max_images = generation.max_images
         self._version = 0
         self._vision_changed = False
+        self._cache_asleep = False
         self._vision_tensors = {
             t.name for t in self.processor.family.model_tensors if t.part in ("tower", "projector")
         }
         options = engine_options(
             self.processor.family, model, generation, resolve_dtype(precision), load_weights
         )
+        self._sleeps = options.get("enable_sleep_mode", False)
         self._llm = self._vllm.LLM(os.fspath(folder), **options)
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights,))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        if self._cache_asleep:
+            self._llm.wake_up()
+            self._cache_asleep = False
         prompts = [self._engine_prompt(request.prompt) for request in requests]
         parameters = [self._sampling_parameters(request, sampling) for request in requests]
         outputs = self._llm.generate(prompts, parameters, use_tqdm=False)
@@ -59,6 +61,15 @@ class VllmEngine:
         for bucket in in_buckets(tensors):
             self.load_bucket(bucket)
         self.finish_refit(version)
+
+    def receiver(self, transport: Transport, meeting: Meeting | None) -> Receiver:
+        """This rank's end of a refit from other processes. Only IPC needs no meeting."""
+        if meeting and transport == "gloo":
+            return gloo_receiver(meeting)
+        from omnigrpo.core.generation.vllm.transfer import ipc_receiver, nccl_receiver
+
+        config = self._llm.llm_engine.vllm_config
+        return nccl_receiver(config, meeting) if meeting else ipc_receiver(config)
 
     def load_bucket(self, bucket: Sequence[tuple[str, torch.Tensor]]) -> None:
         self._vision_changed |= any(name in self._vision_tensors for name, _ in bucket)
@@ -80,12 +91,13 @@ class VllmEngine:
         self._version, self._vision_changed = version, False
 
     def sleep(self) -> None:
-        if torch.cuda.is_available():
+        if self._sleeps:
             self._llm.sleep(level=1)  # weights wait on the host, so frozen ones need no refit
+            self._cache_asleep = True
 
     def wake(self) -> None:
-        if torch.cuda.is_available():
-            self._llm.wake_up()
+        if self._sleeps:
+            self._llm.wake_up(["weights"])  # the cache's room still holds the trainer's weights
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()

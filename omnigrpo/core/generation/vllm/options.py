@@ -1,12 +1,16 @@
 """How vLLM is started."""
 
 import os
+import socket
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.generation.transports import Meeting
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
@@ -17,7 +21,10 @@ def import_vllm() -> Any:
         raise UserError("vLLM is not installed. Run `make install`, or on a GPU install omnigrpo[cuda].")
     # The engine's core stays in this process, so that a refit hands tensors over without serialising.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # Asking torch whether there is a GPU starts CUDA's driver, which vLLM misses, and a fork then fails.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # needs nvcc, and serves no seeded request
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     if not torch.cuda.is_available():
         # Even an eager engine compiles its sampler, which on a CPU takes a C++ compiler and minutes.
@@ -26,6 +33,25 @@ def import_vllm() -> Any:
     import vllm
 
     return vllm
+
+
+def join_replica(replica: int, meeting: Meeting, listener: socket.socket | None) -> None:
+    """Make this process a rank of a replica, on the GPU that LOCAL_RANK names. vLLM adopts the world."""
+    # Replicas that compile at the same time would write the same files.
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm")
+    os.environ["VLLM_CACHE_ROOT"] = os.fspath(root / f"replica-{replica}")
+    if meeting.size == 1:
+        if listener:
+            listener.close()
+        return
+    os.environ["RANK"] = str(meeting.rank)
+    if gpu := torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    store = meeting.store(listener)
+    dist.init_process_group(
+        "nccl" if gpu else "gloo", store=store, rank=meeting.rank, world_size=meeting.size
+    )
 
 
 def engine_options(
@@ -40,6 +66,7 @@ def engine_options(
         "load_format": "auto" if load_weights else "dummy",
         "max_model_len": model.context,
         "tensor_parallel_size": generation.tp,
+        "distributed_executor_backend": _executor(generation.tp),
         "logprobs_mode": f"{generation.logprobs}_logprobs",
         "generation_config": "vllm",  # the checkpoint's own sampling defaults must not apply unseen
         "worker_extension_cls": "omnigrpo.core.generation.vllm.worker.RefitExtension",
@@ -56,11 +83,16 @@ def engine_options(
     return options | device | family.engine_options(model)
 
 
+def _executor(tp: int) -> str:
+    if tp == 1:
+        return "uni"
+    return "external_launcher" if dist.is_initialized() else "mp"  # `mp` starts the other ranks itself
+
+
 def _gpu_options(generation: GenerationSettings) -> dict[str, Any]:
     return {
         "gpu_memory_utilization": generation.gpu_memory_fraction,
-        "enable_sleep_mode": True,
-        "distributed_executor_backend": "mp" if generation.tp > 1 else "uni",
+        "enable_sleep_mode": generation.colocated,
         "moe_backend": "triton",  # the others reorder expert weights, which a refit in place would undo
     }
 

@@ -20,12 +20,14 @@ from omnigrpo.core.patching import replace_attribute
 def patch_vllm() -> None:
     replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
     if current_platform.is_cpu():
+        from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
         replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
         replace_attribute(vit_attn_wrappers, "apply_sdpa", _tower_attention)
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
         replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
+        replace_attribute(CpuCommunicator, "_all_group_ranks_share_shm_group_name", _use_gloo)
 
 
 def reset_layer_scales(model: nn.Module) -> list[str]:
@@ -62,6 +64,11 @@ def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
         return GPUModelRunner.sample_tokens(runner, *args)
     finally:
         generators.update(spared)
+
+
+def _use_gloo(_: Any) -> bool:
+    """Ranks that vLLM did not start would all name their shared memory alike, across replicas and nodes."""
+    return False
 
 
 class _PlainMlp(nn.Module):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from omnigrpo.core.generation.vllm.arrivals import Arrivals
@@ -31,6 +32,8 @@ class RefitExtension:
         model = self.get_model()
         with Arrivals(model, tensors) as arrivals:
             model.load_weights(iter(tensors))  # type: ignore[operator]
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # NCCL's own streams reuse the tensors' memory as soon as it is freed
         self._unwritten -= arrivals.written
         return [name for name, _ in tensors if name not in arrivals.arrived]
 
