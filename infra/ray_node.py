@@ -24,6 +24,8 @@ from omnigrpo.infra.topology import node_resources
 # Ray's CPUs only count reservations. With too few, a stage's actors would wait for each other forever.
 FEWEST_CPUS = 32
 POLL_SECONDS = 0.25
+# Ray would lower its workers' priority, and ranks would starve behind anything else on the node.
+FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 # An idle cluster should leave the cores to training.
 FRUGAL = {
     "RAY_enable_metrics_collection": "0",
@@ -78,7 +80,7 @@ def _private_ray() -> Iterator[None]:
     """Ray reads these settings when it is imported."""
     # Ray's sockets live in here, and a socket's path may not pass 107 bytes: TMPDIR could be too long.
     with tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update({**FRUGAL, **os.environ, **NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
+        os.environ.update({**FRUGAL, **FULL_PRIORITY, **os.environ, **NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
         os.environ.update(RAY_TMPDIR=folder, RAY_ADDRESS="auto", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
         # Without this file in its home, a head asks cloud metadata addresses where it runs.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")

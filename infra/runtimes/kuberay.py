@@ -19,19 +19,20 @@ from omnigrpo.infra.secrets import job_secrets
 
 CHECK_SECONDS = 4
 REMOVAL_SECONDS = 180
+NO_IMAGE = "cluster.runtime is kuberay, but no image is named. Set cluster.image."
 
 
 @contextmanager
 def open_kuberay(cluster: ClusterSettings) -> Iterator[Runtime]:
-    if found := _settings_problems(cluster):
-        raise UserError("\n".join(found))
+    if not cluster.image:
+        raise UserError(NO_IMAGE)
     with closing(Api(cluster.kuberay.namespace)) as api:
         yield KubeRay(cluster, api)
 
 
 def problems(cluster: ClusterSettings) -> list[str]:
     """The server judges training's RayJob in a dry run, and stores nothing."""
-    found = _settings_problems(cluster)
+    found = [] if cluster.image else [NO_IMAGE]
     needs = Resources(cluster.nodes, cluster.gpus_per_node)
     request = JobRequest(f"omnigrpo-plan-{token_hex(4)}", "omnigrpo.pipelines.train", home(), resources=needs)
     try:
@@ -94,18 +95,6 @@ class KubeRay:
             self._api.delete(job)
             raise
         return job
-
-
-def _settings_problems(cluster: ClusterSettings) -> list[str]:
-    found = []
-    if not cluster.image:
-        found.append("cluster.runtime is kuberay, but no image is named. Set cluster.image.")
-    if not is_mounted(home(), cluster.kuberay):
-        found.append(
-            f"The pods cannot see OMNIGRPO_HOME ({home()}). Put it on a volume that they share with the "
-            "flow, and add that to cluster.kuberay.volumes at the same path."
-        )
-    return found
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.kuberay import KubeRaySettings
 from omnigrpo.infra.environment import job_settings
 from omnigrpo.infra.home import home
-from omnigrpo.infra.ray_node import FEWEST_CPUS
+from omnigrpo.infra.ray_node import FEWEST_CPUS, FULL_PRIORITY
 from omnigrpo.infra.runtimes.paths import hub_cache
 from omnigrpo.infra.runtimes.runtime import JobRequest, Resources
 from omnigrpo.infra.topology import KUBERNETES_NODE
@@ -104,7 +104,7 @@ def _pod(cluster: ClusterSettings, needs: Resources, secrets: list[str]) -> Mani
 
 def _variables(settings: KubeRaySettings) -> list[Manifest]:
     cache = hub_cache() if is_mounted(hub_cache(), settings) else home() / "hub"
-    values = {**job_settings(), "HF_HUB_CACHE": str(cache), **settings.environment}
+    values = {**job_settings(), **FULL_PRIORITY, "HF_HUB_CACHE": str(cache), **settings.environment}
     return [
         # Kubernetes would expand $(NAME).
         *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),

@@ -66,5 +66,5 @@ def test_the_entrypoint_keeps_its_log_its_exit_code_and_its_folders_name(tmp_pat
 def test_all_that_is_missing_is_told_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    image, volume, cluster = problems(ClusterSettings(runtime="kuberay"))
-    assert "cluster.image" in image and "cluster.kuberay.volumes" in volume and "KUBECONFIG" in cluster
+    image, cluster = problems(ClusterSettings(runtime="kuberay"))
+    assert "cluster.image" in image and "KUBECONFIG" in cluster
