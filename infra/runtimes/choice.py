@@ -64,12 +64,6 @@ def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
     return _launcher(cluster).mounted_paths(cluster) if cluster.runtime in ("slurm", "kuberay") else None
 
 
-def check_can_sample(cluster: ClusterSettings, nodes: int, gpus: int) -> None:
-    """Refuse at once a stage that cannot run from here, on this many nodes with `gpus` each."""
-    _refuse(settings_problems(cluster))
-    _refuse(runtime_problems(cluster.model_copy(update={"nodes": nodes, "gpus_per_node": gpus})))
-
-
 def _launcher(cluster: ClusterSettings) -> ModuleType:
     """Imported late: each has a slow client library."""
     return importlib.import_module(f"omnigrpo.infra.runtimes.{LAUNCHERS[cluster.runtime]}")

@@ -23,7 +23,7 @@ from tests.support.scripted_stage import ScriptedSpec
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
-NOBODY = 65534
+NOBODY = 4321  # the image has no such account
 
 
 @pytest.fixture(scope="module")

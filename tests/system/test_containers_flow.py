@@ -72,7 +72,7 @@ def test_training_across_two_containers_gives_the_numbers_of_one_process(runs, t
     home, whole, longer, _ = runs
     assert len(whole.trained_in) == len(longer.trained_in) == 2 and longer.json["resumed_from"] == STEPS
 
-    alone = load_recipe("smoke", [f"train.steps={MORE_STEPS}", "train.parallel={tp: 1, ep: 1}"])
+    alone = load_recipe("smoke", [f"train.steps={MORE_STEPS}", "train.parallel.tp=1", "train.parallel.ep=1"])
     [data] = home.glob("results/prepare/[!.]*")
     expected = train_in_process(alone, PreparedData(data).train, tmp_path).history
     [journal] = home.glob("training/*/journal")

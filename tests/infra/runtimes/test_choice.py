@@ -7,7 +7,7 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.runtimes import ray_jobs
-from omnigrpo.infra.runtimes.choice import check_can_sample, open_runtime, ray_address, runtime_problems
+from omnigrpo.infra.runtimes.choice import open_runtime, ray_address, runtime_problems
 from omnigrpo.infra.runtimes.runtime import JobError
 from omnigrpo.tasks.builder import job_request, open_builder
 from omnigrpo.tasks.following import Listener
@@ -47,8 +47,8 @@ def test_everything_that_containers_lack_here_is_listed(monkeypatch, tmp_path):
 
 def test_each_node_needs_an_engine(tmp_path):
     cluster = ClusterSettings(runtime="container", nodes=2, container={"hosts": [f"unix://{tmp_path}/one"]})
-    with pytest.raises(UserError, match="one engine for each node"):
-        check_can_sample(cluster, 1, 0)
+    with pytest.raises(UserError, match="one engine for each node"), open_runtime(cluster):
+        pass
 
 
 def test_a_job_that_finds_no_gpu_is_refused_and_never_attached_to(existing, tmp_path):
