@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.planning.rehearsal import on_this_machines_cpus
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import Report
+from omnigrpo.infra.doctor_spec import Check
+from omnigrpo.infra.environment import environment
+from omnigrpo.tasks.doctor import examine
 from omnigrpo.tasks.review import report
 from omnigrpo.tasks.review.review import STAGES, review
 
 ANSWER_SECONDS = 6  # for the hub, buckets and the runtime, so that the whole takes under ten
+_NO_CLUSTER = {"RAY_ADDRESS": "", "RAY_API_SERVER_ADDRESS": ""}
 
 
 def plan(name: str, overrides: Sequence[str]) -> Report:
@@ -19,6 +24,43 @@ def plan(name: str, overrides: Sequence[str]) -> Report:
         return _unreadable(error, gpus=None, memory_gib_per_gpu=None)
     result = review(recipe, STAGES, ANSWER_SECONDS)
     return report.as_values(result), report.as_text(result)
+
+
+def doctor(name: str, overrides: Sequence[str], on_cpus: bool) -> Report:
+    """With no `checks`, the recipe was refused before anything ran."""
+    try:
+        recipe = load_recipe(name, overrides)
+    except UserError as error:
+        return _unreadable(error, checks=[])
+    found = (result := review(recipe, STAGES, seconds=60)).found
+    if found.problems:
+        return {"ok": False, "problems": found.problems, "checks": []}, report.as_text(result)
+    if found.model is None:
+        raise UserError(" ".join([*found.warnings, "Run `omnigrpo up` first."]))
+    with environment(_NO_CLUSTER if on_cpus else {}):
+        checks = examine(on_this_machines_cpus(recipe) if on_cpus else recipe, found.model)
+    return _diagnosis(checks, [] if on_cpus else found.missing_here)
+
+
+def _diagnosis(checks: Sequence[Check], missing: Sequence[str]) -> Report:
+    """The shrunken model needs no hub and little disk, so a real run may still miss those."""
+    problems = [str(check) for check in checks if check.status == "failed"]
+    warnings = [str(check) for check in checks if check.status == "warning"]
+    warnings += [text for text in missing if text not in {check.detail for check in checks}]
+    values = {"ok": not problems, "problems": problems, "warnings": warnings}
+    lines = [
+        f"{check.status:<8}{check.step:<16}{f'{check.node}: ' if check.node else ''}{_summary(check)}"
+        for check in checks
+    ]
+    sections = [lines, report.listed("Warnings:", warnings), report.listed("Problems:", problems)]
+    text = "\n\n".join(
+        "\n".join(section) for section in [*sections, [] if problems else ["Every step passed."]] if section
+    )
+    return values | {"checks": [check.model_dump() for check in checks]}, text
+
+
+def _summary(check: Check) -> str:
+    return check.detail if check.status == "ok" else "see below"
 
 
 def _unreadable(error: UserError, **values: Any) -> Report:

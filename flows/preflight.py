@@ -1,5 +1,6 @@
 """What each flow refuses at once. The command line calls these too, before it starts any server."""
 
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
@@ -44,5 +45,6 @@ def require_trained(inputs: Inputs) -> None:
 
 def _checked_inputs(recipe: Recipe, stages: Collection[str]) -> Inputs:
     """The quick checks come first: hashing the data can take minutes."""
-    require_runnable(recipe, stages)
+    for warning in require_runnable(recipe, stages).found.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     return Inputs.resolve(recipe)

@@ -1,12 +1,12 @@
 """Checks of a recipe and its cluster, before a run."""
 
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from omnigrpo.flows.cli.options import Json, Recipe, Set
-from omnigrpo.flows.process import BAD_INPUT, Output
+from omnigrpo.flows.cli.options import Json, Recipe, Set, Verbose
+from omnigrpo.flows.process import BAD_INPUT, FAILED, Output
 
 app = typer.Typer()
 
@@ -20,6 +20,23 @@ def plan(recipe: Recipe, overrides: Set = None, as_json: Json = False) -> int:
         values, text = check_commands.plan(recipe, overrides or [])
         output.show(_with_error(values), text)
     return _exit_code(values, BAD_INPUT, as_json)
+
+
+@app.command()
+def doctor(
+    recipe: Recipe,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse the layout on this machine's CPUs.")] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> int:
+    """Prove a recipe's cluster and layout with a shrunken model."""
+    with Output(as_json, verbose) as output:
+        from omnigrpo.flows import check_commands
+
+        values, text = check_commands.doctor(recipe, overrides or [], cpu)
+        output.show(_with_error(values), text)
+    return _exit_code(values, FAILED if values["checks"] else BAD_INPUT, as_json)
 
 
 def _with_error(values: dict[str, Any]) -> dict[str, Any]:

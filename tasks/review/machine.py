@@ -108,12 +108,23 @@ def storage_findings(recipe: Recipe, stages: Collection[str]) -> Findings:
 
 def host_memory_shortage(cluster: ClusterSettings, needs: Mapping[str, float]) -> Iterator[str]:
     present = psutil.virtual_memory().total / GIB
-    remedies = {"convert": "set model.check_parity to false", "train": "use fewer ranks on each node"}
+    switches = {"convert": "model.check_parity", "train": "train.checkpoints.background"}
     for stage, needed in needs.items():
         if needed > present and runs_here(cluster):
             yield (
                 f"The {stage} stage needs about {needed:.0f} GiB of host memory, and this machine has "
-                f"{present:.0f}. Use a larger one, or {remedies[stage]}."
+                f"{present:.0f}. Use a larger one, or turn {switches[stage]} off."
+            )
+
+
+def pod_memory_problems(cluster: ClusterSettings, needs: Mapping[str, float]) -> Iterator[str]:
+    for stage, needed in needs.items() if cluster.runtime == "kuberay" else ():
+        gpus = cluster.gpus_per_node * (stage == "train")
+        given = gpus * cluster.kuberay.memory_gib_per_gpu or cluster.kuberay.memory_gib
+        if needed > given:
+            yield (
+                f"The {stage} stage needs about {needed:.0f} GiB of host memory, and its pods get {given}. "
+                f"Raise cluster.kuberay.{'memory_gib_per_gpu' if gpus else 'memory_gib'}."
             )
 
 

@@ -1,12 +1,12 @@
 """A review, for a script and for a person."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import draw
-from omnigrpo.core.planning.memory import engine_needs, engine_share, total
+from omnigrpo.core.planning.memory import Phase, engine_needs, engine_share, in_tensors, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import fullest_row, usual_workload
 from omnigrpo.tasks.review.review import Review
@@ -16,7 +16,6 @@ WIDTH = 100
 
 def as_values(review: Review) -> dict[str, Any]:
     found, cluster = review.found, review.recipe.cluster
-    peak = max(map(total, review.phases.values()), default=None) if cluster.gpus_per_node else 0
     return {
         "ok": not found.problems,
         "problems": found.problems,
@@ -24,7 +23,8 @@ def as_values(review: Review) -> dict[str, Any]:
         "warnings": found.warnings,
         "suggestion": review.suggestion,
         "gpus": cluster.nodes * cluster.gpus_per_node,
-        "memory_gib_per_gpu": peak and round(peak, 1),
+        "memory_gib_per_gpu": _peak(review, in_tensors),
+        "needed_gib_per_gpu": _peak(review, total),
         "gpu_gib": review.gpu_gib,
         "phases": {name: _with_total(phase) for name, phase in review.phases.items()},
         "host_memory_gib": round(max(review.host_gib.values(), default=0), 1),
@@ -55,6 +55,13 @@ def listed(title: str, messages: Sequence[str]) -> list[str]:
         for text in messages
     ]
     return [title, *lines] if lines else []
+
+
+def _peak(review: Review, measure: Callable[[Phase], float]) -> float | None:
+    """None where a problem leaves no layout to estimate."""
+    if not review.recipe.cluster.gpus_per_node:
+        return 0
+    return max((round(measure(phase), 1) for phase in review.phases.values()), default=None)
 
 
 def _headline(review: Review) -> str:

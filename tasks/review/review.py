@@ -76,6 +76,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
     if "convert" in stages and HUB_ID.fullmatch(recipe.model.source):
         result.disk_gib = {"download": result.disk_gib["convert"]} | result.disk_gib
     found.missing_here += machine.host_memory_shortage(recipe.cluster, result.host_gib)
+    found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
     exact = seconds is None and not (found.problems or found.missing_here)
     found.missing_here += machine.disk_shortage(recipe, result.disk_gib, exact)
     return result

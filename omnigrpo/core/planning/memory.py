@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from omnigrpo.core.generation.buckets import BUCKET_BYTES
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.models.language import ATTENTION, MAMBA
 from omnigrpo.core.planning.activations import activation_bytes, layer_values
@@ -16,7 +17,7 @@ type Phases = dict[str, Phase]
 
 CUDA_GIB = 2.8  # one process's context and NCCL, as a lone trainer took on an H100
 ALLOCATOR_SLACK = 0.05  # an allowance for what torch reserves but cannot use
-REFIT_BUCKETS, BUCKET_BYTES = 4, 2**28
+REFIT_BUCKETS = 4  # gathered, packed, received and loaded
 ENGINE_BATCH_TOKENS, ENGINE_SEQUENCES = 16384, 1024  # vLLM's defaults on an 80 GB card
 TRAINER_PHASES = ("load", "train", "save")
 
@@ -25,13 +26,18 @@ def total(phase: Phase) -> float:
     return sum(phase.values())
 
 
+def in_tensors(phase: Phase) -> float:
+    """Without the allowances: what torch's own counter would show."""
+    return total(phase) - phase.get("slack", 0) - phase["cuda"]
+
+
 def gpu_phases(recipe: Recipe, model: Dimensions, workload: Workload, gpu_gib: float | None) -> Phases:
     """If generation is not colocated, `generate` is on its GPUs and the rest on the trainer's."""
     stages = [trainer_phases(recipe, model, workload, stage) for stage in range(recipe.train.parallel.pp)]
     phases = {name: max((stage[name] for stage in stages), key=total) for name in stages[0]}
     engine = {"engine": engine_share(recipe, model, gpu_gib)}
     if recipe.generation.colocated:
-        phases["refit"] |= engine
+        phases["refit"]["engine"] = engine_needs(recipe, model).weights  # its cache comes back later
     else:
         engine["buckets"] = phases["refit"]["buckets"]
     outside = {"cuda": CUDA_GIB * (1 + recipe.generation.colocated)}  # a sleeper keeps its own

@@ -95,5 +95,6 @@ _SPREAD = "Spread the model over more GPUs, or see train.optimizer.state and tra
 _REMEDIES = {
     "load": "Spread the model over more GPUs.",
     "train": f"{_SPREAD} Activations shrink with train.recompute and a lower train.row_tokens.",
-    **dict.fromkeys(("refit", "generate"), "Lower generation.gpu_memory_fraction."),
+    "refit": "Raise generation.tp, or spread the model over more GPUs.",
+    "generate": "Lower generation.gpu_memory_fraction.",
 }

@@ -7,9 +7,10 @@ from omnigrpo.core.hardware import GIB
 from omnigrpo.core.placement.layout import Layout
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import engine_needs, trainer_phases
-from omnigrpo.core.planning.parameters import FP32, held_bytes, value_bytes, whole_model
+from omnigrpo.core.planning.parameters import FP32, Block, held_bytes, rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import TrainSettings
 
 PROCESS_GIB = {"gpu": 3.0, "cpu": 0.5}  # an allowance for Python and the libraries
 STORED_BYTES = 2  # a parameter of a released model
@@ -27,6 +28,7 @@ def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: L
     nodes: dict[str, float] = defaultdict(float)
     for rank, place in enumerate(layout.trainer.places):
         nodes[place.node.id] += by_stage[rank * stages // recipe.trainer_ranks]
+        nodes[place.node.id] += _save_in_waiting(recipe, model, rank)
     for place in (place for replica in layout.replicas for place in replica.places):
         nodes[place.node.id] += process + engine
     return max(nodes.values())
@@ -48,27 +50,48 @@ def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: 
     return (reference + offloaded) / GIB
 
 
+def _save_in_waiting(recipe: Recipe, model: Dimensions, rank: int) -> float:
+    """Of the ranks that hold a tensor, the first copies it and its state to the host."""
+    train, parallel = recipe.train, recipe.train.parallel
+    stage, place = divmod(rank, recipe.trainer_ranks // parallel.pp)
+
+    def is_first(block: Block) -> bool:
+        is_sharded = block.part == "language_model"
+        return place < (parallel.ep if block.are_experts else parallel.tp if is_sharded else 1)
+
+    blocks = [block for block in rank_blocks(model, parallel, stage) if block.part not in train.freeze]
+    copied = sum(block.count for block in blocks if is_first(block))
+    return train.checkpoints.background * copied * (value_bytes(train) + _saved_state(train)) / GIB
+
+
+def _saved_state(train: TrainSettings) -> int:
+    """Bytes a parameter: Adam's moments and the master weight, in fp32 whatever form they have in memory."""
+    return FP32 * (2 + (value_bytes(train) < FP32))
+
+
 def save_size(recipe: Recipe, model: Dimensions) -> float:
-    """Adam's moments and the master weights are saved in fp32, whatever form they have in memory."""
-    trained, size = whole_model(model, recipe.train.freeze), value_bytes(recipe.train)
-    return _trained_model(recipe, model) + FP32 * (2 + (size < FP32)) * trained / GIB
+    state = _saved_state(recipe.train) * whole_model(model, recipe.train.freeze)
+    return _trained_model(recipe, model) + state / GIB
 
 
 def disk(recipe: Recipe, model: Dimensions, stages: Collection[str]) -> dict[str, float]:
     """What these stages leave under OMNIGRPO_HOME at the fullest moment. The data's size is not known."""
     copy = STORED_BYTES * (whole_model(model) + model.carried) / GIB
-    train = recipe.train
-    due = -(-train.steps // train.checkpoints.every)
-    validated = train.steps // train.validation.every if train.checkpoints.keep_best else 0
-    # The next save is written before the oldest is removed.
-    saves = min(due + validated, NEWEST_SAVES + train.checkpoints.keep_best + 1)
     sizes = {
         "convert": copy,
-        "train": saves * save_size(recipe, model) + _trained_model(recipe, model),
+        "train": most_saves(recipe.train) * save_size(recipe, model) + _trained_model(recipe, model),
         "export": (1 + ("evaluate" in stages)) * copy,  # the baseline may need one too
         "publish": (not recipe.publish.uri) * copy,
     }
     return {stage: size for stage, size in sizes.items() if stage in stages}
+
+
+def most_saves(train: TrainSettings) -> int:
+    every, best = train.checkpoints.every, train.checkpoints.keep_best
+    between = min(every, train.validation.every) if best else every
+    due = -(-train.steps // every) + (train.steps // train.validation.every if best else 0)
+    # Frequent saves keep two more for the watchdog. The next is written before any is removed.
+    return min(due, NEWEST_SAVES + 2 * (between < train.watchdog.patience) + best + 1)
 
 
 def _trained_model(recipe: Recipe, model: Dimensions) -> float:

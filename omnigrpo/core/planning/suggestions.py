@@ -7,6 +7,7 @@ from itertools import product
 from operator import attrgetter
 from typing import Any
 
+from omnigrpo.core.planning.changes import Changes, changed
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import (
@@ -17,9 +18,6 @@ from omnigrpo.core.planning.problems import (
 )
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.recipes.section import Section
-
-type Changes = dict[str, Any]  # by dotted key
 
 MORE_NODES = (1, 2, 4, 8, 16)  # times the recipe's
 _DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
@@ -39,14 +37,6 @@ def suggest(
             changes = _differing(recipe, nodes) | changes
             return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
     return []
-
-
-def changed[S: Section](section: S, changes: Changes) -> S:
-    for key, value in changes.items():
-        name, _, rest = key.partition(".")
-        new = changed(getattr(section, name), {rest: value}) if rest else value
-        section = section.model_copy(update={name: new})
-    return section
 
 
 def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Changes | None:

@@ -20,4 +20,4 @@ train:
   freeze: [tower]
   row_tokens: 1024
   optimizer: {lr: 1.5e-5}
-  checkpoints: {every: 8}
+  checkpoints: {every: 8, background: false}

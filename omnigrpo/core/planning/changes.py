@@ -1,0 +1,15 @@
+"""A copy of a recipe with some keys changed. It is not validated again, which a search could not afford."""
+
+from typing import Any
+
+from omnigrpo.core.recipes.section import Section
+
+type Changes = dict[str, Any]  # by dotted key
+
+
+def changed[S: Section](section: S, changes: Changes) -> S:
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        new = changed(getattr(section, name), {rest: value}) if rest else value
+        section = section.model_copy(update={name: new})
+    return section

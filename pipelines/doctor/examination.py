@@ -1,0 +1,89 @@
+"""The steps, in the order in which a run would meet them."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import ray
+
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.groups import Group
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.models.random_models import write_random_model
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.infra.doctor_spec import DoctorSpec
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.placement import reserve
+from omnigrpo.infra.specs import Summary
+from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.pipelines.doctor.chart import Chart
+from omnigrpo.pipelines.doctor.nodes import probe_nodes
+from omnigrpo.pipelines.doctor.patient import Patient
+
+COMPILING_SECONDS = 900  # more for a step in which kernels compile, or an image is first read from disk
+
+
+def main(spec: DoctorSpec, journal: Journal) -> Summary:
+    chart = Chart(journal, spec.recipe.cluster.wait_seconds)
+    if not ray.is_initialized():
+        ray.init()
+    chart.follow(lambda: _examine(spec, chart))
+    return {"checks": [check.model_dump() for check in chart.checks]}
+
+
+def _examine(spec: DoctorSpec, chart: Chart) -> None:
+    recipe, seconds = spec.rehearsal, spec.recipe.cluster.wait_seconds
+    with chart.step("placement", 3 * seconds) as step, reserve(recipe) as reservation:
+        nodes = list(reservation.layout.devices)
+        chart.nodes = [node.name for node in nodes]
+        step.detail = "; ".join(reservation.layout.describe())
+        probes = list(probe_nodes(spec, nodes, seconds))
+    for check in probes:
+        chart.add(check)
+    if chart.has_failed:
+        return
+    with ExitStack() as stack:
+        with chart.step("start", COMPILING_SECONDS) as step:
+            checkpoint = shrunken_checkpoint(spec)
+            engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, None))
+            step.detail = f"{len(trainer.actors)} trainer and {len(engine.actors)} engine processes"
+        processor = Processor(checkpoint.metadata_folder, recipe.model)
+        _rehearse(Patient(recipe, processor, engine, trainer), chart, spec.work / "save")
+
+
+def shrunken_checkpoint(spec: DoctorSpec) -> Checkpoint:
+    source = write_random_model(spec.config, spec.work / "model")
+    (folder := spec.work / "checkpoint").mkdir(exist_ok=True)
+    convert(resolve_model(ModelSettings(source=str(source))), folder)
+    return Checkpoint(folder)
+
+
+def _rehearse(patient: Patient, chart: Chart, save: Path) -> None:
+    with chart.step("collectives") as step:
+        step.detail = patient.check_collectives(patient.recipe.cluster.wait_seconds / 2)
+    groups = _hand_over_and_sample(patient, chart, version=0)
+    with chart.step("update", COMPILING_SECONDS) as step:
+        step.detail = patient.update(groups)
+    with chart.step("save") as step:
+        step.detail = patient.save(save)
+    # Now the engine must give up what it had, and keep the frozen tensors through its sleep.
+    groups = _hand_over_and_sample(patient, chart, version=1)
+    with chart.step("resume") as step:
+        step.detail = patient.resume(save, groups)
+
+
+def _hand_over_and_sample(patient: Patient, chart: Chart, version: int) -> list[Group]:
+    again = " again" * bool(version)
+    with chart.step(f"wake{again}") as step:
+        step.detail = patient.wake()
+    with chart.step(f"refit{again}") as step:
+        step.detail = patient.refit(version)
+    with chart.step(f"generate{again}", COMPILING_SECONDS) as step:
+        groups = patient.generate(version)
+        step.detail = f"{sum(len(group.completions) for group in groups)} completions"
+    with chart.step(f"sleep{again}") as step:
+        step.detail = patient.sleep()
+    with chart.step(f"tmpe{again}", COMPILING_SECONDS) as step:
+        step.detail = patient.check_agreement(groups)
+    return groups

@@ -1,0 +1,113 @@
+"""The sizes that a plan reads from config.json, against what transformers and Megatron make of it."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.hardware import GIB
+from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.models.registry import family_of, read_config
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.placement.layout import lay_out
+from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.planning.drawing import devices_by_node
+from omnigrpo.core.planning.parameters import held_bytes, rank_blocks, whole_model
+from omnigrpo.core.planning.released import DATA_SETS, MODELS, OMNI_30B
+from omnigrpo.core.planning.storage import save_size
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import ParallelSettings
+from tests.support.models import OMNI, converted, new_trainer
+from tests.support.planning import held_by_this_rank
+from tests.support.ranks import on_ranks
+
+REAL_CONFIG = Path(__file__).parents[4] / "shared/data/omni-30b-config.json"
+TINY = read_dimensions(random_config("tiny-omni"))
+
+
+def config_of(name):
+    if name == "SmolVLM-256M":
+        return read_config(resolve_model(ModelSettings()).metadata_folder())
+    if name == "saved natively":
+        return family_of(random_config("tiny-omni")).config.to_dict()
+    config = random_config(name.removesuffix(" with defaults"))
+    return {key: value for key, value in config.items() if not ("defaults" in name and key == "head_dim")}
+
+
+@pytest.mark.parametrize(
+    "name", ["omni-slice", "saved natively", "tiny-smolvlm", "SmolVLM-256M", "tiny-nemotron-h with defaults"]
+)
+def test_shapes_and_parameter_counts_are_the_familys(name):
+    model, family = read_dimensions(config_of(name)), family_of(config_of(name))
+    assert (model.family, model.language) == (family.name, family.language)
+    assert (model.vision and model.vision.tower) == family.tower
+    counted, real = Counter(), Counter()
+    for block in rank_blocks(model, ParallelSettings()):
+        counted[block.part] += block.count
+    for tensor in family.model_tensors:
+        real[tensor.part] += math.prod(tensor.shape)
+    assert counted["language_model"] == real["language_model"]
+    assert counted == pytest.approx(real, rel=0.01)
+
+
+def test_the_released_omni_has_its_published_number_of_parameters():
+    assert whole_model(OMNI_30B) + OMNI_30B.carried == pytest.approx(33_015_546_816, rel=1e-4)
+
+
+@pytest.mark.skipif(not REAL_CONFIG.exists(), reason="needs Omni's config.json")
+def test_the_released_omni_is_what_its_config_says():
+    read = read_dimensions(json.loads(REAL_CONFIG.read_bytes()))
+    assert replace(read, carried=OMNI_30B.carried) == OMNI_30B
+    assert read.carried == pytest.approx(OMNI_30B.carried, rel=0.05)
+
+
+def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
+    recipes = [load_recipe(name) for name in ("omni-clevr-1n8g", "omni-mmpr-4n8g")]
+    assert {recipe.model.source for recipe in recipes} == set(MODELS)
+    assert {source for r in recipes for source in (r.data.source, *r.data.held_out.values())} == set(
+        DATA_SETS
+    )
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"hidden_size": "wide"},
+        {"num_attention_heads": 0},
+        {"n_groups": None},
+        {"hybrid_override_pattern": "MX"},
+    ],
+)
+def test_a_config_with_a_wrong_size_is_refused(wrong):
+    with pytest.raises(UserError, match="does not give its sizes"):
+        read_dimensions(random_config("tiny-nemotron-h") | wrong)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "state"), [({"tp": 2, "pp": 2, "ep": 2}, "compact"), ({"tp": 2, "cp": 2, "ep": 8}, "fp32")]
+)
+def test_real_ranks_hold_what_is_planned_and_sit_where_they_are_drawn(parallel, state):
+    keys = {"parallel": parallel, "precision": "bf16", "optimizer": {"state": state}}
+    recipe = load_recipe(None, [f"train={json.dumps(keys)}", "cluster.cpu_ranks=8"])
+    real = on_ranks(8, held_by_this_rank, converted(OMNI), **keys)
+    drawn = devices_by_node(recipe, lay_out(recipe))["node0"]
+    assert [place for _, place in real] == [{key: device[key] for key in real[0][1]} for device in drawn]
+    for stage in range(recipe.train.parallel.pp):
+        planned = vars(held_bytes(TINY, recipe.train, 8, stage))
+        for held in (held for held, place in real if place["pp"] == stage):
+            assert held == pytest.approx({part: planned[part] for part in held}, rel=0.03)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_a_real_save_has_the_planned_size(precision, tmp_path):
+    trainer = new_trainer(converted(OMNI), precision=precision)
+    trainer.save(tmp_path)
+    trainer.finish_save()
+    written = sum(file.stat().st_size for file in tmp_path.rglob("*.distcp"))
+    planned = save_size(load_recipe(None, [f"train.precision={precision}"]), TINY) * GIB
+    assert written == pytest.approx(planned, rel=0.1)  # each tensor also has a header

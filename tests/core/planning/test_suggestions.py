@@ -1,0 +1,38 @@
+import pytest
+
+from omnigrpo.core.planning.problems import fit_problems
+from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.planning.suggestions import suggest
+from omnigrpo.core.recipes.loading import load_recipe
+
+H100_GIB = 79
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause", "needs_nodes"),
+    [
+        ("train.optimizer.state=fp32", "The train phase", False),
+        ("train.recompute=false train.row_tokens=131072 train.updates_per_step=1", "The train phase", False),
+        ("train.parallel.ep=1 train.offload_optimizer=true", "The load phase", False),
+        ("train.parallel.tp=3 train.parallel.ep=5", "must divide the experts", False),
+        ("generation.gpu_memory_fraction=0.95", "The generate phase", False),
+        ("generation.tp=1", "vLLM needs", False),
+        ("cluster.nodes=2 generation.tp=16", "must divide the Mamba groups", False),
+        ("cluster.gpus_per_node=4", "must divide", True),
+        ("generation.colocated=false", "leaves none", True),
+    ],
+)
+def test_a_suggestion_fits_and_changes_nothing_that_is_learnt(overrides, cause, needs_nodes):
+    recipe = load_recipe("omni-clevr-1n8g", overrides.split())
+    assert cause in " ".join(fit_problems(recipe, OMNI_30B, H100_GIB))
+    suggestion = suggest(recipe, OMNI_30B, H100_GIB, lambda _: True)
+    mended = load_recipe("omni-clevr-1n8g", overrides.split() + suggestion)
+    assert fit_problems(mended, OMNI_30B, H100_GIB) == []
+    assert mended.convergence_settings() == recipe.convergence_settings()
+    assert (mended.cluster.nodes > recipe.cluster.nodes) == needs_nodes
+    assert len(suggestion) <= 2
+
+
+def test_nothing_is_suggested_where_nothing_would_do():
+    recipe = load_recipe("omni-clevr-1n8g", ["cluster.gpus_per_node=1"])
+    assert suggest(recipe, OMNI_30B, H100_GIB, lambda larger: larger.cluster.nodes == 1) == []

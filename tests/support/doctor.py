@@ -1,0 +1,22 @@
+"""The doctor's job, as its task would describe it."""
+
+from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.planning.rehearsal import shrunken_config, shrunken_recipe
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.doctor_spec import DoctorSpec
+
+
+def doctor_spec(folder, *overrides, **fields):
+    recipe = load_recipe("smoke", overrides)
+    model = read_dimensions(random_config(recipe.model.source.removeprefix("random:")))
+    (folder / "work").mkdir()
+    usual = {"paths": {"OMNIGRPO_HOME": folder}, "uri": str(folder / "models"), "mlflow": None}
+    return DoctorSpec(
+        recipe=recipe,
+        rehearsal=shrunken_recipe(recipe),
+        config=shrunken_config(recipe, model),
+        out=folder / "out",
+        work=folder / "work",
+        **usual | fields,
+    )
