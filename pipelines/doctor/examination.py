@@ -21,11 +21,13 @@ from omnigrpo.pipelines.doctor.chart import Chart
 from omnigrpo.pipelines.doctor.nodes import probe_nodes
 from omnigrpo.pipelines.doctor.patient import Patient
 
+STEP_SECONDS = 300
+ANSWER_SECONDS = 120  # for a step that can say which node or rank was silent
 COMPILING_SECONDS = 900  # more for a step in which kernels compile, or an image is first read from disk
 
 
 def main(spec: DoctorSpec, journal: Journal) -> Summary:
-    chart = Chart(journal, spec.recipe.cluster.wait_seconds)
+    chart = Chart(journal, STEP_SECONDS)
     if not ray.is_initialized():
         ray.init()
     chart.follow(lambda: _examine(spec, chart))
@@ -33,18 +35,18 @@ def main(spec: DoctorSpec, journal: Journal) -> Summary:
 
 
 def _examine(spec: DoctorSpec, chart: Chart) -> None:
-    recipe, seconds = spec.rehearsal, spec.recipe.cluster.wait_seconds
-    with chart.step("placement", 3 * seconds) as step, reserve(recipe) as reservation:
+    recipe = spec.rehearsal
+    with chart.step("placement", recipe.cluster.wait_seconds) as step, reserve(recipe) as reservation:
         nodes = list(reservation.layout.devices)
         chart.nodes = [node.name for node in nodes]
         step.detail = "; ".join(reservation.layout.describe())
-        probes = list(probe_nodes(spec, nodes, seconds))
+        probes = list(probe_nodes(spec, nodes, ANSWER_SECONDS))
     for check in probes:
         chart.add(check)
     if chart.has_failed:
         return
     with ExitStack() as stack:
-        with chart.step("start", COMPILING_SECONDS) as step:
+        with chart.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
             checkpoint = shrunken_checkpoint(spec)
             engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, None))
             step.detail = f"{len(trainer.actors)} trainer and {len(engine.actors)} engine processes"
@@ -61,7 +63,7 @@ def shrunken_checkpoint(spec: DoctorSpec) -> Checkpoint:
 
 def _rehearse(patient: Patient, chart: Chart, save: Path) -> None:
     with chart.step("collectives") as step:
-        step.detail = patient.check_collectives(patient.recipe.cluster.wait_seconds / 2)
+        step.detail = patient.check_collectives(ANSWER_SECONDS)
     groups = _hand_over_and_sample(patient, chart, version=0)
     with chart.step("update", COMPILING_SECONDS) as step:
         step.detail = patient.update(groups)

@@ -34,7 +34,7 @@ _NOT_SHARED = "nothing to do: no GPU is shared"
 
 class Patient:
     def __init__(self, recipe: Recipe, processor: Processor, engine: EngineFleet, trainer: TrainerFleet):
-        self.recipe, self._processor = recipe, processor
+        self._recipe, self._processor = recipe, processor
         self._engine, self._trainer = engine, trainer
         self._replicas = len(engine.actors) // recipe.generation.tp
         self._shares_gpus = recipe.generation.colocated and recipe.cluster.gpus_per_node
@@ -62,9 +62,9 @@ class Patient:
 
     def generate(self, version: int) -> list[Group]:
         """The same prompts each time, so that a cache that a refit left stale would show."""
-        settings, train = self.recipe.generation, self.recipe.train
+        settings, train = self._recipe.generation, self._recipe.train
         count = max(
-            FEWEST_PROMPTS, self._replicas, self.recipe.trainer_ranks // train.parallel.ranks_per_replica
+            FEWEST_PROMPTS, self._replicas, self._recipe.trainer_ranks // train.parallel.ranks_per_replica
         )
         requests = [Request(self._prompt(index), derive_seed(version, index)) for index in range(count)]
         sampling = Sampling(train.group_size, settings.max_new_tokens, settings.temperature, ignore_stop=True)
@@ -76,7 +76,7 @@ class Patient:
         before = self._engine.on_ranks(on_ranks.free_share)
         self._engine.sleep()
         freed = np.subtract(self._engine.on_ranks(on_ranks.free_share), before)
-        share = self.recipe.generation.gpu_memory_fraction
+        share = self._recipe.generation.gpu_memory_fraction
         if keeping := [index for index, own in enumerate(freed) if own < share / 4]:
             name, own = self._engine.names[keeping[0]], freed[keeping[0]]
             detail = f"The {name} freed {own:.1%} of its GPU, and its share is {share:.0%}."
@@ -90,7 +90,7 @@ class Patient:
         wrong = {rank: ~(tmpe < self._limit) for rank, tmpe in by_rank.items()}
         worst = f"TMPE {np.max(list(by_rank.values())):.5f}, limit {self._limit}"
         if replicas := np.flatnonzero(np.all(list(wrong.values()), axis=0)).tolist():
-            tp = self.recipe.generation.tp
+            tp = self._recipe.generation.tp
             hosts = [host for index, host in enumerate(self._engine.hosts) if index // tp in replicas]
             named = ", ".join(map(str, replicas))
             raise Fault(f"The engine's replica {named} disagrees with every trainer rank ({worst}).", hosts)
@@ -131,7 +131,7 @@ class Patient:
 
     def _tmpe_by_rank(self, groups: Sequence[Group]) -> dict[int, np.ndarray]:
         """Against each replica, which was dealt the groups in turn. For the ranks that have logprobs."""
-        packer = Planner(self.recipe.train, 1, self._processor.family).packer
+        packer = Planner(self._recipe.train, 1, self._processor.family).packer
         pieces = [Piece(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups]
         rows = [packer.row([piece]) for piece in pieces]
         tmpe = {}
