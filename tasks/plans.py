@@ -142,7 +142,7 @@ def publish_root(recipe: Recipe) -> str:
 
 
 def evaluation_gpus(recipe: Recipe) -> int:
-    return recipe.generation.tp if recipe.cluster.gpus_per_node else 0
+    return min(recipe.generation.tp, recipe.cluster.gpus_per_node)
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
