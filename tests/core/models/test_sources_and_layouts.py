@@ -89,7 +89,7 @@ def test_mtp_with_context_parallelism_is_refused():
 def test_the_shipped_layouts_suit_omnis_real_widths(name):
     recipe, config = load_recipe(name, []), random_config("omni-slice")
     config["text_config"]["n_routed_experts"] = 128
-    assert layout_problems(family_of(config), recipe.train.parallel, recipe.cluster.world_size) == []
+    assert layout_problems(family_of(config), recipe.train.parallel, recipe.trainer_ranks) == []
 
 
 def test_megatron_still_needs_each_patch():

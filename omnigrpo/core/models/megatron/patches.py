@@ -68,19 +68,20 @@ def _add_embedding_gradients_in_place() -> None:
 
 def _share_equal_groups() -> None:
     """Megatron makes some thirty groups of only a few kinds, and each of gloo's polls in a thread."""
-    create = parallel_state.create_group
-
-    @functools.lru_cache(maxsize=1)
-    def groups_of(_world: Any) -> dict[tuple[int, ...], Any]:
-        return {}
+    create, destroy = parallel_state.create_group, parallel_state.destroy_model_parallel
+    groups: dict[tuple[int, ...], Any] = {}
 
     def create_once(ranks: Sequence[int], *args: Any, **kwargs: Any) -> Any:
-        groups = groups_of(torch.distributed.group.WORLD)
         if (key := tuple(ranks)) not in groups:
             groups[key] = create(ranks, *args, **kwargs)
         return groups[key]
 
+    def destroy_and_forget() -> None:
+        groups.clear()
+        destroy()
+
     replace_attribute(parallel_state, "create_group", create_once)
+    replace_attribute(parallel_state, "destroy_model_parallel", destroy_and_forget)
 
 
 class _NoStream:
