@@ -13,9 +13,10 @@ from omnigrpo.core.evaluation.result import FILES, Evaluation, SetResult
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.tracking.client import mlflow_client
+from omnigrpo.infra.tracking.limits import legal_name
 from omnigrpo.infra.tracking.registry import outlasting_outages
 from omnigrpo.infra.tracking.registry_lock import exclusively
-from omnigrpo.infra.tracking.run import TrackedRun, legal_name
+from omnigrpo.infra.tracking.run import TrackedRun
 
 CURVE_NAME = "champion over time"
 CURVE_TAG = "omnigrpo.curve_of"
@@ -41,7 +42,7 @@ def references(name: str, version: int, evaluation: Result, sets: Iterable[str])
     tags = client.get_model_version(name, str(version)).tags
     places = {held_out: tags.get(_reference_tag(evaluation, held_out)) for held_out in sets}
     loaded = {place: _load(client, place) for place in set(places.values()) if place}
-    return {name: loaded[place][name] for name, place in places.items() if place and name in loaded[place]}
+    return {it: loaded[place][it] for it, place in places.items() if place and it in loaded[place]}
 
 
 @outlasting_outages

@@ -34,6 +34,7 @@ class ScriptedRuntime:
         folder = JobFolder(request.folder)
         spec = folder.read_spec(getattr(specs, f"{stage.capitalize()}Spec", specs.Spec))
         spec.out.mkdir(exist_ok=True)
+        folder.journal.begin_attempt()
         summary = publish.main(spec, folder.journal) if stage == "publish" else getattr(self, stage)(spec)
         folder.write_outcome(Outcome(summary=summary or {}))
         return Finished()

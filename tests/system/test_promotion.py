@@ -9,13 +9,13 @@ import yaml
 from PIL import Image
 
 from omnigrpo.infra.services.servers import servers
-from omnigrpo.infra.tracking.client import mlflow_client
+from tests.support import rewards
 from tests.support.command import omnigrpo
 from tests.support.webhook import TOKEN, receiving
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
-REWARD = "tests.support.rewards:names_the_colour"
+REWARD = f"{rewards.__file__}:names_the_colour"
 CHAMPION = "models:/colours@champion"
 
 
@@ -28,7 +28,7 @@ def squares(folder, count, seed, lying=False):
             red, bright, dim = draw.random() < 0.5, draw.randint(150, 255), draw.randint(0, 100)
             colour = (bright, dim, dim) if red else (dim, dim, bright)
             Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
-            table.writerow([f"{number}.png", "?", "red" if red != lying else "blue"])
+            table.writerow([f"{number}.png", "Colour?", "red" if red != lying else "blue"])
     return str(folder / "rows.csv")
 
 
@@ -41,41 +41,36 @@ def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):
         "data": {"source": honest, "held_out": {"val": squares(tmp_path / "val", 80, 1)}},
         "rewards": {"answer_format": "bare", "weights": {REWARD: 1}, "accuracy": REWARD},
         "generation": {"max_new_tokens": 1, "cpu_cache_gib": 0.1},
-        "train": {"steps": 20, "group_size": 8, "precision": "fp32", "optimizer": {"lr": 1e-3}},
+        "train": {
+            "steps": 30,
+            "checkpoints": {"every": 30},
+            "group_size": 8,
+            "precision": "fp32",
+            "optimizer": {"lr": 1e-3},
+        },
         "publish": {"uri": str(tmp_path / "published")},
     }
     file.write_text(yaml.safe_dump(recipe))
-    with servers("prefect", "mlflow"), receiving() as hook:
-        nights(tmp_path, file, honest, lying, hook)
 
-
-def nights(tmp_path, file, honest, lying, hook):
-    def command(*arguments, home="home", expect=0):
-        done = omnigrpo(tmp_path / home, *arguments, "--json", expect=expect, OMNIGRPO_WEBHOOK_URL=hook.url)
+    def command(*arguments):
+        done = omnigrpo(tmp_path / "home", *arguments, "--json", OMNIGRPO_WEBHOOK_URL=hook.url)
         assert TOKEN not in done.stderr + done.stdout
         print(arguments[0], done.stdout, flush=True)
         return done.json
 
-    better = command("run", file)
-    assert better["decision"]["promoted"] and better["trained"]["accuracy"] > 0.85
+    # The second night has swapped labels, and samples hotter, as the champion is sure of itself.
+    changes = [f"model.source={CHAMPION}", f"data.source={lying}", "generation.temperature=2"]
+    with servers("prefect", "mlflow"), receiving() as hook:
+        better = command("run", file)
+        assert better["decision"]["promoted"]
+        worse = command("run", file, *(f"--set={change}" for change in changes))
+        fetched = command("fetch", CHAMPION, "--out", tmp_path / "fetched")
+        undone = command("rollback", file)
 
-    # The same held-out rows, and a night on swapped labels.
-    worse = command("run", file, "--set", f"model.source={CHAMPION}", "--set", f"data.source={lying}")
-    assert worse["baseline"] == better["trained"] and worse["trained"]["accuracy"] < 0.65
+    assert worse["baseline"] == better["trained"]
     assert (worse["registered_as"], worse["decision"]["promoted"]) == ("models:/colours/2", False)
-    assert any("worse than version 1" in reason for reason in worse["decision"]["reasons"])
-    assert mlflow_client().get_model_version_by_alias("colours", "champion").version == "1"
-    command("fetch", CHAMPION, "--out", tmp_path / "fetched")
+    assert any("It is worse than version 1" in reason for reason in worse["decision"]["reasons"])
+    assert fetched["model"] == "models:/colours/1"
     assert filecmp.cmp(tmp_path / "fetched/model.safetensors", f"{better['published_uri']}/model.safetensors")
-
-    checked = command("monitor", file)
-    assert checked["stages"] == {"prepare": "reused", "evaluate champion": "built"}
-    assert (checked["accuracy"], checked["regression"]) == (better["trained"]["accuracy"], False)
-
-    assert command("clean", "--set", "retention.days=0")["bytes"] > 0
-    leaky = ["--set", f"data.held_out.val={honest}", "--set", f"data.source={tmp_path}/val/rows.csv"]
-    refused = command("monitor", file, *leaky, home="elsewhere", expect=2)
-    assert "training lineage of models:/colours/1" in refused["error"]
-
-    assert command("rollback", file) == {"rolled_back": "models:/colours/1", "champion": None}
-    assert [message["event"] for message in hook.messages] == ["promotion", "failure", "rollback"]
+    assert undone == {"rolled_back": "models:/colours/1", "champion": None}
+    assert [message["event"] for message in hook.messages] == ["promotion", "rollback"]

@@ -1,6 +1,6 @@
 """Nights through the real flows, Prefect and MLflow, with scripted models. The tests go on from each other.
 
-tests/system/test_promotion.py does the same with models that really train.
+test_promotion.py does the same with models that really train.
 """
 
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from prefect import context
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from omnigrpo.core.errors import UserError
@@ -25,6 +26,8 @@ from tests.support.data import facts, own_json_lines
 from tests.support.scripted_models import ScriptedRuntime
 from tests.support.webhook import receiving
 
+pytestmark = pytest.mark.system
+
 NAME, CHAMPION = "gated", "models:/gated@champion"
 
 
@@ -33,7 +36,11 @@ def prefect_server(session_home):
     service = SERVERS["prefect"].join()
     try:
         SERVERS["prefect"].wait(service)
-        with temporary_settings({PREFECT_API_URL: f"{service.url}/api"}):
+        with (
+            temporary_settings({PREFECT_API_URL: f"{service.url}/api"}),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(context, "GLOBAL_SETTINGS_CONTEXT", context.get_settings_context())  # for threads
             yield
             drain_prefect()
     finally:
@@ -76,7 +83,7 @@ def test_a_model_that_beats_the_base_is_promoted_once_with_its_lineage(team):
     assert "It beats the base model on val: +30.0 points" in reports.of_flow(first)
     run, version = team.mlflow.get_run(first["mlflow_run_id"]), team.mlflow.get_model_version(NAME, "1")
     assert run.data.metrics["gate/smallest_detectable_gain"] == first["decision"]["smallest_detectable_gain"]
-    assert (version.aliases, version.tags["image_digest"]) == (["champion"], "sha256:abc")
+    assert (list(version.aliases), version.tags["image_digest"]) == (["champion"], "sha256:abc")
     results = champion(NAME).lineage.runs[0].results
     for stage in ("convert", "prepare", "train"):
         assert run.data.tags[f"hash.{stage}"] == version.tags[f"hash.{stage}"] == results[stage]["content"]
