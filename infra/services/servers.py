@@ -48,7 +48,7 @@ def _launch_prefect(state: Path, port: int) -> Launch:
     }
     command = [*PYTHON, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
     command += [f"--host={HOST}", f"--port={port}", "--no-access-log", "--timeout-graceful-shutdown=2"]
-    return Launch(command, settings, grace_seconds=10)
+    return Launch(command, settings, grace_seconds=10, cwd=state)
 
 
 def _launch_mlflow(state: Path, port: int) -> Launch:
@@ -58,7 +58,7 @@ def _launch_mlflow(state: Path, port: int) -> Launch:
         f"--artifacts-destination={state}/artifacts",
     ]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
-    return Launch(command, settings)
+    return Launch(command, settings, cwd=state)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Launch:
     environment: Mapping[str, str] = field(default_factory=dict)
     grace_seconds: float = 5
     scratch: Path | None = None  # removed when the server ends
+    cwd: Path | None = None  # uvicorn imports from it, whatever -P says
 
 
 def free_port(preferred: int = 0) -> int:
@@ -131,6 +132,7 @@ class Service:
             return subprocess.Popen(
                 [*keeper, "--", *launch.command],
                 env={**os.environ, **NO_TELEMETRY, **launch.environment},
+                cwd=launch.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

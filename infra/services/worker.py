@@ -29,4 +29,4 @@ def _launch(pool: str, port: int) -> Launch:
         "PREFECT_WORKER_WEBSERVER_HOST": HOST,
         "PREFECT_WORKER_WEBSERVER_PORT": str(port),
     }
-    return Launch(command, settings, GRACE_SECONDS)
+    return Launch(command, settings, GRACE_SECONDS, cwd=runtime_folder(WORKER))
