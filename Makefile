@@ -1,6 +1,6 @@
 # `make quickstart` takes a fresh machine to a trained model. ARGS is passed on to it, and to pytest.
 
-ifneq ($(filter test,$(MAKECMDGOALS)),)
+ifneq ($(filter-out test-tools,$(filter test test-%,$(MAKECMDGOALS))),)
 # The tests sample on the CPU, also where they test the trainer on a GPU.
 BACKEND ?= cpu
 endif
@@ -11,12 +11,13 @@ INSTALLED := .venv/installed-$(BACKEND)
 
 VLLM_cpu := --group cpu
 VLLM_cuda := --extra cuda
+DOCKER ?= $(shell command -v podman >/dev/null && ! docker info >/dev/null 2>&1 && echo podman || echo docker)
 QUICKSTART_cuda := --set cluster.gpus_per_node=1
 
 # Trust what the system trusts, as pip and git do behind a company's proxy.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: quickstart install system test test-tools lint format docs wheel
+.PHONY: quickstart install system image test test-system test-tools lint format docs wheel
 
 quickstart: install
 	@$(BIN)/omnigrpo run quickstart $(QUICKSTART_$(BACKEND)) $(ARGS)
@@ -33,8 +34,19 @@ $(INSTALLED): pyproject.toml uv.lock | system $(filter .tools/%,$(UV))
 .tools/uv/bin/uv: | system
 	scripts/install-uv .tools/uv
 
+image:
+	$(DOCKER) build --file docker/Dockerfile --target $(BACKEND) --tag omnigrpo:$(BACKEND) \
+		--build-arg OMNIGRPO_COMMIT=$(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null) $(ARGS) .
+
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Too slow for CI, or in need of Podman, Slurm or a browser. `make test-slurm` runs tests/system/test_slurm*.py.
+test-system: install
+	$(BIN)/pytest -m system $(ARGS)
+
+test-%: install
+	$(BIN)/pytest -m system $(wildcard tests/system/test_$**.py) $(if $(wildcard tests/system/test_$**.py),,$(error No tests/system/test_$**.py)) $(ARGS)
 
 # The S3 server that the publishing tests use. They are skipped without one.
 test-tools: .tools/seaweedfs/bin/weed
