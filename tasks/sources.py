@@ -22,7 +22,7 @@ class PublishedSource(ModelSource):
     origin: str  # names this very model on any machine that has the registry or the bucket
 
     @property
-    def identity(self) -> str:  # type: ignore[override]
+    def identity(self) -> str:
         """That of the weights that were published, so their results serve every copy."""
         return str(self.manifest.inputs["model"])
 
