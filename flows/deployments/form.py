@@ -11,12 +11,12 @@ from omnigrpo.core.recipes.recipe import Recipe
 
 type Schema = dict[str, Any]
 
-DRAWN = ("type", "anyOf", "enum", "items", "description")
+LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "pattern")
 
 
 def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Sequence[str]) -> Schema:
     whole = Recipe.model_json_schema()
-    keys = _inlined(whole, whole.pop("$defs"))
+    definitions = whole.pop("$defs")
     fields = {
         "recipe": {
             "type": "string",
@@ -25,9 +25,7 @@ def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Seq
         },
         **own_fields,
         "changes": {
-            **_drawn_keys(keys),
-            "if": {},  # always; the UI draws no `then`
-            "then": _checked(keys),
+            **_keys(_inlined(whole, definitions)),
             "description": "For this run only. A blank field keeps the recipe's value. Give absolute paths.",
         },
         "overrides": {
@@ -53,23 +51,23 @@ def _object(fields: Mapping[str, Schema]) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _drawn(field: Schema) -> Schema:
-    """A section has two tabs, so that it stays folded until it is wanted."""
-    if "tag" in field:
-        return {key: value for key, value in _value(field).items() if key in DRAWN}
-    tabs = [{"type": "null", "title": "As in the recipe"}, _drawn_keys(field) | {"title": "Change"}]
-    return {"anyOf": tabs, "description": field["description"]}
+def _keys(section: Schema) -> Schema:
+    fields = section["properties"]
+    return _object({name: _value(it) if "tag" in it else _folded(it) for name, it in fields.items()})
 
 
-def _drawn_keys(section: Schema) -> Schema:
-    return _object({name: _drawn(field) for name, field in section["properties"].items()})
+def _folded(section: Schema) -> Schema:
+    """Two tabs, so that a section stays shut until it is wanted.
 
-
-def _checked(field: Schema) -> Schema:
-    """The limits stand apart from the tabs, inside which the UI could only say that neither matches."""
-    if "tag" in field:
-        return {key: value for key, value in _value(field).items() if key != "description"}
-    return {"properties": {name: _checked(inner) for name, inner in field["properties"].items()}}
+    Its keys stand beside the tabs: of a bad value inside one, the UI could only say that no tab matches.
+    """
+    keys = _keys(section)
+    names: Schema = {name: {} for name in keys["properties"]}  # by which the UI knows a value's tab
+    tabs = [
+        {"type": "null", "title": "As in the recipe"},
+        {"type": keys.pop("type"), "title": "Change", "properties": names},
+    ]
+    return keys | {"anyOf": tabs, "description": section["description"]}
 
 
 def _value(field: Schema) -> Schema:
@@ -79,7 +77,9 @@ def _value(field: Schema) -> Schema:
     if value.get("type") == "boolean":
         # The UI's switch cannot be blank: untouched, it sends false. Its list of texts can.
         return value | {"type": "string", "enum": ["true", "false"]}
-    return value
+    # The UI leaves a limit out of its own check unless it is inside an `allOf`.
+    limits = {key: value.pop(key) for key in LIMITS if key in value}
+    return value | {"allOf": [limits]} if limits else value
 
 
 def _inlined(schema: Any, definitions: Schema) -> Any:

@@ -24,7 +24,7 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         context = browser.new_context(viewport={"width": 1280, "height": 860})
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(60_000)
         context.route(CATALOGUES, lambda route: route.abort())
         try:
             yield context.new_page()

@@ -71,8 +71,13 @@ def picture(project, tmp_path):
 
 def open_form(page, served, recipe):
     page.goto(f"{served['prefect_url']}/deployments/deployment/{served['deployments']['run']}/run")
-    page.get_by_role("button", name="quickstart").click()
+    page.get_by_role("button", name="quickstart").press("ArrowDown")
     page.get_by_role("option", name=recipe, exact=True).click()
+
+
+def submit(page):
+    page.wait_for_timeout(1000)  # what is typed takes a few timers to reach the top of the form
+    page.get_by_role("button", name="Submit").click()
 
 
 def field(page, key):
@@ -98,7 +103,7 @@ def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
         box.fill("")
     page.route("**/create_flow_run", lambda route: route.abort(), times=1)  # it needs eight GPUs
     with page.expect_request("**/create_flow_run") as sent:
-        page.get_by_role("button", name="Submit").click()
+        submit(page)
     assert resolve(**sent.value.post_data_json["parameters"]) == load_recipe("omni-clevr-1n8g")
 
 
@@ -107,7 +112,7 @@ def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served,
     steps = field(page, "train.steps")
     expect(steps).to_contain_text("Rollout steps.")
     steps.locator("input").fill("0")
-    page.get_by_role("button", name="Submit").click()
+    submit(page)
     expect(steps).to_contain_text("0 is less than the minimum of 1")
     page.set_viewport_size({"width": 1280, "height": 1500})
     page.get_by_text("Run Name").scroll_into_view_if_needed()
@@ -116,7 +121,7 @@ def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served,
     for key, value in CHANGES.items():
         field(page, key).locator("input").fill(str(value))
     with page.expect_response("**/create_flow_run") as created:
-        page.get_by_role("button", name="Submit").click()
+        submit(page)
     run = created.value.json()["id"]
     page.goto("about:blank")  # its polling would slow the run
     assert (ending := PrefectApi(served["prefect_url"]).ending(run))["name"] == "Completed", ending

@@ -1,5 +1,5 @@
 import pytest
-from prefect.utilities.schema_tools.validation import ValidationError, validate
+from prefect.utilities.schema_tools.validation import validate
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe, recipe_keys, shipped_recipes
@@ -12,14 +12,13 @@ FORM = form(shipped_recipes(), {}, [])
 def fields(section, prefix=""):
     for name, field in section["properties"].items():
         yield prefix + name, field
-        for tab in field.get("anyOf", []):
-            if tab.get("title") == "Change":
-                yield from fields(tab, f"{prefix}{name}.")
+        if "properties" in field:
+            yield from fields(field, f"{prefix}{name}.")
 
 
 def submit(**parameters):
     """As Prefect's server checks it, and then the flow."""
-    validate(parameters, FORM, raise_on_error=True)
+    assert validate(parameters, FORM) == []
     return resolve(**parameters)
 
 
@@ -29,8 +28,8 @@ def blank(section):
     for name, field in section["properties"].items():
         if "default" in field or field.get("type") == "boolean":
             sent[name] = field.get("default", False)
-        elif (tab := field.get("anyOf", [{}])[-1]).get("title") == "Change":
-            sent[name] = blank(tab)
+        elif "properties" in field:
+            sent[name] = blank(field)
     return sent
 
 
@@ -67,8 +66,7 @@ def test_a_change_is_the_same_as_an_override_even_to_the_classes_default():
     ],
 )
 def test_the_server_refuses_a_bad_value_before_there_is_a_run(parameters):
-    with pytest.raises(ValidationError):
-        validate({"recipe": "smoke"} | parameters, FORM, raise_on_error=True)
+    assert validate({"recipe": "smoke"} | parameters, FORM)
 
 
 def test_the_form_shows_a_refusal_at_its_field():
