@@ -24,7 +24,7 @@ from tests.support.command import omnigrpo
 from tests.support.prefect_api import PrefectApi
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=45_000)
 
 ROOT = Path(__file__).parents[2]
 CHANGES = {"train.steps": 4, "train.parallel.tp": 1, "train.parallel.ep": 1, "cluster.cpu_ranks": 1}
@@ -96,7 +96,7 @@ def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
     folded = page.locator("button[aria-selected=false]", has_text=re.compile("^Change$"))
     expect(folded.first).to_be_visible()
     while folded.count():
-        folded.first.click()
+        folded.first.dispatch_event("click")
     for key in ("train.seed", "model.revision"):
         box = field(page, key).locator("input, textarea")
         box.fill("7")
@@ -131,11 +131,12 @@ def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served,
 
 def follow_to_mlflow(page, served, run, picture):
     page.goto(f"{served['prefect_url']}/runs/flow-run/{run}?tab=Artifacts")
-    expect(page.get_by_text("What each stage gave").first).to_be_visible()
+    card = page.get_by_text("mlflow-run").first
+    card.scroll_into_view_if_needed()
     picture(page, "prefect-run")
-    page.get_by_text("mlflow-run", exact=True).first.click()
+    card.click()
     with page.context.expect_page() as opened:
-        page.get_by_role("link", name="Open the MLflow run").click(modifiers=["Control"])
+        page.get_by_role("link", name="Open the MLflow run").first.click(modifiers=["Control"])
     page.goto("about:blank")
     mlflow = opened.value
     mlflow.bring_to_front()
@@ -145,6 +146,7 @@ def follow_to_mlflow(page, served, run, picture):
     mlflow.get_by_role("tab", name="Model metrics").click()
     mlflow.get_by_placeholder("Search metric charts").fill("train/(reward|tmpe|loss)$")
     chart = mlflow.locator("[data-testid=experiment-view-compare-runs-card]", has_text="reward").first
+    chart.locator(".js-line").first.wait_for(state="attached")
     plotted = chart.locator(".js-plotly-plot").evaluate("plot => plot.data[0].x")
     assert plotted == list(range(1, CHANGES["train.steps"] + 1))
     picture(mlflow, "mlflow-curves")

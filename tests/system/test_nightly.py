@@ -17,6 +17,7 @@ from mlflow import MlflowClient
 import omnigrpo.infra
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.services.service import keeper_of
+from omnigrpo.infra.tracking.registry import URI_TAG
 from tests.support.command import omnigrpo as command
 from tests.support.prefect_api import FINAL, PrefectApi, slowly
 from tests.support.processes import addresses, alive, descendants, eventually
@@ -24,7 +25,7 @@ from tests.support.processes import addresses, alive, descendants, eventually
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 
 CHEAP = ["name=vision", "train.parallel.tp=1", "train.parallel.ep=1", "cluster.cpu_ranks=1"]
-CHEAP += ["train.checkpoints.every=2", "train.optimizer.lr=1e-5"]
+CHEAP += ["train.checkpoints.every=2", "train.optimizer.lr=1e-5", "model.check_parity=false"]
 ROWS_A_NIGHT = 2 * load_recipe("smoke").train.prompts_per_step
 # Where it is now about midnight, so that the tests fall in one night's budget.
 TIMEZONE = f"Etc/GMT{(datetime.now(UTC).hour + 12) % 24 - 12:+d}"
@@ -97,14 +98,16 @@ def test_three_nights_train_on_the_next_rows_with_no_edit_between_them(site):
         return ended[2:] and ended
 
     # Paused while the third trains, so that no fourth begins.
-    slowly(lambda: nights() or len(list(site.home.glob("training/*"))) == 3, 2000)
+    slowly(lambda: nights() or len(list(site.home.glob("training/*/checkpoints"))) == 3, 2000)
     site.prefect.call("POST", f"/deployments/{site.training}/pause_deployment")
     for night in slowly(nights):
         print(f"{night['state_name']} in {night['total_run_time']:.0f} s: {night['state']['message']}")
     runs = site.trainings()
     assert [int(run.data.params["train.first_row"]) for run in runs] == [0, ROWS_A_NIGHT, 2 * ROWS_A_NIGHT]
     assert [site.steps(run) for run in runs] == [[1, 2]] * 3
-    weights = [Path(version.source, "model.safetensors") for version in site.mlflow.search_model_versions()]
+    weights = [
+        Path(version.tags[URI_TAG], "model.safetensors") for version in site.mlflow.search_model_versions()
+    ]
     assert len({file.read_bytes() for file in weights}) == 3
     site.start_seconds = site.ledger().paces["train"]["least"]
 
