@@ -67,11 +67,8 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         result.host_gib["convert"] = storage.parity_memory(recipe, model)
     if "train" in stages:
         _review_training(result, model)
-    elif "evaluate" in stages:
-        found.problems += problems.engine_layout_problems(recipe, model)
-        found.problems += (
-            problems.engine_memory_problems(recipe, model, result.gpu_gib) if result.gpu_gib else []
-        )
+    if "evaluate" in stages:
+        found.add(Findings(problems.evaluation_problems(recipe, model, result.gpu_gib)))
     result.disk_gib = storage.disk(recipe, model, stages)
     if "convert" in stages and HUB_ID.fullmatch(recipe.model.source):
         result.disk_gib = {"download": result.disk_gib["convert"]} | result.disk_gib

@@ -116,7 +116,7 @@ def _omni(config: Config) -> Dimensions:
     text = _nemotron_h(config.get("llm_config") or config["text_config"])
     if config["model_type"] == "NemotronH_Nano_VL_V2" and not text.language.moe:
         raise UserError("This is the older, dense Nano VL, which is not supported. Use Nemotron 3 Nano Omni.")
-    radio = _RADIO_DEFAULTS | (config.get("vision_config") or {})
+    radio: Config = _RADIO_DEFAULTS | (config.get("vision_config") or {})
     limits = {"min_num_patches": 1024, "max_num_patches": 13312} | radio.get("args", {})
     tower = TowerShape(
         layers=radio["num_hidden_layers"],

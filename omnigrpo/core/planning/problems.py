@@ -6,6 +6,7 @@ from omnigrpo.core.data import synthetic
 from omnigrpo.core.models.language import MLP
 from omnigrpo.core.models.layout import shape_problems
 from omnigrpo.core.placement.demand import placement_problems
+from omnigrpo.core.planning.changes import changed
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import engine_needs, engine_share, gpu_phases, total
 from omnigrpo.core.planning.parameters import whole_model
@@ -45,7 +46,7 @@ def freeze_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
         yield "train.freeze leaves nothing of this model to train. Take a part out of it."
 
 
-def engine_layout_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+def _engine_layout_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
     shape, tp = model.language, recipe.generation.tp
     counts = {"the attention heads": shape.heads}
     if tp % shape.kv_heads:  # more ranks than KV heads each take a copy
@@ -62,7 +63,7 @@ def engine_layout_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
         yield f"generation.tp ({tp}) must divide {', '.join(uneven)}. Change it."
 
 
-def engine_memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+def _engine_memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
     needed, share = engine_needs(recipe, model).least, engine_share(recipe, model, gpu_gib)
     if needed > share:
         yield (
@@ -81,14 +82,23 @@ def memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterat
             )
 
 
+def engine_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
+    memory = _engine_memory_problems(recipe, model, gpu_gib) if gpu_gib else ()
+    return [*_engine_layout_problems(recipe, model), *memory]
+
+
+def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
+    """Its engine has one node, however many a replica spans in training."""
+    tp = min(recipe.generation.tp, recipe.cluster.gpus_per_node or 1)
+    why = f"Evaluation has one node, and so a tp of {tp}. " * (tp < recipe.generation.tp)
+    return [why + text for text in engine_problems(changed(recipe, {"generation.tp": tp}), model, gpu_gib)]
+
+
 def fit_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
     """Those of training that execution settings can cure."""
     trainer = placement_problems(recipe) + layout_problems(recipe, model)
-    problems = trainer + list(engine_layout_problems(recipe, model))
-    if gpu_gib:
-        problems += engine_memory_problems(recipe, model, gpu_gib)
-        problems += [] if trainer else memory_problems(recipe, model, gpu_gib)
-    return problems
+    memory = memory_problems(recipe, model, gpu_gib) if gpu_gib and not trainer else ()
+    return [*trainer, *engine_problems(recipe, model, gpu_gib), *memory]
 
 
 _SPREAD = "Spread the model over more GPUs, or see train.optimizer.state and train.offload_optimizer."

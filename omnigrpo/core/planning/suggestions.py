@@ -11,8 +11,8 @@ from omnigrpo.core.planning.changes import Changes, changed
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import (
-    engine_layout_problems,
-    engine_memory_problems,
+    engine_problems,
+    evaluation_problems,
     fit_problems,
     layout_problems,
 )
@@ -57,12 +57,8 @@ def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterat
     for tp, fraction in product((generation.tp, *_DEGREES["tp"]), fractions):
         engine = {"generation.tp": tp, "generation.gpu_memory_fraction": fraction}
         candidate = changed(recipe, engine)
-        if not any(engine_layout_problems(candidate, model)) and _engine_starts(candidate, model, gpu_gib):
+        if not (engine_problems(candidate, model, gpu_gib) or evaluation_problems(candidate, model, gpu_gib)):
             yield engine
-
-
-def _engine_starts(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> bool:
-    return not (gpu_gib and any(engine_memory_problems(recipe, model, gpu_gib)))
 
 
 def _trainers(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:

@@ -1,6 +1,6 @@
 import pytest
 
-from omnigrpo.core.planning.problems import fit_problems
+from omnigrpo.core.planning.problems import evaluation_problems, fit_problems
 from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.recipes.loading import load_recipe
@@ -31,6 +31,15 @@ def test_a_suggestion_fits_and_changes_nothing_that_is_learnt(overrides, cause, 
     assert mended.convergence_settings() == recipe.convergence_settings()
     assert (mended.cluster.nodes > recipe.cluster.nodes) == needs_nodes
     assert len(suggestion) <= 2
+
+
+def test_a_suggestion_also_suits_evaluation_on_one_node():
+    overrides = ["cluster.nodes=8", "cluster.gpus_per_node=1"]
+    recipe = load_recipe("omni-clevr-1n8g", overrides)
+    assert fit_problems(recipe, OMNI_30B, H100_GIB) == []
+    assert "Evaluation has one node" in evaluation_problems(recipe, OMNI_30B, H100_GIB)[0]
+    mended = load_recipe("omni-clevr-1n8g", overrides + suggest(recipe, OMNI_30B, H100_GIB, lambda _: True))
+    assert fit_problems(mended, OMNI_30B, H100_GIB) + evaluation_problems(mended, OMNI_30B, H100_GIB) == []
 
 
 def test_nothing_is_suggested_where_nothing_would_do():
