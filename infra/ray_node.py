@@ -19,11 +19,12 @@ import psutil
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.environment import LOOPBACK_ONLY, NO_TELEMETRY
-from omnigrpo.infra.topology import node_resources
+from omnigrpo.infra.topology import address_environment, node_resources
 
 # Ray's CPUs only count reservations. With too few, a stage's actors would wait for each other forever.
 FEWEST_CPUS = 32
 POLL_SECONDS = 0.25
+START_ATTEMPTS = 3
 # Ray would lower its workers' priority, and ranks would starve behind anything else on the node.
 FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 # An idle cluster should leave the cores to training.
@@ -56,12 +57,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def main(options: argparse.Namespace) -> int:
     if not os.environ.get("RAY_AUTH_TOKEN"):
         raise UserError("A Ray node runs whatever reaches its ports. Set RAY_AUTH_TOKEN to a secret.")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _exit_once)
     head_file = Path(options.join) if options.join and "/" in options.join else None
     head = _await_text(head_file, options.wait_seconds) if head_file else options.join
     if options.host == "127.0.0.1":
         os.environ.update(LOOPBACK_ONLY)
-    with _private_ray(), _announced(node := _start(options, head), options.address_file):
+    with _private_ray(), _announced(node := _start_patiently(options, head), options.address_file):
         command = _start_command(node, options) if options.command else None
         while not (dead := node.dead_processes()):
             if command and command.poll() is not None:
@@ -72,7 +73,12 @@ def main(options: argparse.Namespace) -> int:
         if head_file and not head_file.exists():
             return 0
         process = dead[0][0]
-        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{_last_words(node, process)}")
+        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{_last_words(process)}")
+
+
+def _exit_once(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a second would cut the cleaning up short
+    sys.exit(128 + number)
 
 
 @contextlib.contextmanager
@@ -107,6 +113,19 @@ def _patch_dashboard(home: str) -> None:
     services.start_ray_process = start_adjusted
 
 
+def _start_patiently(options: argparse.Namespace, head: str | None) -> Any:
+    """A raylet gives its agents only seconds to start, which a busy node or a cold file system can miss."""
+    for _ in range(START_ATTEMPTS - 1):
+        try:
+            return _start(options, head)
+        except Exception as error:
+            if "timed out during startup" not in str(error):  # Ray has no class for it
+                raise
+            print(f"Ray did not start. Trying again.\n{_last_words('raylet')}", file=sys.stderr)
+            _end_descendants()
+    return _start(options, head)
+
+
 def _start(options: argparse.Namespace, head: str | None) -> Any:
     from ray._private import services, utils
     from ray._private.node import Node
@@ -117,7 +136,7 @@ def _start(options: argparse.Namespace, head: str | None) -> Any:
             pass
 
     host = options.host or services.get_node_ip_address(head)
-    os.environ.update({**_use_address(host), **os.environ})
+    os.environ.update({**address_environment(host), **os.environ})
     parameters = RayParams(
         node_ip_address=host,
         gcs_address=head,
@@ -138,13 +157,6 @@ def _start(options: argparse.Namespace, head: str | None) -> Any:
     node = kind(parameters, head=not head, shutdown_at_exit=False)  # its processes die with ours
     utils.write_ray_address(node.gcs_address)  # programs on this node find their cluster by it
     return node
-
-
-def _use_address(host: str) -> dict[str, str]:
-    """Left alone, gloo goes by the host's name, which often means loopback, and vLLM by the default route."""
-    interfaces = psutil.net_if_addrs()
-    own = [name for name in interfaces if any(found.address == host for found in interfaces[name])]
-    return {"VLLM_HOST_IP": host} | ({"GLOO_SOCKET_IFNAME": own[0]} if own else {})
 
 
 @contextlib.contextmanager
@@ -190,9 +202,9 @@ def _joined(node: Any) -> list[str]:
     return sorted(info.node_manager_address for info in nodes if info.state == info.ALIVE)
 
 
-def _last_words(node: Any, process: str) -> str:
+def _last_words(process: str) -> str:
     """Ray's logs go with the node's folder."""
-    logs = sorted(Path(node.get_logs_dir_path()).glob(f"{process}.*"))
+    logs = sorted(Path(os.environ["RAY_TMPDIR"]).glob(f"ray/session_latest/logs/{process}.*"))
     return "\n".join(line for log in logs for line in log.read_text(errors="replace").splitlines()[-10:])
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,20 +21,21 @@ FAILED = "1"
 
 
 def main(folder: AllocationFolder) -> int:
-    # With a grace time, Slurm announces a preemption by SIGTERM to the tasks alone.
-    preempted = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: preempted.set())
+    # With a grace time, Slurm announces a preemption by SIGTERM to the tasks alone. Apptainer repeats it at
+    # once, so the handler takes no lock.
+    warnings: list[str] = []
+    signal.signal(signal.SIGTERM, lambda *_: warnings.append(PREEMPTION))
     order = Order.model_validate_json(folder.read(files.ORDER))
     os.environ.update(order.environment)
     if order.working_folder.is_dir():  # a recipe may name its reward's file from there
         os.chdir(order.working_folder)
     if os.environ["SLURM_PROCID"] != "0":
         return _work(folder, order)
-    folder.write(files.VERDICT, lead(folder, order, preempted))
+    folder.write(files.VERDICT, lead(folder, order, warnings))
     return 0  # else srun kills the other nodes before they have cleaned up
 
 
-def lead(folder: AllocationFolder, order: Order, preempted: threading.Event) -> str:
+def lead(folder: AllocationFolder, order: Order, warnings: list[str]) -> str:
     job, before = folder.job, saved_work(folder.job)
     if job.read_outcome().summary is not None:  # it was requeued as it finished
         return "0"
@@ -49,7 +49,7 @@ def lead(folder: AllocationFolder, order: Order, preempted: threading.Event) -> 
             "Lower train.checkpoints.every, or use a partition or QoS that is preempted less.",
         )
     folder.write(files.MARKS, "\n".join([*marks, before]))
-    code, reason = _run_stage(folder, order, preempted)
+    code, reason = _run_stage(folder, order, warnings)
     outcome = job.read_outcome()
     if outcome.summary is not None:
         return "0"
@@ -74,14 +74,14 @@ def saved_work(job: JobFolder) -> str:
     return str(sum(not file.name.startswith(".") for file in job.work.rglob("*")))
 
 
-def _run_stage(folder: AllocationFolder, order: Order, preempted: threading.Event) -> tuple[int, str | None]:
+def _run_stage(folder: AllocationFolder, order: Order, warnings: list[str]) -> tuple[int, str | None]:
     """Its exit code, and why it was asked to stop, if it was."""
     reason, deadline = None, float("inf")
 
     def must_end() -> bool:
         nonlocal reason, deadline
-        if not reason and (preempted.is_set() or folder.has(files.WARNED)):
-            reason = PREEMPTION if preempted.is_set() else TIME_LIMIT
+        if not reason and (warnings or folder.has(files.WARNED)):
+            reason = PREEMPTION if warnings else TIME_LIMIT
             deadline = time.monotonic() + order.save_seconds
             print(f"{reason}: the job has {order.save_seconds:.0f} s to save or finish.", flush=True)
             if not folder.job.pause_reason():
@@ -91,7 +91,7 @@ def _run_stage(folder: AllocationFolder, order: Order, preempted: threading.Even
     stage = [sys.executable, "-m", order.module, str(folder.job.path)]
     options = [f"--address-file={folder.path / files.ADDRESS}", f"--nodes={order.nodes}", "--", *stage]
     code = _run_ray(order, options, must_end)
-    return code, reason or (PREEMPTION if preempted.is_set() else None)
+    return code, reason or (PREEMPTION if warnings else None)
 
 
 def _work(folder: AllocationFolder, order: Order) -> int:

@@ -34,6 +34,7 @@ SelectTypeParameters=CR_Core_Memory
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 ReturnToService=2
+MinJobAge=3600
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
@@ -69,10 +70,13 @@ class Slurm:
         found = alive(descendants(self.hosts["node1"].pid) | descendants(self.hosts["node2"].pid))
         return [process for process in found if "slurmd" not in _words(process)]
 
-    def bring_the_limit_near(self, job):
-        """Two to three minutes are left. Slurm warns at its next look at the clock, in 30 s at most."""
+    def warn_of_the_limit(self, job):
+        """Leave it three minutes at most, until Slurm next looks at the clock and sends its warning."""
+        limit, folder = self("squeue", "--noheader", f"--job={job}", "--format=%l %Z").split(" ", 1)
         minutes = int(self("squeue", "--noheader", f"--job={job}", "--format=%M").split(":")[0])
         self("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes + 3}")
+        eventually(Path(folder, "warned").exists)
+        self("scontrol", "update", f"JobId={job}", f"TimeLimit={limit}")  # for the next allocation
 
     def start(self):
         folder, hostname = self.folder, socket.gethostname().partition(".")[0]

@@ -60,7 +60,7 @@ def cluster(session_home):
 
 
 @pytest.fixture
-def build(tmp_path):
+def build(plane, tmp_path):
     """Starts a stage as a flow does, and gives its future and its log."""
     fields = {"recipe": Recipe(), "control": tmp_path}
     module, needs = "tests.support.scripted_stage", Resources(4, 8)
@@ -73,6 +73,9 @@ def build(tmp_path):
 
     with ThreadPoolExecutor() as pool:
         yield lambda cluster: (pool.submit(run, cluster), log)
+        left = items(plane, JOBS)
+        plane.http.delete(JOBS)  # or a failed test would wait for its stage
+    assert all(job["metadata"].get("deletionTimestamp") for job in left)
 
 
 def items(plane, path):

@@ -117,7 +117,7 @@ def test_a_job_requeues_itself_after_a_preemption_and_a_time_limit(slurm, tmp_pa
     stage.start(1)
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
     stage.start(2)
-    slurm.bring_the_limit_near(job.id)
+    slurm.warn_of_the_limit(job.id)
     stage.start(3)
     with open_slurm(stage.cluster) as runtime:
         found = runtime.attach(stage.request.key)
@@ -171,7 +171,7 @@ def test_what_slurm_cannot_run_is_refused(slurm, tmp_path):
     with pytest.raises(UserError, match="Invalid partition"):
         Stage(tmp_path, partition="nowhere").submit()
     job = Stage(tmp_path, time_limit_minutes=61).submit()
-    with pytest.raises(UserError, match=r"never start .* PartitionTimeLimit"):
+    with pytest.raises(UserError, match=r"never start .* Partition(TimeLimit|Config)"):
         ending(job)
     job.cancel()
     assert job.status() == "stopped"

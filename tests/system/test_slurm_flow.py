@@ -50,7 +50,7 @@ def run_into_the_time_limit(slurm, flow, home):
     program = ["-m", "omnigrpo.pipelines.train"]
     (driver,) = (process for process in slurm.job_processes() if process.cmdline()[1:3] == program)
     driver.send_signal(signal.SIGSTOP)
-    slurm.bring_the_limit_near(*slurm.queue())
+    slurm.warn_of_the_limit(*slurm.queue())
     eventually(lambda: "time limit is near" in log.read_text())
     driver.send_signal(signal.SIGCONT)
 
@@ -68,6 +68,9 @@ def test_the_flow_trains_past_a_time_limit_to_an_unbroken_runs_weights(slurm, bu
     flow = Command(home, "run", "smoke", "--json", *(f"--set={setting}" for setting in settings))
     try:
         run_into_the_time_limit(slurm, flow, home)
+    except BaseException:
+        flow.process.terminate()
+        raise
     finally:
         assert flow.finish().code == 0, flow.stderr
     assert (slurm.queue(), slurm.job_processes(), flow.left_behind) == ([], [], [])
