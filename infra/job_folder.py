@@ -1,5 +1,6 @@
 """The files through which a task and its job talk."""
 
+import json
 import shutil
 import time
 from dataclasses import dataclass
@@ -78,6 +79,12 @@ class JobFolder:
 
     def read_spec[S: Spec](self, kind: type[S]) -> S:
         return kind.model_validate_json((self.path / "spec.json").read_bytes())
+
+    def write_provenance(self, provenance: dict[str, str]) -> None:
+        self._write("provenance.json", json.dumps(provenance))
+
+    def read_provenance(self) -> dict[str, str]:
+        return dict(json.loads(self._read("provenance.json") or "{}"))
 
     def write_outcome(self, outcome: Outcome) -> None:
         self._write("outcome.json", outcome.model_dump_json(indent=2))

@@ -4,6 +4,7 @@ One thread keeps it up to date, so a Prefect server that is slow or down holds u
 """
 
 import contextlib
+import contextvars
 import re
 import signal
 import threading
@@ -31,7 +32,7 @@ class Cancelled(Interrupted, Abort):
 
     def __init__(self) -> None:
         super().__init__(signal.SIGTERM)
-        self.state = states.Cancelled(message="Its job was stopped.")
+        self.state: states.State[None] = states.Cancelled(message="Its job was stopped.")
 
 
 class Board:
@@ -44,7 +45,10 @@ class Board:
         self._wanted: dict[str, Artifact] = {}
         self._shown: dict[str, tuple[UUID, Artifact]] = {}
         self._over = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        # Prefect's settings are in the context.
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._keep_up], daemon=True
+        )
         self._thread.start()
 
     def link(self, url: str) -> None:

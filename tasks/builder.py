@@ -83,6 +83,8 @@ class Builder:
         summary = folder.read_outcome().summary if folder.out.is_dir() else None
         if summary is None:
             summary = self._run_job(plan, folder, bar, listener)
+        if provenance := folder.read_provenance():
+            summary = summary | {"made_by": provenance}
         bar.update(Progress(note="hashing the result"))
         if slot == plan.slot:
             folder.keep_journal()
@@ -113,6 +115,7 @@ class Builder:
             job = runtime.attach(request.key)
         if job is None:
             _lay_out(plan, folder)
+            folder.write_provenance(runtime.provenance())  # for a flow that finds the job finished
         log_file = home() / "logs" / f"{plan.stage}-{plan.key}.log"
         follower = Follower(folder, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job))
         try:
@@ -122,7 +125,9 @@ class Builder:
             if follower.job_ended:  # one that may still run would go on to fill half a folder
                 folder.discard_attempt()
             raise
-        return summary | ({"made_by": origin} if (origin := runtime.provenance()) else {})
+        # Some runtimes learn the image's digest only from the job.
+        folder.write_provenance(runtime.provenance() | folder.read_provenance())
+        return summary
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from importlib.metadata import version
 import yaml
 from prefect import get_run_logger
 from prefect.runtime import flow_run
+from prefect.utilities.urls import url_for
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
@@ -46,7 +47,9 @@ class Session:
             "omnigrpo.version": version("omnigrpo"),
             "prefect.flow": flow_run.flow_name,
             "prefect.flow_run_id": flow_run.id,
-            "prefect.flow_run_url": (page := without_login(flow_run.ui_url)),
+            "prefect.flow_run_url": (
+                page := without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
+            ),
             "mlflow.note.content": f"[Open the flow run in Prefect]({page})",
         }
 

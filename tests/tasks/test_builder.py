@@ -9,7 +9,7 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.runtimes.choice import open_runtime
 from omnigrpo.infra.runtimes.runtime import JobError
@@ -120,6 +120,15 @@ def test_a_job_that_outlived_its_flow_is_attached_to(cluster, plan, tmp_path):
         entries=lambda journal, entries: steps.extend(entry["step"] for entry in entries),
     )
     assert (result.summary, runs(tmp_path), steps) == ({"attempts": 1}, 1, [1])
+
+
+def test_a_job_that_finished_without_its_flow_is_committed_with_its_image(plan):
+    folder = JobFolder(plan.slot.staging)
+    folder.out.mkdir(parents=True)
+    folder.write_provenance({"image": "ours"})
+    folder.write_outcome(Outcome(summary={"attempts": 1}))
+    result = build(ClusterSettings(runtime="ray"), plan)
+    assert result.summary == {"attempts": 1, "made_by": {"image": "ours"}}
 
 
 def test_a_longer_run_continues_the_journal_of_a_shorter_one(cluster, plan, tmp_path):
