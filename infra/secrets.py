@@ -78,7 +78,7 @@ def _secret_blocks(url: str) -> dict[str, str]:
     from prefect.settings import get_current_settings
 
     api = get_current_settings().api
-    key, login = (value and value.get_secret_value() for value in (api.key, api.auth_string))
+    key, login = (value.get_secret_value() if value else None for value in (api.key, api.auth_string))
     ours = {
         "block_documents": {"name": {"like_": "omnigrpo-"}},
         "block_types": {"slug": {"any_": ["secret"]}},

@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
+from docker.client import DockerClient
 from docker.errors import APIError, DockerException, NotFound
 from docker.models.containers import Container
 from docker.models.images import Image
 from docker.types import DeviceRequest
 
-import docker
 from omnigrpo.core.errors import UserError
 
 # Older ones accept a request for GPUs through the Docker API, and ignore it.
@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, address: str, timeout: int = 120):
         self.address = address
         try:
-            self.client = docker.from_env(
+            self.client = DockerClient.from_env(
                 environment={**os.environ, "DOCKER_HOST": address},
                 timeout=timeout,
                 use_ssh_client=True,  # OpenSSH, with the user's own settings and keys

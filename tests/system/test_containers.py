@@ -1,6 +1,5 @@
 """The `container` runtime, with a real Podman and the image that docker/ builds."""
 
-import contextlib
 import hashlib
 import os
 import secrets
@@ -78,18 +77,17 @@ def submit_and_abandon(tmp_path):
     assert len(podman.containers()) == 1
 
 
-@contextlib.contextmanager
-def called_by_nobody():
-    """Only the real user changes, so this process can still run Podman."""
+@pytest.fixture
+def called_by_nobody(tmp_path, monkeypatch):
+    """This process must stay root, to run Podman."""
+    monkeypatch.setattr(os, "getuid", lambda: NOBODY)
+    tmp_path.chmod(0o777)
     mask = os.umask(0)
-    os.setresuid(NOBODY, 0, 0)
-    try:
-        yield
-    finally:
-        os.setresuid(0, 0, 0)
-        os.umask(mask)
+    yield
+    os.umask(mask)
 
 
+@pytest.mark.usefixtures("called_by_nobody")
 def test_two_nodes_on_one_machine_stay_on_loopback_and_keep_the_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", canary := secrets.token_hex(16))
     seen = {}
@@ -97,9 +95,7 @@ def test_two_nodes_on_one_machine_stay_on_loopback_and_keep_the_secret(tmp_path,
     def look():
         seen.update(listeners=podman.listeners(), commands=commands_holding(canary, psutil.process_iter()))
 
-    tmp_path.chmod(0o777)
-    with called_by_nobody():
-        result = build(tmp_path, nodes=2, once_working=look)
+    result = build(tmp_path, nodes=2, once_working=look)
 
     assert seen == {"listeners": {"127.0.0.1"}, "commands": []}
     assert result.summary["nodes"] == ["127.0.0.1"] * 2
@@ -137,7 +133,9 @@ def test_an_interruption_removes_every_node(tmp_path, engines):
 
 def test_a_job_that_somebody_stops_is_not_a_crash(tmp_path):
     with pytest.raises(JobStoppedError):
-        build(tmp_path, once_working=lambda: podman.podman("stop", *podman.containers()) and "hold")
+        build(
+            tmp_path, once_working=lambda: podman.podman("stop", "--time=30", *podman.containers()) and "hold"
+        )
 
 
 def test_a_job_that_outlived_its_flow_is_attached_to(tmp_path):
