@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.placement.demand import Demand
@@ -33,7 +33,6 @@ class Seat:
 class _Share:
     """What we hold of one node."""
 
-    bundle: Any  # the scheduling strategy that leads there
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
     cores: int
 
@@ -57,8 +56,10 @@ class Reservation:
                 "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
                 "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
             } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
-            # The group holds the devices, so that colocated actors can share them, and ends the actors.
-            options = {"num_cpus": 0, "scheduling_strategy": share.bundle}
+            # The group holds the devices and the actors ask for none, so colocated ones can share them.
+            # Inside the group, an actor whose node died while it started would stay pending for ever.
+            on_node = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
+            options = {"num_cpus": 0, "scheduling_strategy": on_node}
             seats.append(Seat(place, options | {"runtime_env": {"env_vars": variables}}))
         return seats
 
@@ -109,8 +110,8 @@ def _look_at_shares(group: Any, layout: Layout, survey: Survey) -> dict[Node, _S
     ]
     found = survey.answers(dict(zip(looks, (node.name for node in layout.devices), strict=True)))
     return {
-        node: _Share(bundle, gpus, min(cores, survey.cpus(node)))
-        for node, bundle, (gpus, cores) in zip(layout.devices, bundles, found, strict=True)
+        node: _Share(gpus, min(cores, survey.cpus(node)))
+        for node, (gpus, cores) in zip(layout.devices, found, strict=True)
     }
 
 

@@ -88,4 +88,4 @@ def _kubernetes_labels() -> dict[str, str]:
     except Exception as error:  # nvidia-smi still tells the domain
         print(f"The labels of node {name} cannot be read ({type(error).__name__}).", file=sys.stderr)
         return {}
-    return node.metadata.labels or {}
+    return (node.metadata.labels if node.metadata else None) or {}

@@ -19,7 +19,7 @@ class Link:
         self._sources = [trainer.places.index(place) if transport == "ipc" else 0 for place in engine.places]
         size = 1 + len(engine.actors)
         address = None if transport == "ipc" else results(trainer.start_call(0, "listen"))[0]
-        meetings = [address and Meeting(address, rank, size) for rank in range(size)]
+        meetings = [Meeting(address, rank, size) if address else None for rank in range(size)]
         results(
             trainer.start_calls("connect", dict.fromkeys(self._sources, (transport, meetings[0])))
             | engine.start_calls("connect", {i: (transport, own) for i, own in enumerate(meetings[1:])})

@@ -12,7 +12,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.placement import reserve
-from tests.support.nodes import added_nodes, wait_until
+from omnigrpo.pipelines.actors.fleet import ActorError, Fleet, Member
+from tests.support.nodes import added_nodes, kill_node, wait_until
 
 
 def recipe(*overrides):
@@ -27,7 +28,7 @@ def on_nvl72(*overrides):
 class Cluster:
     def __init__(self, nodes):
         self.names = {node.node_id: name for name, node in nodes.items()}
-        self.ids = {name: node.node_id for name, node in nodes.items()}
+        self.nodes = nodes
 
     def held(self):
         """By Ray's own account: the nodes of the one live group."""
@@ -36,12 +37,11 @@ class Cluster:
         return [self.names[node] for _, node in sorted(group["bundles_to_node_id"].items())]
 
     def gpus(self, reservation, instance):
-        """For each rank, the node of its bundle and the GPU that CUDA would give it."""
-        held = self.held()
-        return [
-            (held[seat.options["scheduling_strategy"].placement_group_bundle_index], own_gpu(variables(seat)))
-            for seat in reservation.seats(instance, [instance])
-        ]
+        """For each rank, the node that its actor is bound to and the GPU that CUDA would give it."""
+        seats = reservation.seats(instance, [instance])
+        nodes = [self.names[seat.options["scheduling_strategy"].node_id] for seat in seats]
+        assert set(nodes) <= set(self.held())
+        return [(node, own_gpu(variables(seat))) for node, seat in zip(nodes, seats, strict=True)]
 
     def visit(self, reservation, instance, rank):
         """Start an actor in that rank's seat: its node, its GPU, the GPUs that it sees, and NVLS."""
@@ -107,7 +107,7 @@ class TestH100Nodes:
         assert message.count("8 of 8 GPUs, 8 of 8 CPUs, no NVLink domain") == 5
 
     def test_a_run_that_is_short_of_cpus_is_refused_or_waits_until_they_are_free(self, cluster):
-        pin = [{"ray.io/node-id": cluster.ids["second"]}]
+        pin = [{"ray.io/node-id": cluster.nodes["second"].node_id}]
         other_job = placement_group([{"CPU": 3}], bundle_label_selector=pin)
         assert other_job.wait(60)
         assert "8 of 8 GPUs, 5 of 8 CPUs" in refusal(recipe("cluster.nodes=5", "cluster.wait_seconds=2"))
@@ -164,3 +164,11 @@ class TestInterleavedNvl72Domains:
             seats = reservation.seats(trainer, [trainer])
             where = ray.remote(lambda: ray.get_runtime_context().get_node_id())
             assert [cluster.names[ray.get(where.options(**seat.options).remote())] for seat in seats] == held
+
+    def test_an_actor_for_a_node_that_has_died_fails_rather_than_waits(self, cluster):
+        with reserve(on_nvl72()) as reservation:
+            trainer = reservation.layout.trainer
+            seat = reservation.seats(trainer, [trainer])[-1]
+            kill_node(cluster.nodes[cluster.names[seat.place.node.id]])
+            with pytest.raises(ActorError, match=r"The last rank on .* died"):
+                Fleet(Member, [seat], ["last rank"]).on_ranks(os.getpid)

@@ -34,7 +34,8 @@ def added_nodes(**described):
         yield nodes
     finally:
         for node in nodes.values():
-            kill_node(node)
+            # Gracefully, so that Ray need not wait for missed heartbeats.
+            node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
         wait_until(lambda: not {node.node_id for node in nodes.values()} & alive())
 
 

@@ -1,0 +1,59 @@
+"""A TP2 and EP2 trainer and an engine with devices of its own, on Ray."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.pipelines.actors.fleets import start_fleets
+from tests.support.engines import refit_engine
+from tests.support.models import OMNI, converted, examples, processor
+
+SAMPLING = Sampling(samples=4, max_new_tokens=8)
+
+
+def fleets(*overrides):
+    """The trainer is `smoke`'s. It masks no completion, however stale."""
+    recipe = load_recipe("smoke", ["train.mismatch.limit=1000000", "generation.colocated=false", *overrides])
+    assert (recipe.train.parallel.tp, recipe.train.parallel.ep) == (2, 2)
+    return start_fleets(recipe, converted(OMNI), None)
+
+
+def requests():
+    return [Request(processor(OMNI).encode(example), 1000 * n) for n, example in enumerate(examples(OMNI))]
+
+
+def rollouts(engine):
+    return [RewardedGroup(group, [0.0, 1.0, 0.3, 0.6]) for group in engine.generate(requests(), SAMPLING)]
+
+
+def in_small_buckets(weights):
+    return replace(weights, bucket_bytes=2**18)
+
+
+def check_refits(engine, trainer):
+    engine.refit(in_small_buckets(trainer.weights(trained_only=False)), 0)
+    groups = rollouts(engine)
+    with ThreadPoolExecutor() as threads:  # as with generation.overlap
+        overlapped = threads.submit(rollouts, engine)
+        first = trainer.train(groups, 1)["tmpe"]
+    stale = trainer.train(overlapped.result(), 2)["tmpe"]
+    engine.refit(trainer.weights(trained_only=True), 2)
+
+    alone = refit_engine(OMNI)
+    alone.refit(trainer.weights(trained_only=False), 2)
+    expected = alone.generate(requests(), SAMPLING)
+    for count in (4, 3, 1):
+        for ours, theirs in zip(engine.generate(requests()[:count], SAMPLING), expected[:count], strict=True):
+            assert ours.policy_version == 2
+            for completion, same in zip(ours.completions, theirs.completions, strict=True):
+                assert completion.token_ids == same.token_ids
+                assert completion.logprobs == pytest.approx(same.logprobs, abs=1e-4)
+
+    refitted = trainer.train(rollouts(engine), 3)["tmpe"]
+    print(f"TMPE: {first:.7f} at first, {stale:.4f} with stale weights, {refitted:.7f} after a refit")
+    assert first < 1.001 and refitted < 1.001
+    assert stale > 1.003, "the update must be large enough to show"
