@@ -14,7 +14,7 @@ from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.doctor_spec import Check, DoctorSpec
 from omnigrpo.infra.home import home
-from omnigrpo.infra.runtimes.choice import runtime_problems
+from omnigrpo.infra.runtimes.choice import ray_address, runtime_problems
 from omnigrpo.infra.runtimes.runtime import JobError, Resources
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.tracking.reach import mlflow_problem
@@ -85,10 +85,11 @@ def _run_job(recipe: Recipe, fields: dict[str, object]) -> list[Check]:
         return [Check(step="job", status="failed", detail=str(error))]
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    origin = ", ".join(summary.get("made_by", {}).values())
-    ran = Check(
-        step="job", detail=f"on the {recipe.cluster.runtime} runtime" + f", in {origin}" * bool(origin)
+    runtime = (
+        "an existing Ray cluster" if ray_address(recipe.cluster) else f"the {recipe.cluster.runtime} runtime"
     )
+    origin = ", ".join(summary.get("made_by", {}).values())
+    ran = Check(step="job", detail=f"on {runtime}" + f", in {origin}" * bool(origin))
     checks = [ran, *map(Check.model_validate, summary["checks"])]
     if any(check.status == "failed" for check in checks):
         ran.detail += f"; its log is {home() / 'logs' / f'{plan.stage}-{plan.key}.log'}"
