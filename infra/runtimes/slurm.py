@@ -123,7 +123,6 @@ class Slurm:
             gpus_per_node=needs.gpus_per_node,
             wait_seconds=cluster.wait_seconds,
             save_seconds=cluster.slurm.save_seconds,
-            working_folder=Path.cwd(),
             environment=variables | cluster.slurm.environment,
         )
         folder.write(files.ORDER, order.model_dump_json(indent=2))

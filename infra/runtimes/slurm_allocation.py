@@ -29,7 +29,6 @@ class Order(BaseModel):
     gpus_per_node: int
     wait_seconds: float
     save_seconds: float
-    working_folder: Path
     environment: dict[str, str]
 
 

@@ -27,8 +27,6 @@ def main(folder: AllocationFolder) -> int:
     signal.signal(signal.SIGTERM, lambda *_: warnings.append(PREEMPTION))
     order = Order.model_validate_json(folder.read(files.ORDER))
     os.environ.update(order.environment)
-    if order.working_folder.is_dir():  # a recipe may name its reward's file from there
-        os.chdir(order.working_folder)
     if os.environ["SLURM_PROCID"] != "0":
         return _work(folder, order)
     folder.write(files.VERDICT, lead(folder, order, warnings))
