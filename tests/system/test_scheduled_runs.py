@@ -9,6 +9,8 @@ from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
 from tests.support.prefect_api import PrefectApi
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def prefect():
