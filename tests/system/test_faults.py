@@ -14,7 +14,7 @@ from tests.support.servers import running_prefect, steps_told, variables_for
 
 pytestmark = pytest.mark.system
 
-STEPS = 36
+STEPS = 48
 SETTINGS = [f"train.steps={STEPS}", "train.checkpoints.every=2"]
 
 

@@ -19,7 +19,7 @@ from tests.support.servers import running_prefect, variables_for
 
 pytestmark = pytest.mark.system
 
-STEPS = 40
+STEPS = 80
 SETTINGS = [*ONE_RANK, f"train.steps={STEPS}", "train.checkpoints.every=3"]
 VICTIMS = ["trainer", "engine", "node", "flow"]
 
@@ -40,13 +40,13 @@ def draw_kills(chance):
     starting = [Kill("train", victim, chance.uniform(0, 10)) for victim in chance.sample(VICTIMS, 2)]
     # Each kind of victim once in a save and once in a step.
     kinds = [(victim, in_save) for victim in VICTIMS for in_save in (False, True)] + [("trainer", False)]
-    steps = sorted(chance.sample(range(2, STEPS - 10), len(kinds)))
+    steps = sorted(chance.sample(range(2, STEPS - 25), len(kinds)))
     training = [
         Kill("train", victim, chance.uniform(0, 0.5), step, in_save)
         for step, (victim, in_save) in zip(steps, chance.sample(kinds, len(kinds)), strict=True)
     ]
     before = during(["convert", "convert", "prepare", "prepare"], 1) + during(["evaluate"], 10)
-    after = during(["export"], 2) + during(["evaluate"], 10) + during(["publish", "publish"], 0.3)
+    after = during(["export", "export"], 1) + during(["evaluate"], 10) + during(["publish"], 0.3)
     return before + starting + training + after
 
 
@@ -88,9 +88,9 @@ class Storm:
     def _start_again(self):
         command = self.run.command.finish()
         # One fault in a stage is the flow's to survive.
-        assert command.code == -signal.SIGKILL or (command.code == 1 and max(self._hits.values()) > 1), (
-            command.stderr
-        )
+        assert command.code == -signal.SIGKILL or (
+            command.code == 1 and max(self._hits.values(), default=0) > 1
+        ), command.stderr
         eventually(lambda: not alive(self._seen), 30)
         self._start()
 
