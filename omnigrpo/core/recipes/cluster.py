@@ -30,7 +30,3 @@ class ClusterSettings(Section):
     container: ContainerSettings = section(ContainerSettings, "For `runtime: container`.")
     slurm: SlurmSettings = section(SlurmSettings, "For `runtime: slurm`.")
     kuberay: KubeRaySettings = section(KubeRaySettings, "For `runtime: kuberay`.")
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.gpus_per_node or self.cpu_ranks
