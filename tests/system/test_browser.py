@@ -15,6 +15,7 @@ import httpx
 import pytest
 import yaml
 from playwright.sync_api import expect
+from prefect.utilities.schema_tools.hydration import HydrationContext, hydrate
 
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
@@ -104,7 +105,9 @@ def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
     page.route("**/create_flow_run", lambda route: route.abort(), times=1)  # it needs eight GPUs
     with page.expect_request("**/create_flow_run") as sent:
         submit(page)
-    assert resolve(**sent.value.post_data_json["parameters"]) == load_recipe("omni-clevr-1n8g")
+    # As the server does, which drops the JSON boxes that are empty.
+    parameters = hydrate(sent.value.post_data_json["parameters"], HydrationContext(raise_on_error=True))
+    assert resolve(**parameters) == load_recipe("omni-clevr-1n8g")
 
 
 def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served, picture):
