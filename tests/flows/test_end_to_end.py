@@ -164,7 +164,7 @@ def test_stages_are_flows_too_and_only_a_crash_is_retried(home, served):
 
 def test_a_jobs_refusal_is_shown_bare_and_not_retried(home, served, tracking):
     command = omnigrpo(
-        home, "train", "smoke", "--set", "name=refused", "--set", "data.max_prompt_tokens=1", expect=2
+        home, "train", "smoke", "--set", "name=refused", "--set", "data.max_prompt_tokens=8", expect=2
     )
     assert "Traceback" not in command.stderr
     [run] = tracking.search_runs([tracking.get_experiment_by_name("refused").experiment_id])
