@@ -114,3 +114,21 @@ def mlflow(mlflow_server, monkeypatch):
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
     return mlflow_client()
+
+
+@pytest.fixture(scope="module")
+def prefect(session_home):
+    from tests.support.servers import running_prefect
+
+    with running_prefect() as api:
+        yield api
+
+
+@pytest.fixture
+def flows(prefect, mlflow, ray_cluster, tmp_path, request):
+    """Real flow processes, on a stand-in for training."""
+    from tests.support.scripted_runs import Flows
+
+    flows = Flows(request.node.name[:40], tmp_path, prefect, mlflow, ray_cluster)
+    yield flows
+    flows.stop()

@@ -7,23 +7,8 @@ import psutil
 import pytest
 
 from tests.support.processes import alive, descendants, eventually
-from tests.support.scripted_runs import Flows
-from tests.support.servers import running_prefect
 
 pytestmark = pytest.mark.system
-
-
-@pytest.fixture(scope="module")
-def prefect(session_home):
-    with running_prefect() as api:
-        yield api
-
-
-@pytest.fixture
-def flows(prefect, mlflow, ray_cluster, tmp_path, request):
-    flows = Flows(request.node.name[:40], tmp_path, prefect, mlflow, ray_cluster)
-    yield flows
-    flows.stop()
 
 
 def test_the_retry_after_its_own_ray_was_killed_has_a_new_one(flows):

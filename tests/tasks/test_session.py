@@ -1,23 +1,5 @@
 """A real flow process, with real servers and jobs. The slower faults are in tests/system."""
 
-import pytest
-
-from tests.support.scripted_runs import Flows
-from tests.support.servers import running_prefect
-
-
-@pytest.fixture(scope="module")
-def prefect(session_home):
-    with running_prefect() as api:
-        yield api
-
-
-@pytest.fixture
-def flows(prefect, mlflow, ray_cluster, tmp_path, request):
-    flows = Flows(request.node.name[:40], tmp_path, prefect, mlflow, ray_cluster)
-    yield flows
-    flows.stop()
-
 
 def test_the_job_of_a_killed_flow_is_taken_over_in_the_same_mlflow_run(flows):
     flows.start_and_hold().process.kill()
