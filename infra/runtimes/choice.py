@@ -61,7 +61,7 @@ def runtime_problems(cluster: ClusterSettings) -> list[str]:
 
 def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
     """The only folders that jobs see. None if that is unknown, or if they see all that the recipe names."""
-    return _launcher(cluster).mounted_paths(cluster) if cluster.runtime in ("slurm", "kuberay") else None
+    return _launcher(cluster).mounted_paths(cluster) if cluster.runtime == "kuberay" else None
 
 
 def _launcher(cluster: ClusterSettings) -> ModuleType:

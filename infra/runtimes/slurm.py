@@ -58,11 +58,6 @@ def problems(cluster: ClusterSettings) -> list[str]:
     return found
 
 
-def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
-    """Whatever a job needs is mounted, and what the nodes share cannot be told from here."""
-    return None
-
-
 class Slurm:
     def __init__(self, cluster: ClusterSettings):
         self._cluster = cluster
