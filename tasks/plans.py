@@ -11,6 +11,7 @@ from typing import Any
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
@@ -107,7 +108,7 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "rewards": recipe.rewards.convergence_settings(),
         "evaluate": recipe.evaluate.convergence_settings(),
         "max_new_tokens": recipe.generation.max_new_tokens,
-        "precision": recipe.train.precision,
+        "precision": weight_precision(recipe.train.precision),
     }
     depends_on = {
         "model": weights.identity,

@@ -2,7 +2,7 @@
 
 import torch
 
-from omnigrpo.core.recipes.train import Precision
+from omnigrpo.core.recipes.train import Precision, weight_precision
 
 
 def compute_device() -> torch.device:
@@ -16,4 +16,4 @@ def resolve_dtype(precision: Precision) -> torch.dtype:
         # Without bf16 instructions a CPU emulates them, several times slower than fp32.
         native = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
         return torch.bfloat16 if native else torch.float32
-    return {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}[weight_precision(precision)]

@@ -6,9 +6,14 @@ from pydantic import model_validator
 
 from omnigrpo.core.recipes.section import Section, convergence, execution, section
 
-type Precision = Literal["auto", "fp32", "bf16"]
+type Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4"]
 type OptimizerState = Literal["fp32", "compact"]
 type Part = Literal["tower", "projector", "router", "language_model"]
+
+
+def weight_precision(precision: Precision) -> Precision:
+    """A low precision is of the trainer's products only: weights, generation and evaluation are in bf16."""
+    return precision if precision in ("auto", "fp32") else "bf16"
 
 
 class ParallelSettings(Section):
@@ -108,7 +113,12 @@ class TrainSettings(Section):
         1, "Dynamic sampling: draw up to this many batches to replace groups whose rewards all agree.", ge=1
     )
     precision: Precision = convergence(
-        "bf16", "Of weights and activations. `auto` is bf16 where the hardware has it, else fp32."
+        "bf16",
+        "Of weights and activations. `auto` is bf16 where the hardware has it, else fp32. "
+        "`fp8`, `mxfp8` and `nvfp4` are bf16 with the trainer's matrix products in that format.",
+    )
+    emulate_precision: bool = execution(
+        False, "Round as `fp8`, `mxfp8` or `nvfp4` does, on any hardware and without the speed."
     )
     freeze: tuple[Part, ...] = convergence(("router",), "The parts of the model that are not trained.")
     loss: LossSettings = section(LossSettings, "The objective.")
