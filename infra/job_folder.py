@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from omnigrpo.core.results.files import write_whole
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
 
@@ -21,6 +22,7 @@ class Outcome(BaseModel):
 
     summary: Summary | None = None
     refusal: str | None = None
+    by_watchdog: bool = False  # the refusal is the watchdog's
     crash: str | None = None
     paused: str | None = None  # the reason that it was given
 
@@ -107,6 +109,4 @@ class JobFolder:
 
     def _write(self, name: str, text: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        partial = self.path / f".{name}"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.path / name)
+        write_whole(self.path / name, text)

@@ -7,12 +7,12 @@ a node's reach, cannot hurt training, and a reused result can tell its curves ag
 import hashlib
 import io
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omnigrpo.core.results.files import write_whole
 from omnigrpo.core.tracking import SampleRollout
 
 if TYPE_CHECKING:
@@ -52,9 +52,7 @@ class Journal:
 
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
         """Move the stage's bar. Leave `total` out where it is unknown."""
-        partial = self.folder / f".progress.{os.getpid()}"
-        partial.write_text(json.dumps(asdict(Progress(done, total, note))))
-        partial.replace(self.progress_file)
+        write_whole(self.progress_file, json.dumps(asdict(Progress(done, total, note))))
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append({"step": step, "metrics": {name: float(value) for name, value in metrics.items()}})

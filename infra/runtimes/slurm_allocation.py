@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from omnigrpo.core.results.files import write_whole
 from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.runtimes.programs import is_there
 
@@ -47,6 +48,4 @@ class AllocationFolder:
         return (self.path / name).read_text(encoding="utf-8") if self.has(name) else ""
 
     def write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.path / name)
+        write_whole(self.path / name, text)

@@ -1,8 +1,11 @@
-"""Checksums of a folder's files."""
+"""A folder's files: their names and checksums, and writing one whole."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from omnigrpo.core.errors import UserError
@@ -29,6 +32,26 @@ def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
     return [name for name, found in checksums(folder, expected).items() if found != expected[name]]
+
+
+@contextmanager
+def written_whole(file: Path) -> Iterator[Path]:
+    """Gives a hidden name to write under, and renames it. Readers see the old content or all of the new."""
+    partial = file.with_name(f".{file.name}.{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_whole(file: Path, text: str, *, durable: bool = False) -> None:
+    """`durable` waits for the disk, so that even a power cut leaves the old text or the new."""
+    with written_whole(file) as partial, partial.open("w", encoding="utf-8") as stream:
+        stream.write(text)
+        if durable:
+            stream.flush()
+            os.fsync(stream.fileno())
 
 
 def _sha256(file: Path) -> str:
