@@ -1,10 +1,9 @@
-"""A mixture-of-experts layer: routing, the trip to each expert's rank, and up, squared ReLU, down."""
+"""A mixture-of-experts layer: routing, and then up, squared ReLU, down."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
-from torch.distributed import ProcessGroup
+from torch import Tensor
 from torch.nn.functional import embedding
 
 from omnigrpo.core.kernels.dispatch import is_fast
@@ -19,12 +18,8 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float) -> 
     return chosen, probs * (scale / (probs.sum(dim=1, keepdim=True) + 1e-20))
 
 
-def routed_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, group: ProcessGroup | None = None
-) -> Tensor:
-    """The weighted sum of each token's experts. Each rank of `group` has up [E, F, H], down [E, H, F]."""
-    if group is not None and group.size() > 1:
-        return _across_ranks(x, chosen, probs, up, down, group)
+def routed_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The weighted sum of each token's experts, which are all here: up [E, F, H], down [E, H, F]."""
     if is_fast(x) and len(x):
         from omnigrpo.core.kernels.cuda.experts import fast_experts
 
@@ -47,38 +42,6 @@ def plain_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Te
 
 def _combine(outputs: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
     return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
-
-
-def _across_ranks(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, group: ProcessGroup
-) -> Tensor:
-    experts, order = chosen.flatten().sort(stable=True)
-    edges = torch.arange(group.size() * len(up) + 1, device=x.device)
-    sent = torch.searchsorted(experts, edges).diff()
-    received = torch.empty_like(sent)
-    distributed.all_to_all_single(received, sent, group=group)
-    # The layer's one wait for the device: the exchange needs its sizes on the host.
-    to_each, from_each = torch.stack([sent, received]).view(2, group.size(), -1).sum(dim=2).tolist()
-    copies = _Exchange.apply(embedding(order // chosen.shape[1], x), to_each, from_each, group)
-    weights = _Exchange.apply(probs.flatten()[order], to_each, from_each, group)
-    own_experts = torch.repeat_interleave(received, output_size=len(copies)) % len(up)
-    outputs = routed_experts(copies, own_experts[:, None], weights[:, None], up, down)
-    return _combine(_Exchange.apply(outputs, from_each, to_each, group), order, chosen)
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, to_each: list[int], from_each: list[int], group: ProcessGroup
-    ) -> Tensor:
-        ctx.way_back = (from_each, to_each, group)
-        received = rows.new_empty((sum(from_each), *rows.shape[1:]))
-        distributed.all_to_all_single(received, rows.contiguous(), from_each, to_each, group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(grad, *ctx.way_back), None, None, None
 
 
 class _RouterLogits(torch.autograd.Function):

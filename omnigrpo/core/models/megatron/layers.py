@@ -11,6 +11,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from omnigrpo.core.devices import compute_device
+from omnigrpo.core.dispatchers.choice import through_experts
 from omnigrpo.core.kernels.attention import shared_prompt_attention
 from omnigrpo.core.kernels.experts import route, routed_experts
 from omnigrpo.core.kernels.liger import liger_rms_norm
@@ -133,7 +134,7 @@ class Experts(nn.Module):
             vars(weight)["allreduce"] = False
 
     def forward(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
-        return routed_experts(tokens, chosen, probs, self.up, self.down, self.groups.ep)
+        return routed_experts(tokens, chosen, probs, self.up, self.down)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())
@@ -157,4 +158,5 @@ class Mixture(MoELayer):
         tokens, router = hidden.flatten(0, 1), self.router
         scale = self.config.moe_router_topk_scaling_factor
         chosen, probs = route(tokens, router.weight, router.expert_bias, router.topk, scale)
-        return self.experts(tokens, chosen, probs).view_as(hidden) + self.shared_experts(hidden), None
+        routed = through_experts(self, tokens, chosen, probs)
+        return routed.view_as(hidden) + self.shared_experts(hidden), None

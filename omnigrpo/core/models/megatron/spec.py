@@ -25,6 +25,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch.nn import functional
 
+from omnigrpo.core.dispatchers.choice import dispatcher_config
 from omnigrpo.core.kernels.activations import squared_relu
 from omnigrpo.core.models.language import LanguageShape, MambaShape, MoeShape
 from omnigrpo.core.models.megatron.layers import Attention, Experts, LigerNorm, Mixture, Norm, Scan
@@ -86,7 +87,7 @@ def _transformer_config(shape: LanguageShape, settings: TrainSettings, dtype: to
         attention_cp_layout="contiguous",
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=1,
-        moe_token_dispatcher_type="alltoall",
+        **dispatcher_config(settings),
         **(_mamba_config(shape.mamba) if shape.mamba else {}),
         **(_moe_config(shape.moe) if shape.moe else {}),
         **(recompute if settings.recompute else {}),
