@@ -1,30 +1,55 @@
-"""The GPUs that we know, in one table. Loads no torch."""
+"""The GPUs that we know, in one table. It drives `plan`, MFU and the presets. Loads no torch."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 GIB = 2**30
+
+# The number format whose rate bounds each `train.precision`.
+_MULTIPLIED_AS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4"}
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     memory_gib: float  # what a process can allocate, a little under the nominal size
-    peak_tflops: Mapping[str, float]  # dense, by number format; a format that is absent has no hardware
+    memory_gb_per_s: float  # its bandwidth, in 1e9 bytes
+    peak_tflops: Mapping[str, float]  # dense, by number format
+    formats: tuple[str, ...]  # the low precisions that it has hardware for
+    gpus_per_node: int = 8
+    nvlink_domain: int = 8  # the GPUs that NVLink joins
+    dispatchers: tuple[str, ...] = ("alltoall", "deepep", "hybridep")
+    nvls: bool = True  # whether its switches multicast and reduce (NVLink SHARP)
+    unverified: tuple[str, ...] = ()  # the formats whose rate no source confirmed
+
+    def peak_flops(self, precision: str = "bf16") -> float:
+        """A second. What the GPU has no hardware for runs at bf16's rate, at best."""
+        return 1e12 * self.peak_tflops[_MULTIPLIED_AS[precision] if precision in self.formats else "bf16"]
 
 
-# The SXM parts, by their makers' rates. Only the Hopper rows were checked on a card.
+def _rates(*tflops: float) -> dict[str, float]:
+    return dict(zip(("bf16", "fp8", "fp4"), tflops, strict=False))
+
+
+def _in_nvl72(gpu: Gpu) -> Gpu:
+    """A rack of 18 nodes. DeepEP cannot run there, as it takes NVLink to end at a node of eight."""
+    return replace(gpu, gpus_per_node=4, nvlink_domain=72, dispatchers=("alltoall", "hybridep"))
+
+
+_HOPPER, _BLACKWELL = ("fp8",), ("fp8", "mxfp8", "nvfp4")
+
+# The SXM parts, by their makers' figures. Only Hopper's memory was checked on a card.
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("A100", 79, {"bf16": 312}),
-        Gpu("H100", 79, {"bf16": 989, "fp8": 1979}),
-        Gpu("H200", 139, {"bf16": 989, "fp8": 1979}),
-        Gpu("B200", 178, {"bf16": 2250, "fp8": 4500, "fp4": 9000}),
-        Gpu("B300", 267, {"bf16": 2250, "fp8": 4500, "fp4": 13500}),
-        Gpu("GB200", 184, {"bf16": 2500, "fp8": 5000, "fp4": 10000}),
-        Gpu("GB300", 276, {"bf16": 2500, "fp8": 5000, "fp4": 15000}),
+        Gpu("A100", 79, 2039, _rates(312), (), nvls=False),
+        Gpu("H100", 79, 3350, _rates(989, 1979), _HOPPER),
+        Gpu("H200", 139, 4800, _rates(989, 1979), _HOPPER),
+        Gpu("B200", 178, 7700, _rates(2250, 4500, 9000), _BLACKWELL),
+        Gpu("B300", 267, 7700, _rates(2250, 4500, 13500), _BLACKWELL, unverified=("fp8", "fp4")),
+        _in_nvl72(Gpu("GB200", 184, 8000, _rates(2500, 5000, 10000), _BLACKWELL)),
+        _in_nvl72(Gpu("GB300", 276, 8000, _rates(2500, 5000, 15000), _BLACKWELL, unverified=("fp8", "fp4"))),
     )
 }
 

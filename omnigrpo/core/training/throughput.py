@@ -8,19 +8,22 @@ import torch.distributed as dist
 
 from omnigrpo.core.hardware import GIB, find_gpu
 from omnigrpo.core.models.megatron.shards import gather_objects
+from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.updates import Update
 
 
-def utilisation(flops: float, seconds: float) -> float | None:
-    """MFU of one GPU against its dense bf16 rate. None where that rate is not known."""
+def utilisation(flops: float, seconds: float, settings: TrainSettings | None = None) -> float | None:
+    """MFU of one GPU, against its dense rate in the format of the products. None for an unknown GPU."""
+    precision = settings.precision if settings and not settings.emulate_precision else "bf16"
     gpu = find_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
-    return flops / seconds / (gpu.peak_tflops["bf16"] * 1e12) if gpu else None
+    return flops / seconds / gpu.peak_flops(precision) if gpu else None
 
 
 class Throughput:
     """Measures from when it is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: TrainSettings | None = None) -> None:
+        self._settings = settings
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         self._start = time.perf_counter()
@@ -34,6 +37,11 @@ class Throughput:
         seconds, peak = map(max, zip(*ranks, strict=True))
         gpu_seconds = seconds * dist.get_world_size()
         tokens = sum(update.needed_tokens for update in updates)
-        metrics = {"tokens_per_s_per_gpu": tokens / gpu_seconds, "peak_memory_gib": peak / GIB}
-        mfu = utilisation(sum(update.needed_flops for update in updates), gpu_seconds)
+        flops = sum(update.needed_flops for update in updates)
+        metrics = {
+            "tokens_per_s_per_gpu": tokens / gpu_seconds,
+            "tflops_per_gpu": flops / gpu_seconds / 1e12,
+            "peak_memory_gib": peak / GIB,
+        }
+        mfu = utilisation(flops, gpu_seconds, self._settings)
         return metrics if mfu is None else metrics | {"mfu": mfu}
