@@ -14,6 +14,7 @@ from omnigrpo.flows.frame import planned, recorded, result_summary, summary
 from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks import gate, monitoring, stages
 from omnigrpo.tasks.champions import champion
+from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
 from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training
 from omnigrpo.tasks.plans import Weights, train_plan, training_settings
@@ -55,7 +56,7 @@ def run(recipe: Recipe) -> Summary:
 @flow(name="omnigrpo-monitor")
 def monitor(recipe: Recipe) -> Summary:
     """Score the champion anew, add that to its curve, and flag a regression."""
-    with planned(recipe, ["prepare", "evaluate"]):
+    with planned(recipe, EVALUATION):
         if (current := champion(recipe.name)) is None:
             with recorded(recipe) as session:
                 return summary(session, champion=None, regression=False, regressions=[])
@@ -92,7 +93,7 @@ def prepare(recipe: Recipe) -> Summary:
 @flow(name="omnigrpo-train")
 def train(recipe: Recipe) -> Summary:
     """Train, converting and preparing first if that was not done."""
-    with planned(recipe, ["convert", "prepare", "train"]):
+    with planned(recipe, TRAINING):
         inputs = Inputs.resolve(recipe)
         with recorded(inputs.portable, train_plan(inputs)) as session:
             results = _ready_to_train(session, inputs)
@@ -114,7 +115,7 @@ def export(recipe: Recipe, checkpoint: str) -> Summary:
 @flow(name="omnigrpo-evaluate")
 def evaluate(recipe: Recipe, model: str | None = None, against: str | None = None) -> Summary:
     """Score a model, the recipe's own by default, and compare it row by row with another."""
-    with planned(recipe, ["prepare", "evaluate"]):
+    with planned(recipe, EVALUATION):
         inputs = Inputs.resolve(recipe)
         sources = {"model": resolve_other_model(recipe, model) if model else inputs.model}
         if against:
@@ -136,7 +137,7 @@ def evaluate(recipe: Recipe, model: str | None = None, against: str | None = Non
 @flow(name="omnigrpo-publish")
 def publish(recipe: Recipe, model: str) -> Summary:
     """Publish any model under the recipe's name, as it is. It is neither evaluated nor promoted."""
-    with planned(recipe, ["publish"]):
+    with planned(recipe, PUBLISHING):
         source = resolve_other_model(recipe, model)
         with recorded(recipe) as session:
             weights, lineage = stages.servable(session, recipe, source, "model"), lineage_of(source)

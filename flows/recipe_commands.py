@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -14,51 +14,54 @@ from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.flows.process import Report
 from omnigrpo.infra.published import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
+from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING, clear
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
+from omnigrpo.tasks.review.review import STAGES
 
 FLOWS = "omnigrpo.flows.grpo"
 DRAIN_SECONDS = 10
 
 
 def run(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), preflight.for_run) as inputs:
+    with _cleared(load_recipe(name, overrides), STAGES) as inputs:
         return _run_flow("run", inputs.portable)
 
 
 def train(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), preflight.for_train) as inputs:
+    with _cleared(load_recipe(name, overrides), TRAINING) as inputs:
         return _run_flow("train", inputs.portable)
 
 
 def evaluate(name: str, overrides: Sequence[str], model: str | None, against: str | None) -> Report:
-    with _cleared(load_recipe(name, overrides), preflight.for_evaluate) as inputs:
+    with _cleared(load_recipe(name, overrides), EVALUATION) as inputs:
         recipe = inputs.portable
         return _run_flow("evaluate", recipe, model=_checked(recipe, model), against=_checked(recipe, against))
 
 
 def monitor(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), preflight.for_evaluate) as inputs:
+    with _cleared(load_recipe(name, overrides), EVALUATION) as inputs:
         return _run_flow("monitor", inputs.portable)
 
 
 def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
     recipe = load_recipe(name, overrides)
     if model:
-        preflight.for_publish(recipe)
-        return _run_flow("publish", recipe, model=_checked(recipe, model))
+        with clear(recipe, PUBLISHING).covering(recipe):
+            return _run_flow("publish", recipe, model=_checked(recipe, model))
     # The card needs both scores, so this is the whole flow, with its training reused.
-    with _cleared(recipe, preflight.for_run) as inputs:
+    with _cleared(recipe, STAGES) as inputs:
         preflight.require_trained(inputs)
         return _run_flow("run", inputs.portable)
 
 
 @contextmanager
-def _cleared(recipe: Recipe, check: Callable[[Recipe], Inputs]) -> Iterator[Inputs]:
+def _cleared(recipe: Recipe, stages: Collection[str]) -> Iterator[Inputs]:
     """No server starts before the checks, unless the model's name is one that only MLflow knows."""
     registry = servers("mlflow") if recipe.model.source.startswith(REGISTRY_SCHEME) else nullcontext()
     with reporting_failure(recipe.name), registry:
-        inputs = check(recipe)
-        with inputs.remembered():
+        clearance = clear(recipe, stages)  # first: hashing the data can take minutes
+        inputs = Inputs.resolve(recipe)
+        with inputs.remembered(), clearance.covering(inputs.portable):
             yield inputs
 
 

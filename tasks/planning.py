@@ -6,11 +6,12 @@ from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.tasks.clearance import reviewed
 from omnigrpo.tasks.review.report import as_text
-from omnigrpo.tasks.review.review import STAGES, require_runnable
+from omnigrpo.tasks.review.review import STAGES
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def plan(recipe: Recipe, stages: Collection[str] = STAGES) -> None:
     """A flow is refused only for what its own `stages` need."""
-    get_run_logger().info("%s", as_text(require_runnable(recipe, stages)))
+    get_run_logger().info("%s", as_text(reviewed(recipe, stages)))
