@@ -8,7 +8,7 @@ from prefect import State, flow, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
-from omnigrpo.core.errors import WATCHDOG_STOP, UserError
+from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
@@ -79,11 +79,10 @@ def _train_once(recipe: Recipe, budget: Budget) -> Summary:
 def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        if str(error).startswith(WATCHDOG_STOP):  # resumed, it would be stopped again every night
-            train = tonight.train
-            most_rows = train.steps * train.prompts_per_step * train.sampling_rounds
-            nights.use_rows(tonight.name, up_to=train.first_row + most_rows)
+    except WatchdogError:  # resumed, it would be stopped again every night
+        train = tonight.train
+        most_rows = train.steps * train.prompts_per_step * train.sampling_rounds
+        nights.use_rows(tonight.name, up_to=train.first_row + most_rows)
         raise
 
 

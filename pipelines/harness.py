@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.infra.code import check_same_code
 from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Journal
@@ -28,7 +28,9 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
         job.write_outcome(Outcome(paused=str(pause)))
         sys.exit(PAUSED)
     except UserError as error:
-        job.write_outcome(Outcome(refusal=str(_unwrapped(error))))
+        job.write_outcome(
+            Outcome(refusal=str(_unwrapped(error)), by_watchdog=isinstance(error, WatchdogError))
+        )
         sys.exit(REFUSED)
     except Exception as error:
         # The log has the traceback, but workers' output may bury it.

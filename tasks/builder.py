@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.results.manifest import describe, digest
 from omnigrpo.core.results.slot import DamagedResultError, Result, Slot
@@ -144,7 +144,7 @@ def _summary_of(stage: str, status: Status, outcome: Outcome, follower: Follower
     if status == "succeeded" and outcome.summary is not None:
         return outcome.summary
     if outcome.refusal:
-        raise UserError(redacted(outcome.refusal))
+        raise (WatchdogError if outcome.by_watchdog else UserError)(redacted(outcome.refusal))
     if outcome.paused:
         raise JobPausedError(f"The {stage} job saved and stopped: {outcome.paused}")
     if status == "stopped":

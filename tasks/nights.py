@@ -1,6 +1,5 @@
 """What a recipe's nights keep between them: how far its rows have been used."""
 
-import os
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self
@@ -9,6 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import BaseModel, ValidationError
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.results.files import write_whole
 from omnigrpo.infra.home import home
 
 FORMAT_VERSION = 1
@@ -48,12 +48,7 @@ class Record(BaseModel):
             raise UserError(f"{file} is damaged: {error.errors()[0]['msg']}. Mend or remove it.") from None
 
     def write(self, file: Path) -> None:
-        partial = file.with_suffix(".partial")
-        with partial.open("w", encoding="utf-8") as stream:
-            stream.write(self.model_dump_json(indent=2))
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
+        write_whole(file, self.model_dump_json(indent=2), durable=True)
 
 
 class _Rows(Record):

@@ -1,7 +1,9 @@
-"""The one error that users are meant to read."""
-
-WATCHDOG_STOP = "The watchdog stopped training"  # begins the refusals that resuming would only repeat
+"""The errors that users are meant to read."""
 
 
 class UserError(Exception):
     """Bad input. The message names the cause and the remedy; it is shown bare and never retried."""
+
+
+class WatchdogError(UserError):
+    """The watchdog stopped a training. Resumed, it would only be stopped again."""

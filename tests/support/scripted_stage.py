@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.infra.specs import Spec
 from omnigrpo.pipelines.harness import run_job
 
@@ -12,8 +12,8 @@ class ScriptedSpec(Spec):
     control: Path  # a folder; files in it named `crash`, `leak`, `refuse` or `hold` say what to do
 
 
-def refuse():
-    raise UserError("No rows are left. Add some.")
+def refuse(kind):
+    raise {"": UserError, "watchdog": WatchdogError}[kind]("No rows are left. Add some.")
 
 
 def main(spec, journal):
@@ -33,7 +33,7 @@ def main(spec, journal):
     if (spec.control / "refuse").exists():
         import ray
 
-        ray.get(ray.remote(refuse).remote())
+        ray.get(ray.remote(refuse).remote((spec.control / "refuse").read_text()))
     return {"attempts": attempts}
 
 

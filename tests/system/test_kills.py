@@ -17,7 +17,7 @@ from tests.support.processes import alive, eventually
 from tests.support.real_runs import ONE_RANK, RealRun, fingerprints, weights_of
 from tests.support.servers import running_prefect, variables_for
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
 STEPS = 80
 SETTINGS = [*ONE_RANK, f"train.steps={STEPS}", "train.checkpoints.every=3"]

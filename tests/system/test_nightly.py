@@ -1,9 +1,7 @@
-"""Nights on real servers, a real worker and a tiny model. The tests run in order."""
+"""Nights on real servers, a real worker and a tiny model. The first four run in order."""
 
 import json
-import os
 import shlex
-import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +16,7 @@ import omnigrpo.infra
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.services.service import keeper_of
 from omnigrpo.infra.tracking.registry import URI_TAG
+from tests.support.command import Command
 from tests.support.command import omnigrpo as command
 from tests.support.prefect_api import FINAL, PrefectApi, slowly
 from tests.support.processes import addresses, alive, descendants, eventually
@@ -86,6 +85,15 @@ def site(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("nightly"))
     yield site
     command(site.home, "down")
+
+
+@pytest.fixture
+def champion(site):
+    """As the first four tests leave it. Without them, an untrained model is made the champion."""
+    if not site.home.exists():
+        site.up(steps=10_000, train="0 12 * * *", evaluate="0 12 * * *")
+        command(site.home, "publish", site.folder / "vision.yaml", "random:tiny-omni")
+        site.mlflow.set_registered_model_alias("vision", "champion", "1")
 
 
 def test_three_nights_train_on_the_next_rows_with_no_edit_between_them(site):
@@ -163,12 +171,14 @@ def test_a_stopped_night_goes_on_and_cancel_stops_its_job(site):
     assert run.info.status == "KILLED"
 
 
+@pytest.mark.usefixtures("champion")
 def test_the_scheduled_evaluation_scores_the_champion_and_is_charged(site):
     ending = site.prefect.ending(site.prefect.start(site.deployments["vision-evaluation"]))
     assert ending["name"] == "Completed", ending
     assert site.ledger().accounts["monitor"] > 0
 
 
+@pytest.mark.usefixtures("champion")
 def test_deploy_and_the_service_files_worker_run_a_stage_on_an_existing_server(site, tmp_path):
     variables = {"PREFECT_API_URL": site.prefect.url, "MLFLOW_TRACKING_URI": site.mlflow.tracking_uri}
     deployed = command(tmp_path, "deploy", site.file, "--pool=team", "--json", **variables).json
@@ -176,10 +186,8 @@ def test_deploy_and_the_service_files_worker_run_a_stage_on_an_existing_server(s
     unit = (Path(omnigrpo.infra.__file__).parent / "worker/omnigrpo-worker.service").read_text()
     [start] = [line for line in unit.splitlines() if line.startswith("ExecStart=")]
     program, *arguments = shlex.split(start.replace("${POOL}", "team"))
-    worker = subprocess.Popen(
-        [Path(sys.executable).with_name(Path(program).name), *arguments],
-        env=os.environ | variables | {"OMNIGRPO_HOME": str(site.home)},
-    )
+    program = [Path(sys.executable).with_name(Path(program).name)]
+    worker = Command(site.home, *arguments, program=program, **variables).process
     try:
         run = site.prefect.start(deployed["deployments"]["prepare-team"])
         assert site.prefect.ending(run)["name"] == "Completed"
@@ -188,6 +196,7 @@ def test_deploy_and_the_service_files_worker_run_a_stage_on_an_existing_server(s
         worker.wait()
 
 
+@pytest.mark.usefixtures("champion")
 def test_down_stops_a_run_in_good_order_and_leaves_no_process(site):
     site.prefect.start(site.training)
     slowly(lambda: site.running("omnigrpo.pipelines.train"))

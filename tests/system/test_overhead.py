@@ -16,11 +16,10 @@ from omnigrpo.infra.tracking.journals import relay
 from omnigrpo.infra.tracking.run import tracked_run
 from tests.support.command import Command
 from tests.support.processes import descendants
-from tests.support.servers import running_prefect, variables_for
+from tests.support.servers import variables_for
 
 pytestmark = pytest.mark.system
 
-STAGES = 7  # as in `omnigrpo run`
 SECONDS_A_STAGE = 15
 QUICKSTART_STEP_SECONDS = 17  # on two cores
 METRICS_A_STEP = 40
@@ -32,20 +31,20 @@ def cpu_seconds(*servers):
     return sum(sum(process.cpu_times()[:2]) for keeper in keepers for process in descendants(keeper.pid))
 
 
-def test_orchestration_adds_little_to_a_stage(mlflow, tmp_path):
+@pytest.mark.parametrize("stages", [7, 1])  # as in `omnigrpo run`, and a stage on its own
+def test_orchestration_adds_little_to_a_stage(mlflow, prefect, tmp_path, stages):
     """The stages do nothing, so the whole command is overhead: Python, Prefect, MLflow, Ray and each job."""
-    with running_prefect() as prefect:
-        program = (sys.executable, "-m", "tests.support.scripted_flow")
-        variables = variables_for(prefect, mlflow.tracking_uri)
-        began, cpu_before = time.monotonic(), sum(os.times()[2:4]) + cpu_seconds("prefect", "mlflow")
-        command = Command(tmp_path, "idle", tmp_path, 1, STAGES, program=program, **variables)
-        command.process.wait()
-        seconds = time.monotonic() - began
-        cpu = sum(os.times()[2:4]) + cpu_seconds("prefect", "mlflow") - cpu_before
+    program = (sys.executable, "-m", "tests.support.scripted_flow")
+    variables = variables_for(prefect, mlflow.tracking_uri)
+    began, cpu_before = time.monotonic(), sum(os.times()[2:4]) + cpu_seconds("prefect", "mlflow")
+    command = Command(tmp_path, "idle", tmp_path, 1, stages, program=program, **variables)
+    command.process.wait()
+    seconds = time.monotonic() - began
+    cpu = sum(os.times()[2:4]) + cpu_seconds("prefect", "mlflow") - cpu_before
     assert command.finish().code == 0, command.stderr
-    assert len((tmp_path / "jobs").read_text().split()) == STAGES
-    print(f"{STAGES} stages, each {seconds / STAGES:.1f} s, and {cpu / STAGES:.1f} s of CPU")
-    assert seconds / STAGES <= SECONDS_A_STAGE
+    assert len((tmp_path / "jobs").read_text().split()) == stages
+    print(f"{stages} stages, each {seconds / stages:.1f} s, and {cpu / stages:.1f} s of CPU")
+    assert seconds / stages <= SECONDS_A_STAGE
 
 
 def test_tracking_takes_under_a_hundredth_of_a_quickstart_step(mlflow, journal):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.job_folder import JobFolder, Outcome
@@ -85,11 +85,12 @@ def test_a_job_that_dies_without_a_word_shows_its_log(cluster, plan):
         build(cluster, dataclasses.replace(plan, module="nowhere"))
 
 
-def test_a_workers_refusal_arrives_bare(cluster, plan, tmp_path):
-    (tmp_path / "refuse").touch()
+@pytest.mark.parametrize(("name", "kind"), [("", UserError), ("watchdog", WatchdogError)])
+def test_a_workers_refusal_arrives_bare_and_of_its_kind(cluster, plan, tmp_path, name, kind):
+    (tmp_path / "refuse").write_text(name)
     with pytest.raises(UserError) as error:
         build(cluster, plan)
-    assert str(error.value) == "No rows are left. Add some."
+    assert (error.type, str(error.value)) == (kind, "No rows are left. Add some.")
 
 
 def test_an_interruption_stops_the_job_and_commits_nothing(cluster, plan, tmp_path):

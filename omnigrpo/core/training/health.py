@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from omnigrpo.core.errors import WATCHDOG_STOP, UserError
+from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
 
 _TOLERATED_SHARE = 0.01  # of completions, that a healthy run may lose
@@ -20,8 +20,8 @@ def check_agreement(figures: Mapping[str, float], settings: MismatchSettings, st
     """Masking suits a stray completion. When most disagree, the sampler has another model."""
     mismatched, measured = figures["mismatched"], figures["completions"]
     if mismatched and (settings.action == "stop" or mismatched > measured / 2):
-        raise UserError(
-            f"{WATCHDOG_STOP} at step {step}: "
+        raise WatchdogError(
+            f"The watchdog stopped training at step {step}: "
             f"sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "
             f"(worst TMPE {figures['worst_tmpe']:.3g}, limit {settings.limit}). The update was not applied. "
             "If a short run with train.precision=fp32 agrees, this is rounding: raise train.mismatch.limit."
@@ -31,8 +31,8 @@ def check_agreement(figures: Mapping[str, float], settings: MismatchSettings, st
 def check_gradients(norms: Sequence[float], step: int) -> None:
     """An update whose gradient is not finite is skipped. A step that had no other has failed."""
     if not any(math.isfinite(norm) for norm in norms):
-        raise UserError(
-            f"{WATCHDOG_STOP} at step {step}: the gradient is not finite. "
+        raise WatchdogError(
+            f"The watchdog stopped training at step {step}: the gradient is not finite. "
             "Weights and optimizer are as they were before it. "
             "Check the rewards, or lower train.optimizer.lr."
         )

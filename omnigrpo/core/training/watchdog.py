@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from omnigrpo.core.errors import WATCHDOG_STOP, UserError
+from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.train import WatchdogSettings
 from omnigrpo.core.training.saves import Progress, Saves
 
@@ -27,7 +27,7 @@ def watch(progress: Progress, saves: Saves) -> None:
     if alarm := find_alarm(progress.history, saves.settings.watchdog):
         good = saves.fall_back(progress.step - alarm.bad_steps, progress.step)
         kept = f"The last good save is {good}." if good else "No save is older than the fault."
-        raise UserError(f"{WATCHDOG_STOP} at step {progress.step}: {alarm.reason} {kept}")
+        raise WatchdogError(f"The watchdog stopped training at step {progress.step}: {alarm.reason} {kept}")
 
 
 def find_alarm(history: History, settings: WatchdogSettings) -> Alarm | None:
