@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 GIB = 2**30
 
+_FORMATS = {"Ampere": (), "Hopper": ("fp8",), "Blackwell": ("fp8", "mxfp8", "nvfp4")}
 # The number format whose rate bounds each `train.precision`.
 _MULTIPLIED_AS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4"}
 
@@ -13,15 +14,25 @@ _MULTIPLIED_AS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4"}
 @dataclass(frozen=True)
 class Gpu:
     name: str
+    architecture: str
     memory_gib: float  # what a process can allocate, a little under the nominal size
     memory_gb_per_s: float  # its bandwidth, in 1e9 bytes
     peak_tflops: Mapping[str, float]  # dense, by number format
-    formats: tuple[str, ...]  # the low precisions that it has hardware for
     gpus_per_node: int = 8
     nvlink_domain: int = 8  # the GPUs that NVLink joins
     dispatchers: tuple[str, ...] = ("alltoall", "deepep", "hybridep")
     nvls: bool = True  # whether its switches multicast and reduce (NVLink SHARP)
     unverified: tuple[str, ...] = ()  # the formats whose rate no source confirmed
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """The low precisions that it has hardware for."""
+        return _FORMATS[self.architecture]
+
+    @property
+    def is_in_rack(self) -> bool:
+        """Whether NVLink reaches beyond the node."""
+        return self.nvlink_domain > self.gpus_per_node
 
     def peak_flops(self, precision: str = "bf16") -> float:
         """A second. What the GPU has no hardware for runs at bf16's rate, at best."""
@@ -37,19 +48,17 @@ def _in_nvl72(gpu: Gpu) -> Gpu:
     return replace(gpu, gpus_per_node=4, nvlink_domain=72, dispatchers=("alltoall", "hybridep"))
 
 
-_HOPPER, _BLACKWELL = ("fp8",), ("fp8", "mxfp8", "nvfp4")
-
 # The SXM parts, by their makers' figures. Only Hopper's memory was checked on a card.
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("A100", 79, 2039, _rates(312), (), nvls=False),
-        Gpu("H100", 79, 3350, _rates(989, 1979), _HOPPER),
-        Gpu("H200", 139, 4800, _rates(989, 1979), _HOPPER),
-        Gpu("B200", 178, 7700, _rates(2250, 4500, 9000), _BLACKWELL),
-        Gpu("B300", 267, 7700, _rates(2250, 4500, 13500), _BLACKWELL, unverified=("fp8", "fp4")),
-        _in_nvl72(Gpu("GB200", 184, 8000, _rates(2500, 5000, 10000), _BLACKWELL)),
-        _in_nvl72(Gpu("GB300", 276, 8000, _rates(2500, 5000, 15000), _BLACKWELL, unverified=("fp8", "fp4"))),
+        Gpu("A100", "Ampere", 79, 2039, _rates(312), nvls=False),
+        Gpu("H100", "Hopper", 79, 3350, _rates(989, 1979)),
+        Gpu("H200", "Hopper", 139, 4800, _rates(989, 1979)),
+        Gpu("B200", "Blackwell", 178, 7700, _rates(2250, 4500, 9000)),
+        Gpu("B300", "Blackwell", 267, 7700, _rates(2250, 4500, 13500), unverified=("fp8", "fp4")),
+        _in_nvl72(Gpu("GB200", "Blackwell", 184, 8000, _rates(2500, 5000, 10000))),
+        _in_nvl72(Gpu("GB300", "Blackwell", 276, 8000, _rates(2500, 5000, 15000), unverified=("fp8", "fp4"))),
     )
 }
 

@@ -1,5 +1,6 @@
-"""How well a step used its GPUs."""
+"""How well a step used its devices."""
 
+import resource
 import time
 from collections.abc import Sequence
 
@@ -29,15 +30,20 @@ class Throughput:
         self._start = time.perf_counter()
 
     def metrics(self, updates: Sequence[Update]) -> dict[str, float]:
-        """Collective. A CPU run has none of these figures."""
-        if not torch.cuda.is_available():
-            return {}
+        """Collective. A CPU run has no rates: its ranks share their cores with everything else."""
+        tokens = sum(update.needed_tokens for update in updates)
+        flops = sum(update.needed_flops for update in updates)
+        work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12}
+        if torch.cuda.is_available():
+            return work | self._on_gpus(tokens, flops)
+        peak_kib = max(gather_objects(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        return work | {"peak_host_memory_gib": 1024 * peak_kib / GIB}
+
+    def _on_gpus(self, tokens: float, flops: float) -> dict[str, float]:
         torch.cuda.synchronize()
         ranks = gather_objects((time.perf_counter() - self._start, torch.cuda.max_memory_allocated()))
         seconds, peak = map(max, zip(*ranks, strict=True))
         gpu_seconds = seconds * dist.get_world_size()
-        tokens = sum(update.needed_tokens for update in updates)
-        flops = sum(update.needed_flops for update in updates)
         metrics = {
             "tokens_per_s_per_gpu": tokens / gpu_seconds,
             "tflops_per_gpu": flops / gpu_seconds / 1e12,

@@ -10,14 +10,12 @@ from omnigrpo.core.models.random_configs import random_config
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.planning.activations import RowLoad, activation_bytes
 from omnigrpo.core.planning.dimensions import read_dimensions
-from omnigrpo.core.planning.memory import gpu_phases
+from omnigrpo.core.planning.memory import gpu_phases, in_tensors
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import Workload, fullest_row, usual_workload
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.training.updates import Planner, RewardedGroup
-from omnigrpo.tasks.review.report import as_values
-from omnigrpo.tasks.review.review import review
 
 SLICE = read_dimensions(random_config("omni-slice"))
 IMAGE_TOKENS, TEXT_TOKENS = 280, 80
@@ -54,8 +52,9 @@ def processor():
     ],
 )
 def test_the_peak_from_the_recipe_alone(override, measured):
-    planned = as_values(review(benchmark_recipe(override, "cluster.gpu=H100"), ["train"], seconds=None))
-    assert_close(planned["memory_gib_per_gpu"], measured, 0.15)
+    recipe = benchmark_recipe(override)
+    phases = gpu_phases(recipe, SLICE, usual_workload(recipe, SLICE), 79)
+    assert_close(max(map(in_tensors, phases.values())), measured, 0.15)
 
 
 @pytest.mark.parametrize(
@@ -120,11 +119,12 @@ def test_no_row_that_the_packer_makes_is_fuller_than_the_planned_one(processor, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["32", "1024-unshared", "4096-recompute"])
-def test_the_peak_on_this_gpu(case):
+@pytest.mark.parametrize(("case", "groups"), [("32", 8), ("1024-unshared", 2), ("4096-recompute", 1)])
+def test_the_peak_on_this_gpu(case, groups):
+    """One row sets the peak, so each case has only the groups that fill one."""
     length, flags = update._parse_case(case)
-    result = update.run(cases=case, row_tokens=12288, steps=1, peer=False)["cases"][case]
+    result = update.run(cases=case, groups=groups, row_tokens=12288, steps=1, peer=False)["cases"][case]
     switches = [f"train.share_prompts={'unshared' not in flags}", f"train.recompute={'recompute' in flags}"]
-    recipe = benchmark_recipe("train.row_tokens=12288", *switches)
+    recipe = benchmark_recipe("train.row_tokens=12288", f"train.prompts_per_step={groups}", *switches)
     parts = allocated(recipe, workload=Workload(IMAGE_TOKENS, TEXT_TOKENS, length))
     assert_close(sum(parts.values()), result["peak_memory_gib"], 0.15)
