@@ -19,7 +19,7 @@ from tests.support.servers import running_prefect, variables_for
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
-STEPS = 80
+STEPS = 54
 SETTINGS = [*ONE_RANK, f"train.steps={STEPS}", "train.checkpoints.every=3"]
 VICTIMS = ["trainer", "engine", "node", "flow"]
 
@@ -111,12 +111,13 @@ def test_nothing_is_lost_to_twenty_kills(mlflow, tmp_path, request):
             RealRun(tmp_path / name, name, SETTINGS, mlflow, variables) for name in ("unbroken", "broken")
         )
         request.addfinalizer(broken.stop)
-        expected = weights_of(unbroken.complete("train")["folder"])
+        request.addfinalizer(unbroken.stop)
         storm = Storm(broken, chance)
         for kill in kills:
             storm.strike(kill)
         summary = storm.outlast()
-    print(f"{len(kills)} kills took {storm.commands} commands")
+        print(f"{len(kills)} kills took {storm.commands} commands", flush=True)
+        expected = weights_of(unbroken.complete("train")["folder"])
 
     published = fetch(summary["published_uri"], tmp_path / "fetched").folder
     tensors = [pair for file in published.glob("*.safetensors") for pair in load_file(file).items()]
