@@ -5,11 +5,11 @@ from typing import Any
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.planning.rehearsal import on_this_machines_cpus
-from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.changes import as_overrides
+from omnigrpo.core.recipes.loading import load_recipe, load_with_preset
 from omnigrpo.flows.process import Report
 from omnigrpo.infra.doctor_spec import Check
 from omnigrpo.infra.environment import environment
-from omnigrpo.tasks.doctor import examine
 from omnigrpo.tasks.review import report
 from omnigrpo.tasks.review.review import STAGES, review
 
@@ -19,15 +19,18 @@ _NO_CLUSTER = {"RAY_ADDRESS": "", "RAY_API_SERVER_ADDRESS": ""}
 
 def plan(name: str, overrides: Sequence[str]) -> Report:
     try:
-        recipe = load_recipe(name, overrides)
+        recipe, preset = load_with_preset(name, overrides)
     except UserError as error:
         return _unreadable(error, gpus=None, memory_gib_per_gpu=None)
     result = review(recipe, STAGES, ANSWER_SECONDS)
+    result.preset = as_overrides(preset)
     return report.as_values(result), report.as_text(result)
 
 
 def doctor(name: str, overrides: Sequence[str], on_cpus: bool) -> Report:
     """With no `checks`, the recipe was refused before anything ran."""
+    from omnigrpo.tasks.doctor import examine  # `plan` should not wait for what starts jobs
+
     try:
         recipe = load_recipe(name, overrides)
     except UserError as error:

@@ -1,21 +1,23 @@
 """Whether this machine, and the storage that it sees, can start the stages."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Collection, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
-from omnigrpo.core.hardware import GIB, GPUS
+from omnigrpo.core.hardware import GIB, GPUS, Gpu, find_gpu
+from omnigrpo.core.planning.capabilities import uses_flex
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes import choice
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import convert_plan, evaluation_gpus, train_plan
+from omnigrpo.tasks.plans import evaluation_gpus
 from omnigrpo.tasks.review.findings import Findings, Probe
 from omnigrpo.tasks.review.sources import data_sources
 
@@ -65,17 +67,33 @@ def _is_local(cluster: ClusterSettings) -> bool:
     return cluster.runtime == "local" and not choice.ray_address(cluster)
 
 
-def gpu_memory(cluster: ClusterSettings) -> float | None:
-    """In GiB: of the GPU that the recipe names, or else of the smallest one here."""
+def judged_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
+    """Its row of the table, and its GiB: of the GPU that the recipe names, or else of the smallest here."""
     if not cluster.gpus_per_node:
-        return None
+        return None, None
     if cluster.gpu:
-        return GPUS[cluster.gpu].memory_gib
+        return GPUS[cluster.gpu], GPUS[cluster.gpu].memory_gib
     if not (runs_here(cluster) and shutil.which("nvidia-smi")):
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    sizes = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return min((int(mib) / 1024 for mib in sizes if mib.isdigit()), default=None)
+        return None, None
+    query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    if not (cards := re.findall(r"^(\d+), (.+)$", listing, re.MULTILINE)):
+        return None, None
+    mib, name = min(cards, key=lambda card: int(card[0]))
+    return find_gpu(name), int(mib) / 1024
+
+
+def dispatcher_findings(recipe: Recipe) -> Findings:
+    """Only the trainer can look into an image, or at another machine."""
+    cluster, needs = recipe.cluster, f"train.dispatcher is {recipe.train.dispatcher}, which needs DeepEP"
+    if not (uses_flex(recipe) and cluster.gpus_per_node):
+        return Findings()
+    if _is_local(cluster) and not find_spec("deep_ep"):
+        return Findings(missing_here=[f"{needs}, and deep_ep is not installed. See docs/hardware.md."])
+    if cluster.runtime == "container" and not cluster.image:
+        remedy = "Build the target cuda-deepep (docs/hardware.md), and name it in cluster.image."
+        return Findings(warnings=[f"{needs}, and the default image lacks it. {remedy}"])
+    return Findings()
 
 
 def local_paths(recipe: Recipe, stages: Collection[str]) -> dict[str, Path]:
@@ -126,31 +144,6 @@ def pod_memory_problems(cluster: ClusterSettings, needs: Mapping[str, float]) ->
                 f"The {stage} stage needs about {needed:.0f} GiB of host memory, and its pods get {given}. "
                 f"Raise cluster.kuberay.{'memory_gib_per_gpu' if gpus else 'memory_gib'}."
             )
-
-
-def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> Iterator[str]:
-    """`exact` leaves out what earlier runs have stored. To know that it hashes the data, which is slow."""
-    free = shutil.disk_usage(next(path for path in (home(), *home().parents) if path.exists())).free / GIB
-    needed = sum(size for part, size in needs.items() if part != "download")
-    if needed > free and exact:
-        needed -= _stored(recipe, needs)
-    if needed > free:
-        yield (
-            f"The run needs {needed:.0f} GiB under OMNIGRPO_HOME ({home()}), and {free:.0f} are free. "
-            "Make room, set OMNIGRPO_HOME to a larger disk, or lower train.checkpoints.keep_best."
-        )
-
-
-def _stored(recipe: Recipe, needs: Mapping[str, float]) -> float:
-    if not {"convert", "train"} & needs.keys():
-        return 0
-    inputs = Inputs.resolve(recipe)
-    training = train_plan(inputs)
-    if training.slot.folder.exists():
-        return sum(needs.values())  # and most likely all that follows it
-    saves = training.history.rglob("*.distcp") if training.history else ()
-    converted = convert_plan(inputs.recipe, inputs.model).slot.folder.exists()
-    return converted * needs.get("convert", 0) + sum(file.stat().st_size for file in saves) / GIB
 
 
 def _file_system(path: Path) -> str:

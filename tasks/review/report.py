@@ -9,6 +9,7 @@ from omnigrpo.core.planning.drawing import draw
 from omnigrpo.core.planning.memory import Phase, engine_needs, engine_share, in_tensors, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import fullest_row, usual_workload
+from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.tasks.review.review import Review
 
 WIDTH = 100
@@ -21,6 +22,8 @@ def as_values(review: Review) -> dict[str, Any]:
         "problems": found.problems,
         "missing_here": found.missing_here,
         "warnings": found.warnings,
+        "notes": review.notes,
+        "preset": review.preset,
         "suggestion": review.suggestion,
         "gpus": cluster.nodes * cluster.gpus_per_node,
         "memory_gib_per_gpu": _peak(review, in_tensors),
@@ -28,21 +31,23 @@ def as_values(review: Review) -> dict[str, Any]:
         "gpu_gib": review.gpu_gib,
         "phases": {name: _with_total(phase) for name, phase in review.phases.items()},
         "host_memory_gib": round(max(review.host_gib.values(), default=0), 1),
-        "disk_gib": _with_total(review.disk_gib),
+        "disk_gib": _with_total(review.disk_gib) | {"download": round(review.download_gib, 2)},
         "nodes": review.nodes,
     }
 
 
 def as_text(review: Review) -> str:
     found = review.found
-    sections = [[_headline(review)], draw(review.nodes)]
+    preset = [f"For {review.recipe.cluster.gpu}: {as_flags(review.preset)}"] if review.preset else []
+    sections = [[_headline(review), *preset], draw(review.nodes)]
     if found.model:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
     sections += [
+        listed("Precision:", review.notes),
         listed("Warnings:", found.warnings),
         listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
         listed("Problems:", found.problems),
-        [f"It fits with: {review.suggested_flags}"] if review.suggestion else [],
+        [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
         [] if found.problems else ["The recipe is ok."],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -96,6 +101,8 @@ def _storage(review: Review) -> Iterator[str]:
         yield f"Host memory {most:8.1f} GiB a node  {_parts(review.host_gib)}".rstrip()
     if review.disk_gib:
         yield f"Peak disk   {total(review.disk_gib):8.1f} GiB + data  {_parts(review.disk_gib)}".rstrip()
+    if review.download_gib:
+        yield f"Download    {review.download_gib:8.1f} GiB, in the hub's cache"
 
 
 def _parts(sizes: Mapping[str, float]) -> str:

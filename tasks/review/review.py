@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 
 from omnigrpo.core.data.hub import HUB_ID
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hardware import Gpu
 from omnigrpo.core.placement.demand import placement_problems
 from omnigrpo.core.placement.layout import lay_out
-from omnigrpo.core.planning import problems, storage
+from omnigrpo.core.planning import capabilities, problems, storage
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import Device, devices_by_node
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
+from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.tasks.review import machine, sources
+from omnigrpo.tasks.review.disk import disk_shortage
 from omnigrpo.tasks.review.findings import Findings, run_probes
 
 STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
@@ -25,25 +28,25 @@ STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
 class Review:
     recipe: Recipe
     found: Findings
-    gpu_gib: float | None = None
+    gpu: Gpu | None = None
+    gpu_gib: float | None = None  # known also of a GPU here that the table lacks
+    preset: list[str] = field(default_factory=list)  # the overrides that `cluster.gpu` made
+    notes: list[str] = field(default_factory=list)  # what a low precision keeps in bf16, or pads
     nodes: dict[str, list[Device]] = field(default_factory=dict)
     phases: Phases = field(default_factory=dict)
     host_gib: dict[str, float] = field(default_factory=dict)  # on the fullest node, by stage
-    disk_gib: dict[str, float] = field(default_factory=dict)
+    disk_gib: dict[str, float] = field(default_factory=dict)  # under OMNIGRPO_HOME, by stage
+    download_gib: float = 0  # in the hub's cache
     suggestion: list[str] = field(default_factory=list)  # overrides under which it fits
 
     def refuse(self, reasons: list[str]) -> None:
         if not reasons:
             return
-        fix = [f"It fits with: {self.suggested_flags}"] if self.suggestion else []
+        fix = [f"It fits with: {as_flags(self.suggestion)}"] if self.suggestion else []
         if len(reasons) == 1:
             raise UserError("\n".join(reasons + fix))
         listed = [f"  - {reason}" for reason in reasons]
         raise UserError("\n".join([f"The recipe {self.recipe.name} cannot run:", *listed, *fix]))
-
-    @property
-    def suggested_flags(self) -> str:
-        return " ".join(f"--set {override}" for override in self.suggestion)
 
 
 def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review:
@@ -55,8 +58,12 @@ def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review
 
 def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
     """`seconds` bounds the wait for the hub, buckets and the runtime."""
-    result = Review(recipe, _look_around(recipe, stages, seconds), machine.gpu_memory(recipe.cluster))
+    result = Review(recipe, _look_around(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
+    if "train" in stages:
+        found.problems += capabilities.hardware_problems(recipe, result.gpu)
+        found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
+        found.add(machine.dispatcher_findings(recipe))
     if model is None:
         found.problems += placement_problems(recipe) if "train" in stages else []
         return result
@@ -69,13 +76,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         _review_training(result, model)
     if "evaluate" in stages:
         found.add(Findings(problems.evaluation_problems(recipe, model, result.gpu_gib)))
-    result.disk_gib = storage.disk(recipe, model, stages)
-    if "convert" in stages and HUB_ID.fullmatch(recipe.model.source):
-        result.disk_gib = {"download": result.disk_gib["convert"]} | result.disk_gib
-    found.missing_here += machine.host_memory_shortage(recipe.cluster, result.host_gib)
-    found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
-    exact = seconds is None and not (found.problems or found.missing_here)
-    found.missing_here += machine.disk_shortage(recipe, result.disk_gib, exact)
+    _review_room(result, model, stages, can_wait=seconds is None)
     return result
 
 
@@ -98,7 +99,8 @@ def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None)
 
 def _review_training(result: Review, model: Dimensions) -> None:
     recipe, found = result.recipe, result.found
-    found.problems += problems.freeze_problems(recipe, model)
+    found.problems += problems.training_problems(recipe, model)
+    result.notes = capabilities.format_notes(recipe, model)
     if unfit := problems.fit_problems(recipe, model, result.gpu_gib):
         found.problems += unfit
         result.suggestion = suggest(recipe, model, result.gpu_gib, _has_a_cluster)
@@ -118,6 +120,17 @@ def _review_training(result: Review, model: Dimensions) -> None:
             f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "
             "those, set train.recompute, or lower train.row_tokens."
         )
+
+
+def _review_room(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
+    recipe, found = result.recipe, result.found
+    result.disk_gib = storage.disk(recipe, model, stages)
+    if HUB_ID.fullmatch(recipe.model.source):
+        result.download_gib = result.disk_gib.get("convert", 0)
+    found.missing_here += machine.host_memory_shortage(recipe.cluster, result.host_gib)
+    found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
+    exact = can_wait and not (found.problems or found.missing_here)
+    found.missing_here += disk_shortage(recipe, result.disk_gib, exact)
 
 
 def _has_a_cluster(recipe: Recipe) -> bool:

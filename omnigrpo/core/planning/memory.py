@@ -7,8 +7,16 @@ from omnigrpo.core.hardware import GIB
 from omnigrpo.core.models.language import ATTENTION, MAMBA
 from omnigrpo.core.planning.activations import activation_bytes, layer_values
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.parameters import FP32, held_bytes, largest_tensor, value_bytes, whole_model
+from omnigrpo.core.planning.parameters import (
+    FP32,
+    held_bytes,
+    largest_tensor,
+    stage_range,
+    value_bytes,
+    whole_model,
+)
 from omnigrpo.core.planning.workload import Workload, fullest_row
+from omnigrpo.core.precision.coverage import quantised_weight_bytes
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
 
@@ -50,11 +58,14 @@ def trainer_phases(recipe: Recipe, model: Dimensions, workload: Workload, stage:
     loaded = {"weights": held.weights, "gradients": held.gradients}
     ready = loaded | {"optimizer": 0 if train.offload_optimizer else held.optimizer}
     table = size * model.language.vocab * model.language.hidden
+    passes = {"activations": activation_bytes(model, train, fullest_row(recipe, workload), stage)}
+    layers = stage_range(model.language, stage, train.parallel.pp)
+    if quantised := quantised_weight_bytes(model.language, train, layers):
+        passes["quantised"] = quantised
     phases = {
         # Weights move into Megatron's buffer, and it then makes masters.
         "load": loaded | {"scratch": max(held.trained_weights, held.masters)},
-        "train": ready
-        | {"activations": activation_bytes(model, train, fullest_row(recipe, workload), stage)},
+        "train": ready | passes,
         # One tensor's state at a time is made whole, in fp32, from two more of its size.
         "save": ready | {"scratch": 3 * FP32 * largest_tensor(model, train.parallel)},
         "refit": ({"weights": held.weights} if recipe.generation.colocated else ready)

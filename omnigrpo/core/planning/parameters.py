@@ -34,8 +34,13 @@ def value_bytes(settings: TrainSettings) -> int:
     return FP32 if settings.precision == "fp32" else 2
 
 
+def stage_range(shape: LanguageShape, stage: int, stages: int) -> range:
+    return range(len(shape.pattern) * stage // stages, len(shape.pattern) * (stage + 1) // stages)
+
+
 def stage_layers(shape: LanguageShape, stage: int, stages: int) -> str:
-    return shape.pattern[len(shape.pattern) * stage // stages : len(shape.pattern) * (stage + 1) // stages]
+    places = stage_range(shape, stage, stages)
+    return shape.pattern[places.start : places.stop]
 
 
 def rank_blocks(model: Dimensions, parallel: ParallelSettings, stage: int = 0) -> list[Block]:

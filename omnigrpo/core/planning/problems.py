@@ -6,11 +6,12 @@ from omnigrpo.core.data import synthetic
 from omnigrpo.core.models.language import MLP
 from omnigrpo.core.models.layout import shape_problems
 from omnigrpo.core.placement.demand import placement_problems
-from omnigrpo.core.planning.changes import changed
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import engine_needs, engine_share, gpu_phases, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import usual_workload
+from omnigrpo.core.precision.coverage import precision_problems
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 
 
@@ -41,7 +42,10 @@ def layout_problems(recipe: Recipe, model: Dimensions) -> list[str]:
     ]
 
 
-def freeze_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+def training_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
+    """Those that no layout can cure."""
+    for problem in precision_problems(model.language, recipe.train):
+        yield f"{problem}. Set train.precision to bf16."
     if not whole_model(model, recipe.train.freeze):
         yield "train.freeze leaves nothing of this model to train. Take a part out of it."
 

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.planning.changes import changed
 from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.precision.formats import FORMATS
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import LigerSettings
@@ -23,14 +24,16 @@ def shrunken_config(recipe: Recipe, model: Dimensions) -> dict[str, Any]:
     text |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
     for key in text.keys() & _WIDTHS:
         text[key] += -text[key] % (_ALIGNMENT * shards)
+    least_copies = 3 if recipe.train.precision in FORMATS else 1  # of each layer: the outer two stay in bf16
     if "hybrid_override_pattern" in text:
         kinds = "".join(dict.fromkeys(shape.pattern))
-        text["hybrid_override_pattern"] = kinds * -(-parallel.pp // len(kinds))
+        copies = max(-(-parallel.pp // len(kinds)), least_copies)
+        text["hybrid_override_pattern"] = kinds * copies
         text["n_routed_experts"] = math.lcm(text["n_routed_experts"], parallel.ep)
         if shape.mamba:
             text |= {"mamba_num_heads": shape.mamba.heads, "n_groups": shape.mamba.groups}
     else:
-        text["num_hidden_layers"] = max(text["num_hidden_layers"], parallel.pp)
+        text["num_hidden_layers"] = max(text["num_hidden_layers"], parallel.pp, least_copies)
         config["tie_word_embeddings"] = shape.tied_head
         width = _ALIGNMENT * 2 * recipe.generation.tp
         config["vision_config"] |= {"hidden_size": width, "intermediate_size": 2 * width}
@@ -72,5 +75,6 @@ def on_this_machines_cpus(recipe: Recipe) -> Recipe:
         "generation.tp": generation.tp if generation.tp % 2 else 2,
         "generation.replicas": min(generation.replicas, 2),
         "train.liger": LigerSettings(),
+        "train.dispatcher": "alltoall",
     }
     return changed(recipe, changes | ({"train.precision": "fp32"} if recipe.cluster.gpus_per_node else {}))

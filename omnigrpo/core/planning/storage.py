@@ -44,8 +44,9 @@ def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: 
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     reference = bool(train.loss.kl) * held.trained_weights
     if not recipe.cluster.gpus_per_node:
-        activations = trainer_phases(recipe, model, workload, stage)["train"]["activations"]
-        return activations + (reference + held.weights + held.gradients + held.optimizer) / GIB
+        parts = trainer_phases(recipe, model, workload, stage)["train"]
+        passes = parts["activations"] + parts.get("quantised", 0)
+        return passes + (reference + held.weights + held.gradients + held.optimizer) / GIB
     offloaded = colocated * held.weights + (colocated or train.offload_optimizer) * held.optimizer
     return (reference + offloaded) / GIB
 

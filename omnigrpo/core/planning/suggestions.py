@@ -1,13 +1,10 @@
 """The least costly change of execution settings under which a recipe fits. What is learnt stays."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from operator import attrgetter
-from typing import Any
 
-from omnigrpo.core.planning.changes import Changes, changed
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import (
@@ -17,6 +14,7 @@ from omnigrpo.core.planning.problems import (
     layout_problems,
 )
 from omnigrpo.core.planning.workload import usual_workload
+from omnigrpo.core.recipes.changes import Changes, as_overrides, changed, differing
 from omnigrpo.core.recipes.recipe import Recipe
 
 MORE_NODES = (1, 2, 4, 8, 16)  # times the recipe's
@@ -34,8 +32,7 @@ def suggest(
         nodes = {"cluster.nodes": recipe.cluster.nodes * times}
         larger = changed(recipe, nodes)
         if is_possible(larger) and (changes := _cheapest(larger, model, gpu_gib)) is not None:
-            changes = _differing(recipe, nodes) | changes
-            return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+            return as_overrides(differing(recipe, nodes) | changes)
     return []
 
 
@@ -100,18 +97,10 @@ def _trainer_fits(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> b
 
 def _by_cost(recipe: Recipe, options: Iterable[Changes]) -> list[Changes]:
     def cost(changes: Changes) -> float:
-        return sum(_COSTS.get(key, 1) * _steps(_value(recipe, key), new) for key, new in changes.items())
+        return sum(_COSTS.get(key, 1) * _steps(attrgetter(key)(recipe), new) for key, new in changes.items())
 
-    return sorted((_differing(recipe, changes) for changes in options), key=cost)
+    return sorted((differing(recipe, changes) for changes in options), key=cost)
 
 
 def _steps(old: float, new: float) -> float:
     return 1 if isinstance(new, bool) else 0.5 + 0.5 * abs(math.log2(new / old))
-
-
-def _differing(recipe: Recipe, changes: Changes) -> Changes:
-    return {key: value for key, value in changes.items() if value != _value(recipe, key)}
-
-
-def _value(recipe: Recipe, key: str) -> Any:
-    return attrgetter(key)(recipe)

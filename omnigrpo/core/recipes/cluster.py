@@ -20,7 +20,9 @@ class ClusterSettings(Section):
     image: str | None = execution(None, "Our image, for the `container`, `slurm` and `kuberay` runtimes.")
     nodes: int = execution(1, "Nodes in all: training's, and generation's if it is not colocated.", ge=1)
     gpus_per_node: int = execution(0, "GPUs on each node; 0 trains on CPUs.", ge=0)
-    gpu: GpuName | None = execution(None, "The kind of GPU, by which `plan` judges memory.")
+    gpu: GpuName | None = execution(
+        None, "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it."
+    )
     cpu_ranks: int = execution(1, "Trainer processes, when there are no GPUs.", ge=1)
     segment_size: int | None = execution(
         None, "Take nodes in segments of this many, each inside one NVLink domain.", ge=1

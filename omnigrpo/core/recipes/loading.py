@@ -1,7 +1,7 @@
 """From a name or a file, and `--set` overrides, to a Recipe, or to every reason why not."""
 
+import copy
 import difflib
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +11,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.changes import Changes, changed
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.paths import anchor_paths
+from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.section import Section
 from omnigrpo.core.recipes.yaml_text import parse_yaml
@@ -26,22 +30,45 @@ def load_recipe(
     name_or_path: str | Path | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
 ) -> Recipe:
     """`changes` are nested like a recipe, and `overrides` are `a.b=value`. No name means the defaults."""
+    return load_with_preset(name_or_path, overrides, changes)[0]
+
+
+def load_with_preset(
+    name_or_path: str | Path | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
+) -> tuple[Recipe, Changes]:
+    """Also what `cluster.gpu` changed. It changes only a shipped file's keys: all others are the user's."""
     problems: list[str] = []
-    values = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
-    values = _changed(values, changes or {})
-    for override in overrides:
-        try:
-            _apply(values, override)
-        except UserError as error:
-            problems.append(str(error))
+    written = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
+    values = _overridden(copy.deepcopy(written), changes or {}, overrides, problems)
     try:
-        recipe = Recipe.model_validate(_anchor_paths(values, Path.cwd()))
+        recipe = Recipe.model_validate(anchor_paths(values, Path.cwd()))
     except ValidationError as error:
         problems += [explain(details, Recipe) for details in error.errors()]
     if problems:
         subject = f"The recipe {name_or_path}" if name_or_path else "The recipe"
         raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems]))
-    return recipe
+    if str(name_or_path) not in shipped_recipes():
+        return recipe, {}
+    own_keys = set(_dotted(_overridden({}, changes or {}, overrides, [])))
+    fitted = preset(recipe, ClusterSettings(**written.get("cluster", {})), own_keys)
+    return changed(recipe, fitted), fitted
+
+
+def _overridden(
+    values: dict[str, Any], changes: Mapping[str, Any], overrides: Sequence[str], problems: list[str]
+) -> dict[str, Any]:
+    values = _changed(values, changes)
+    for override in overrides:
+        try:
+            _apply(values, override)
+        except UserError as error:
+            problems.append(str(error))
+    return values
+
+
+def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
 
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -77,7 +104,7 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
         raise UserError(f"The recipe {path} cannot be read: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"The recipe {path} has no keys. It should have lines like `name: nightly`.")
-    return _anchor_paths(_drop_empty(values, _section_keys()), path.resolve().parent)
+    return anchor_paths(_drop_empty(values, _section_keys()), path.resolve().parent)
 
 
 def _section_keys() -> set[str]:
@@ -103,41 +130,6 @@ def _drop_empty(values: dict[str, Any], sections: set[str], prefix: str = "") ->
         for key, value in values.items()
         if value is not None or f"{prefix}{key}" not in sections
     }
-
-
-def _anchor_paths(value: Any, base: Path, key: str = "") -> Any:
-    """Make local paths absolute, because jobs run in another directory."""
-    if isinstance(value, dict):
-        return {
-            _anchor_name(name, base, key): _anchor_paths(item, base, f"{key}.{name}".removeprefix("."))
-            for name, item in value.items()
-        }
-    if not isinstance(value, str) or not value or "://" in value:
-        return value
-    if key == "publish.uri":
-        return str((base / Path(value).expanduser()).resolve())
-    if key == "rewards.accuracy":
-        return _anchor_reward(value, base)
-    if key in ("model.source", "model.hf_config", "data.source") or key.startswith("data.held_out."):
-        return _anchor_input(value, base)
-    return value
-
-
-def _anchor_name(name: Any, base: Path, section: str) -> Any:
-    if section == "data.mix":
-        return _anchor_input(str(name), base)
-    return _anchor_reward(str(name), base) if section == "rewards.weights" else name
-
-
-def _anchor_input(source: str, base: Path) -> str:
-    """What does not exist here may be a hub id, so it is left alone."""
-    path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
-    return str(path.resolve()) if os.path.exists(path) else source  # noqa: PTH110 (and on a long name)
-
-
-def _anchor_reward(name: str, base: Path) -> str:
-    file, _, function = name.rpartition(":")
-    return f"{_anchor_input(file, base)}:{function}" if file.endswith(".py") else name
 
 
 def _apply(values: dict[str, Any], override: str) -> None:

@@ -67,7 +67,7 @@ def test_the_released_omni_is_what_its_config_says():
 
 
 def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
-    recipes = [load_recipe(name) for name in ("omni-clevr-1n8g", "omni-mmpr-4n8g")]
+    recipes = [load_recipe(name) for name in ("omni-clevr-1n8g", "omni-mmpr-4n8g", "omni-mmpr-32k-4n8g")]
     assert {recipe.model.source for recipe in recipes} == set(MODELS)
     assert {source for r in recipes for source in (r.data.source, *r.data.held_out.values())} == set(
         DATA_SETS

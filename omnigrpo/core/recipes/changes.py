@@ -1,5 +1,7 @@
 """A copy of a recipe with some keys changed. It is not validated again, which a search could not afford."""
 
+import json
+from operator import attrgetter
 from typing import Any
 
 from omnigrpo.core.recipes.section import Section
@@ -13,3 +15,15 @@ def changed[S: Section](section: S, changes: Changes) -> S:
         new = changed(getattr(section, name), {rest: value}) if rest else value
         section = section.model_copy(update={name: new})
     return section
+
+
+def differing(section: Section, changes: Changes) -> Changes:
+    return {key: value for key, value in changes.items() if value != attrgetter(key)(section)}
+
+
+def as_overrides(changes: Changes) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+
+
+def as_flags(overrides: list[str]) -> str:
+    return " ".join(f"--set {override}" for override in overrides)

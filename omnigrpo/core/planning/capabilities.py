@@ -1,0 +1,95 @@
+"""What a recipe asks of its GPUs besides memory: number formats, dispatchers and NVLink."""
+
+from collections.abc import Iterator
+
+from omnigrpo.core.hardware import Gpu
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.precision.coverage import precision_notes, quantised_layers
+from omnigrpo.core.precision.formats import FORMATS
+from omnigrpo.core.recipes.changes import as_flags, as_overrides
+from omnigrpo.core.recipes.presets import preset
+from omnigrpo.core.recipes.recipe import Recipe
+
+DEEPEP_NODE = 8  # between nodes, DeepEP takes every run of this many ranks to be one node
+
+
+def hardware_problems(recipe: Recipe, gpu: Gpu | None) -> list[str]:
+    """Of training. With no `gpu`, only what is known without it: CPUs have none of these."""
+    return [*_node_problems(recipe, gpu), *_format_problems(recipe, gpu), *_flex_problems(recipe, gpu)]
+
+
+def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    train = recipe.train
+    asked = [train.precision] * _needs_format(recipe) + [train.dispatcher] * uses_flex(recipe)
+    if asked and recipe.cluster.gpus_per_node and not gpu:
+        yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
+    if gpu and train.dispatcher == "hybridep" and train.parallel.ep > nvlink_reach(recipe, gpu):
+        yield (
+            f"ep ({train.parallel.ep}) leaves an NVLink domain, and HybridEP as our image builds it cannot. "
+            "Lower train.parallel.ep, choose another train.dispatcher, or bring a build that has RDMA."
+        )
+
+
+def uses_flex(recipe: Recipe) -> bool:
+    return recipe.train.dispatcher != "alltoall" and recipe.train.parallel.ep > 1
+
+
+def nvlink_reach(recipe: Recipe, gpu: Gpu) -> int:
+    """The most of this run's GPUs that one NVLink domain can hold."""
+    return gpu.nvlink_domain // gpu.gpus_per_node * recipe.cluster.gpus_per_node
+
+
+def format_notes(recipe: Recipe, model: Dimensions) -> list[str]:
+    """What a low precision leaves in bf16, and what it pads."""
+    shape, precision = model.language, recipe.train.precision
+    if precision not in FORMATS or not quantised_layers(shape):
+        return []
+    kept = ["the first and last layers", "the embeddings", "the output layer"]
+    kept += ["the router"] * bool(shape.moe) + ["the vision tower and its projector"] * bool(model.vision)
+    return [
+        f"The other layers' projections are in {precision}. Kept in bf16: {', '.join(kept)}.",
+        *precision_notes(shape, recipe.train),
+    ]
+
+
+def _needs_format(recipe: Recipe) -> bool:
+    return recipe.train.precision in FORMATS and not recipe.train.emulate_precision
+
+
+def _node_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    """Only a rack's nodes are all alike. Other GPUs are sold in servers of many sizes."""
+    cluster = recipe.cluster
+    if gpu and gpu.is_in_rack and cluster.gpus_per_node > gpu.gpus_per_node:
+        flags = as_flags(as_overrides(preset(recipe, cluster))) or "a lower cluster.gpus_per_node"
+        yield f"A {gpu.name} node has {gpu.gpus_per_node} GPUs, not {cluster.gpus_per_node}. Try {flags}"
+
+
+def _format_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    precision = recipe.train.precision
+    is_lacking = precision not in gpu.formats if gpu else not recipe.cluster.gpus_per_node
+    if _needs_format(recipe) and is_lacking:
+        native = " or ".join(("bf16", *(gpu.formats if gpu else ())))
+        yield (
+            f"{precision} needs a {FORMATS[precision].first_generation} GPU or later, not {_named(gpu)}. "
+            f"Set train.precision to {native}, or set train.emulate_precision for its rounding alone."
+        )
+
+
+def _flex_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    if not uses_flex(recipe):
+        return
+    train, per_node = recipe.train, recipe.cluster.gpus_per_node
+    if not per_node or (gpu and train.dispatcher not in gpu.dispatchers):
+        usable = " or ".join(gpu.dispatchers if gpu else ["alltoall"])
+        yield f"{train.dispatcher} does not run on {_named(gpu)}. Set train.dispatcher to {usable}."
+    elif train.precision == "fp32":
+        yield f"{train.dispatcher} carries bf16 tokens, not fp32. Change train.dispatcher or train.precision."
+    elif train.dispatcher == "deepep" and train.parallel.ep > per_node != DEEPEP_NODE:
+        yield (
+            f"deepep crosses only nodes of {DEEPEP_NODE} GPUs, and ep ({train.parallel.ep}) crosses nodes "
+            f"of {per_node}. Lower train.parallel.ep, or set train.dispatcher to alltoall."
+        )
+
+
+def _named(gpu: Gpu | None) -> str:
+    return gpu.name if gpu else "CPUs"

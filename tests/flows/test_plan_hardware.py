@@ -1,0 +1,122 @@
+"""`omnigrpo plan` on every GPU of the table."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from omnigrpo.core.hardware import GPUS
+from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.recipes.loading import SHIPPED
+from omnigrpo.flows import check_commands
+from omnigrpo.tasks.review import review
+from omnigrpo.tasks.review.findings import Findings
+
+CLEVR, MMPR = "omni-clevr-1n8g", "omni-mmpr-4n8g"
+RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
+BLACKWELL = ("B200", "B300", "GB200", "GB300")
+NATIVE = {"bf16": GPUS, "fp8": ("H100", "H200", *BLACKWELL), "mxfp8": BLACKWELL, "nvfp4": BLACKWELL}
+
+
+@pytest.fixture(autouse=True)
+def asking_nobody(monkeypatch):
+    """The hub and the runtime are test_plan.py's subject, and would take seconds a plan."""
+    monkeypatch.setattr(review, "_look_around", lambda *_: Findings(model=OMNI_30B))
+
+
+def plan(name, overrides=""):
+    return check_commands.plan(name, overrides.split())[0]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
+    for precision, native in NATIVE.items():
+        found = plan(name, chosen := f"cluster.gpu={gpu} train.precision={precision}")
+        if gpu not in native:
+            assert len(found["problems"]) == 1 and f"or later, not {gpu}" in found["problems"][0]
+            found = plan(name, f"{chosen} train.emulate_precision=true")
+            assert any("is emulated" in note for note in found["notes"])
+        assert (found["problems"], found["gpus"]) == ([], RECIPES[name]), precision
+        assert found["needed_gib_per_gpu"] < found["gpu_gib"] == GPUS[gpu].memory_gib
+        assert {len(devices) for devices in found["nodes"].values()} == {GPUS[gpu].gpus_per_node}
+        if "train.recompute=false" in found["preset"]:
+            assert found["warnings"] == []  # not even for rows of large images
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("cluster.gpu=GB200 train.dispatcher=deepep", "deepep does not run on GB200"),
+        ("cluster.gpu=GB300 train.dispatcher=deepep", "Set train.dispatcher to alltoall or hybridep"),
+        ("cluster.nodes=8 cluster.gpus_per_node=4 train.dispatcher=deepep", "crosses only nodes of 8"),
+        ("cluster.gpu=B300 train.dispatcher=hybridep train.precision=fp32", "carries bf16"),
+        ("cluster.gpus_per_node=0 cluster.cpu_ranks=16 train.dispatcher=hybridep", "does not run on CPUs"),
+        ("cluster.gpus_per_node=0 cluster.cpu_ranks=16 train.precision=fp8", "or later, not CPUs"),
+    ],
+)
+def test_what_the_hardware_lacks_is_refused(overrides, cause):
+    (problem,) = plan(MMPR, overrides)["problems"]
+    assert cause in problem
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("train.dispatcher=deepep cluster.image=own", None),
+        ("train.dispatcher=hybridep cluster.image=own cluster.gpu=GB200", None),
+        ("train.dispatcher=hybridep cluster.image=own", "ep (16) leaves an NVLink domain"),
+        ("train.dispatcher=deepep", "the default image lacks it"),
+        ("train.precision=mxfp8 cluster.gpu=null cluster.runtime=ray", "can run mxfp8 was not judged"),
+    ],
+)
+def test_what_may_be_lacking_is_a_warning(overrides, warning):
+    found = plan(MMPR, overrides)
+    assert found["ok"] and (warning in " ".join(found["warnings"]) if warning else not found["warnings"])
+
+
+def test_this_machines_gpus_and_packages_are_judged(tmp_path, monkeypatch):
+    (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '81559, NVIDIA H100 80GB HBM3'\n")
+    smi.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS")
+    found = plan(
+        CLEVR, "cluster.gpu=null cluster.runtime=local train.precision=nvfp4 train.dispatcher=deepep"
+    )
+    assert "or later, not H100" in found["problems"][0] and found["gpu_gib"] == 81559 / 1024
+    assert "deep_ep is not installed" in found["missing_here"][0]
+
+
+def test_a_users_own_file_is_told_how_to_move_to_a_rack(tmp_path):
+    own = shutil.copy(SHIPPED / f"{CLEVR}.yaml", tmp_path)
+    (problem,) = plan(own, "cluster.gpu=GB200")["problems"]
+    assert plan(own, " ".join(["cluster.gpu=GB200", *re.findall(r"--set (\S+)", problem)]))["ok"]
+
+
+def test_padding_and_what_stays_in_bf16_are_reported():
+    values, text = check_commands.plan(CLEVR, ["train.precision=fp8"])
+    assert "Kept in bf16: the first and last layers" in values["notes"][0]
+    assert "Mamba's input projection is 1288 x 2688" in text and "1296 x 2688" in values["notes"][1]
+    assert len(plan(MMPR, "train.precision=fp8 train.parallel.tp=4")["notes"]) == 1
+    assert plan(CLEVR)["notes"] == []
+    assert values["memory_gib_per_gpu"] > plan(CLEVR)["memory_gib_per_gpu"] + 7  # 2 bytes x 3.8 B
+
+
+def test_the_disk_that_is_reported_is_the_disk_that_is_missed(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=2**30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    text = " ".join(check_commands.plan(CLEVR, [])[1].split())
+    assert re.search(r"Peak disk (\S+) GiB", text)[1] == re.search(r"The run needs (\S+) GiB", text)[1]
+
+
+def test_the_docs_table_is_the_codes():
+    page = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
+    for gpu in GPUS.values():
+        rates = [
+            f"{gpu.peak_tflops.get(name, '–')}{'*' * (name in gpu.unverified)}"
+            for name in ("bf16", "fp8", "fp4")
+        ]
+        cells = [gpu.name, gpu.memory_gib, gpu.memory_gb_per_s, *rates, gpu.gpus_per_node, gpu.nvlink_domain]
+        cells += [", ".join(gpu.formats) or "none", ", ".join(gpu.dispatchers), "yes" if gpu.nvls else "no"]
+        assert f"| {' | '.join(map(str, cells))} |" in page
