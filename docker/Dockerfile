@@ -63,6 +63,30 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 1000:1000
 CMD ["omnigrpo", "--help"]
 
+# DeepEP and HybridEP, for train.dispatcher. BASE_IMAGE must have CUDA 13.0's toolkit: see docs/hardware.md.
+FROM shared AS deepep
+RUN test -x /usr/local/cuda/bin/nvcc || { echo "DeepEP needs a BASE_IMAGE that has nvcc." >&2; exit 1; }
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends git libibverbs-dev ninja-build
+# On the hybrid-ep branch, which has both.
+ARG DEEPEP_COMMIT=f725d29699f5bda9ba789456bb9579af69844685
+WORKDIR /source
+RUN git init --quiet \
+ && git fetch --depth 1 https://github.com/deepseek-ai/DeepEP.git $DEEPEP_COMMIT \
+ && git checkout --quiet FETCH_HEAD
+ARG CUDA_ARCH=9.0
+# NVSHMEM's headers look for libcu++ where it was before CUDA 13.
+RUN CUDA_HOME=/usr/local/cuda CPATH=/usr/local/cuda/include/cccl LIBRARY_PATH=/usr/local/cuda/lib64/stubs \
+    TORCH_CUDA_ARCH_LIST=$CUDA_ARCH HYBRID_EP_MULTINODE=0 \
+    uv build --wheel --no-build-isolation --python $VIRTUAL_ENV/bin/python --out-dir /dist
+
+FROM cuda AS cuda-deepep
+USER root
+RUN --mount=from=deepep,source=/dist,target=/dist uv pip install --no-cache --no-deps /dist/*.whl
+# HybridEP compiles its kernels as a job starts.
+ENV CUDA_HOME=/usr/local/cuda
+USER 1000:1000
+
 FROM shared AS cpu
 COPY --from=lists /source/cpu.txt /opt/omnigrpo/
 RUN --mount=type=cache,target=/var/cache/uv \
