@@ -9,33 +9,18 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.environment import LOOPBACK_ONLY, NO_TELEMETRY
-from omnigrpo.infra.topology import address_environment, node_resources
+from omnigrpo.core.results.files import write_whole
+from omnigrpo.infra.environment import LOOPBACK_ONLY
+from omnigrpo.infra.ray_start import NodeSettings, joined_hosts, last_words, private_ray, start_node
+from omnigrpo.infra.runtimes.programs import is_there
 
-# Ray's CPUs only count reservations. With too few, a stage's actors would wait for each other forever.
-FEWEST_CPUS = 32
 POLL_SECONDS = 0.25
-START_ATTEMPTS = 3
-# Ray would lower its workers' priority, and ranks would starve behind anything else on the node.
-FULL_PRIORITY = {"RAY_worker_niceness": "0"}
-# An idle cluster should leave the cores to training.
-FRUGAL = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-}
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -62,7 +47,10 @@ def main(options: argparse.Namespace) -> int:
     head = _await_text(head_file, options.wait_seconds) if head_file else options.join
     if options.host == "127.0.0.1":
         os.environ.update(LOOPBACK_ONLY)
-    with _private_ray(), _announced(node := _start_patiently(options, head), options.address_file):
+    settings = NodeSettings(
+        head, options.host, options.gpus, options.port, options.jobs_host, options.jobs_port
+    )
+    with private_ray(), _announced(node := start_node(settings), options.address_file):
         command = _start_command(node, options) if options.command else None
         while not (dead := node.dead_processes()):
             if command and command.poll() is not None:
@@ -73,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
         if head_file and not head_file.exists():
             return 0
         process = dead[0][0]
-        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{_last_words(process)}")
+        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{last_words(process)}")
 
 
 def _exit_once(number: int, _frame: object) -> None:
@@ -82,91 +70,11 @@ def _exit_once(number: int, _frame: object) -> None:
 
 
 @contextlib.contextmanager
-def _private_ray() -> Iterator[None]:
-    """Ray reads these settings when it is imported."""
-    # Ray's sockets live in here, and a socket's path may not pass 107 bytes: TMPDIR could be too long.
-    with tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update({**FRUGAL, **FULL_PRIORITY, **os.environ, **NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
-        os.environ.update(RAY_TMPDIR=folder, RAY_ADDRESS="auto", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
-        # Without this file in its home, a head asks cloud metadata addresses where it runs.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        try:
-            _patch_dashboard(home=folder)
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _end_descendants()
-
-
-def _patch_dashboard(home: str) -> None:
-    """It gets a home of its own, and starts two of its ten processes. Ray has no setting for either."""
-    from ray._private import ray_constants, services
-
-    start = services.start_ray_process
-
-    def start_adjusted(command: list[str], process_type: str, *args: Any, **options: Any) -> Any:
-        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            command = [*command, "--modules-to-load=JobHead,NodeHead"]
-            options["env_updates"] = {**(options.get("env_updates") or {}), "HOME": home}
-        return start(command, process_type, *args, **options)
-
-    services.start_ray_process = start_adjusted
-
-
-def _start_patiently(options: argparse.Namespace, head: str | None) -> Any:
-    """A raylet gives its agents only seconds to start, which a busy node or a cold file system can miss."""
-    for _ in range(START_ATTEMPTS - 1):
-        try:
-            return _start(options, head)
-        except Exception as error:
-            if "timed out during startup" not in str(error):  # Ray has no class for it
-                raise
-            print(f"Ray did not start. Trying again.\n{_last_words('raylet')}", file=sys.stderr)
-            _end_descendants()
-    return _start(options, head)
-
-
-def _start(options: argparse.Namespace, head: str | None) -> Any:
-    from ray._private import services, utils
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class NodeWithoutDashboard(Node):
-        def start_api_server(self, **_: Any) -> None:
-            pass
-
-    host = options.host or services.get_node_ip_address(head)
-    os.environ.update({**address_environment(host), **os.environ})
-    parameters = RayParams(
-        node_ip_address=host,
-        gcs_address=head,
-        gcs_server_port=None if head else options.port,
-        num_cpus=max(FEWEST_CPUS, len(os.sched_getaffinity(0))),
-        num_gpus=options.gpus,
-        resources=node_resources(),
-        temp_dir=f"{os.environ['RAY_TMPDIR']}/ray",  # else a worker takes the head's path
-        include_dashboard=True,
-        dashboard_host=options.jobs_host or host,
-        dashboard_port=options.jobs_port,
-        dashboard_agent_listen_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-        no_monitor=True,
-    )
-    kind = Node if options.jobs_port else NodeWithoutDashboard
-    node = kind(parameters, head=not head, shutdown_at_exit=False)  # its processes die with ours
-    utils.write_ray_address(node.gcs_address)  # programs on this node find their cluster by it
-    return node
-
-
-@contextlib.contextmanager
 def _announced(node: Any, file: Path | None) -> Iterator[None]:
     if file is None:
         yield
         return
-    partial = file.with_name(f".{file.name}")
-    partial.write_text(node.gcs_address)
-    partial.replace(file)
+    write_whole(file, node.gcs_address)
     try:
         yield
     finally:
@@ -175,7 +83,7 @@ def _announced(node: Any, file: Path | None) -> Iterator[None]:
 
 def _await_text(file: Path, seconds: float) -> str:
     deadline = time.monotonic() + seconds
-    while file not in file.parent.iterdir():  # NFS remembers for a minute that a name was missing
+    while not is_there(file):
         if time.monotonic() > deadline:
             raise UserError(f"No Ray head wrote {file} in {seconds:.0f} s. Is that folder on shared storage?")
         time.sleep(POLL_SECONDS)
@@ -186,7 +94,7 @@ def _start_command(node: Any, options: argparse.Namespace) -> subprocess.Popen[b
     from ray._private.utils import set_kill_on_parent_death_linux
 
     deadline = time.monotonic() + options.wait_seconds
-    while len(hosts := _joined(node)) < options.nodes:
+    while len(hosts := joined_hosts(node)) < options.nodes:
         if time.monotonic() > deadline:
             raise UserError(
                 f"After {options.wait_seconds:.0f} s, only {', '.join(hosts)} of {options.nodes} nodes have "
@@ -195,25 +103,6 @@ def _start_command(node: Any, options: argparse.Namespace) -> subprocess.Popen[b
         time.sleep(POLL_SECONDS)
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     return subprocess.Popen(options.command, env=environment, preexec_fn=set_kill_on_parent_death_linux)
-
-
-def _joined(node: Any) -> list[str]:
-    nodes = node.get_gcs_client().get_all_node_info().values()
-    return sorted(info.node_manager_address for info in nodes if info.state == info.ALIVE)
-
-
-def _last_words(process: str) -> str:
-    """Ray's logs go with the node's folder."""
-    logs = sorted(Path(os.environ["RAY_TMPDIR"]).glob(f"ray/session_latest/logs/{process}.*"))
-    return "\n".join(line for log in logs for line in log.read_text(errors="replace").splitlines()[-10:])
-
-
-def _end_descendants() -> None:
-    processes = psutil.Process().children(recursive=True)
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(psutil.Process().children(), timeout=10)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.kuberay import KubeRaySettings
 from omnigrpo.infra.environment import job_settings
 from omnigrpo.infra.home import home
-from omnigrpo.infra.ray_node import FEWEST_CPUS, FULL_PRIORITY
+from omnigrpo.infra.ray_start import FEWEST_CPUS, FULL_PRIORITY
 from omnigrpo.infra.runtimes.paths import hub_cache
 from omnigrpo.infra.runtimes.runtime import JobRequest, Resources
 from omnigrpo.infra.topology import KUBERNETES_NODE

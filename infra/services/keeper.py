@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from omnigrpo.infra.descendants import end_descendants
+
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -38,7 +40,7 @@ def main() -> None:
     threading.Thread(target=_reap_until_exit, args=(server.pid, over), daemon=True).start()
     over.wait()
     _let_finish(server.pid, arguments.grace)
-    _end_descendants(arguments.grace)
+    end_descendants(arguments.grace)
     if arguments.scratch:
         shutil.rmtree(arguments.scratch, ignore_errors=True)
 
@@ -63,16 +65,6 @@ def _let_finish(server_pid: int, grace: float) -> None:
             with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
                 server.terminate()
                 server.wait(grace)
-
-
-def _end_descendants(grace: float) -> None:
-    ending = signal.SIGTERM if grace else signal.SIGKILL
-    while processes := psutil.Process().children(recursive=True):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(ending)
-        psutil.wait_procs(processes, timeout=grace or 1)
-        ending = signal.SIGKILL
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from omnigrpo.infra.environment import environment
-from omnigrpo.infra.ray_node import FRUGAL
+from omnigrpo.infra.ray_start import FRUGAL
 
 
 def alive():

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.data.rows import Drop, Reason, attempt
-from omnigrpo.core.data.shards import written_whole
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.results.files import write_whole
 
 if TYPE_CHECKING:
     from omnigrpo.core.models.processor import Processor
@@ -62,8 +62,7 @@ def measure_prompts(batch: PromptBatch) -> list[tuple[int, Measured]]:
     if not path.exists():
         results = (attempt(batch.ruler.measure, *prompt) for prompt in batch.prompts)
         rows = [(None, it.reason, it.detail) if isinstance(it, Drop) else (it, None, None) for it in results]
-        with written_whole(path) as partial:
-            partial.write_text(json.dumps(rows))
+        write_whole(path, json.dumps(rows))
     return list(zip(batch.positions, json.loads(path.read_text()), strict=True))
 
 

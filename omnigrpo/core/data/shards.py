@@ -1,11 +1,9 @@
 """Image shards: Parquet with one row group an image, so that reading one reads no other."""
 
 import hashlib
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +16,7 @@ from omnigrpo.core.data.images import content_key, decode_image, pixel_count
 from omnigrpo.core.data.root import StoredFile
 from omnigrpo.core.data.rows import Drop, Reason, attempt
 from omnigrpo.core.recipes.data import LimitSettings
+from omnigrpo.core.results.files import written_whole
 
 _SCHEMA = pa.schema(
     [
@@ -82,13 +81,6 @@ def publish_shard(task: tuple[Path, Sequence[int], Path]) -> None:
 
 def read_image(shard: pq.ParquetFile, slot: int) -> bytes:
     return shard.read_row_group(slot, columns=["data"], use_threads=False)["data"][0].as_py()
-
-
-@contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    yield partial
-    partial.replace(path)
 
 
 def _write(path: Path, row_groups: Iterable[pa.Table]) -> None:
