@@ -100,7 +100,8 @@ def test_padding_and_what_stays_in_bf16_are_reported():
     assert "Mamba's input projection is 1288 x 2688" in text and "1296 x 2688" in values["notes"][1]
     assert len(plan(MMPR, "train.precision=fp8 train.parallel.tp=4")["notes"]) == 1
     assert plan(CLEVR)["notes"] == []
-    assert values["memory_gib_per_gpu"] > plan(CLEVR)["memory_gib_per_gpu"] + 7  # 2 bytes x 3.8 B
+    # 31.6 B parameters, less the two tables and the outer layers, with their transposes, on eight ranks.
+    assert values["phases"]["train"]["quantised"] == pytest.approx(2 * 29.5e9 / 8 / 2**30, rel=0.01)
 
 
 def test_the_disk_that_is_reported_is_the_disk_that_is_missed(tmp_path, monkeypatch):
