@@ -73,15 +73,19 @@ def _checked(recipe: Recipe, model: str | None) -> str | None:
 
 
 def _run_flow(name: str, recipe: Recipe, **parameters: Any) -> Report:
+    summary = call_flow(FLOWS, name, recipe, **parameters)
+    return summary, reports.of_flow(summary)
+
+
+def call_flow(module: str, name: str, *arguments: Any, **parameters: Any) -> dict[str, Any]:
     # Prefect reads its settings on import. Its log stays in its UI, and the terminal has the bars.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    with servers("prefect", "mlflow", meanwhile=lambda: importlib.import_module(FLOWS)):
+    with servers("prefect", "mlflow", meanwhile=lambda: importlib.import_module(module)):
         _check_prefect()
         try:
-            summary = getattr(importlib.import_module(FLOWS), name)(recipe, **parameters)
+            return getattr(importlib.import_module(module), name)(*arguments, **parameters)
         finally:
             drain_prefect()
-    return summary, reports.of_flow(summary)
 
 
 def _check_prefect() -> None:

@@ -12,9 +12,10 @@ from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.results.manifest import describe, digest
 from omnigrpo.core.results.slot import DamagedResultError, Result, Slot
+from omnigrpo.infra.disks import lack_of_space
 from omnigrpo.infra.display import Bar, Display, open_display
 from omnigrpo.infra.home import home, lock_file
-from omnigrpo.infra.job_folder import JobFolder, Outcome
+from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.journal import Progress
 from omnigrpo.infra.runtimes.choice import open_runtime
 from omnigrpo.infra.runtimes.runtime import (
@@ -120,7 +121,7 @@ class Builder:
         follower = Follower(folder, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job))
         try:
             status = follower.follow(runtime, request, job)
-            summary = _summary_of(plan.stage, status, folder.read_outcome(), follower)
+            summary = _summary_of(plan, status, folder, follower)
         except BaseException:
             if follower.job_ended:  # one that may still run would go on to fill half a folder
                 folder.discard_attempt()
@@ -140,7 +141,8 @@ def open_builder(cluster: ClusterSettings) -> Iterator[Builder]:
             builder.close_runtime()
 
 
-def _summary_of(stage: str, status: Status, outcome: Outcome, follower: Follower) -> Summary:
+def _summary_of(plan: Plan, status: Status, folder: JobFolder, follower: Follower) -> Summary:
+    stage, outcome = plan.stage, folder.read_outcome()
     if status == "succeeded" and outcome.summary is not None:
         return outcome.summary
     if outcome.refusal:
@@ -150,6 +152,8 @@ def _summary_of(stage: str, status: Status, outcome: Outcome, follower: Follower
     if status == "stopped":
         raise JobStoppedError(f"The {stage} job was stopped. Run again to continue.")
     cause = redacted(outcome.crash or "\n".join(["its log ends", *follower.tail]))
+    if full := lack_of_space(folder.path, plan.history):
+        cause = f"{full}\n{cause}"
     raise JobError(f"The {stage} job failed: {cause}\nThe whole log is {follower.log_file}")
 
 

@@ -40,7 +40,11 @@ class RealRun:
         return self.command
 
     def complete(self, command, *settings):
-        finished = self.start(command, *settings).finish()
+        self.start(command, *settings)
+        return self.summary()
+
+    def summary(self):
+        finished = self.command.finish()
         assert finished.code == 0, finished.stderr
         return finished.json
 

@@ -14,7 +14,7 @@ from tests.support.servers import running_prefect, steps_told, variables_for
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
-STEPS = 48
+STEPS = 28
 SETTINGS = [f"train.steps={STEPS}", "train.checkpoints.every=2"]
 
 
@@ -38,13 +38,13 @@ def test_training_ends_with_the_weights_of_an_unbroken_run(mlflow, tmp_path, req
 
         for stage in ("convert", "prepare"):
             shutil.copytree(broken.home / "results" / stage, unbroken.home / "results" / stage)
+        unbroken.start("train")
         flip_bits(largest_file(broken.home / "results/prepare"))
         broken.start("train")
         broken.await_step(12)
         kill_and_resume(broken, "trainer", until_step=16)
         fill_the_disk(broken, disk)  # the stage has had its retry
-        full = broken.command
-        assert "is damaged. Making it again" in full.stderr
+        assert "is damaged. Making it again" in broken.command.stderr
 
         *_, sound, damaged = broken.saves
         flip_bits(largest_file(damaged))
@@ -53,9 +53,8 @@ def test_training_ends_with_the_weights_of_an_unbroken_run(mlflow, tmp_path, req
         broken.assert_told_once(STEPS)
         note("resumed past a damaged save")
 
-        assert weights_of(summary["folder"]) == weights_of(unbroken.complete("train")["folder"])
+        assert weights_of(summary["folder"]) == weights_of(unbroken.summary()["folder"])
         assert broken.curve("train/loss") == unbroken.curve("train/loss")
-        assert "No space left on device" in full.stderr
 
 
 def note(text):
@@ -96,7 +95,7 @@ def fill_the_disk(run, disk):
             except OSError:
                 time.sleep(0.05)
     assert run.command.finish().code == 1, run.command.stderr
-    note(run.command.stderr)
+    assert "No space left on device" in run.command.stderr
     assert run.mlflow_run.info.status == "FAILED"
     assert not list(run.home.glob("results/train/[!.]*"))
     (disk / "other").unlink()

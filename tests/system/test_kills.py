@@ -112,12 +112,13 @@ def test_nothing_is_lost_to_twenty_kills(mlflow, tmp_path, request):
         )
         request.addfinalizer(broken.stop)
         request.addfinalizer(unbroken.stop)
+        unbroken.start("train")
         storm = Storm(broken, chance)
         for kill in kills:
             storm.strike(kill)
         summary = storm.outlast()
         print(f"{len(kills)} kills took {storm.commands} commands", flush=True)
-        expected = weights_of(unbroken.complete("train")["folder"])
+        expected = weights_of(unbroken.summary()["folder"])
 
     published = fetch(summary["published_uri"], tmp_path / "fetched").folder
     tensors = [pair for file in published.glob("*.safetensors") for pair in load_file(file).items()]

@@ -16,6 +16,7 @@ from omnigrpo.infra.runtimes.runtime import JobError
 from omnigrpo.tasks.builder import job_request, open_builder
 from omnigrpo.tasks.following import Listener
 from omnigrpo.tasks.plans import Plan
+from tests.support.disks import small_disk
 from tests.support.processes import eventually
 from tests.support.scripted_stage import ScriptedSpec
 
@@ -67,6 +68,14 @@ def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan
     assert [file.name for file in result.folder.glob("made-by-*")] == ["made-by-2"]
     assert "".join(log).splitlines().count("working") == 1
     assert "ZeroDivisionError" not in "".join(log)
+
+
+def test_a_crash_on_a_full_disk_says_so_whatever_the_job_said(cluster, plan, tmp_path):
+    (tmp_path / "crash").touch()
+    with small_disk(tmp_path / "saves", megabytes=2) as disk:
+        (disk / "other").write_bytes(bytes(3 << 19))
+        with pytest.raises(JobError, match=f"No space left on device in {disk}.*\n.*a fault of ours"):
+            build(cluster, dataclasses.replace(plan, history=disk))
 
 
 def test_a_secret_in_a_crash_reaches_no_message_and_no_log(cluster, plan, tmp_path, monkeypatch):

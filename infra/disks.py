@@ -1,0 +1,22 @@
+"""Telling a full disk, which libraries report in their own words or not at all."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+PROBE_BYTES = 1 << 20
+
+
+def lack_of_space(*folders: Path | None) -> str | None:
+    """In words, if one of them takes no more. Only a real write finds a quota."""
+    for folder in filter(None, folders):
+        try:
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(os.urandom(PROBE_BYTES))  # zeros take no room where files are compressed
+                probe.flush()
+                os.fsync(probe.fileno())
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return f"{error.strerror} in {folder}. Make room, as with `omnigrpo clean`, and run again."
+    return None
