@@ -1,6 +1,7 @@
 """Reserving a recipe's nodes on a Ray cluster, and the seat of each process on them."""
 
 import os
+import socket
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,8 +43,11 @@ class Reservation:
     layout: Layout
     _shares: Mapping[Node, _Share]
 
-    def seats(self, instance: Instance, busy_together: Sequence[Instance]) -> list[Seat]:
-        """By rank. The processes of `busy_together` divide each node's cores between them."""
+    def seats(self, instance: Instance, busy_together: Sequence[Instance], **settings: str) -> list[Seat]:
+        """By rank. The processes of `busy_together` divide each node's cores between them.
+
+        `settings` are further environment variables.
+        """
         busy = Counter(place.node for other in busy_together for place in other.places)
         seats = []
         for rank, place in enumerate(instance.places):
@@ -56,12 +60,28 @@ class Reservation:
                 "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
                 "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
             } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
-            # The group holds the devices and the actors ask for none, so colocated ones can share them.
-            # Inside the group, an actor whose node died while it started would stay pending for ever.
-            on_node = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": on_node}
-            seats.append(Seat(place, options | {"runtime_env": {"env_vars": variables}}))
+            seats.append(_seat(place, variables | settings))
         return seats
+
+
+def _seat(place: Place, variables: Mapping[str, str]) -> Seat:
+    # The group holds the devices and the actors ask for none, so colocated ones can share them.
+    # Inside the group, an actor whose node died while it started would stay pending for ever.
+    on_node = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
+    return Seat(
+        place, {"num_cpus": 0, "scheduling_strategy": on_node, "runtime_env": {"env_vars": variables}}
+    )
+
+
+def seats_here(count: int) -> list[Seat]:
+    """For one world on this job's own node, and on the GPUs that the job holds."""
+    if not ray.is_initialized():
+        ray.init()
+    node = Node(ray.get_runtime_context().get_node_id(), socket.gethostname(), count)
+    gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    instance = Instance(tuple(Place(node, device) for device in range(count)), count)
+    share = _Share(gpus, len(os.sched_getaffinity(0)))
+    return Reservation(Layout({node: count}, instance, ()), {node: share}).seats(instance, [instance])
 
 
 @contextmanager

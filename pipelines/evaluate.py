@@ -1,37 +1,36 @@
-"""Scores `recipe.model` on the held-out sets, with vLLM."""
-
-from contextlib import closing
+"""Scores `recipe.model` on the held-out sets."""
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.evaluate import evaluate
-from omnigrpo.core.generation.engines import start_engine
+from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import EvaluateSpec, Summary
+from omnigrpo.pipelines.actors.fleets import start_evaluator
 from omnigrpo.pipelines.harness import run_job
 
 
 def main(spec: EvaluateSpec, journal: Journal) -> Summary:
-    recipe = spec.recipe
-    journal.progress(0, note="starting vLLM")
-    folder = resolve_model(recipe.model).weights_folder()
+    generation = spec.recipe.generation.for_evaluation(spec.recipe.cluster.gpus_per_node)
+    recipe = spec.recipe.model_copy(update={"generation": generation})
+    journal.progress(0, note=f"starting the {generation.chosen_engine} engine")
+    folder, sets = resolve_model(recipe.model).weights_folder(), PreparedData(spec.data).held_out
+    processor = Processor(folder, recipe.model)
     with (
-        closing(start_engine(folder, recipe)) as engine,
-        Grader(recipe.rewards, engine.processor.opens_thinking) as grader,
+        start_evaluator(folder, recipe) as engine,
+        Grader(recipe.rewards, processor.opens_thinking) as grader,
     ):
-        sets = PreparedData(spec.data).held_out
         evaluation = evaluate(
-            engine,
-            engine.processor,
-            grader,
-            sets,
-            recipe.evaluate,
-            recipe.generation.max_new_tokens,
-            journal.progress,
+            engine, processor, grader, sets, recipe.evaluate, generation.max_new_tokens, journal.progress
         )
     evaluation.save(spec.out)
-    return {"accuracy": evaluation.accuracy, "n": evaluation.n, "interval": list(evaluation.interval)}
+    return {
+        "accuracy": evaluation.accuracy,
+        "n": evaluation.n,
+        "interval": list(evaluation.interval),
+        "engine": generation.chosen_engine,
+    }
 
 
 if __name__ == "__main__":

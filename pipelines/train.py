@@ -36,6 +36,7 @@ def main(spec: TrainSpec, journal: Journal) -> Summary:
         best = [str(saves.path(step)) for step in saves.best_steps(progress)]
     return {
         "steps": progress.step,
+        "engine": spec.recipe.generation.chosen_engine,
         "resumed_from": start.step,
         "next_row": settings.first_row + progress.rows_drawn,
         "best_checkpoints": best,
@@ -49,7 +50,11 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
     recipe, checkpoint, data = spec.recipe, Checkpoint(spec.checkpoint), PreparedData(spec.data)
     check_layout(checkpoint.family, recipe.train.parallel, recipe.trainer_ranks)
     processor = Processor(checkpoint.metadata_folder, recipe.model)
-    journal.progress(start.step, recipe.train.steps, "starting the trainer and vLLM")
+    journal.progress(
+        start.step,
+        recipe.train.steps,
+        f"starting the trainer and the {recipe.generation.chosen_engine} engine",
+    )
     with (
         StallAlarm(recipe.train.watchdog.stall_minutes) as alarm,
         Grader(recipe.rewards, processor.opens_thinking) as grader,

@@ -143,7 +143,7 @@ def publish_root(recipe: Recipe) -> str:
 
 
 def evaluation_gpus(recipe: Recipe) -> int:
-    return min(recipe.generation.tp, recipe.cluster.gpus_per_node)
+    return min(recipe.generation.replica_size, recipe.cluster.gpus_per_node)
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.environment import environment, no_proxy_for_loopback
 from omnigrpo.infra.runtimes.gpus import visible_gpus
 from omnigrpo.infra.runtimes.runtime import Runtime
@@ -38,7 +39,13 @@ def problems(cluster: ClusterSettings) -> list[str]:
             f"The recipe needs {cluster.gpus_per_node} GPUs, and this machine shows {visible}. "
             "Set cluster.address to a Ray cluster, or lower cluster.gpus_per_node (0 uses CPUs)."
         ]
-    return [problem] if (problem := _vllm_problem(on_gpus=cluster.gpus_per_node > 0)) else []
+    return []
+
+
+def engine_problems(recipe: Recipe) -> list[str]:
+    """For jobs that run in this very environment."""
+    problem = recipe.generation.chosen_engine == "vllm" and _vllm_problem(recipe.cluster.gpus_per_node > 0)
+    return [f"{problem} `generation.engine: megatron` needs no vLLM."] if problem else []
 
 
 def _vllm_problem(on_gpus: bool) -> str | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import ray
 
-from omnigrpo.core.generation.engine import NamedTensors, Request, Sampling
+from omnigrpo.core.generation.engine import Completions, NamedTensors, Request, Sampling, as_groups
 from omnigrpo.core.generation.engines import start_replica
 from omnigrpo.core.generation.parcels import Parcel
 from omnigrpo.core.generation.transports import Meeting, Transport
-from omnigrpo.core.groups import Completion, Group
+from omnigrpo.core.groups import Group, Media
+from omnigrpo.core.recipes.generation import EngineName
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.placement import Seat
 from omnigrpo.pipelines.actors.fleet import Calls, Fleet, Member, results
@@ -21,18 +22,16 @@ from omnigrpo.pipelines.actors.trainer import FleetWeights, TrainerFleet
 
 
 class EngineActor(Member):
-    def start(self, replica: int, meeting: Meeting, recipe: Recipe, metadata_folder: Path) -> None:
-        """Start with no weights and, if colocated, asleep."""
-        self._leads = meeting.rank == 0
-        self._engine = start_replica(metadata_folder, recipe, replica, meeting, self._listener)
+    def start(self, replica: int, meeting: Meeting, recipe: Recipe, folder: Path, load_weights: bool) -> None:
+        """If colocated, start asleep."""
+        self._engine = start_replica(folder, recipe, replica, meeting, self._listener, load_weights)
         self._engine.sleep()
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._engine, method)(*args)
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[tuple[Completion, ...]]:
-        """A replica's ranks all sample the same tokens, and the first one tells them."""
-        return [group.completions for group in self._engine.generate(requests, sampling) if self._leads]
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        return self._engine.own_completions(requests, sampling)
 
     def connect(self, transport: Transport, meeting: Meeting | None) -> None:
         self._receive = self._engine.receiver(transport, meeting)
@@ -44,6 +43,8 @@ class EngineActor(Member):
 
 
 class EngineFleet(Fleet):
+    shares_weights = False
+
     def __init__(self, replicas: Sequence[Sequence[Seat]], recipe: Recipe) -> None:
         roles = [
             f"engine's replica {replica}, rank {rank},"
@@ -52,13 +53,20 @@ class EngineFleet(Fleet):
         ]
         super().__init__(EngineActor, [seat for seats in replicas for seat in seats], roles)
         self._replicas = [range(*ends) for ends in pairwise(accumulate(map(len, replicas), initial=0))]
+        self.hosts_by_replica = [[self.hosts[index] for index in own] for own in self._replicas]
         self._recipe = recipe
         self._version = 0
 
-    def begin_start(self, metadata_folder: Path) -> Calls:
+    def begin_start(self, folder: Path, load_weights: bool = False) -> Calls:
         addresses = results(self.start_calls("listen", {members[0]: () for members in self._replicas}))
         arguments = {
-            index: (replica, Meeting(addresses[replica], rank, len(members)), self._recipe, metadata_folder)
+            index: (
+                replica,
+                Meeting(addresses[replica], rank, len(members)),
+                self._recipe,
+                folder,
+                load_weights,
+            )
             for replica, members in enumerate(self._replicas)
             for rank, index in enumerate(members)
         }
@@ -71,14 +79,16 @@ class EngineFleet(Fleet):
         """Groups are dealt out in turn. Each has its own seed, so it matters not which replica draws it."""
         working = self._replicas[: len(requests)]
         count = len(working)
-        light = [_without_pixels(request) for request in requests]
+        light = lightened(requests, self._recipe.generation.chosen_engine)
         shares = [ray.put(light[replica::count]) for replica in range(count)]
         arguments = {i: (share, sampling) for share, own in zip(shares, working, strict=True) for i in own}
         answers = results(self.start_calls("complete", arguments))
-        return [
-            Group(request.prompt, answers[working[index % count][0]][index // count], self._version)
-            for index, request in enumerate(requests)
-        ]
+        by_rank = (
+            {replica + index * count: completions for index, completions in answers[rank].items()}
+            for replica, own in enumerate(working)
+            for rank in own
+        )
+        return as_groups(requests, by_rank, self._version)
 
     def refit(self, tensors: NamedTensors, version: int) -> None:
         if not isinstance(tensors, FleetWeights):
@@ -99,7 +109,10 @@ class EngineFleet(Fleet):
         results(self.start_on_all("call", method, *args))
 
 
-def _without_pixels(request: Request) -> Request:
-    """vLLM processes the images itself."""
-    media = tuple(replace(image, pixels={}) for image in request.prompt.media)
-    return replace(request, prompt=replace(request.prompt, media=media))
+def lightened(requests: Sequence[Request], engine: EngineName) -> list[Request]:
+    """vLLM processes the images itself, and our own engine needs only their pixels."""
+
+    def light(image: Media) -> Media:
+        return replace(image, pixels={}) if engine == "vllm" else replace(image, image=None)
+
+    return [replace(r, prompt=replace(r.prompt, media=tuple(map(light, r.prompt.media)))) for r in requests]

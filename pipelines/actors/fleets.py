@@ -1,24 +1,30 @@
 """The engine and the trainer, started together on the nodes that suit them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import ray
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.generation.engine import Engine
+from omnigrpo.core.generation.engines import start_engine
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.placement import reserve
+from omnigrpo.infra.placement import reserve, seats_here
 from omnigrpo.pipelines.actors.engine import EngineFleet
 from omnigrpo.pipelines.actors.fleet import results
+from omnigrpo.pipelines.actors.sampling_trainer import SamplingTrainer
 from omnigrpo.pipelines.actors.trainer import TrainerFleet
+
+type RolloutEngine = EngineFleet | SamplingTrainer
 
 
 @contextmanager
 def start_fleets(
     recipe: Recipe, checkpoint: Checkpoint, save: Path | None
-) -> Iterator[tuple[EngineFleet, TrainerFleet]]:
-    """The trainer holds `save`, or else `checkpoint`. The engine has no weights until its first refit."""
+) -> Iterator[tuple[RolloutEngine, TrainerFleet]]:
+    """The trainer holds `save`, or else `checkpoint`. The engine is of no use until its first refit."""
     if not ray.is_initialized():
         ray.init()
     with reserve(recipe) as reservation, ExitStack() as stack:
@@ -27,7 +33,7 @@ def start_fleets(
         everyone = (ranks, *replicas) if recipe.generation.overlap else None  # else they take turns
         engine = EngineFleet([reservation.seats(own, everyone or replicas) for own in replicas], recipe)
         stack.callback(engine.stop)
-        trainer = TrainerFleet(reservation.seats(ranks, everyone or (ranks,)), recipe)
+        trainer = TrainerFleet(reservation.seats(ranks, everyone or (ranks,), **_for_trainer(recipe)), recipe)
         stack.callback(trainer.stop)
 
         starting = engine.begin_start(checkpoint.metadata_folder)
@@ -35,5 +41,30 @@ def start_fleets(
             results(starting)  # vLLM sizes its cache from free memory, which the trainer is about to take
         results({**starting, **trainer.begin_start(checkpoint.folder, save)})
         trainer.finish_start()
-        engine.connect(trainer)
-        yield engine, trainer
+        if recipe.generation.shares_weights:
+            yield SamplingTrainer(trainer), trainer
+        else:
+            engine.connect(trainer)
+            yield engine, trainer
+
+
+@contextmanager
+def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
+    """An engine with the folder's weights, on this node. vLLM starts its other ranks itself."""
+    generation = recipe.generation
+    if generation.chosen_engine == "vllm" or generation.replica_size == 1:
+        with closing(start_engine(folder, recipe)) as engine:
+            yield engine
+        return
+    fleet = EngineFleet([seats_here(generation.replica_size)], recipe)
+    try:
+        results(fleet.begin_start(folder, load_weights=True))
+        yield fleet
+    finally:
+        fleet.stop()
+
+
+def _for_trainer(recipe: Recipe) -> dict[str, str]:
+    """With one queue to the GPU, TP's exchanges start before the products that hide them."""
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    return {name: os.environ.get(name, "1")} if recipe.train.parallel.tp > 1 else {}

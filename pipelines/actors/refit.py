@@ -7,8 +7,8 @@ from omnigrpo.pipelines.actors.trainer import FleetWeights
 
 
 def transport_for(recipe: Recipe) -> Transport:
-    if not recipe.cluster.gpus_per_node:
-        return "gloo"
+    if not recipe.cluster.gpus_per_node or recipe.generation.chosen_engine == "megatron":
+        return "torch"
     return "ipc" if recipe.generation.colocated else "nccl"  # NCCL cannot join two processes on one GPU
 
 

@@ -8,14 +8,17 @@ from typing import Any
 import ray
 from torch import Tensor
 
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.generation.buckets import BUCKET_BYTES, Bucket, in_buckets
+from omnigrpo.core.generation.engine import Completions, Request, Sampling
+from omnigrpo.core.generation.engines import engine_on
 from omnigrpo.core.generation.parcels import Parcel
 from omnigrpo.core.generation.transports import (
     BroadcastSender,
     Meeting,
     SharedMemorySender,
     Transport,
-    gloo_broadcast,
+    torch_broadcast,
 )
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.training.updates import Planner, RewardedGroup
@@ -38,7 +41,12 @@ class RankActor(Member):
         self.trainer = start_trainer(recipe, checkpoint)
         if save:
             self.trainer.resume(save)
+        if recipe.generation.shares_weights:
+            self._engine = engine_on(self.trainer, Checkpoint(checkpoint).metadata_folder, recipe)
         return self.trainer.replica, self.trainer.planner
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        return self._engine.own_completions(requests, sampling)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.trainer, method)(*args)
@@ -46,8 +54,8 @@ class RankActor(Member):
     def connect(self, transport: Transport, meeting: Meeting | None) -> None:
         if meeting is None:
             self._sender = SharedMemorySender()
-        elif transport == "gloo":
-            self._sender = BroadcastSender(gloo_broadcast(meeting, self._listener))
+        elif transport == "torch":
+            self._sender = BroadcastSender(torch_broadcast(meeting, self._listener))
         else:
             from omnigrpo.core.generation.vllm.transfer import nccl_broadcast
 

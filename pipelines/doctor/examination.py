@@ -49,7 +49,9 @@ def _examine(spec: DoctorSpec, chart: Chart) -> None:
         with chart.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
             checkpoint = shrunken_checkpoint(spec)
             engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, None))
-            step.detail = f"{len(trainer.actors)} trainer and {len(engine.actors)} engine processes"
+            own = 0 if engine.shares_weights else sum(map(len, engine.hosts_by_replica))
+            name = recipe.generation.chosen_engine
+            step.detail = f"{len(trainer.actors)} trainer and {own} engine processes; the engine is {name}"
         processor = Processor(checkpoint.metadata_folder, recipe.model)
         _rehearse(Patient(recipe, processor, engine, trainer), chart, spec.work / "save")
 

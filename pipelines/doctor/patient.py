@@ -23,20 +23,22 @@ from omnigrpo.core.training.saves import OPTIMIZER_FOLDER
 from omnigrpo.core.training.updates import Planner, RewardedGroup
 from omnigrpo.pipelines.actors.engine import EngineFleet
 from omnigrpo.pipelines.actors.fleet import results
+from omnigrpo.pipelines.actors.fleets import RolloutEngine
 from omnigrpo.pipelines.actors.trainer import TrainerFleet
 from omnigrpo.pipelines.doctor import on_ranks
 from omnigrpo.pipelines.doctor.chart import Fault
 
 BUCKET_BYTES = 2**20  # so that even this model takes several
 FEWEST_PROMPTS = 4
+_SAME_WEIGHTS = "nothing to do: the engine reads the trainer's weights"
 _NOT_SHARED = "nothing to do: no GPU is shared"
 
 
 class Patient:
-    def __init__(self, recipe: Recipe, processor: Processor, engine: EngineFleet, trainer: TrainerFleet):
+    def __init__(self, recipe: Recipe, processor: Processor, engine: RolloutEngine, trainer: TrainerFleet):
         self._recipe, self._processor = recipe, processor
         self._engine, self._trainer = engine, trainer
-        self._replicas = len(engine.actors) // recipe.generation.tp
+        self._replicas = len(engine.hosts_by_replica)
         self._shares_gpus = recipe.generation.colocated and recipe.cluster.gpus_per_node
         self._limit = tmpe_limit(recipe)
 
@@ -50,11 +52,15 @@ class Patient:
         return "all-reduce, all-gather and all-to-all, in every group"
 
     def wake(self) -> str:
+        if self._engine.shares_weights:
+            return _SAME_WEIGHTS
         self._trainer.offload(weights=False)
         self._engine.wake()
         return "the engine has its memory back" if self._shares_gpus else _NOT_SHARED
 
     def refit(self, version: int) -> str:
+        if self._engine.shares_weights:
+            return _SAME_WEIGHTS
         weights = self._trainer.weights(trained_only=bool(version))
         self._engine.refit(replace(weights, bucket_bytes=BUCKET_BYTES), version)
         self._trainer.offload(weights=True)
@@ -71,6 +77,9 @@ class Patient:
         return self._engine.generate(requests, sampling)
 
     def sleep(self) -> str:
+        if not isinstance(self._engine, EngineFleet):
+            self._trainer.restore()
+            return _SAME_WEIGHTS
         if not self._shares_gpus:
             return _NOT_SHARED
         before = self._engine.on_ranks(on_ranks.free_share)
@@ -90,8 +99,7 @@ class Patient:
         wrong = {rank: ~(tmpe < self._limit) for rank, tmpe in by_rank.items()}
         worst = f"TMPE {np.max(list(by_rank.values())):.5f}, limit {self._limit}"
         if replicas := np.flatnonzero(np.all(list(wrong.values()), axis=0)).tolist():
-            tp = self._recipe.generation.tp
-            hosts = [host for index, host in enumerate(self._engine.hosts) if index // tp in replicas]
+            hosts = [host for replica in replicas for host in self._engine.hosts_by_replica[replica]]
             named = ", ".join(map(str, replicas))
             raise Fault(f"The engine's replica {named} disagrees with every trainer rank ({worst}).", hosts)
         ranks = range(len(self._trainer.actors))

@@ -1,9 +1,10 @@
-"""The real GRPO loop in this process: vLLM, the trainer, the grader and saves."""
+"""The real GRPO loop in this process: an engine, the trainer, the grader and saves."""
 
 import tempfile
 from pathlib import Path
 
 from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.generation.engines import engine_on
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.training.checkpoint_trainer import start_trainer
@@ -45,8 +46,13 @@ def tiny_recipe(model=OMNI, rewards=VARIED_REWARDS, generation=None, **train):
 
 def train_in_process(recipe, rows, folder, held_out=None, sink=None, should_pause=lambda: False):
     """Resumes from the saves in `folder`, as the train stage does."""
-    engine = refit_engine(recipe.model.source, recipe.train.precision, recipe.generation.logprobs)
-    trainer = start_trainer(recipe, converted(recipe.model.source).folder)
+    checkpoint = converted(recipe.model.source)
+    if recipe.generation.shares_weights:
+        trainer = start_trainer(recipe, checkpoint.folder)
+        engine = engine_on(trainer, checkpoint.metadata_folder, recipe)
+    else:
+        engine = refit_engine(recipe.model.source, recipe.train.precision, recipe.generation.logprobs)
+        trainer = start_trainer(recipe, checkpoint.folder)
     with (
         Saves(folder, recipe.train).locked() as saves,
         Grader(recipe.rewards, opens_thinking=False) as grader,

@@ -40,7 +40,7 @@ def _stored_regions(
         yield from cut(tensor, family.locate(name, listed[name].shape).regions)
 
 
-def _read_hub(folder: Path, family: Family) -> NamedTensors:
+def read_hub(folder: Path, family: Family) -> NamedTensors:
     weights = RenamedWeights(HubWeights(folder), family.native_renames())
     expected = {tensor.name: tensor.shape for tensor in family.model_tensors + family.unused_tensors()}
     optional = re.compile(family.optional_tensors)
@@ -63,7 +63,7 @@ def _read_ours(folder: Path, family: Family) -> NamedTensors:
 
 
 _READERS: dict[Layout, Callable[[Path, Family], NamedTensors]] = {
-    "hub": _read_hub,
+    "hub": read_hub,
     "bridge": _read_bridge,
     "omnigrpo": _read_ours,
 }

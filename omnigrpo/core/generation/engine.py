@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from omnigrpo.core.groups import Group, Prompt
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.groups import Completion, Group, Prompt
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 type NamedTensors = Iterable[tuple[str, Tensor]]
+type Completions = dict[int, tuple[Completion, ...]]  # by the index of their request
 type LogprobMode = Literal["raw", "processed"]
 
 
@@ -35,7 +37,24 @@ class Request:
     seed: int
 
 
+def token_limit(prompt: Prompt, sampling: Sampling, context: int) -> int:
+    length = len(prompt.token_ids)
+    if length >= context:
+        raise UserError(
+            f"Prompt {prompt.id} has {length} tokens, which leaves nothing of a context of {context}. "
+            "Raise model.context."
+        )
+    return min(sampling.max_new_tokens, context - length)
+
+
+def as_groups(requests: Sequence[Request], by_rank: Iterable[Completions], version: int) -> list[Group]:
+    found = {index: completions for own in by_rank for index, completions in own.items()}
+    return [Group(request.prompt, found[index], version) for index, request in enumerate(requests)]
+
+
 class Engine(Protocol):
+    shares_weights: bool  # it reads the trainer's own, so a refit only tells it their version
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         """One group per request, in order. Fails if the engine saw other ids than the prompt's."""
 

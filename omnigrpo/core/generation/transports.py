@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from omnigrpo.core.devices import compute_device
 from omnigrpo.core.generation.buckets import Bucket
 from omnigrpo.core.generation.parcels import Parcel, pack
 
@@ -19,7 +20,7 @@ from omnigrpo.core.generation.parcels import Parcel, pack
 TIMEOUT = timedelta(minutes=30)
 
 type Address = tuple[str, int]
-type Transport = Literal["ipc", "nccl", "gloo"]
+type Transport = Literal["ipc", "nccl", "torch"]  # vLLM's two, and torch.distributed
 type Receiver = Callable[[Parcel], Bucket]
 
 
@@ -77,21 +78,25 @@ class BroadcastSender:
         """Nothing outlives its broadcast."""
 
 
-def gloo_broadcast(meeting: Meeting, listener: socket.socket | None = None) -> Callable[[Tensor], None]:
+def torch_broadcast(meeting: Meeting, listener: socket.socket | None = None) -> Callable[[Tensor], None]:
     """From rank 0, in a group apart from the torch.distributed world that each side already has."""
-    group = dist.ProcessGroupGloo(meeting.store(listener), meeting.rank, meeting.size, TIMEOUT)
+    on_gpus = torch.cuda.is_available()
+    backend = dist.ProcessGroupNCCL if on_gpus else dist.ProcessGroupGloo
+    group: Any = backend(meeting.store(listener), meeting.rank, meeting.size, TIMEOUT)
 
     def broadcast(data: Tensor) -> None:
-        group.broadcast(data, 0).wait()  # type: ignore[attr-defined]
+        group.broadcast(data, 0).wait()
+        if on_gpus:  # before the trainer's own communicators gather the next bucket
+            torch.cuda.current_stream().synchronize()
 
     return broadcast
 
 
-def gloo_receiver(meeting: Meeting) -> Receiver:
-    broadcast = gloo_broadcast(meeting)
+def torch_receiver(meeting: Meeting) -> Receiver:
+    broadcast = torch_broadcast(meeting)
 
     def receive(parcel: Parcel) -> Bucket:
-        data = torch.empty(sum(parcel.sizes), dtype=torch.uint8)
+        data = torch.empty(sum(parcel.sizes), dtype=torch.uint8, device=compute_device())
         broadcast(data)
         return parcel.unpack(data)
 

@@ -15,6 +15,14 @@ def check_layout(family: Family, parallel: ParallelSettings, ranks: int) -> None
         )
 
 
+def check_generation_layout(family: Family, parallel: ParallelSettings, ranks: int) -> None:
+    if problems := layout_problems(family, parallel, ranks):
+        raise UserError(
+            f"{family.name} cannot sample in this layout: {'; '.join(problems)}. "
+            "Change generation.tp or generation.ep."
+        )
+
+
 def layout_problems(family: Family, parallel: ParallelSettings, ranks: int) -> list[str]:
     return shape_problems(family.language, parallel, ranks, family.capabilities.context_parallel)
 

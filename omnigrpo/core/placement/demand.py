@@ -35,12 +35,12 @@ class Demand:
 
     @property
     def replica_size(self) -> int:
-        return self.recipe.generation.tp
+        return self.recipe.generation.replica_size
 
     @property
     def replica_span(self) -> int:
         """From generation's own parallelism, never training's."""
-        return span(self.recipe.generation.tp)
+        return span(self.recipe.generation.tp, ep=self.recipe.generation.ep)
 
 
 def placement_problems(recipe: Recipe) -> list[str]:
@@ -48,8 +48,8 @@ def placement_problems(recipe: Recipe) -> list[str]:
     cluster, own = recipe.cluster, recipe.generation.own_devices
     if recipe.trainer_ranks < 1:
         return [
-            f"Generation takes {own} GPUs of its own (generation.replicas x generation.tp), which leaves "
-            f"none of {cluster.nodes * cluster.gpus_per_node} for training. Lower them, or add nodes."
+            f"Generation takes {own} GPUs of its own (generation.replicas x {_size_key(recipe)}), which "
+            f"leaves none of {cluster.nodes * cluster.gpus_per_node} for training. Lower them, or add nodes."
         ]
     if recipe.trainer_ranks + own < cluster.nodes:
         return [
@@ -60,18 +60,22 @@ def placement_problems(recipe: Recipe) -> list[str]:
 
 
 def _divisions(demand: Demand) -> Iterator[str]:
-    cluster, size = demand.recipe.cluster, demand.replica_size
+    cluster, size, key = demand.recipe.cluster, demand.replica_size, _size_key(demand.recipe)
     if cluster.segment_size and demand.trainer_nodes % cluster.segment_size:
         yield (
             f"cluster.segment_size ({cluster.segment_size}) must divide training's "
             f"{demand.trainer_nodes} nodes. Change either."
         )
-    if not (gpus := cluster.gpus_per_node):
+    if not (gpus := cluster.gpus_per_node) or demand.recipe.generation.shares_weights:
         return
     if demand.recipe.generation.colocated and demand.recipe.trainer_ranks % size:
-        yield f"generation.tp ({size}) must divide the {demand.recipe.trainer_ranks} GPUs. Lower it."
+        yield f"{key} ({size}) must divide the {demand.recipe.trainer_ranks} GPUs. Lower it."
     elif cluster.nodes > 1 and gpus % size and size % gpus:
         yield (
-            f"generation.tp ({size}) must divide cluster.gpus_per_node ({gpus}) or be a multiple of it, "
+            f"{key} ({size}) must divide cluster.gpus_per_node ({gpus}) or be a multiple of it, "
             "so that a replica has as many GPUs on each of its nodes. Change it."
         )
+
+
+def _size_key(recipe: Recipe) -> str:
+    return "generation.ep" if recipe.generation.ep > recipe.generation.tp else "generation.tp"

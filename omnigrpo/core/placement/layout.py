@@ -37,7 +37,7 @@ class Instance:
 class Layout:
     devices: dict[Node, int]  # how many the run takes on each of its nodes, in rank order
     trainer: Instance
-    replicas: tuple[Instance, ...]
+    replicas: tuple[Instance, ...]  # none where the trainer samples from its own weights
 
     def describe(self) -> list[str]:
         """A line for each node."""
@@ -46,7 +46,8 @@ class Layout:
             ranks = [rank for rank, place in enumerate(self.trainer.places) if place.node == node]
             replicas = [n for n, own in enumerate(self.replicas) if any(p.node == node for p in own.places)]
             where = f"node {node.id[:8]}" + (f", NVLink domain {node.domain}" if node.domain else "")
-            lines.append(f"{node.name}, {where}: trainer ranks {ranks}, engine replicas {replicas}")
+            engine = f"engine replicas {replicas}" if self.replicas else "which also sample"
+            lines.append(f"{node.name}, {where}: trainer ranks {ranks}, {engine}")
         return lines
 
 
@@ -97,6 +98,8 @@ def _usable(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
 
 def _replica_places(demand: Demand, places: Sequence[Place]) -> list[tuple[Place, ...]]:
     recipe, size = demand.recipe, demand.replica_size
+    if recipe.generation.shares_weights:
+        return []
     if not recipe.generation.colocated:
         return list(batched(places[recipe.trainer_ranks :], size))
     if recipe.cluster.gpus_per_node:

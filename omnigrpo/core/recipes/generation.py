@@ -1,14 +1,22 @@
 """The `generation` section: how rollouts are sampled."""
 
+from functools import cache
+from importlib.util import find_spec
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from omnigrpo.core.recipes.section import Section, convergence, execution
+from omnigrpo.core.recipes.train import ParallelSettings
+
+type EngineName = Literal["vllm", "megatron"]
+type DispatcherName = Literal["nccl", "nvls"]
 
 
 class GenerationSettings(Section):
-    engine: Literal["vllm"] = execution("vllm", "What samples the rollouts.")
+    engine: Literal["auto", "vllm", "megatron"] = execution(
+        "auto", "What samples. `auto` is vLLM where the job finds it installed, else `megatron`."
+    )
     max_new_tokens: int = convergence(1024, "The longest completion, if the context leaves room.", ge=1)
     temperature: float = convergence(1.0, "The sampling temperature.", gt=0)
     top_p: float = convergence(1.0, "Sample from the likeliest tokens with this much mass.", gt=0, le=1)
@@ -19,6 +27,10 @@ class GenerationSettings(Section):
     )
     max_images: int = execution(8, "The most images in one prompt.", ge=1)
     tp: int = execution(1, "GPUs, or CPU processes, per engine replica (tensor parallelism).", ge=1)
+    ep: int = execution(1, "For `megatron`: expert parallelism. A replica has max(tp, ep) ranks.", ge=1)
+    dispatcher: DispatcherName = execution(
+        "nccl", "For `megatron`: how tokens reach other GPUs' experts. `nvls` goes through the NVLink switch."
+    )
     colocated: bool = execution(True, "Take turns with the trainer on its GPUs, or have GPUs of its own.")
     replicas: int = execution(1, "Engine replicas. Colocated on GPUs, as many run as the GPUs hold.", ge=1)
     overlap: bool = convergence(
@@ -42,7 +54,44 @@ class GenerationSettings(Section):
             raise ValueError("overlap samples while the trainer works; set generation.colocated to false")
         return self
 
+    @model_validator(mode="after")
+    def _expert_keys_are_for_megatron(self) -> Self:
+        if (self.ep > 1 or self.dispatcher != "nccl") and self.engine != "megatron":
+            raise ValueError("vLLM reads neither ep nor dispatcher; set generation.engine to megatron")
+        if self.tp % self.ep and self.ep % self.tp:
+            raise ValueError(f"one of tp ({self.tp}) and ep ({self.ep}) must divide the other")
+        return self
+
+    @property
+    def chosen_engine(self) -> EngineName:
+        """In this process's environment."""
+        return _default_engine() if self.engine == "auto" else self.engine
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether rollouts come from the trainer's own weights, and so in its layout."""
+        return self.colocated and self.chosen_engine == "megatron"
+
+    @property
+    def parallel(self) -> ParallelSettings:
+        """Of an engine that has a model of its own."""
+        return ParallelSettings(tp=self.tp, ep=self.ep)
+
+    @property
+    def replica_size(self) -> int:
+        return max(self.tp, self.ep)
+
     @property
     def own_devices(self) -> int:
         """The GPUs, or CPU ranks, that the trainer does not share."""
-        return 0 if self.colocated else self.replicas * self.tp
+        return 0 if self.colocated else self.replicas * self.replica_size
+
+    def for_evaluation(self, gpus_per_node: int) -> Self:
+        """One replica, on one node."""
+        tp, ep = (min(degree, gpus_per_node or 1) for degree in (self.tp, self.ep))
+        return self.model_copy(update={"tp": tp, "ep": ep, "colocated": False, "replicas": 1})
+
+
+@cache
+def _default_engine() -> EngineName:
+    return "vllm" if find_spec("vllm") else "megatron"

@@ -53,6 +53,9 @@ def run_grpo(
 
 def hand_over(trainer: Learner, engine: Engine, version: int, trained_only: bool) -> None:
     """Give the engine the new weights and the devices' memory. Only the weights are ever held twice."""
+    if engine.shares_weights:
+        engine.refit((), version)
+        return
     trainer.offload(weights=False)
     engine.wake()
     engine.refit(trainer.weights(trained_only), version)

@@ -73,7 +73,7 @@ class Trainer:
         return self.run_updates(self.planner.plan(groups)[self.replica], step)
 
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
-        throughput = Throughput()
+        throughput = Throughput(self.settings)
         # The first update is on-policy: its own forward pass gives the old logprobs.
         old = [None, *(self.logprobs(update.rows) for update in updates[1:])]
         references = self._reference_logprobs(updates)

@@ -32,6 +32,7 @@ def assert_twins(fast, plain, inputs, tolerance=TOLERANCE):
 def test_the_triton_kernels_pass_in_the_interpreter():
     # Triton reads the switch when it is imported, so it takes a process of its own.
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-m", "not gpu", __file__]
+    command.append(__file__.replace("test_fast", "test_decoding"))
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
 

@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from omnigrpo.core.devices import resolve_dtype
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.generation.buckets import in_buckets
-from omnigrpo.core.generation.engine import NamedTensors, RefitError, Request, Sampling
-from omnigrpo.core.generation.transports import Meeting, Receiver, Transport, gloo_receiver
+from omnigrpo.core.generation.engine import (
+    Completions,
+    NamedTensors,
+    RefitError,
+    Request,
+    Sampling,
+    token_limit,
+)
+from omnigrpo.core.generation.transports import Meeting, Receiver, Transport, torch_receiver
 from omnigrpo.core.generation.vllm.options import engine_options, import_vllm
 from omnigrpo.core.groups import Completion, Group, Prompt
 from omnigrpo.core.models.processor import Processor
@@ -21,6 +29,8 @@ from omnigrpo.core.recipes.train import Precision
 
 
 class VllmEngine:
+    shares_weights = False
+
     def __init__(
         self,
         folder: Path,
@@ -57,6 +67,12 @@ class VllmEngine:
             self._group(request.prompt, output) for request, output in zip(requests, outputs, strict=True)
         ]
 
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        """A replica's ranks all sample the same tokens, and the first one tells them."""
+        groups = self.generate(requests, sampling)
+        leads = not dist.is_initialized() or dist.get_rank() == 0
+        return {index: group.completions for index, group in enumerate(groups) if leads}
+
     def refit(self, tensors: NamedTensors, version: int) -> None:
         for bucket in in_buckets(tensors):
             self.load_bucket(bucket)
@@ -64,8 +80,8 @@ class VllmEngine:
 
     def receiver(self, transport: Transport, meeting: Meeting | None) -> Receiver:
         """This rank's end of a refit from other processes. Only IPC needs no meeting."""
-        if meeting and transport == "gloo":
-            return gloo_receiver(meeting)
+        if meeting and transport == "torch":
+            return torch_receiver(meeting)
         from omnigrpo.core.generation.vllm.transfer import ipc_receiver, nccl_receiver
 
         config = self._llm.llm_engine.vllm_config
@@ -116,16 +132,10 @@ class VllmEngine:
         }
 
     def _sampling_parameters(self, request: Request, sampling: Sampling) -> Any:
-        length, context = len(request.prompt.token_ids), self.processor.context
-        if length >= context:
-            raise UserError(
-                f"Prompt {request.prompt.id} has {length} tokens, which leaves nothing of a context of "
-                f"{context}. Raise model.context."
-            )
         return self._vllm.SamplingParams(
             n=sampling.samples,
             seed=request.seed,
-            max_tokens=min(sampling.max_new_tokens, context - length),
+            max_tokens=token_limit(request.prompt, sampling, self.processor.context),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,

@@ -18,7 +18,9 @@ from omnigrpo.core.recipes.model import ModelSettings
 
 def import_vllm() -> Any:
     if find_spec("vllm") is None:
-        raise UserError("vLLM is not installed. Run `make install`, or on a GPU install omnigrpo[cuda].")
+        raise UserError(
+            "vLLM is not installed. Install omnigrpo[cuda], or set generation.engine to megatron."
+        )
     # The engine's core stays in this process, so that a refit hands tensors over without serialising.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # Asking torch whether there is a GPU starts CUDA's driver, which vLLM misses, and a fork then fails.

@@ -19,6 +19,7 @@ from omnigrpo.core.kernels.mamba import mamba_scan
 from omnigrpo.core.kernels.norms import grouped_rms_norm, rms_norm
 from omnigrpo.core.kernels.segments import Segments
 from omnigrpo.core.models.megatron.context_parallel import attend_across_ranks
+from omnigrpo.core.models.megatron.rope import Rotation, rotate
 
 
 @dataclass(kw_only=True)
@@ -26,7 +27,7 @@ class RowParams(PackedSeqParams):
     """To Megatron a row is one sequence. These fields tell our attention and scan what it really holds."""
 
     segments: Segments
-    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, for this rank's tokens
+    rotation: Rotation | None  # RoPE's, for this rank's tokens
 
 
 def _parameter(config: Any, *shape: int) -> nn.Parameter:
@@ -80,15 +81,10 @@ class Attention(nn.Module):
         row = packed_seq_params
         # Megatron's own RoPE counts a packed row's positions from its lengths, which is wrong for a branch.
         if row.rotation:
-            q, k = _rotate(q, *row.rotation), _rotate(k, *row.rotation)
+            q, k = rotate(q, *row.rotation), rotate(k, *row.rotation)
         if self.cp_group.size() == 1:
             return shared_prompt_attention(q, k, v, row.segments)
         return attend_across_ranks(q, k, v, row.segments, self.cp_group)
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 class Scan(nn.Module):

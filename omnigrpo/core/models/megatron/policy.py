@@ -24,6 +24,7 @@ from omnigrpo.core.models.megatron.context_parallel import join_stretches, place
 from omnigrpo.core.models.megatron.image_features import ImageFeatures
 from omnigrpo.core.models.megatron.image_windows import Encode, plan_windows
 from omnigrpo.core.models.megatron.layers import RowParams
+from omnigrpo.core.models.megatron.rope import rotation_at
 from omnigrpo.core.models.megatron.spec import build_language_model
 from omnigrpo.core.models.vision import VisionEncoder
 from omnigrpo.core.recipes.train import Part, TrainSettings
@@ -47,7 +48,7 @@ class Policy(MegatronModule):
         super().__init__(language.config)
         self.family, self.distribution, self.device = family, distribution, compute_device()
         self.language = language.to(self.device)  # Megatron makes its routers on the host
-        self._settings = settings
+        self.settings = settings
         self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
         self.image_features = self.vision and ImageFeatures(
             self.vision,
@@ -65,7 +66,7 @@ class Policy(MegatronModule):
 
     def plan_images(self, rows: Sequence[Row]) -> Sequence[Encode | None]:
         """How each of these rows gets its image features, if they run in this order. None: by itself."""
-        tower, settings = self.family.tower, self._settings
+        tower, settings = self.family.tower, self.settings
         if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.freeze:
             return [None] * len(rows)
         # A patch's activations take about twice a token's, and those of a row are gone by then.
@@ -109,16 +110,8 @@ class Policy(MegatronModule):
             max_seqlen_kv=length,
             total_tokens=length,
             segments=row.segments,
-            rotation=self._rotation(row.positions[own]),
+            rotation=rotation_at(self._moved(row.positions[own]), self.family.language),
         )
-
-    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        shape = self.family.language
-        if shape.rope_theta is None:
-            return None
-        exponents = torch.arange(0, shape.head_dim, 2, device=self.device) / shape.head_dim
-        angles = self._moved(positions)[:, None, None] * (1.0 / shape.rope_theta**exponents)
-        return angles.cos(), angles.sin()
 
     def _score(self, hidden: Tensor, row: Row, own: slice, predict_grad: PredictGrad | None) -> Tensor:
         groups, targets = self.language.pg_collection, row.targets
@@ -128,7 +121,7 @@ class Policy(MegatronModule):
         tied = self.share_embeddings_and_output_weights
         predict_own = predict_grad and partial(_shifted, predict_grad, chosen.start)
         ours = partial(token_logprobs, group=groups.tp, predict_grad=predict_own)
-        logprobs = (liger_token_logprobs if self._settings.liger.cross_entropy else ours)(
+        logprobs = (liger_token_logprobs if self.settings.liger.cross_entropy else ours)(
             hidden.squeeze(1).index_select(0, self._moved(places)),
             self.shared_embedding_or_output_weight() if tied else self.language.output_layer.weight,
             self._moved(targets.labels[chosen]),

@@ -1,0 +1,1 @@
+"""Sampling from a Megatron model's own shards: the trainer's, or those of a model that it refits."""

@@ -1,0 +1,25 @@
+"""Sampling from the tiny models, and holding the result to a trainer."""
+
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.models.megatron.policy import Distribution
+from omnigrpo.core.training.updates import RewardedGroup
+from tests.support.models import converted, examples, new_trainer, processor
+
+SAMPLING = Sampling(samples=3, max_new_tokens=8)
+
+
+def requests(name):
+    return [Request(processor(name).encode(example), 1000 * n) for n, example in enumerate(examples(name))]
+
+
+def rollouts(engine, name, sampling=SAMPLING):
+    return [RewardedGroup(group, [0.0, 1.0, 0.3]) for group in engine.generate(requests(name), sampling)]
+
+
+def tmpe(trainer, groups):
+    figures = trainer.forward_backward(trainer.planner.plan(groups)[0][0])
+    return figures["errors"] / figures["tokens"]
+
+
+def matching_trainer(name, **keys):
+    return new_trainer(converted(name), Distribution(banned=processor(name).banned_token_ids), **keys)
