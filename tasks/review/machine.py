@@ -12,11 +12,12 @@ import psutil
 
 from omnigrpo.core.hardware import GIB, GPUS, Gpu, find_gpu
 from omnigrpo.core.planning.capabilities import uses_flex
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.home import home
-from omnigrpo.infra.runtimes import choice
+from omnigrpo.infra.runtimes import choice, local
 from omnigrpo.tasks.plans import evaluation_gpus
 from omnigrpo.tasks.review.findings import Findings, Probe
 from omnigrpo.tasks.review.sources import data_sources
@@ -51,10 +52,22 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
             return Findings(wrong)
         if _is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
             return Findings()  # it asks only for GPUs and vLLM
-        return Findings(missing_here=choice.runtime_problems(cluster_for(recipe, stages)))
+        missing = choice.runtime_problems(cluster := cluster_for(recipe, stages))
+        if _is_local(cluster) and not missing:
+            missing = local.engine_problems(changed(recipe, {"cluster": cluster}))
+        return Findings(missing_here=missing)
 
     silence = f"The {recipe.cluster.runtime} runtime did not answer in time."
     return Probe("runtime", ask, Findings(missing_here=[silence]))
+
+
+def with_the_jobs_engine(recipe: Recipe) -> Recipe:
+    """`auto` is settled where the job runs. Elsewhere is taken to have vLLM, as our image does."""
+    cluster = recipe.cluster
+    has_our_packages = _is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none")
+    if has_our_packages or recipe.generation.engine != "auto":
+        return recipe
+    return changed(recipe, {"generation.engine": "vllm"})
 
 
 def runs_here(cluster: ClusterSettings) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import draw
-from omnigrpo.core.planning.memory import Phase, engine_needs, engine_share, in_tensors, total
+from omnigrpo.core.planning.engines import engine_memory
+from omnigrpo.core.planning.memory import Phase, in_tensors, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import fullest_row, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
@@ -25,6 +26,7 @@ def as_values(review: Review) -> dict[str, Any]:
         "notes": review.notes,
         "preset": review.preset,
         "suggestion": review.suggestion,
+        "engine": review.recipe.generation.chosen_engine,
         "gpus": cluster.nodes * cluster.gpus_per_node,
         "memory_gib_per_gpu": _peak(review, in_tensors),
         "needed_gib_per_gpu": _peak(review, total),
@@ -74,7 +76,8 @@ def _headline(review: Review) -> str:
     gpus = cluster.nodes * cluster.gpus_per_node
     devices = f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu or 'GPU'}" if gpus else "CPUs"
     subject = f"{model.family}, {_count(whole_model(model))} parameters, " if model else ""
-    return f"{review.recipe.name}: {subject}on {devices}, with the {cluster.runtime} runtime"
+    means = f"{cluster.runtime} runtime, {review.recipe.generation.chosen_engine} engine"
+    return f"{review.recipe.name}: {subject}on {devices} ({means})"
 
 
 def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
@@ -85,14 +88,14 @@ def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
     for name, phase in review.phases.items():
         yield f"  {name:<10}{total(phase):6.1f}  {_parts(phase)}"
     workload = usual_workload(recipe, model)
-    row, sequences = fullest_row(recipe, workload), engine_needs(recipe, model).sequences
+    row = fullest_row(recipe, workload)
     yield (
         f"  For rows of {row.tokens} tokens, from prompts of {workload.prompt_tokens} "
         f"({workload.image_tokens} are an image's) and completions of {workload.completion_tokens}."
     )
     if gpu_gib:
-        cached = sequences(engine_share(recipe, model, gpu_gib))
-        yield f"  A replica's cache holds about {cached} sequences that fill the context."
+        cached = engine_memory(recipe, model, gpu_gib).sequences
+        yield f"  The engine's cache there holds about {cached} sequences at their longest."
 
 
 def _storage(review: Review) -> Iterator[str]:

@@ -12,6 +12,7 @@ from omnigrpo.core.placement.layout import lay_out
 from omnigrpo.core.planning import capabilities, problems, storage
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import Device, devices_by_node
+from omnigrpo.core.planning.engine_problems import evaluation_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
@@ -58,12 +59,10 @@ def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review
 
 def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
     """`seconds` bounds the wait for the hub, buckets and the runtime."""
+    recipe = machine.with_the_jobs_engine(recipe)
     result = Review(recipe, _look_around(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
-    if "train" in stages:
-        found.problems += capabilities.hardware_problems(recipe, result.gpu)
-        found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
-        found.add(machine.dispatcher_findings(recipe))
+    _review_hardware(result, stages)
     if model is None:
         found.problems += placement_problems(recipe) if "train" in stages else []
         return result
@@ -75,7 +74,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
     if "train" in stages:
         _review_training(result, model)
     if "evaluate" in stages:
-        found.add(Findings(problems.evaluation_problems(recipe, model, result.gpu_gib)))
+        _review_evaluation(result, model)
     _review_room(result, model, stages, can_wait=seconds is None)
     return result
 
@@ -97,13 +96,24 @@ def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None)
     return found
 
 
+def _review_hardware(result: Review, stages: Collection[str]) -> None:
+    recipe, found = result.recipe, result.found
+    if "train" in stages:
+        found.problems += capabilities.hardware_problems(recipe, result.gpu)
+        found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
+        found.add(machine.dispatcher_findings(recipe))
+    if {"train", "evaluate"} & set(stages):
+        found.problems += capabilities.nvls_problems(recipe, result.gpu)
+
+
 def _review_training(result: Review, model: Dimensions) -> None:
     recipe, found = result.recipe, result.found
     found.problems += problems.training_problems(recipe, model)
     result.notes = capabilities.format_notes(recipe, model)
-    if unfit := problems.fit_problems(recipe, model, result.gpu_gib):
+    out_of_reach = capabilities.link_problems(recipe, result.gpu)
+    if unfit := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
         found.problems += unfit
-        result.suggestion = suggest(recipe, model, result.gpu_gib, _has_a_cluster)
+        result.suggestion = _suggestion(result, model)
     if placement_problems(recipe) or problems.layout_problems(recipe, model):
         return
     layout, workload = lay_out(recipe), usual_workload(recipe, model)
@@ -122,6 +132,13 @@ def _review_training(result: Review, model: Dimensions) -> None:
         )
 
 
+def _review_evaluation(result: Review, model: Dimensions) -> None:
+    unfit = evaluation_problems(result.recipe, model, result.gpu_gib)
+    if unfit and not result.found.problems:
+        result.suggestion = _suggestion(result, model)
+    result.found.add(Findings(unfit))
+
+
 def _review_room(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
     recipe, found = result.recipe, result.found
     result.disk_gib = storage.disk(recipe, model, stages)
@@ -131,6 +148,10 @@ def _review_room(result: Review, model: Dimensions, stages: Collection[str], can
     found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
     exact = can_wait and not (found.problems or found.missing_here)
     found.missing_here += disk_shortage(recipe, result.disk_gib, exact)
+
+
+def _suggestion(result: Review, model: Dimensions) -> list[str]:
+    return suggest(result.recipe, model, result.gpu_gib, _has_a_cluster, result.gpu)
 
 
 def _has_a_cluster(recipe: Recipe) -> bool:

@@ -7,26 +7,13 @@ from pathlib import Path
 import pytest
 
 from omnigrpo.core.hardware import GPUS
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.recipes.loading import SHIPPED
 from omnigrpo.flows import check_commands
-from omnigrpo.tasks.review import review
-from omnigrpo.tasks.review.findings import Findings
+from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
 
-CLEVR, MMPR = "omni-clevr-1n8g", "omni-mmpr-4n8g"
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
 BLACKWELL = ("B200", "B300", "GB200", "GB300")
 NATIVE = {"bf16": GPUS, "fp8": ("H100", "H200", *BLACKWELL), "mxfp8": BLACKWELL, "nvfp4": BLACKWELL}
-
-
-@pytest.fixture(autouse=True)
-def asking_nobody(monkeypatch):
-    """The hub and the runtime are test_plan.py's subject, and would take seconds a plan."""
-    monkeypatch.setattr(review, "_look_around", lambda *_: Findings(model=OMNI_30B))
-
-
-def plan(name, overrides=""):
-    return check_commands.plan(name, overrides.split())[0]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

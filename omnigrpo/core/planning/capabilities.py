@@ -1,12 +1,15 @@
 """What a recipe asks of its GPUs besides memory: number formats, dispatchers and NVLink."""
 
+import math
 from collections.abc import Iterator
 
 from omnigrpo.core.hardware import Gpu
+from omnigrpo.core.placement.demand import placement_problems
+from omnigrpo.core.placement.layout import lay_out
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.precision.coverage import precision_notes, quantised_layers
 from omnigrpo.core.precision.formats import FORMATS
-from omnigrpo.core.recipes.changes import as_flags, as_overrides
+from omnigrpo.core.recipes.changes import as_flags, as_overrides, changed
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
 
@@ -21,22 +24,38 @@ def hardware_problems(recipe: Recipe, gpu: Gpu | None) -> list[str]:
 def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     train = recipe.train
     asked = [train.precision] * _needs_format(recipe) + [train.dispatcher] * uses_flex(recipe)
+    asked += ["nvls"] * (recipe.generation.dispatcher == "nvls")
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
-    if gpu and train.dispatcher == "hybridep" and train.parallel.ep > nvlink_reach(recipe, gpu):
+    if gpu and train.dispatcher == "hybridep" and train.parallel.ep > _nvlink_reach(recipe, gpu):
         yield (
             f"ep ({train.parallel.ep}) leaves an NVLink domain, and HybridEP as our image builds it cannot. "
             "Lower train.parallel.ep, choose another train.dispatcher, or bring a build that has RDMA."
         )
 
 
+def nvls_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    """Of evaluation too."""
+    if recipe.generation.dispatcher == "nvls" and not _may_have_nvls(recipe, gpu):
+        yield f"nvls does not run on {_named(gpu)}. Set generation.dispatcher to nccl."
+
+
+def link_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    """Where training's layout takes a dispatcher further than it reaches. Another layout can cure these."""
+    ep, per_node = recipe.train.parallel.ep, recipe.cluster.gpus_per_node
+    has_deepep = recipe.train.dispatcher == "deepep" and not any(_flex_problems(recipe, gpu))
+    if has_deepep and ep > max(per_node, 1) and per_node != DEEPEP_NODE:
+        yield (
+            f"deepep crosses only nodes of {DEEPEP_NODE} GPUs, and ep ({ep}) crosses nodes of {per_node}. "
+            "Lower train.parallel.ep, or set train.dispatcher to alltoall."
+        )
+    has_nvls = recipe.generation.dispatcher == "nvls" and _may_have_nvls(recipe, gpu)
+    if has_nvls and not placement_problems(recipe):
+        yield from _domain_problems(recipe, gpu)
+
+
 def uses_flex(recipe: Recipe) -> bool:
     return recipe.train.dispatcher != "alltoall" and recipe.train.parallel.ep > 1
-
-
-def nvlink_reach(recipe: Recipe, gpu: Gpu) -> int:
-    """The most of this run's GPUs that one NVLink domain can hold."""
-    return gpu.nvlink_domain // gpu.gpus_per_node * recipe.cluster.gpus_per_node
 
 
 def format_notes(recipe: Recipe, model: Dimensions) -> list[str]:
@@ -54,6 +73,10 @@ def format_notes(recipe: Recipe, model: Dimensions) -> list[str]:
 
 def _needs_format(recipe: Recipe) -> bool:
     return recipe.train.precision in FORMATS and not recipe.train.emulate_precision
+
+
+def _may_have_nvls(recipe: Recipe, gpu: Gpu | None) -> bool:
+    return gpu.nvls if gpu else bool(recipe.cluster.gpus_per_node)
 
 
 def _node_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
@@ -84,11 +107,34 @@ def _flex_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
         yield f"{train.dispatcher} does not run on {_named(gpu)}. Set train.dispatcher to {usable}."
     elif train.precision == "fp32":
         yield f"{train.dispatcher} carries bf16 tokens, not fp32. Change train.dispatcher or train.precision."
-    elif train.dispatcher == "deepep" and train.parallel.ep > per_node != DEEPEP_NODE:
+
+
+def _domain_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
+    """An engine that shares the trainer's weights has the trainer's ranks."""
+    cluster, shares = recipe.cluster, recipe.generation.shares_weights
+    layout = lay_out(changed(recipe, {"cluster.segment_size": None, "cluster.strict_topology": False}))
+    instances = [layout.trainer] if shares else layout.replicas
+    if all(instance.nvls for instance in instances):  # with no domains, each span is inside a node
+        return
+    span, degrees = instances[0].span, "train.parallel" if shares else "generation.tp and generation.ep"
+    cause = f"nvls needs each {span} ranks that sample together in one NVLink domain"
+    nodes = math.lcm(span, cluster.gpus_per_node) // cluster.gpus_per_node
+    if gpu and nodes * cluster.gpus_per_node > _nvlink_reach(recipe, gpu):
         yield (
-            f"deepep crosses only nodes of {DEEPEP_NODE} GPUs, and ep ({train.parallel.ep}) crosses nodes "
-            f"of {per_node}. Lower train.parallel.ep, or set train.dispatcher to alltoall."
+            f"{cause}, and on {gpu.name} they leave it. "
+            f"Fit {degrees} to {_nvlink_reach(recipe, gpu)} GPUs, or set generation.dispatcher to nccl."
         )
+    # Any segment size makes replicas of their own insist on a domain.
+    elif not cluster.segment_size or (shares and cluster.segment_size % nodes):
+        yield (
+            f"{cause}, and nothing holds their {nodes} nodes in one. "
+            f"Set cluster.segment_size{f' to {nodes}' * shares}, or generation.dispatcher to nccl."
+        )
+
+
+def _nvlink_reach(recipe: Recipe, gpu: Gpu) -> int:
+    """The most of this run's GPUs that one NVLink domain can hold."""
+    return gpu.nvlink_domain // gpu.gpus_per_node * recipe.cluster.gpus_per_node
 
 
 def _named(gpu: Gpu | None) -> str:

@@ -11,7 +11,7 @@ type Device = dict[str, int]  # what runs on one GPU: a rank with its place in e
 
 MOST_NODES = 8
 MOST_COLUMNS = 16
-_LABELS = {"rank": "trainer rank", "replica": "vLLM replica"}
+_LABELS = {"rank": "trainer rank", "replica": "replica"}
 
 
 def devices_by_node(recipe: Recipe, layout: Layout) -> dict[str, list[Device]]:

@@ -1,32 +1,26 @@
 """What the fullest GPU holds in each phase of a step, in GiB."""
 
-from dataclasses import dataclass
-
 from omnigrpo.core.generation.buckets import BUCKET_BYTES
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.models.language import ATTENTION, MAMBA
-from omnigrpo.core.planning.activations import activation_bytes, layer_values
+from omnigrpo.core.planning.activations import activation_bytes
 from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.engines import CUDA_GIB, engine_memory
 from omnigrpo.core.planning.parameters import (
     FP32,
     held_bytes,
     largest_tensor,
     stage_range,
     value_bytes,
-    whole_model,
 )
 from omnigrpo.core.planning.workload import Workload, fullest_row
 from omnigrpo.core.precision.coverage import quantised_weight_bytes
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.recipes.train import ParallelSettings
 
 type Phase = dict[str, float]  # by what takes the memory
 type Phases = dict[str, Phase]
 
-CUDA_GIB = 2.8  # one process's context and NCCL, as a lone trainer took on an H100
 ALLOCATOR_SLACK = 0.05  # an allowance for what torch reserves but cannot use
 REFIT_BUCKETS = 4  # gathered, packed, received and loaded
-ENGINE_BATCH_TOKENS, ENGINE_SEQUENCES = 16384, 1024  # vLLM's defaults on an 80 GB card
 TRAINER_PHASES = ("load", "train", "save")
 
 
@@ -43,13 +37,19 @@ def gpu_phases(recipe: Recipe, model: Dimensions, workload: Workload, gpu_gib: f
     """If generation is not colocated, `generate` is on its GPUs and the rest on the trainer's."""
     stages = [trainer_phases(recipe, model, workload, stage) for stage in range(recipe.train.parallel.pp)]
     phases = {name: max((stage[name] for stage in stages), key=total) for name in stages[0]}
-    engine = {"engine": engine_share(recipe, model, gpu_gib)}
-    if recipe.generation.colocated:
-        phases["refit"]["engine"] = engine_needs(recipe, model).weights  # its cache comes back later
-    else:
-        engine["buckets"] = phases["refit"]["buckets"]
-    outside = {"cuda": CUDA_GIB * (1 + recipe.generation.colocated)}  # a sleeper keeps its own
-    return {name: phase | outside for name, phase in (phases | {"generate": engine}).items()}
+    generation, engine = recipe.generation, engine_memory(recipe, model, gpu_gib)
+    # vLLM takes its share as one block.
+    generate = {"engine": total(engine.parts)} if generation.chosen_engine == "vllm" else engine.parts
+    processes = 1
+    if generation.shares_weights:
+        del phases["refit"]
+    elif generation.colocated:
+        phases["refit"]["engine"] = engine.weights  # its cache comes back later
+        processes = 2  # a sleeper keeps its CUDA context
+    elif generation.chosen_engine == "vllm":  # the other holds no cache during a refit
+        generate["buckets"] = phases["refit"]["buckets"]
+    phases["generate"] = generate
+    return {name: phase | {"cuda": processes * CUDA_GIB} for name, phase in phases.items()}
 
 
 def trainer_phases(recipe: Recipe, model: Dimensions, workload: Workload, stage: int = 0) -> Phases:
@@ -75,35 +75,3 @@ def trainer_phases(recipe: Recipe, model: Dimensions, workload: Workload, stage:
         name: {part: size / GIB for part, size in (phase | {"slack": ALLOCATOR_SLACK * total(phase)}).items()}
         for name, phase in phases.items()
     }
-
-
-@dataclass(frozen=True)
-class EngineNeeds:
-    """GiB on each GPU of a replica."""
-
-    weights: float
-    working: float
-    sequence: float  # the cache of one sequence that fills the context
-
-    @property
-    def least(self) -> float:
-        return self.weights + self.working + self.sequence
-
-    def sequences(self, share_gib: float) -> int:
-        return max(int((share_gib - self.weights - self.working) / self.sequence), 0)
-
-
-def engine_needs(recipe: Recipe, model: Dimensions) -> EngineNeeds:
-    shape, tp, size = model.language, recipe.generation.tp, value_bytes(recipe.train)
-    layer = max(layer_values(shape, kind, ParallelSettings()).kept for kind in set(shape.pattern))
-    # One layer of a full batch, and the sampler's fp32 logits and logprobs.
-    working = size * ENGINE_BATCH_TOKENS * layer + 2 * FP32 * ENGINE_SEQUENCES * shape.vocab
-    keys_and_values = 2 * size * max(shape.kv_heads // tp, 1) * shape.head_dim * recipe.model.context
-    state = FP32 * shape.mamba.sections["x"] * shape.mamba.state_dim / tp if shape.mamba else 0
-    sequence = shape.pattern.count(ATTENTION) * keys_and_values + shape.pattern.count(MAMBA) * state
-    return EngineNeeds(size * whole_model(model) / tp / GIB, working / GIB, max(sequence, 1) / GIB)
-
-
-def engine_share(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> float:
-    """vLLM fills its share with cache. On a GPU of unknown size, count the least that it can do with."""
-    return recipe.generation.gpu_memory_fraction * gpu_gib if gpu_gib else engine_needs(recipe, model).least

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from omnigrpo.core.data import synthetic
-from omnigrpo.core.models.language import MLP
 from omnigrpo.core.models.layout import shape_problems
 from omnigrpo.core.placement.demand import placement_problems
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.memory import engine_needs, engine_share, gpu_phases, total
+from omnigrpo.core.planning.engine_problems import engine_problems
+from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.precision.coverage import precision_problems
-from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 
 
@@ -50,52 +49,15 @@ def training_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
         yield "train.freeze leaves nothing of this model to train. Take a part out of it."
 
 
-def _engine_layout_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
-    shape, tp = model.language, recipe.generation.tp
-    counts = {"the attention heads": shape.heads}
-    if tp % shape.kv_heads:  # more ranks than KV heads each take a copy
-        counts["the KV heads"] = shape.kv_heads
-    if MLP in shape.pattern:
-        counts["the MLP's width"] = shape.mlp_width
-    if shape.mamba:
-        counts["the Mamba heads"] = shape.mamba.heads
-        if shape.mamba.groups > 1:
-            counts["the Mamba groups"] = shape.mamba.groups
-    if shape.moe:
-        counts["an expert's width"] = shape.moe.width
-    if uneven := [f"{name} ({count})" for name, count in counts.items() if count % tp]:
-        yield f"generation.tp ({tp}) must divide {', '.join(uneven)}. Change it."
-
-
-def _engine_memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
-    needed, share = engine_needs(recipe, model).least, engine_share(recipe, model, gpu_gib)
-    if needed > share:
-        yield (
-            f"vLLM needs {needed:.1f} GiB on each GPU for the weights and one sequence, and its share is "
-            f"{share:.1f}. Raise generation.gpu_memory_fraction or generation.tp."
-        )
-
-
 def memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+    remedies = _REMEDIES | (_VLLM_REMEDIES if recipe.generation.chosen_engine == "vllm" else {})
     for name, phase in gpu_phases(recipe, model, usual_workload(recipe, model), gpu_gib).items():
         if total(phase) > gpu_gib:
             parts = ", ".join(f"{part} {size:.1f}" for part, size in phase.items() if size >= 0.05)
             yield (
                 f"The {name} phase does not fit in GPU memory: it needs {total(phase):.1f} GiB ({parts}), "
-                f"and a GPU has {gpu_gib:.0f}. {_REMEDIES.get(name, _SPREAD)}"
+                f"and a GPU has {gpu_gib:.0f}. {remedies.get(name, _SPREAD)}"
             )
-
-
-def engine_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
-    memory = _engine_memory_problems(recipe, model, gpu_gib) if gpu_gib else ()
-    return [*_engine_layout_problems(recipe, model), *memory]
-
-
-def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
-    """Its engine has one node, however many a replica spans in training."""
-    tp = min(recipe.generation.tp, recipe.cluster.gpus_per_node or 1)
-    why = f"Evaluation has one node, and so a tp of {tp}. " * (tp < recipe.generation.tp)
-    return [why + text for text in engine_problems(changed(recipe, {"generation.tp": tp}), model, gpu_gib)]
 
 
 def fit_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
@@ -105,10 +67,13 @@ def fit_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> li
     return [*trainer, *engine_problems(recipe, model, gpu_gib), *memory]
 
 
-_SPREAD = "Spread the model over more GPUs, or see train.optimizer.state and train.offload_optimizer."
+_SPREAD = "Spread the model over more GPUs."
+_STATE = "Spread the model over more GPUs, or see train.optimizer.state and train.offload_optimizer."
 _REMEDIES = {
-    "load": "Spread the model over more GPUs.",
-    "train": f"{_SPREAD} Activations shrink with train.recompute and a lower train.row_tokens.",
+    "train": f"{_STATE} Activations shrink with train.recompute and a lower train.row_tokens.",
+    "save": _STATE,
+}
+_VLLM_REMEDIES = {
     "refit": "Raise generation.tp, or spread the model over more GPUs.",
     "generate": "Lower generation.gpu_memory_fraction.",
 }

@@ -29,7 +29,7 @@ def shrunken_config(recipe: Recipe, model: Dimensions) -> dict[str, Any]:
         kinds = "".join(dict.fromkeys(shape.pattern))
         copies = max(-(-parallel.pp // len(kinds)), least_copies)
         text["hybrid_override_pattern"] = kinds * copies
-        text["n_routed_experts"] = math.lcm(text["n_routed_experts"], parallel.ep)
+        text["n_routed_experts"] = math.lcm(text["n_routed_experts"], parallel.ep, recipe.generation.ep)
         if shape.mamba:
             text |= {"mamba_num_heads": shape.mamba.heads, "n_groups": shape.mamba.groups}
     else:
@@ -73,6 +73,8 @@ def on_this_machines_cpus(recipe: Recipe) -> Recipe:
     changes: dict[str, Any] = {
         "cluster": ClusterSettings(cpu_ranks=ranks, wait_seconds=recipe.cluster.wait_seconds),
         "generation.tp": generation.tp if generation.tp % 2 else 2,
+        "generation.ep": generation.ep if generation.ep % 2 else 2,
+        "generation.dispatcher": "nccl",
         "generation.replicas": min(generation.replicas, 2),
         "train.liger": LigerSettings(),
         "train.dispatcher": "alltoall",

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.placement.layout import Layout
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.memory import engine_needs, trainer_phases
+from omnigrpo.core.planning.engines import engine_memory
+from omnigrpo.core.planning.memory import trainer_phases
 from omnigrpo.core.planning.parameters import FP32, Block, held_bytes, rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
@@ -23,7 +24,7 @@ def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: L
     process = PROCESS_GIB["gpu" if on_gpus else "cpu"]
     stages = recipe.train.parallel.pp
     by_stage = [process + _rank_on_host(recipe, model, workload, stage) for stage in range(stages)]
-    engine = engine_needs(recipe, model).weights  # a sleeping engine's wait on the host
+    engine = engine_memory(recipe, model, None).weights  # a sleeping engine's wait on the host
     engine = engine * recipe.generation.colocated if on_gpus else engine + recipe.generation.cpu_cache_gib
     nodes: dict[str, float] = defaultdict(float)
     for rank, place in enumerate(layout.trainer.places):
@@ -40,14 +41,16 @@ def parity_memory(recipe: Recipe, model: Dimensions) -> float:
 
 
 def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: int) -> float:
-    train, colocated = recipe.train, recipe.generation.colocated
+    train, generation = recipe.train, recipe.generation
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     reference = bool(train.loss.kl) * held.trained_weights
     if not recipe.cluster.gpus_per_node:
         parts = trainer_phases(recipe, model, workload, stage)["train"]
         passes = parts["activations"] + parts.get("quantised", 0)
-        return passes + (reference + held.weights + held.gradients + held.optimizer) / GIB
-    offloaded = colocated * held.weights + (colocated or train.offload_optimizer) * held.optimizer
+        cache = generation.shares_weights * generation.cpu_cache_gib
+        return max(passes, cache) + (reference + held.weights + held.gradients + held.optimizer) / GIB
+    offloaded = (generation.colocated or train.offload_optimizer) * held.optimizer
+    offloaded += (generation.colocated and not generation.shares_weights) * held.weights
     return (reference + offloaded) / GIB
 
 

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from operator import attrgetter
 
+from omnigrpo.core.hardware import Gpu
+from omnigrpo.core.planning.capabilities import link_problems
 from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.engine_problems import engine_problems, evaluation_problems
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
-from omnigrpo.core.planning.problems import (
-    engine_problems,
-    evaluation_problems,
-    fit_problems,
-    layout_problems,
-)
+from omnigrpo.core.planning.problems import fit_problems, layout_problems
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import Changes, as_overrides, changed, differing
 from omnigrpo.core.recipes.recipe import Recipe
@@ -25,25 +23,30 @@ _COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp
 
 
 def suggest(
-    recipe: Recipe, model: Dimensions, gpu_gib: float | None, is_possible: Callable[[Recipe], bool]
+    recipe: Recipe,
+    model: Dimensions,
+    gpu_gib: float | None,
+    is_possible: Callable[[Recipe], bool],
+    gpu: Gpu | None = None,
 ) -> list[str]:
     """Overrides for `--set`, on as few nodes as will do. `is_possible` judges the cluster section."""
     for times in MORE_NODES if gpu_gib else (1,):
         nodes = {"cluster.nodes": recipe.cluster.nodes * times}
         larger = changed(recipe, nodes)
-        if is_possible(larger) and (changes := _cheapest(larger, model, gpu_gib)) is not None:
+        if is_possible(larger) and (changes := _cheapest(larger, model, gpu_gib, gpu)) is not None:
             return as_overrides(differing(recipe, nodes) | changes)
     return []
 
 
-def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Changes | None:
+def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None, gpu: Gpu | None) -> Changes | None:
     engines = _by_cost(recipe, _engines(recipe, model, gpu_gib))
     # Replicas that are not colocated take their GPUs from the trainer, so each size is a search of its own.
     for devices in dict.fromkeys(changed(recipe, engine).generation.own_devices for engine in engines):
         alike = [engine for engine in engines if changed(recipe, engine).generation.own_devices == devices]
         for trainer in _by_cost(recipe, _trainers(changed(recipe, alike[0]), model, gpu_gib)):
             for engine in alike:
-                if not fit_problems(changed(recipe, trainer | engine), model, gpu_gib):
+                candidate = changed(recipe, trainer | engine)
+                if not (any(link_problems(candidate, gpu)) or fit_problems(candidate, model, gpu_gib)):
                     return trainer | engine
     return None
 
@@ -51,8 +54,11 @@ def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Chang
 def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
     generation = recipe.generation
     fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
-    for tp, fraction in product((generation.tp, *_DEGREES["tp"]), fractions):
-        engine = {"generation.tp": tp, "generation.gpu_memory_fraction": fraction}
+    eps = (generation.ep, *(_DEGREES["ep"] if generation.engine == "megatron" else ()))
+    for tp, ep, fraction in product((generation.tp, *_DEGREES["tp"]), eps, fractions):
+        if tp % ep and ep % tp:
+            continue
+        engine = {"generation.tp": tp, "generation.ep": ep, "generation.gpu_memory_fraction": fraction}
         candidate = changed(recipe, engine)
         if not (engine_problems(candidate, model, gpu_gib) or evaluation_problems(candidate, model, gpu_gib)):
             yield engine

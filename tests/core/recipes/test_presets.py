@@ -1,13 +1,19 @@
 import shutil
+from typing import get_args
 
 import pytest
 import yaml
 
 from omnigrpo.core.hardware import GPUS
+from omnigrpo.core.recipes.cluster import GpuName
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe, load_with_preset, shipped_recipes
 from omnigrpo.core.recipes.recipe import Recipe
 
 OMNI = "omni-mmpr-4n8g"
+
+
+def test_a_recipe_can_name_the_gpus_of_the_table_and_no_others():
+    assert get_args(GpuName.__value__) == tuple(GPUS)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

@@ -1,0 +1,93 @@
+"""`omnigrpo plan` for the megatron engine."""
+
+import pytest
+
+from omnigrpo.core.recipes import generation
+from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
+
+MEGATRON = "generation.engine=megatron"
+APART = f"{MEGATRON} generation.colocated=false cluster.nodes=6 train.parallel.ep=8"
+NVLS = "generation.dispatcher=nvls"
+
+
+def test_colocated_it_has_no_second_copy_no_refit_and_no_second_process():
+    own, vllm = plan(CLEVR, MEGATRON), plan(CLEVR)
+    assert own["ok"] and (own["engine"], vllm["engine"]) == ("megatron", "vllm")
+    train, generate = own["phases"]["train"], own["phases"]["generate"]
+    assert "refit" not in own["phases"] and "replica" not in own["nodes"]["node0"][0]
+    assert generate["weights"] == train["weights"] and not {"gradients", "optimizer"} & set(generate)
+    assert 2 * train["cuda"] == vllm["phases"]["train"]["cuda"]
+    assert own["host_memory_gib"] < vllm["host_memory_gib"] - 2 * 60  # neither side's weights wait there
+
+
+def test_the_cache_holds_the_steps_groups_within_its_share():
+    # At tp 8: one KV head in 6 layers, and 8 Mamba heads with their convolution's window in 23.
+    group = 6 * (356 + 16 * 4096) * 2 * 128 * 2 + 23 * 16 * (8 * 64 * 128 * 4 + 3 * 768 * 2)
+    for fraction, groups in ((0.5, 8), (0.01, 2)):
+        found = plan(CLEVR, f"{MEGATRON} generation.gpu_memory_fraction={fraction}")
+        assert found["phases"]["generate"]["cache"] == pytest.approx(groups * group / 2**30, abs=0.01)
+    (problem,) = plan(CLEVR, f"{MEGATRON} generation.gpu_memory_fraction=0.003")["problems"]
+    assert "One group needs 0.28" in problem
+
+
+def test_apart_it_has_its_own_model_whose_experts_only_ep_divides():
+    whole = plan(MMPR, f"{APART} generation.tp=2 generation.replicas=4")
+    spread = plan(MMPR, f"{APART} generation.tp=2 generation.ep=8")
+    experts = 2 * 23 * 128 * 2 * 1856 * 2688 / 2**30
+    saved = whole["phases"]["generate"]["weights"] - spread["phases"]["generate"]["weights"]
+    assert whole["ok"] and spread["ok"] and saved == pytest.approx(experts * 7 / 8, abs=0.02)
+    assert "refit" in spread["phases"] and spread["nodes"]["node5"][7] == {"replica": 0}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (f"{APART} generation.tp=16", "cannot sample in this layout: tp (16) must divide the Mamba groups"),
+        (f"{APART} generation.tp=1 generation.ep=24", "ep (24) must divide the experts"),
+        (f"{MEGATRON} generation.tp=1 generation.ep=3", "Evaluation loads a model of its own"),
+        (f"{MEGATRON} train.precision=fp32 cluster.nodes=8 generation.tp=1", "Raise generation.ep"),
+    ],
+)
+def test_what_it_cannot_hold_is_refused_with_a_way_out(overrides, cause):
+    found = plan(MMPR, overrides)
+    assert cause in " ".join(found["problems"])
+    assert plan(MMPR, " ".join([overrides, *found["suggestion"]]))["ok"]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "cause"),
+    [
+        (CLEVR, MEGATRON, None),
+        (CLEVR, f"{MEGATRON} cluster.gpu=A100", "nvls does not run on A100"),
+        (CLEVR, f"{MEGATRON} cluster.gpus_per_node=0 cluster.cpu_ranks=8", "nvls does not run on CPUs"),
+        (
+            MMPR,
+            MEGATRON,
+            "each 16 ranks that sample together in one NVLink domain, and on H100 they leave it",
+        ),
+        (MMPR, f"{MEGATRON} cluster.segment_size=2", "on H100 they leave it"),
+        (MMPR, f"{MEGATRON} cluster.gpu=GB200", None),
+        (MMPR, f"{MEGATRON} cluster.gpu=GB200 cluster.segment_size=2", "Set cluster.segment_size to 4"),
+        (MMPR, f"{MEGATRON} cluster.gpu=GB200 cluster.segment_size=null", "nothing holds their 4 nodes"),
+        (MMPR, f"{MEGATRON} cluster.gpu=GB200 cluster.nodes=32 train.parallel.ep=128", "they leave it"),
+        # Generation's own span counts, whatever training's is.
+        (MMPR, f"{APART} train.parallel.ep=16 generation.ep=8 generation.replicas=2", None),
+        (MMPR, f"{APART} generation.ep=16", "on H100 they leave it"),
+        (MMPR, f"{APART} generation.ep=8 cluster.gpu=GB200", None),
+    ],
+)
+def test_nvls_must_stay_inside_a_domain_that_has_it(name, overrides, cause):
+    problems = plan(name, f"{overrides} {NVLS}")["problems"]
+    assert cause in problems[0] if cause else problems == []
+
+
+def test_auto_is_what_the_jobs_will_find(monkeypatch):
+    monkeypatch.setattr(generation, "_default_engine", lambda: "megatron")
+    monkeypatch.delenv("RAY_ADDRESS")
+    assert plan(CLEVR)["engine"] == "vllm"  # in our image
+    assert plan(CLEVR, "cluster.runtime=local")["engine"] == "megatron"
+
+
+def test_a_suggestion_stays_inside_the_domain():
+    assert plan(MMPR, f"{MEGATRON} train.parallel.ep=12")["suggestion"] == ["train.parallel.ep=16"]
+    assert plan(MMPR, f"{MEGATRON} train.parallel.ep=12 {NVLS}")["suggestion"] == ["train.parallel.ep=8"]
