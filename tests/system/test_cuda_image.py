@@ -1,26 +1,58 @@
 """The CUDA image builds, and every stage imports in it. This needs no GPU."""
 
+import json
+
 import pytest
 
 from tests.support import podman
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
-PROGRAM = """
-import importlib, importlib.metadata, os, sys
-for module in sys.argv[1:]:
-    importlib.import_module(module)
-import torch
-print(os.getuid(), torch.version.cuda, *importlib.metadata.packages_distributions()["vllm"])
+# All of the package, as the stages import vLLM, Megatron and the kernels only once they need them.
+IMPORTS = """
+import importlib, importlib.metadata, json, os, pkgutil
+import omnigrpo, torch
+errors = {}
+for module in pkgutil.walk_packages(omnigrpo.__path__, "omnigrpo.", onerror=lambda name: None):
+    if not module.name.endswith("__main__") and ".benchmarks." not in module.name:
+        try:
+            errors[module.name] = importlib.import_module(module.name) and None
+        except Exception as error:
+            errors[module.name] = repr(error)
+builds = importlib.metadata.packages_distributions()["vllm"]
+print(json.dumps({"errors": errors, "user": os.getuid(), "cuda": torch.version.cuda, "vllm": builds}))
 """
-# The stages import these only once they need them.
-LATE = ["omnigrpo.core.training.checkpoint_trainer", "omnigrpo.core.generation.vllm.engine"]
+LIBRARIES = """
+import json, pathlib, re, subprocess, sysconfig
+packages = pathlib.Path(sysconfig.get_path("purelib"))
+kernels = list(packages.glob("vllm/**/*.so"))
+listing = subprocess.run(["ldd", *kernels], capture_output=True, text=True).stdout
+in_wheels = {file.name for file in packages.rglob("lib*.so*")}
+unfound = set(re.findall(r"(\\S+) => not found", listing)) - in_wheels
+print(json.dumps({"kernels": len(kernels), "unfound": sorted(unfound)}))
+"""
+STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish", "doctor.examination")
 
 
-def test_every_stage_imports_in_the_cuda_image():
-    programs = [file.stem for file in (podman.ROOT / "pipelines").glob("[!_]*.py")]
-    assert {"convert", "prepare", "train", "export", "evaluate", "publish"} <= set(programs)
-    modules = [*(f"omnigrpo.pipelines.{name}" for name in programs), *LATE, "omnigrpo.flows.grpo"]
+@pytest.fixture(scope="module")
+def in_image():
     image = podman.build("cuda", "omnigrpo:cuda")
-    printed = podman.podman("run", "--rm", "--network=none", image, "python", "-c", PROGRAM, *modules)
-    assert printed.splitlines()[-1].split() == ["1000", "13.0", "vllm"]
+
+    def run(program):
+        printed = podman.podman("run", "--rm", "--network=none", image, "python", "-c", program)
+        return json.loads(printed.splitlines()[-1])
+
+    return run
+
+
+def test_every_stage_imports_in_the_cuda_image(in_image):
+    found = in_image(IMPORTS)
+    print(len(found["errors"]), "modules")
+    assert {name: error for name, error in found["errors"].items() if error} == {}
+    assert {f"omnigrpo.pipelines.{stage}" for stage in STAGES} <= found["errors"].keys()
+    assert (found["user"], found["cuda"], found["vllm"]) == (1000, "13.0", ["vllm"])
+
+
+def test_vllms_kernels_need_nothing_from_the_host_but_the_driver(in_image):
+    found = in_image(LIBRARIES)
+    assert found["kernels"] and found["unfound"] == ["libcuda.so.1"]
