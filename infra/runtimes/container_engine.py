@@ -20,6 +20,8 @@ from omnigrpo.core.errors import UserError
 
 # Older ones accept a request for GPUs through the Docker API, and ignore it.
 PODMAN_WITH_GPUS = (5, 4)
+# Left unset through the Docker API, Podman's is 0: `podman stop` would kill a node, which looks like a crash.
+STOP_SECONDS = 30
 
 
 def local_engine() -> str:
@@ -126,6 +128,14 @@ class Engine:
                 f"The engine at {self.address} cannot pull {name}: {error.explanation}. "
                 "Check cluster.image, and `docker login`."
             ) from None
+
+    def create(self, image: Image, options: dict[str, Any]) -> Container:
+        """As `containers.create`, which takes no stop timeout."""
+        api = self.client.api
+        own = {name: options[name] for name in ("name", "labels", "command", "environment", "user")}
+        host = api.create_host_config(**{name: options[name] for name in options.keys() - own.keys()})
+        made = api.create_container(str(image.id), stop_timeout=STOP_SECONDS, host_config=host, **own)
+        return self.client.containers.get(made["Id"])
 
     def labelled(self, label: str, value: str) -> list[Container]:
         return self.client.containers.list(

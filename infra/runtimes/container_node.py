@@ -23,7 +23,7 @@ INHERITED = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "OMP_NUM_
 @dataclass(frozen=True)
 class Node:
     engine: Engine
-    options: dict[str, Any]  # of `containers.create`
+    options: dict[str, Any]  # of `Engine.create`
 
 
 def address_file(request: JobRequest) -> Path:
@@ -39,10 +39,7 @@ def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobReque
         "mounts": [DockerMount(str(m.path), str(m.path), "bind", read_only=not m.writable) for m in mounts],
         "network_mode": "host",  # for InfiniBand, and for an S3 server or a proxy on loopback
         "pids_limit": -1,  # Podman's default is too few threads for eight ranks
-        "security_opt": [
-            "no-new-privileges",
-            "label=disable",
-        ],  # under SELinux the mounts would be unreadable
+        "security_opt": ["no-new-privileges", "label=disable"],  # SELinux would hide the mounts
         "log_config": LogConfig(type=LogConfig.types.JSON),  # one that can be read back
     }
     nodes = []

@@ -61,10 +61,9 @@ class Containers:
 
     def _start(self, request: JobRequest, index: int, node: Node) -> Container:
         labels = {JOB: request.key, NODE: str(index), FOLDER: str(request.folder), OWNER: _owner()}
+        options = node.options | {"name": f"{request.key}-{index}", "labels": labels}
         try:
-            container = node.engine.client.containers.create(
-                self._images[node.engine].id, name=f"{request.key}-{index}", labels=labels, **node.options
-            )
+            container = node.engine.create(self._images[node.engine], options)
             container.start()
         except APIError as error:
             raise UserError(

@@ -133,9 +133,7 @@ def test_an_interruption_removes_every_node(tmp_path, engines):
 
 def test_a_job_that_somebody_stops_is_not_a_crash(tmp_path):
     with pytest.raises(JobStoppedError):
-        build(
-            tmp_path, once_working=lambda: podman.podman("stop", "--time=30", *podman.containers()) and "hold"
-        )
+        build(tmp_path, once_working=lambda: podman.podman("stop", *podman.containers()) and "hold")
 
 
 def test_a_job_that_outlived_its_flow_is_attached_to(tmp_path):
