@@ -1,7 +1,7 @@
 """What a task tells the job that it submits. Paths are absolute, on storage that every node sees."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -45,3 +45,11 @@ class PublishSpec(Spec):
     card: str
     inputs: dict[str, Any]  # for the published manifest
     lineage: Path | None = None  # a folder, published as `lineage/`
+    verification: str | None = None  # the base model's verification card, as JSON
+
+
+class ProbeSpec(Spec):
+    """Looks at what no stage does, for a verification card."""
+
+    probe: Literal["device", "round_trip", "serve"]
+    checkpoint: Path | None = None  # an export of `recipe.model`

@@ -18,7 +18,7 @@ from omnigrpo.pipelines.harness import run_job
 def main(spec: PublishSpec, journal: Journal) -> Summary:
     journal.progress(0, note="hashing")
     model = resolve_model(spec.recipe.model).weights_folder()
-    files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage)
+    files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage, spec.verification)
     journal.progress(0, note="copying, then reading back")
     put_patiently(location(spec.uri), files, manifest)
     return {"uri": spec.uri, "key": manifest.key, "content": manifest.content}

@@ -51,14 +51,15 @@ class Weights:
     source: str
     identity: str
     revision: str | None = None
+    name: str = ""  # of the source, if it was not trained here
 
     @classmethod
-    def of_export(cls, export: Result) -> "Weights":
-        return cls(str(export.folder), export.manifest.content)
+    def of_export(cls, export: Result, name: str = "") -> "Weights":
+        return cls(str(export.folder), export.manifest.content, name=name)
 
     @classmethod
     def of_source(cls, model: ModelSource) -> "Weights":
-        return cls(model.settings.source, model.identity, model.settings.revision)
+        return cls(model.settings.source, model.identity, model.settings.revision, model.name)
 
     def put_into(self, recipe: Recipe) -> Recipe:
         model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
@@ -123,10 +124,16 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
 
 
 def publish_plan(
-    recipe: Recipe, weights: Weights, card: str, training: dict[str, Any] | None, lineage: Path | None = None
+    recipe: Recipe,
+    weights: Weights,
+    card: str,
+    training: dict[str, Any] | None,
+    lineage: Path | None = None,
+    verification: str | None = None,
 ) -> Plan:
     history = digest(checksums(lineage, file_names(lineage))) if lineage else None
     model = {"model": weights.identity, "card": digest(card), "training": training, "lineage": history}
+    model |= {"verification": digest(verification)} if verification else {}
     uri = f"{publish_root(recipe)}/{result_key(PUBLISHED, model)}"
     fields = {
         "recipe": weights.put_into(recipe),
@@ -134,6 +141,7 @@ def publish_plan(
         "card": card,
         "inputs": model,
         "lineage": lineage,
+        "verification": verification,
     }
     return _plan("publish", model | {"uri": uri}, PublishSpec, fields)
 

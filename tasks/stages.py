@@ -10,12 +10,15 @@ from typing import Any
 from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
 
+from omnigrpo.core.cards.checkout import Checkout
+from omnigrpo.core.cards.pages import for_published_model
 from omnigrpo.core.data.example import Example
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.compare import compare as compare_evaluations
 from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
 from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.bundle import CARD, CHECKSUMS, STAGE
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest, result_key
@@ -56,7 +59,12 @@ class Published:
 
 @stage("{label}")
 def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "convert") -> Result:
-    return _build(session, plans.convert_plan(recipe, model), label)
+    converted = _build(session, plans.convert_plan(recipe, model), label)
+    figures = {
+        name: converted.summary[name] for name in converted.summary.keys() & {"tensors", "logprob_gap"}
+    }
+    session.run.log_metrics({0: figures}, f"{label}/")
+    return converted
 
 
 @stage("prepare")
@@ -74,7 +82,9 @@ def train(session: Session, inputs: Inputs) -> Result:
     hold(plan.history)
     needs = [plan.fields["checkpoint"], plan.fields["data"], inputs.model.metadata_folder()]
     with training_to(inputs.recipe.train.steps, plan.history, needs):
-        return _build(session, plan)
+        trained = _build(session, plan)
+    session.run.set_tag("engine", _engine_of(trained))
+    return trained
 
 
 @stage("{label}")
@@ -95,7 +105,7 @@ def servable(
     if model.layout != "omnigrpo":
         converted = converted or convert(session, recipe, model, f"convert {role}")
         folder, identity = converted.folder, converted.manifest.key
-    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}"))
+    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}"), model.name)
 
 
 @stage("evaluate {role}")
@@ -105,7 +115,9 @@ def evaluate(
     """`role` names the model in MLflow: `baseline`, `trained`, `champion`."""
     result = _build(session, plans.evaluate_plan(inputs, weights, anew), f"evaluate {role}")
     evaluation = Evaluation.load(result.folder)
-    session.run.log_metrics({0: {"accuracy": evaluation.accuracy, **evaluation.metrics()}}, f"{role}/")
+    figures = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
+    session.run.log_metrics({0: figures}, f"{role}/")
+    session.run.set_tag(f"{role}/engine", _engine_of(result))
     session.run.log_table(evaluation.table(), f"evaluation/{role}.json")
     session.run.log_text(evaluation_page(evaluation, held_out(inputs)), f"evaluation/{role}.html")
     return result
@@ -139,7 +151,9 @@ def publish(
 ) -> Published:
     """`results` are those of convert, prepare and train, if the model was trained here."""
     training = results["train"].manifest.inputs if results else None
-    plan = plans.publish_plan(recipe, weights, card, training, lineage)
+    base = Lineage.load(lineage).base if lineage else weights.name
+    section, verification = for_published_model(Checkout(), base)
+    plan = plans.publish_plan(recipe, weights, card + section, training, lineage, verification)
     uri = plan.fields["uri"]
     # This stage's result is only a receipt, which is void once the model is gone.
     if plan.slot.folder.exists() and not location(uri).holds(result_key(STAGE, plan.fields["inputs"])):
@@ -169,6 +183,11 @@ def _build(session: Session, plan: Plan, label: str | None = None) -> Result:
     result = session.build(plan, label)
     session.run.set_tag(f"hash.{label or plan.stage}", result.manifest.content)
     return result
+
+
+def _engine_of(result: Result) -> str:
+    """Results from before there was a choice do not say."""
+    return str(result.summary.get("engine", "vllm"))
 
 
 def _origin_tags(recipe: Recipe, results: Mapping[str, Result]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from omnigrpo.flows.cli import checks, models, serving, stages, tools
+from omnigrpo.flows.cli import cards, checks, models, serving, stages, tools
 from omnigrpo.flows.process import guard
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (stages, checks, serving, models, tools):
+for group in (stages, checks, cards, serving, models, tools):
     app.add_typer(group.app)
 
 

@@ -12,6 +12,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 type Schema = dict[str, Any]
 
 LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "pattern")
+_OVERRIDE = {"type": "string", "pattern": r"^\s*[a-z_]+(\.[^=]+)?\s*="}
 
 
 def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Sequence[str]) -> Schema:
@@ -30,7 +31,7 @@ def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Seq
         },
         "overrides": {
             "type": "array",
-            "items": {"type": "string", "pattern": r"^\s*[a-z_]+(\.[^=]+)?\s*="},
+            "items": _OVERRIDE,
             "description": "More changes, each as for `--set`: `train.steps=10`, or `model.revision=null`.",
         },
     }
@@ -41,6 +42,15 @@ def nightly_form(recipe: str, fields: Mapping[str, Schema]) -> Schema:
     """One recipe only: a night's rows and budget are kept under its name."""
     only = {"type": "string", "enum": [recipe], "description": "It is read when the run starts."}
     return _object({"recipe": only, **fields}) | {"title": "Parameters", "required": ["recipe", "timezone"]}
+
+
+def verify_form(card: str, setup: str) -> Schema:
+    fields: dict[str, Schema] = {
+        "card": {"type": "string", "enum": [card]},
+        "setup": {"type": "string", "enum": [setup]},
+        "overrides": {"type": "array", "items": _OVERRIDE, "description": "Execution keys, as for `--set`."},
+    }
+    return _object(fields) | {"title": "Parameters", "required": ["card", "setup"]}
 
 
 def _object(fields: Mapping[str, Schema]) -> Schema:

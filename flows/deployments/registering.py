@@ -20,11 +20,11 @@ from pydantic import ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import shipped_recipes
-from omnigrpo.flows import nightly
+from omnigrpo.flows import nightly, verify
 from omnigrpo.flows.cli.options import MODEL_HELP
 from omnigrpo.flows.deployments import entrypoints
-from omnigrpo.flows.deployments.form import Schema, form, nightly_form
-from omnigrpo.flows.deployments.schedules import Nightly, Schedules
+from omnigrpo.flows.deployments.form import Schema, form, nightly_form, verify_form
+from omnigrpo.flows.deployments.schedules import Nightly, Schedules, Verify
 from omnigrpo.infra.environment import NO_TELEMETRY
 from omnigrpo.infra.services.servers import SERVERS
 
@@ -59,6 +59,7 @@ def register(schedules: Schedules | None, pool: str, suffix: str) -> dict[str, A
         offered = schedules.offered if schedules else _offered_by(before)
         wanted = list(_stages(list(dict.fromkeys([*offered, DEFAULT_RECIPE, *shipped_recipes()]))))
         wanted += [it for entry in (schedules.nightly if schedules else ()) for it in _nights(entry)]
+        wanted += [_verification(entry) for entry in (schedules.verify if schedules else ())]
         ids = [_create(client, deployment, pool, suffix) for deployment in wanted]
         removed = [old for old in before if schedules and str(old.id) not in ids]
         for old in removed:
@@ -90,6 +91,12 @@ def _nights(entry: Nightly) -> Iterator[Deployment]:
         if cron:
             schedule = CronSchedule(cron=cron, timezone=entry.timezone)
             yield Deployment(flow, f"{entry.name}-{kind}", schema, parameters, schedule)
+
+
+def _verification(entry: Verify) -> Deployment:
+    parameters = entry.model_dump(mode="json", include={"card", "setup", "overrides"})
+    schedule = CronSchedule(cron=entry.cron, timezone=entry.timezone)
+    return Deployment(verify.nightly, entry.name, verify_form(entry.card, entry.setup), parameters, schedule)
 
 
 def _create(client: SyncPrefectClient, deployment: Deployment, pool: str, suffix: str) -> str:

@@ -9,6 +9,8 @@ from typing import Annotated, Self
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from omnigrpo.core.cards.checkout import Checkout
+from omnigrpo.core.cards.verification import Verification
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import explain, load_recipe, shipped_recipes
 from omnigrpo.core.recipes.section import Section
@@ -41,13 +43,20 @@ def _cron(text: str) -> str:
     return " ".join(fields)
 
 
+def _timezone(name: str) -> str:
+    if name == "localtime" or name not in zoneinfo.available_timezones():
+        raise ValueError(f"give an IANA name such as Europe/Berlin or UTC, not {name!r}")
+    return name
+
+
 RecipeName = Annotated[str, AfterValidator(_usable_recipe)]
 Cron = Annotated[str, AfterValidator(_cron)]
+Timezone = Annotated[str, AfterValidator(_timezone)]
 
 
 class Nightly(Section):
     recipe: RecipeName
-    timezone: str
+    timezone: Timezone
     train: Cron | None = None
     evaluate: Cron | None = None
     gpu_hours: float | None = Field(None, gt=0)
@@ -58,13 +67,6 @@ class Nightly(Section):
         if value is None:  # a budget that was left blank must not mean no limit
             raise ValueError("it has no value; give it one, or remove the key")
         return value
-
-    @field_validator("timezone")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name == "localtime" or name not in zoneinfo.available_timezones():
-            raise ValueError(f"give an IANA name such as Europe/Berlin or UTC, not {name!r}")
-        return name
 
     @model_validator(mode="after")
     def _schedules_something(self) -> Self:
@@ -77,9 +79,30 @@ class Nightly(Section):
         return load_recipe(self.recipe).name
 
 
+class Verify(Section):
+    card: str
+    setup: str
+    timezone: Timezone
+    cron: Cron
+    overrides: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _can_be_verified(self) -> Self:
+        try:
+            Verification.of(Checkout(), self.card, self.setup, self.overrides).require_the_flow()
+        except UserError as error:
+            raise ValueError(str(error).replace("\n", "\n  ")) from None
+        return self
+
+    @property
+    def name(self) -> str:
+        return f"verify-{self.card}-{self.setup}"
+
+
 class Schedules(Section):
     version: int
     nightly: tuple[Nightly, ...] = ()
+    verify: tuple[Verify, ...] = ()
     recipes: tuple[RecipeName, ...] = ()
 
     @field_validator("version")
@@ -96,6 +119,13 @@ class Schedules(Section):
             if count > 1:
                 raise ValueError(f"{count} recipes are named {name}, and would share a champion; rename one")
         return nightly
+
+    @field_validator("verify")
+    @classmethod
+    def _setups_differ(cls, verify: tuple[Verify, ...]) -> tuple[Verify, ...]:
+        if len({entry.name for entry in verify}) < len(verify):
+            raise ValueError("a setup is listed twice; keep one")
+        return verify
 
     @property
     def offered(self) -> list[str]:

@@ -4,6 +4,8 @@ import json
 import math
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from omnigrpo.core.checkpoints.hf_folder import write_weights
 from omnigrpo.core.checkpoints.tensor_map import HubTensor
+from omnigrpo.core.data.parallel import bounded_map
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.random_configs import SPECIAL_TOKENS, random_config
 from omnigrpo.core.models.registry import family_of
@@ -46,19 +49,27 @@ def write_random_model(config: Mapping[str, Any], out: Path, with_weights: bool 
     for file_name, settings in family.processor_files().items():
         (out / file_name).write_text(json.dumps(settings, indent=2))
     if with_weights:
-        write_weights(random_tensors(family), out)
+        with ThreadPoolExecutor() as pool:  # each tensor has its own generator, so the order is free
+            make = partial(_random_tensor, family, 0, "cpu")
+            write_weights(
+                bounded_map(pool.submit, 64)(make, family.model_tensors + family.unused_tensors()), out
+            )
     return out
 
 
 def random_tensors(family: Family, seed: int = 0, device: str = "cpu") -> Iterator[tuple[str, torch.Tensor]]:
     """bf16 hub tensors at a scale that keeps activations near 1. None is constant, so a mix-up shows."""
     for tensor in family.model_tensors + family.unused_tensors():
-        generator = torch.Generator(device).manual_seed(derive_seed(seed, tensor.name))
-        noise = torch.randn(tensor.shape, generator=generator, device=device)
-        mean, spread = _distribution(tensor, family)
-        # The released checkpoints keep the router's bias in fp32.
-        dtype = torch.float32 if tensor.name.endswith("correction_bias") else torch.bfloat16
-        yield tensor.name, noise.mul_(spread).add_(mean).to(dtype)
+        yield _random_tensor(family, seed, device, tensor)
+
+
+def _random_tensor(family: Family, seed: int, device: str, tensor: HubTensor) -> tuple[str, torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(derive_seed(seed, tensor.name))
+    noise = torch.randn(tensor.shape, generator=generator, device=device)
+    mean, spread = _distribution(tensor, family)
+    # The released checkpoints keep the router's bias in fp32.
+    dtype = torch.float32 if tensor.name.endswith("correction_bias") else torch.bfloat16
+    return tensor.name, noise.mul_(spread).add_(mean).to(dtype)
 
 
 def _distribution(tensor: HubTensor, family: Family) -> tuple[float, float]:

@@ -8,22 +8,31 @@ from omnigrpo.core.results.manifest import MANIFEST, Manifest
 
 STAGE = "model"  # as its manifest names it
 CARD = "README.md"
+VERIFICATION = "verification.json"
 CHECKSUMS = "SHA256SUMS"
 LINEAGE = "lineage"
 
 
 def bundle(
-    model: Path, card: str, inputs: dict[str, Any], extras: Path, lineage: Path | None = None
+    model: Path,
+    card: str,
+    inputs: dict[str, Any],
+    extras: Path,
+    lineage: Path | None = None,
+    verification: str | None = None,
 ) -> tuple[dict[str, Path], Manifest]:
-    """Each file to publish, by name, and their manifest. The card and checksums are written to `extras`."""
+    """Each file to publish, by name, and their manifest. The cards and checksums are written to `extras`."""
     names = [
         name
         for name in file_names(model)
-        if name not in (CARD, CHECKSUMS, MANIFEST) and not any(p.startswith(".") for p in name.split("/"))
+        if name not in (CARD, VERIFICATION, CHECKSUMS, MANIFEST)
+        and not any(part.startswith(".") for part in name.split("/"))
     ]
-    (extras / CARD).write_text(card, encoding="utf-8")
-    files = {name: model / name for name in names} | {name: extras / name for name in (CARD, CHECKSUMS)}
-    sums = checksums(model, names) | checksums(extras, [CARD])
+    cards = {CARD: card} | ({VERIFICATION: verification} if verification else {})
+    for name, text in cards.items():
+        (extras / name).write_text(text, encoding="utf-8")
+    files = {name: model / name for name in names} | {name: extras / name for name in (*cards, CHECKSUMS)}
+    sums = checksums(model, names) | checksums(extras, cards)
     if lineage:
         for name, checksum in checksums(lineage, file_names(lineage)).items():
             files[f"{LINEAGE}/{name}"], sums[f"{LINEAGE}/{name}"] = lineage / name, checksum

@@ -65,3 +65,30 @@ def test_recipes_are_found_beside_the_file(load, tmp_path):
 def test_a_mistake_is_named(load, right, wrong, message):
     with pytest.raises(UserError, match=message):
         load(GOOD.replace(right, wrong))
+
+
+VERIFY = """\
+verify:
+  - {card: tiny-omni, setup: cpu, cron: 0 3 * * *, timezone: UTC, overrides: [train.recompute=true]}
+"""
+
+
+def test_a_verification_can_be_scheduled(load):
+    [entry] = load(GOOD + VERIFY).verify
+    assert (entry.name, entry.overrides) == ("verify-tiny-omni-cpu", ("train.recompute=true",))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("tiny-omni", "tiny", "There is no card 'tiny'"),
+        ("setup: cpu", "setup: tpu", "has no setup 'tpu'"),
+        ("setup: cpu", "setup: library", "runs without the flow"),
+        ("recompute=true", "seed=1", "With another train.seed"),
+        ("UTC", "Mars", "IANA"),
+        ("verify:\n", VERIFY, "listed twice"),
+    ],
+)
+def test_a_verification_that_could_not_run_is_refused_at_once(load, old, new, cause):
+    with pytest.raises(UserError, match=cause):
+        load(GOOD + VERIFY.replace(old, new))

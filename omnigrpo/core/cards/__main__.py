@@ -1,0 +1,60 @@
+"""Runs a card's library-only setup, and writes a record for `omnigrpo cards fill`."""
+
+import argparse
+import os
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from omnigrpo.core.cards.checkout import Checkout
+from omnigrpo.core.cards.filling import Outcome, judge
+from omnigrpo.core.cards.record import Record
+from omnigrpo.core.cards.verification import Verification
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.results.files import write_whole
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m omnigrpo.core.cards", description=__doc__)
+    parser.add_argument("card")
+    parser.add_argument("setup")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="where the record goes")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key")
+    arguments = parser.parse_args()
+    try:
+        with redirect_stdout(sys.stderr):
+            outcome = run(
+                Verification.of(Checkout(), arguments.card, arguments.setup, arguments.set), arguments.out
+            )
+    except UserError as error:
+        parser.exit(2, f"{error}\n")
+    print(*outcome.lines(), f"In a clone, take it in with: omnigrpo cards fill {arguments.out}", sep="\n")
+    sys.exit(bool(outcome.refused))
+
+
+def run(verification: Verification, out: Path) -> Outcome:
+    if not verification.setup.library_only:
+        raise UserError(
+            f"This setup needs the flow. Run `omnigrpo verify {verification.card} {verification.name}`."
+        )
+    if out.is_dir() or not out.parent.is_dir():
+        raise UserError(f"The record cannot be written to {out}. Name a file in a folder that exists.")
+    try:
+        verification.require_the_setups_recipe()
+    except UserError as error:
+        print(f"This is only a rehearsal, and its record will be refused. {error}")
+    if not verification.recipe.cluster.gpus_per_node:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from omnigrpo.core.cards.runner import Runner  # slow
+
+    def keep(record: Record) -> None:
+        write_whole(out, record.model_dump_json() + "\n")
+
+    with tempfile.TemporaryDirectory(prefix="omnigrpo-verify-") as scratch:
+        record = Runner(verification, Path(scratch), keep).run()
+    return judge(record, verification.recipe, verification.setup.verifiable)
+
+
+if __name__ == "__main__":
+    main()

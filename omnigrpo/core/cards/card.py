@@ -1,0 +1,121 @@
+"""The card's format, and its file."""
+
+import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.yaml_text import parse_yaml
+from omnigrpo.core.results.files import write_whole
+
+FORMAT_VERSION = 1
+_HEADER = "# Only a real run fills an item, and it rewrites this file. docs/cards.md has the format.\n"
+
+Workflow = Literal[
+    "convert", "round_trip", "forward_parity", "train", "resume", "long_context", "evaluate", "serve"
+]
+WORKFLOWS: tuple[Workflow, ...] = get_args(Workflow)
+Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]*$")]
+Text = Annotated[str, StringConstraints(min_length=1)]
+
+type Metrics = dict[str, int | float]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Unverified(Strict):
+    status: Literal["unverified"]
+
+
+class Unsupported(Strict):
+    status: Literal["unsupported"]
+    reason: Text
+
+
+class Verified(Strict):
+    status: Literal["verified"]
+    command: Text
+    recipe: Name  # in the card's `recipes`
+    commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
+    date: datetime.date  # in UTC
+    model_revision: Text
+    image: Text | None  # None outside a container
+    software: Text
+    device: Text
+    gpus: int = Field(ge=0)
+    metrics: Metrics
+
+
+Item = Annotated[Unverified | Unsupported | Verified, Field(discriminator="status")]
+
+
+class RecipeAsRun(Strict):
+    name: Name
+    overrides: list[str]
+    convergence: dict[str, Any]  # by dotted key
+
+
+class Setup(Strict):
+    """One recipe on one kind of hardware. One verification fills all of its items."""
+
+    title: Text
+    hardware: Text  # CPU, a GPU's name or an architecture
+    recipe: Name  # a shipped one
+    overrides: list[str] = []
+    library_only: bool = False
+    note: str = ""
+    items: dict[Workflow, Item] = Field(min_length=1)
+
+    @property
+    def verifiable(self) -> list[Workflow]:
+        return [workflow for workflow, item in self.items.items() if item.status != "unsupported"]
+
+    @property
+    def verified(self) -> dict[Workflow, Verified]:
+        return {workflow: item for workflow, item in self.items.items() if isinstance(item, Verified)}
+
+
+class Card(Strict):
+    format_version: int
+    title: Text
+    model: Text  # as `model.source` names it
+    summary: Text
+    setups: dict[Name, Setup] = Field(min_length=1)
+    recipes: dict[Name, RecipeAsRun] = {}
+
+
+def read_card(file: Path) -> Card:
+    problems: list[str] = []
+    try:
+        parse_yaml(text := file.read_bytes(), problems)
+        values = yaml.safe_load(text)
+    except (OSError, UserError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"The card {file} cannot be read: {error}") from None
+    if problems:
+        raise UserError("\n  - ".join([f"The card {file} cannot be used:", *problems]))
+    return validated(Card, values, f"The card {file}")
+
+
+def write_card(card: Card, file: Path) -> None:
+    values = card.model_dump(exclude_defaults=True)
+    text = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
+    write_whole(file, _HEADER + text)
+
+
+def validated[T: BaseModel](kind: type[T], values: Any, subject: str) -> T:
+    """A card or a record. The two formats share their version."""
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if version != FORMAT_VERSION:
+        newer = isinstance(version, int) and version > FORMAT_VERSION
+        remedy = "Upgrade omnigrpo." if newer else "Check that it is the right file."
+        raise UserError(f"{subject} has format_version {version}, not {FORMAT_VERSION}. {remedy}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()]
+        raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems])) from None

@@ -1,0 +1,27 @@
+"""Looks, where the recipe's jobs run, at what a verification card asks and no stage shows."""
+
+from omnigrpo.core.cards.probes import check_round_trip, describe_machine
+from omnigrpo.core.models.source import resolve_model
+from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.specs import ProbeSpec, Summary
+from omnigrpo.pipelines.harness import run_job
+
+
+def main(spec: ProbeSpec, journal: Journal) -> Summary:
+    if spec.probe == "device":
+        return describe_machine(spec.recipe)
+    assert spec.checkpoint
+    if spec.probe == "round_trip":
+        journal.progress(0, note="comparing every tensor")
+        figures = check_round_trip(resolve_model(spec.recipe.model).weights_folder(), spec.checkpoint)
+    else:
+        from omnigrpo.core.cards.serving import check_serving  # slow
+
+        journal.progress(0, note="asking `vllm serve`, then transformers")
+        figures = check_serving(spec.checkpoint, spec.recipe)
+    journal.log_metrics(0, {f"{spec.probe}/{name}": value for name, value in figures.items()})
+    return figures
+
+
+if __name__ == "__main__":
+    run_job(main, ProbeSpec)
