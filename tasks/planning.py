@@ -11,7 +11,7 @@ from omnigrpo.tasks.review.report import as_text
 from omnigrpo.tasks.review.review import STAGES
 
 
-@task(cache_policy=NO_CACHE, persist_result=False)
+@task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
 def plan(recipe: Recipe, stages: Collection[str] = STAGES) -> None:
     """A flow is refused only for what its own `stages` need."""
     get_run_logger().info("%s", as_text(reviewed(recipe, stages)))

@@ -133,7 +133,8 @@ def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served,
 
 
 def follow_to_mlflow(page, served, run, picture):
-    page.goto(f"{served['prefect_url']}/runs/flow-run/{run}?tab=Artifacts")
+    page.goto(f"{served['prefect_url']}/runs/flow-run/{run}")
+    page.get_by_text("Artifacts", exact=True).locator("visible=true").first.click()
     card = page.get_by_text("mlflow-run").first
     card.scroll_into_view_if_needed()
     picture(page, "prefect-run")
