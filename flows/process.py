@@ -1,5 +1,7 @@
 """What every command promises as a process: its standard output, its exit code and its signals."""
 
+import atexit
+import gc
 import json
 import math
 import os
@@ -53,6 +55,7 @@ class Output:
 def guard(command: Callable[[], int | None], as_json: bool) -> int:
     """Run a command, and return its exit code. Only a fault of our own shows a traceback."""
     turn_telemetry_off()
+    _collect_less()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would cut through ours
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
@@ -75,6 +78,12 @@ def guard(command: Callable[[], int | None], as_json: bool) -> int:
     if as_json:
         print(json.dumps({"error": message}))
     return code
+
+
+def _collect_less() -> None:
+    """Prefect's and MLflow's imports make very many lasting objects. Searching them costs two seconds."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _interrupt(number: int, _frame: FrameType | None) -> None:

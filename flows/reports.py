@@ -54,7 +54,9 @@ def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _places(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     labels = {"folder": "Result", "published_uri": "Model", "registered_as": "Registered as"}
-    return [(label, summary[name]) for name, label in labels.items() if name in summary]
+    rows = [(label, summary[name]) for name, label in labels.items() if name in summary]
+    engine = summary.get("training", summary).get("engine")  # older results do not name it
+    return [("Sampled by", engine), *rows] if engine else rows
 
 
 def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -24,6 +24,19 @@ SECONDS_A_STAGE = 15
 QUICKSTART_STEP_SECONDS = 17  # on two cores
 METRICS_A_STEP = 40
 SAMPLES_A_STEP = 2
+# With the imports of a real command, and in its order.
+COMMAND = """
+import sys
+from omnigrpo.flows.cli import guard
+
+def command():
+    from omnigrpo.flows import grpo, recipe_commands
+    from tests.support.scripted_flow import scripted
+    scripted(*sys.argv[1:])
+    recipe_commands.drain_prefect()
+
+sys.exit(guard(command, as_json=False))
+"""
 
 
 def cpu_seconds(*servers):
@@ -34,7 +47,7 @@ def cpu_seconds(*servers):
 @pytest.mark.parametrize("stages", [7, 1])  # as in `omnigrpo run`, and a stage on its own
 def test_orchestration_adds_little_to_a_stage(mlflow, prefect, tmp_path, stages):
     """The stages do nothing, so the whole command is overhead: Python, Prefect, MLflow, Ray and each job."""
-    program = (sys.executable, "-m", "tests.support.scripted_flow")
+    program = (sys.executable, "-c", COMMAND)
     variables = variables_for(prefect, mlflow.tracking_uri)
     began, cpu_before = time.monotonic(), sum(os.times()[2:4]) + cpu_seconds("prefect", "mlflow")
     command = Command(tmp_path, "idle", tmp_path, 1, stages, program=program, **variables)
