@@ -8,8 +8,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from omnigrpo.core.benchmarks.measuring import device_name, release_memory
+from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
 from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
-from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer, fast_scan
+from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.groups import Group
@@ -23,7 +24,7 @@ def run(
     processor = load_processor(model)
     family, groups = processor.family, make_groups(processor, 1, group_size, tokens)
     exact = _transformers_logprobs(family, groups, torch.float32)
-    with fast_scan(compute_device()):
+    with fast_kernels(compute_device()):
         peer = _errors(_transformers_logprobs(family, groups, torch.bfloat16), exact)
     one_row = len(groups[0].prompt.token_ids) + group_size * tokens
     trainer = build_trainer(family, row_tokens=one_row, optimizer={"state": "compact"})

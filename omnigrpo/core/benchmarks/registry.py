@@ -12,8 +12,10 @@ from omnigrpo.core.errors import UserError
 BENCHMARKS = {
     "update": "forward, backward and optimizer step of the trainer, beside transformers",
     "accuracy": "logprob error against fp32, beside transformers in bf16",
+    "tmpe": "the logprob gap between a low precision and bf16",
     "memory": "bytes per parameter and losses of each optimizer state, and what offloading frees",
     "kernels": "our norm and logprob kernels, beside Liger's",
+    "generate": "sampling with the Megatron engine, beside transformers' generate",
     "step": "a whole GRPO step, beside TRL",
     "convert": "the memory that converting a large checkpoint takes",
     "prepare": "the speed of preparing data",

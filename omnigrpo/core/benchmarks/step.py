@@ -1,21 +1,23 @@
 """A whole GRPO step (prompts, sampling, rewards, update, refit) beside TRL's GRPOTrainer."""
 
 import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import PositiveInt
 
 from omnigrpo.core.benchmarks.isolated import run_isolated
 from omnigrpo.core.benchmarks.measuring import device_name, summarise
 from omnigrpo.core.benchmarks.step_workload import StepWorkload
 from omnigrpo.core.checkpoints.convert import convert
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.generation.vllm.engine import VllmEngine
+from omnigrpo.core.generation.engine import Engine, Request, Sampling
+from omnigrpo.core.generation.engines import engine_on, start_engine
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
@@ -33,9 +35,11 @@ def run(
     steps: int = 3,
     threads: int = 1,
     precision: Literal["bf16", "fp32"] = "bf16",
+    engine: Literal["auto", "vllm", "megatron"] = "auto",
     peer_recompute: bool = False,
+    peer_micro_batch: PositiveInt | None = None,
 ) -> dict[str, Any]:
-    """Both sides train every weight, a group to a micro-batch, with fp32 master weights and moments."""
+    """Both sides train every weight, a group to a micro-batch unless `peer_micro_batch` is less."""
     if find_spec("trl") is None:
         raise UserError(
             "This benchmark runs TRL beside us. Install it with `uv sync --inexact --group bench`."
@@ -43,12 +47,14 @@ def run(
     source = resolve_model(ModelSettings(source=model))
     folder = source.weights_folder()
     workload = StepWorkload(
-        folder, prompts, group_size, new_tokens, _WARMUP_STEPS + steps, threads, precision
+        folder, prompts, group_size, new_tokens, _WARMUP_STEPS + steps, threads, precision, engine
     )
     with tempfile.TemporaryDirectory() as scratch:
         convert(source, Path(scratch) / "model")
         ours, our_peak = run_isolated(_time_ours, workload, Path(scratch))
-        theirs, their_peak = run_isolated(_time_trl, workload, Path(scratch), peer_recompute)
+        theirs, their_peak = run_isolated(
+            _time_trl, workload, Path(scratch), peer_recompute, peer_micro_batch or group_size
+        )
     sides: dict[str, dict[str, Any]] = {
         "omnigrpo": ours | {"peak_memory_gib": our_peak},
         "trl": theirs | {"peak_memory_gib": their_peak},
@@ -62,13 +68,29 @@ def run(
     }
 
 
-class _FixedLengthEngine(VllmEngine):
+class _FixedLength:
+    def __init__(self, engine: Engine) -> None:
+        self.shares_weights, self._generate = engine.shares_weights, engine.generate
+        self.refit, self.sleep, self.wake = engine.refit, engine.sleep, engine.wake
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        return super().generate(requests, replace(sampling, ignore_stop=True))
+        return self._generate(requests, replace(sampling, ignore_stop=True))
 
 
-class _NoSink:
-    def log_metrics(self, *_: object) -> None: ...
+class _Enough(Exception):
+    """Leaves the loop before its last step, whose save would take longer than all the rest."""
+
+
+@dataclass
+class _History:
+    steps: int
+    metrics: list[Mapping[str, float]] = field(default_factory=list)
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.metrics.append(metrics)
+        if step == self.steps:
+            raise _Enough
+
     def log_samples(self, *_: object) -> None: ...
 
 
@@ -79,26 +101,29 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     from omnigrpo.core.training.saves import Progress, Saves
 
     torch.set_num_threads(workload.threads)
-    recipe = workload.recipe()
-    engine = _FixedLengthEngine(workload.folder, recipe.model, recipe.generation, workload.precision, False)
-    engine.sleep()
+    recipe, history = workload.recipe(), _History(workload.steps)
+    own_engine = None if recipe.generation.shares_weights else start_engine(workload.folder, recipe, False)
+    if own_engine:
+        own_engine.sleep()
     trainer = start_trainer(recipe, scratch / "model")
+    engine = own_engine or engine_on(trainer, workload.folder, recipe)
     with Grader(recipe.rewards, False) as grader, Saves(scratch / "saves", recipe.train).locked() as saves:
         rollouts = Rollouts(recipe, workload.examples(), {}, engine.processor, grader)
-        history = run_grpo(engine, trainer, rollouts, saves, _NoSink(), Progress()).history
-    last = history[-1]
+        with suppress(_Enough):
+            run_grpo(_FixedLength(engine), trainer, rollouts, saves, history, Progress())
+    last = history.metrics[-1]
     return {
-        # Saving is no part of a step on either side.
-        "seconds": [metrics["seconds/step"] - metrics.get("seconds/save", 0) for metrics in history],
+        "engine": recipe.generation.chosen_engine,
+        "seconds": [metrics["seconds/step"] for metrics in history.metrics],
         "phases_s": {name: last[f"seconds/{name}"] for name in ("prompts", "generate", "train", "refit")},
         "completion_length": last["completion_length"],
-        "teaching_groups_share": min(metrics["teaching_groups_share"] for metrics in history),
+        "teaching_groups_share": min(metrics["teaching_groups_share"] for metrics in history.metrics),
         "tmpe": last["tmpe"],
     }
 
 
-def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool) -> dict[str, Any]:
+def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool, micro_batch: int) -> dict[str, Any]:
     from omnigrpo.core.benchmarks.trl_peer import time_trl
 
     torch.set_num_threads(workload.threads)
-    return time_trl(workload, scratch / "trl", recompute)
+    return time_trl(workload, scratch / "trl", recompute, micro_batch)

@@ -10,6 +10,8 @@ import numpy as np
 from PIL import Image
 
 from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 
 QUESTION = "How many objects are there in the image?"
@@ -29,6 +31,7 @@ class StepWorkload:
     steps: int
     threads: int
     precision: Literal["bf16", "fp32"]
+    engine: Literal["auto", "vllm", "megatron"]
 
     def images(self) -> list[Image.Image]:
         """A new one for every prompt of every step, at CLEVR's size."""
@@ -44,18 +47,30 @@ class StepWorkload:
         return examples
 
     def recipe(self) -> Recipe:
+        """It has a step to spare, so that the timed ones end with no save."""
+        prompt_tokens = len(self.processor().encode(self.examples()[0]).token_ids)
         return Recipe.model_validate(
             {
-                "model": {"source": str(self.folder), "context": 512},
+                "model": {
+                    "source": str(self.folder),
+                    "context": max(512, 2 * (prompt_tokens + self.new_tokens)),
+                },
                 "rewards": {"answer_format": "bare", "weights": {f"{__name__}:scattered_reward": 1}},
-                "generation": {"max_new_tokens": self.new_tokens, "cpu_cache_gib": 0.125},
+                "generation": {
+                    "engine": self.engine,
+                    "max_new_tokens": self.new_tokens,
+                    "cpu_cache_gib": 0.125,
+                },
                 "train": {
-                    "steps": self.steps,
+                    "steps": self.steps + 1,
                     "prompts_per_step": self.prompts,
                     "group_size": self.group_size,
                     "precision": self.precision,
-                    "checkpoints": {"background": False},  # the peer saves nothing, so neither holds a copy
-                    "row_tokens": 96 + self.group_size * self.new_tokens,  # room for one group
+                    "checkpoints": {"every": self.steps + 1},
+                    "row_tokens": prompt_tokens + self.group_size * self.new_tokens,  # room for one group
                 },
             }
         )
+
+    def processor(self) -> Processor:
+        return Processor(self.folder, ModelSettings(source=str(self.folder)))

@@ -1,28 +1,25 @@
-"""The same update as a trainer built on transformers does it: every completion with its own prompt and image.
+"""Sampling and an update as transformers does them: a prompt and image for each completion.
 
 It gets its fast kernels, inputs that are already on the device, batches sorted by length, no attention
 mask, logits for completions only, and the whole GPU with no optimizer state beside it.
 """
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec, module_from_spec
-from typing import Any
-from unittest.mock import patch
+from itertools import batched
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers.models.nemotron_h import modeling_nemotron_h
 
 from omnigrpo.core.benchmarks.measuring import GpuMemory, release_memory, seconds_of
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.groups import Group
+from omnigrpo.core.groups import Completion, Group, Prompt
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.random_models import random_tensors
+from omnigrpo.core.models.reference import model_inputs
 
 _PADDING = -100
 _PROBE_COMPLETIONS = 8  # a micro-batch is judged on at least this many
@@ -77,10 +74,39 @@ class TransformersPeer:
     def logits(self, batch: Batch) -> Tensor:
         return self.model(**batch.inputs, logits_to_keep=batch.labels.shape[1], use_cache=False).logits
 
+    def generate(self, groups: Sequence[Group], banned: Sequence[int], with_logprobs: bool) -> list[Group]:
+        """As many completions as these groups have, as long and in one batch, with no stop token."""
+        size, tokens = len(groups[0].completions), len(groups[0].completions[0].token_ids)
+        output = self.model.generate(
+            **self._inputs([group.prompt for group in groups for _ in range(size)]),
+            max_new_tokens=tokens,
+            do_sample=True,
+            top_k=0,
+            eos_token_id=[],
+            suppress_tokens=list(banned),
+            output_logits=with_logprobs,
+            return_dict_in_generate=True,
+        )
+        ids = output.sequences[:, -tokens:]
+        logprobs = ids.new_zeros(len(ids), 0)
+        if with_logprobs:
+            logprobs = -torch.stack(list(map(_losses, output.logits, ids.T)), dim=1)
+        pairs = zip(ids.tolist(), logprobs.tolist(), strict=True)
+        by_group = batched((Completion(tuple(own), tuple(values), "length") for own, values in pairs), size)
+        return [Group(group.prompt, own) for group, own in zip(groups, by_group, strict=True)]
+
+    def logprobs(self, groups: Sequence[Group]) -> Tensor:
+        """[completions, tokens], where all are equally long."""
+        losses = [
+            _losses(self.logits(batch).flatten(0, 1).float(), batch.labels.flatten()).view_as(batch.labels)
+            for batch in self.batches(groups, _PROBE_COMPLETIONS)
+        ]
+        return -torch.cat(losses).cpu()
+
     def forward_backward(self, batches: Sequence[Batch]) -> None:
         tokens = sum(batch.labels.numel() for batch in batches)
         for batch in batches:
-            losses = cross_entropy(self.logits(batch).flatten(0, 1), batch.labels.flatten(), reduction="none")
+            losses = _losses(self.logits(batch).flatten(0, 1), batch.labels.flatten())
             ratio = (losses.detach() - losses).exp().view(batch.labels.shape)
             (-(ratio * batch.advantages[:, None]).sum() / tokens).backward()
 
@@ -115,43 +141,21 @@ class TransformersPeer:
         ids = [
             torch.cat([torch.tensor(p.token_ids), own[:-1]]) for p, own in zip(prompts, labels, strict=True)
         ]
-        images = [image.pixels for prompt in prompts for image in prompt.media]
-        inputs = {key: torch.cat([image[key] for image in images]) for key in images[0]}
-        inputs["input_ids"] = pad_sequence(ids, batch_first=True)
         return Batch(
-            {key: tensor.to(self.device) for key, tensor in inputs.items()},
+            self._inputs(prompts) | {"input_ids": pad_sequence(ids, batch_first=True).to(self.device)},
             pad_sequence(labels, batch_first=True, padding_value=_PADDING).to(self.device),
             torch.tensor([index % 2 - 0.5 for _, index in samples], device=self.device),
         )
+
+    def _inputs(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+        own = {prompt: model_inputs(prompt, self.device) for prompt in set(prompts)}
+        return {key: torch.cat([own[prompt][key] for prompt in prompts]) for key in own[prompts[0]]}
+
+
+def _losses(logits: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(logits, labels, reduction="none")
 
 
 def _tokens(sample: tuple[Group, int]) -> int:
     group, index = sample
     return len(group.prompt.token_ids) + len(group.completions[index].token_ids) - 1
-
-
-@contextmanager
-def fast_scan(device: torch.device) -> Iterator[None]:
-    """Gives transformers mamba_ssm's Triton scan on a GPU; its own scan is many times slower."""
-    if device.type != "cuda":
-        yield
-        return
-    kernels = {"mamba2_chunk_scan": _triton_scan()}
-    if not find_spec("causal_conv1d"):  # without it, mamba_ssm's fused convolution and scan cannot run
-        kernels["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
-    with patch.multiple(modeling_nemotron_h, **kernels):
-        yield
-
-
-def _triton_scan() -> Any:
-    if not (spec := find_spec("mamba_ssm")):
-        raise UserError(
-            "The peer needs mamba_ssm's scan. Install it with `MAMBA_FORCE_BUILD=TRUE "
-            "MAMBA_SKIP_CUDA_BUILD=TRUE pip install --no-deps --no-build-isolation mamba-ssm`, "
-            "or add --set peer=false."
-        )
-    # The package's __init__ imports its compiled extension, which the Triton scan does not need.
-    sys.modules.setdefault("mamba_ssm", module_from_spec(spec))
-    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
-
-    return mamba_chunk_scan_combined

@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer on the step benchmark's workload. It samples with transformers, its default."""
 
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from datasets import Dataset
 from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
 from omnigrpo.core.benchmarks.step_workload import QUESTION, StepWorkload, scattered_reward
+from omnigrpo.core.benchmarks.trl_omni import adapt_omni
+from omnigrpo.core.devices import compute_device
 
 
 class _Clock(TrainerCallback):
@@ -23,36 +27,53 @@ class _Clock(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def time_trl(workload: StepWorkload, out: Path, recompute: bool) -> dict[str, Any]:
+def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int) -> dict[str, Any]:
     clock = _Clock()
     rows = [
         {"prompt": [{"role": "user", "content": QUESTION}], "image": image} for image in workload.images()
     ]
+    model, processor = _load(workload)
     trainer = GRPOTrainer(
-        model=str(workload.folder),
+        model=model,
         reward_funcs=_rewards,
-        args=_config(workload, out, recompute),
+        args=_config(workload, out, recompute, micro_batch),
         train_dataset=Dataset.from_list(rows),
-        processing_class=AutoProcessor.from_pretrained(workload.folder, do_image_splitting=False),
+        processing_class=processor,
         callbacks=[clock],
     )
-    trainer.train()
+    with fast_kernels(compute_device()) if workload.processor().family.language.mamba else nullcontext():
+        trainer.train()
     return {
         "seconds": [end - start for start, end in pairwise(clock.marks)],
         "completion_length": trainer.state.log_history[0]["completions/mean_length"],
     }
 
 
-def _config(workload: StepWorkload, out: Path, recompute: bool) -> Any:
+def _load(workload: StepWorkload) -> tuple[Any, Any]:
+    """It has fp32 master weights, as we do, unless there are experts: their grouped products need bf16."""
+    ours, device = workload.processor(), compute_device()
+    grouped = bool(ours.family.language.moe) and workload.precision == "bf16"
+    model = ours.family.load_reference(
+        workload.folder, torch.bfloat16 if grouped else torch.float32, device_map=device
+    )
+    if grouped:
+        model.language_model.set_experts_implementation("grouped_mm")
+    processor = AutoProcessor.from_pretrained(workload.folder, do_image_splitting=False)
+    if (grid := ours.encode(workload.examples()[0]).media[0].pixels.get("image_grid_hw")) is not None:
+        adapt_omni(model, processor, grid)
+    return model, processor
+
+
+def _config(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int) -> Any:
+    banned = list(workload.processor().banned_token_ids)
     return GRPOConfig(
         output_dir=str(out),
         max_steps=workload.steps,
         num_generations=workload.group_size,
-        per_device_train_batch_size=workload.group_size,
-        gradient_accumulation_steps=workload.prompts,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
-        model_init_kwargs={"dtype": torch.float32},  # the master weights; bf16 is by autocast
+        generation_kwargs={"min_new_tokens": workload.new_tokens, "suppress_tokens": banned},
         bf16=workload.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=recompute,

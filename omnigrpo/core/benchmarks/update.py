@@ -17,8 +17,9 @@ from omnigrpo.core.benchmarks.measuring import (
     summarise,
     write_trace,
 )
+from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
 from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
-from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer, fast_scan
+from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
@@ -123,7 +124,7 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
 def _time_peer(family: Family, cases: dict[str, _Case]) -> dict[str, dict[str, Any]]:
     results: dict[tuple[int, int, bool], dict[str, Any]] = {}
     release_memory()
-    with fast_scan(compute_device()):
+    with fast_kernels(compute_device()):
         peer = TransformersPeer(family, compute_device())
         for case in cases.values():
             if _peers_view(case) not in results:

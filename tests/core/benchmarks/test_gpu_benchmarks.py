@@ -42,6 +42,12 @@ def test_accuracy_compares_the_same_tokens_of_the_same_model():
     assert 0 < result["peer"]["median"] < 0.05
 
 
+def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_own_forward_pass():
+    result = run_benchmark("generate", TINY | {"groups": "2", "tokens": "5", "steps": "1"})
+    assert result["ours"]["tokens"] == result["peer"]["tokens"] == 2 * 2 * 5
+    assert 1 <= result["ours"]["tmpe"] < 1.1 and 1 <= result["peer"]["tmpe"] < 1.1
+
+
 def test_memory_shows_a_loss_that_falls_alike_with_every_state():
     result = run_benchmark("memory", TINY | {"tokens": "16", "steps": "2", "lr": "1e-4"})
     first, *_, last = result["fp32"]["losses"]

@@ -9,7 +9,7 @@ from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
 from omnigrpo.core.kernels.mamba_step import MambaState, ScanWeights
 
 CHANNELS = 512
-STEP = {"BP": 32, "num_warps": 4}
+STEP = {"BP": 64, "num_warps": 8}
 
 
 def fast_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> Tensor:

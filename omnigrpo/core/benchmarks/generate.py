@@ -1,0 +1,104 @@
+"""Sampling with the Megatron engine, beside transformers' `generate`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from omnigrpo.core.benchmarks.measuring import device_name, release_memory, seconds_of, summarise, write_trace
+from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
+from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor
+from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
+from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.generation.megatron.engine import engine_over
+from omnigrpo.core.generation.megatron.sizes import CacheSizes
+from omnigrpo.core.groups import Group
+from omnigrpo.core.hardware import find_gpu
+from omnigrpo.core.models.language import MAMBA
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.seeds import derive_seed
+from omnigrpo.core.training.packing import Piece, Sample
+from omnigrpo.core.training.trainer import Trainer
+
+
+def run(
+    model: str = "random:omni-slice",
+    groups: PositiveInt = 8,
+    group_size: GroupSize = 16,
+    tokens: PositiveInt = 256,
+    steps: PositiveInt = 3,
+    peer: bool = True,
+    trace: Path | None = None,
+) -> dict[str, Any]:
+    """From prompts to tokens, at temperature 1. Each side's TMPE is against its own forward pass."""
+    processor = load_processor(model)
+    workload = make_groups(processor, groups, group_size, tokens)
+    ours = _time_ours(processor, workload, steps, trace)
+    result: dict[str, Any] = {"device": device_name(), "model": model, "ours": ours}
+    if peer:
+        theirs = _time_peer(processor, workload, steps)
+        result |= {"peer": theirs, "speedup": theirs["median_s"] / ours["median_s"]}
+    return result
+
+
+def _time_ours(
+    processor: Processor, workload: Sequence[Group], steps: int, trace: Path | None
+) -> dict[str, Any]:
+    trainer = build_trainer(processor.family, optimizer={"state": "compact"})
+    engine = engine_over(trainer, processor, GenerationSettings(logprobs="raw"))
+    requests = [Request(group.prompt, derive_seed(group.prompt.id)) for group in workload]
+    completions = workload[0].completions
+    sampling = Sampling(len(completions), len(completions[0].token_ids), ignore_stop=True)
+    sampled, result = _timed(lambda: engine.generate(requests, sampling), steps)
+    result["tmpe"] = _our_tmpe(trainer, sampled)
+    result["needed_gb"] = _needed_bytes(trainer, workload, sampling) / 1e9
+    if gpu := find_gpu(device_name()):
+        result["share_of_bandwidth_limit"] = result["needed_gb"] / gpu.memory_gb_per_s / result["median_s"]
+    if trace:
+        result["kernel_seconds"] = write_trace(lambda: engine.generate(requests, sampling), trace)
+    return result
+
+
+def _time_peer(processor: Processor, workload: Sequence[Group], steps: int) -> dict[str, Any]:
+    release_memory()
+    with fast_kernels(compute_device()), torch.no_grad():
+        peer = TransformersPeer(processor.family, compute_device())
+        peer.model.eval()
+        banned = processor.banned_token_ids
+        # Only the warm-up keeps its logits, for the TMPE.
+        calls = iter([True, *[False] * steps])
+        sampled, result = _timed(lambda: peer.generate(workload, banned, with_logprobs=next(calls)), steps)
+        gaps = peer.logprobs(sampled) - torch.tensor([c.logprobs for g in sampled for c in g.completions])
+        return result | {"tmpe": gaps.abs().exp().mean().item()}
+
+
+def _timed(generate: Callable[[], list[Group]], steps: int) -> tuple[list[Group], dict[str, Any]]:
+    """What the warm-up sampled, and the times."""
+    outputs: list[list[Group]] = []
+    seconds = summarise([seconds_of(lambda: outputs.append(generate())) for _ in range(1 + steps)], warmup=1)
+    tokens = sum(len(completion.token_ids) for group in outputs[-1] for completion in group.completions)
+    return outputs[0], seconds | {"tokens": tokens, "tokens_per_s": tokens / seconds["median_s"]}
+
+
+def _our_tmpe(trainer: Trainer, groups: Sequence[Group]) -> float:
+    pieces = [Piece(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups]
+    (rows,) = trainer.planner.packer.pack(pieces)
+    found = torch.cat([logprobs for logprobs in trainer.logprobs(rows) if logprobs is not None]).cpu()
+    return (found - torch.cat([row.targets.sampler_logprobs for row in rows])).abs().exp().mean().item()
+
+
+def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:
+    """Each decoding step reads the layers, the head and the cache so far, and writes the Mamba state."""
+    language, shape = trainer.policy.language, trainer.policy.family.language
+    weights = (
+        sum(weight.nbytes for weight in language.decoder.parameters()) + language.output_layer.weight.nbytes
+    )
+    prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), language.output_layer.weight.itemsize
+    halfway = CacheSizes(shape, 1, sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
+    cache = halfway.group_bytes(shape.pattern + MAMBA * shape.pattern.count(MAMBA), value_bytes)
+    return (sampling.max_new_tokens - 1) * (weights + len(workload) * cache)

@@ -1,0 +1,58 @@
+"""transformers at its fastest on a GPU, for every benchmark that it is the peer in."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec, module_from_spec
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import GenerationMixin
+from transformers.models.nemotron_h import modeling_nemotron_h
+
+from omnigrpo.core.errors import UserError
+
+
+@contextmanager
+def fast_kernels(device: torch.device) -> Iterator[None]:
+    """mamba_ssm's Triton scan and state update, and grouped expert products while decoding too."""
+    if device.type != "cuda":
+        yield
+        return
+    kernels = _mamba_kernels()
+    if not find_spec("causal_conv1d"):  # without it, mamba_ssm's fused convolution and scan cannot run
+        kernels["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
+    decoding = patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding)
+    with patch.multiple(modeling_nemotron_h, **kernels), decoding:
+        yield
+
+
+def _while_decoding(_model: Any) -> Any:
+    """Its own choice copies an expert's weights for each token, and lets cuDNN plan anew for each length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _mamba_kernels() -> dict[str, Any]:
+    if not (spec := find_spec("mamba_ssm")):
+        raise UserError(
+            "The peer needs mamba_ssm's scan. Install it with `MAMBA_FORCE_BUILD=TRUE "
+            "MAMBA_SKIP_CUDA_BUILD=TRUE pip install --no-deps --no-build-isolation mamba-ssm`."
+        )
+    # The package's __init__ imports its compiled extension, which the Triton kernels do not need.
+    sys.modules.setdefault("mamba_ssm", module_from_spec(spec))
+    from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    return {
+        "mamba2_chunk_scan": _ignoring_extras(mamba_chunk_scan_combined),
+        "mamba2_selective_state_update": _ignoring_extras(selective_state_update),
+    }
+
+
+def _ignoring_extras(kernel: Any) -> Any:
+    """transformers passes on all that its forward was given, and its own wrapper drops the rest."""
+    known = inspect.signature(kernel).parameters
+    return lambda *args, **kwargs: kernel(*args, **{key: kwargs[key] for key in kwargs if key in known})
