@@ -49,6 +49,7 @@ def processor():
         ("train.prompts_per_step=8", 56.4),
         ("train.prompts_per_step=80", 56.4),
         ("train.row_tokens=8192", 53.3),
+        ("train.precision=fp8", 59.48),
     ],
 )
 def test_the_peak_from_the_recipe_alone(override, measured):
