@@ -11,7 +11,7 @@ from typing import Literal
 from omnigrpo.core.cards.card import Card, Setup, read_card
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.git import git
-from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 
 LIBRARY = "omnigrpo/core"
@@ -51,7 +51,9 @@ class Checkout:
         return setups[name]
 
     def recipe(self, name: str, overrides: Sequence[str]) -> Recipe:
-        return load_recipe(self.root / RECIPES / f"{name}.yaml", overrides)
+        """By its name where that is this file, as `cluster.gpu` fits only such a recipe to the hardware."""
+        file = self.root / RECIPES / f"{name}.yaml"
+        return load_recipe(name if file.parent == SHIPPED.resolve() and file.exists() else file, overrides)
 
     @cached_property
     def history(self) -> Literal["full", "shallow", "none"]:

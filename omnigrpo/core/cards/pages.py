@@ -19,7 +19,8 @@ _INTRODUCTION = """\
 An item is **verified** only if a real run has shown it, and its recipe still learns the same way. \
 An unverified one may work, but no such run is on record. A blank is left to another setup. \
 [Verification cards](cards.md) defines the workflows and figures, and [catalog.json](catalog.json) \
-has the same for scripts."""
+has the same for scripts. Each setup lists the command that verifies it; \
+where that writes a record, `omnigrpo cards fill record.json` takes it in."""
 
 
 def write_pages(checkout: Checkout) -> list[str]:

@@ -11,6 +11,7 @@ from omnigrpo.core.cards.checkout import CATALOG, RECIPES, SUPPORT_TABLE, Checko
 from omnigrpo.core.cards.checks import check_cards
 from omnigrpo.core.cards.filling import fill_from_library
 from omnigrpo.core.cards.pages import write_pages
+from omnigrpo.core.hardware import GPUS
 from tests.support.cards import (
     commit_all,
     days_ago,
@@ -57,6 +58,12 @@ def test_the_projects_own_cards_hold(tmp_path):
     found = omnigrpo(tmp_path, "cards", "check", "--json").json
     assert (found["ok"], found["problems"]) == (True, [])
     assert all("commit" in text for text in found["unchecked"])  # and so the pages were checked
+
+
+def test_a_setup_gets_the_layout_for_its_hardware():
+    for setup in Checkout().cards()["omni-30b"].setups.values():
+        cluster = Checkout().recipe(setup.recipe, setup.overrides).cluster
+        assert (cluster.gpu, cluster.gpus_per_node) == (setup.hardware, GPUS[setup.hardware].gpus_per_node)
 
 
 def test_a_card_that_a_run_filled_holds(checkout):

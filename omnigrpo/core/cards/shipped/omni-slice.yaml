@@ -49,7 +49,6 @@ setups:
     hardware: Hopper
     recipe: omni-slice
     overrides: [generation.engine=vllm]
-    note: It needs about 200 GB of disk.
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
