@@ -7,6 +7,7 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.models.layout import check_layout
 from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.precision.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.core.training.health import health_problems, training_notes
@@ -42,6 +43,7 @@ def main(spec: TrainSpec, journal: Journal) -> Summary:
         "best_checkpoints": best,
         "health_problems": health_problems(progress.history, settings),
         "notes": training_notes(progress.history)
+        + precision_notes(Checkpoint(spec.checkpoint).family.language, settings)
         + [f"Kept as a best-validated checkpoint: {path}" for path in best],
     }
 

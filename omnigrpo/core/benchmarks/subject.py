@@ -1,6 +1,7 @@
 """Our side of the GPU benchmarks: the trainer that users run, on random weights made on the device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.megatron.ranks import join_world
+from omnigrpo.core.models.megatron.shards import ModelShards
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.models.random_models import random_tensors
 from omnigrpo.core.models.source import resolve_model
@@ -40,8 +42,12 @@ def build_trainer(family: Family, **settings: Any) -> Trainer:
     return Trainer(
         family,
         TrainSettings(freeze=(), mismatch=MismatchSettings(limit=1e30), **settings),
-        lambda shards: shards.load_hub_tensors(random_tensors(family, device=str(compute_device()))),
+        partial(load_random_weights, family),
     )
+
+
+def load_random_weights(family: Family, shards: ModelShards) -> None:
+    shards.load_hub_tensors(random_tensors(family, device=str(compute_device())))
 
 
 def plan_update(trainer: Trainer, groups: Sequence[Group]) -> Update:

@@ -25,7 +25,7 @@ from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.family import Family
-from omnigrpo.core.recipes.train import OptimizerState
+from omnigrpo.core.recipes.train import LowPrecision, OptimizerState
 from omnigrpo.core.training.packing import Piece, Sample
 from omnigrpo.core.training.throughput import utilisation
 
@@ -53,10 +53,13 @@ def run(
     steps: PositiveInt = 3,
     peer: bool = True,
     traces: Path | None = None,
+    precision: LowPrecision | None = None,
+    emulate: bool = False,
 ) -> dict[str, Any]:
     """A case is a completion length, then any of -unshared, -ragged and -recompute; commas part cases.
 
     `speedup` is the smallest of all cases. `traces` is a folder for a profiler trace of each.
+    A `precision` is timed too, and its `speedup` is over our bf16.
     """
     variants = {name: _parse_case(name) for name in cases.split(",")}
     processor = load_processor(model)
@@ -78,9 +81,12 @@ def run(
             "recompute": case.recompute,
             "optimizer": {"state": optimizer_state},
         }
-        longest = row_tokens if case.share_prompts else unshared_row_tokens
-        trace = traces / f"{name}.json" if traces else None
-        results[name] = _time_ours(processor.family, case, settings | {"row_tokens": longest}, trace)
+        ours = settings | {"row_tokens": row_tokens if case.share_prompts else unshared_row_tokens}
+        results[name] = _time_ours(processor.family, case, ours, traces and traces / f"{name}.json")
+        if precision:
+            ours |= {"precision": precision, "emulate_precision": emulate}
+            low = _time_ours(processor.family, case, ours, traces and traces / f"{name}-{precision}.json")
+            results[name][precision] = low | {"speedup": low["tokens_per_s"] / results[name]["tokens_per_s"]}
         if peer:
             results[name] |= _beside_peer(processor.family, case, settings, results[name], peers[name])
     summary = {"speedup": min(result["speedup"] for result in results.values())} if peer else {}
@@ -112,7 +118,7 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
         "rows": len(update.rows),
         "needed_tflop": update.needed_flops / 1e12,
         "tokens_per_s": update.needed_tokens / seconds["median_s"],
-        "mfu": utilisation(update.needed_flops, seconds["median_s"]),
+        "mfu": utilisation(update.needed_flops, seconds["median_s"], trainer.settings),
         "peak_memory_gib": memory.peak,
         "activation_gib": memory.growth,
     }

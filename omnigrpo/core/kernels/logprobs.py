@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.gradients import add_product, gradient_sum
-from omnigrpo.core.kernels.segments import index_tensor
+from omnigrpo.core.kernels.segments import index_tensor, to_device
 
 type PredictGrad = Callable[[slice, Tensor], Tensor]  # from some tokens and their logprobs
 
@@ -121,15 +121,34 @@ class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, labels, normalisers, predicted, hidden_slopes = ctx.saved_tensors
-        head = ctx.head
-        if ctx.total is not None:
-            owed = grad - predicted
-            wrong = owed.nonzero()[:, 0]
+        head, total, owed = ctx.head, ctx.total, grad - predicted
+
+        def correct(wrong: Tensor) -> None:
             for rows in (wrong[chunk] for chunk in head.softmax.chunks(wrong, head.weight)):
                 slopes = head.slopes(head.ban(hidden[rows] @ head.weight.T), labels[rows], normalisers[rows])
-                add_product(ctx.total, slopes.T, _scaled(hidden[rows], owed[rows]))
+                add_product(total, slopes.T, _scaled(hidden[rows], owed[rows]))
                 del slopes
+
+        if ctx.grad_weight is not None:
+            correct(owed.nonzero()[:, 0])
+        elif total is not None:
+            _after_backward(correct, owed)
         return _scaled(hidden_slopes, grad), ctx.grad_weight, None, None, None
+
+
+def _after_backward(correct: Callable[[Tensor], None], owed: Tensor) -> None:
+    """Asking now which tokens are owed something would leave a GPU idle, with none of the backward queued."""
+    on_host = owed.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream().record_event() if owed.is_cuda else None
+
+    @torch.no_grad()
+    def finish() -> None:
+        if arrived is not None:
+            arrived.synchronize()
+        if len(wrong := on_host.nonzero()[:, 0]):
+            correct(to_device(wrong, owed.device))
+
+    torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
 def _scaled(rows: Tensor, factors: Tensor) -> Tensor:

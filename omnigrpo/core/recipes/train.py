@@ -8,6 +8,7 @@ from omnigrpo.core.recipes.section import Section, convergence, execution, secti
 
 type Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4"]
 type Dispatcher = Literal["alltoall", "deepep", "hybridep"]
+type LowPrecision = Literal["fp8", "mxfp8", "nvfp4"]
 type OptimizerState = Literal["fp32", "compact"]
 type Part = Literal["tower", "projector", "router", "language_model"]
 

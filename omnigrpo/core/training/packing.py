@@ -37,7 +37,7 @@ class Piece:
 @dataclass(frozen=True)
 class Packer:
     row_tokens: int  # one completion with its prompt may be longer; nothing is ever cut
-    multiple: int  # of a row's length, so that the ranks that share it get equal parts
+    multiple: int  # of a row's length, so that its ranks get equal parts, aligned for the precision
     replicas: int
     share_prompts: bool
     image_token_id: int | None

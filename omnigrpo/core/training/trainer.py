@@ -22,6 +22,7 @@ from omnigrpo.core.models.layout import check_layout
 from omnigrpo.core.models.megatron.policy import Distribution, Policy
 from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world
 from omnigrpo.core.models.megatron.shards import ModelShards
+from omnigrpo.core.precision.weight_cache import unchanging_weights
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.rows import Row
 from omnigrpo.core.training.figures import Figures, combine, over_all_ranks
@@ -140,6 +141,7 @@ class Trainer:
         with self._reference.in_place():
             return [self.logprobs(update.rows) for update in updates]
 
+    @unchanging_weights()
     def _run_rows(
         self,
         rows: Sequence[Row],

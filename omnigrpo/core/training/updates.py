@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from omnigrpo.core.flops import group_flops
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.family import Family
+from omnigrpo.core.precision.formats import row_multiple
 from omnigrpo.core.recipes.train import LossSettings, TrainSettings
 from omnigrpo.core.rows import Row
 from omnigrpo.core.training.advantages import advantages
@@ -37,7 +38,7 @@ class Planner:
 
     @property
     def packer(self) -> Packer:
-        multiple = self.settings.parallel.tp * self.settings.parallel.cp
+        multiple = row_multiple(self.settings)
         row_tokens = max(self.settings.row_tokens // multiple, 1) * multiple
         return Packer(
             row_tokens, multiple, self.replicas, self.settings.share_prompts, self.family.image_token_id

@@ -48,6 +48,25 @@ def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_
     assert 1 <= result["ours"]["tmpe"] < 1.1 and 1 <= result["peer"]["tmpe"] < 1.1
 
 
+def test_update_times_a_low_precision_beside_bf16():
+    options = {
+        "cases": "4",
+        "groups": "1",
+        "steps": "1",
+        "peer": "false",
+        "precision": "fp8",
+        "emulate": "true",
+    }
+    (case,) = run_benchmark("update", TINY | options)["cases"].values()
+    seconds = [timed["forward_backward"]["median_s"] for timed in (case, case["fp8"])]
+    assert case["fp8"]["speedup"] == pytest.approx(seconds[0] / seconds[1])
+
+
+def test_tmpe_grows_as_precision_falls():
+    result = run_benchmark("tmpe", TINY | {"tokens": "16", "precision": "nvfp4", "emulate": "true"})
+    assert 1 < result["bf16_against_fp32"]["tmpe"] < result["nvfp4_against_bf16"]["tmpe"] < 3
+
+
 def test_memory_shows_a_loss_that_falls_alike_with_every_state():
     result = run_benchmark("memory", TINY | {"tokens": "16", "steps": "2", "lr": "1e-4"})
     first, *_, last = result["fp32"]["losses"]

@@ -149,6 +149,21 @@ def test_the_router_chooses_as_it_does_in_fp32():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
+def test_the_output_layers_gradient_is_whole_when_the_backward_pass_ends(device):
+    hidden, weight = (randn(*shape).to(device, torch.bfloat16) for shape in ((40, 64), (512, 64)))
+    labels, slopes = torch.arange(40, device=device), randn(40).to(device)
+
+    def backward(predict_grad):
+        logprobs.token_logprobs(hidden, weight, labels, predict_grad=predict_grad).backward(slopes)
+
+    weight.requires_grad_()
+    backward(None)
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    backward(lambda tokens, _: slopes[tokens] * (labels[tokens] % 2))  # wrong for every other token
+    assert (weight.main_grad - weight.grad).norm() < 1e-2 * weight.grad.float().norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_gpu)])
 def test_a_linear_layer_adds_to_the_gradient_sum(device):
     layer = AccumulatingLinear(64, 32, device=device, dtype=torch.bfloat16)
     layer.weight.main_grad = torch.full((32, 64), 1000.0, device=device)

@@ -34,7 +34,7 @@ class _Experts(torch.autograd.Function):
         hidden = grouped_mm(_spread(x, slots), up.mT, offs=ends)
         ctx.save_for_backward(x, hidden, weights, slots, ends)
         ctx.up, ctx.down = up, down
-        return _sum_slots(grouped_mm(activate(hidden, weights), down.mT, offs=ends), slots)
+        return sum_slots(grouped_mm(activate(hidden, weights), down.mT, offs=ends), slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -48,7 +48,7 @@ class _Experts(torch.autograd.Function):
         del grad, active
         if ctx.needs_input_grad[3]:
             grad_up = _weight_gradient(ctx.up, grad_hidden, _spread(x, slots), ends)
-        grad_x = _sum_slots(grouped_mm(grad_hidden, ctx.up, offs=ends), slots)
+        grad_x = sum_slots(grouped_mm(grad_hidden, ctx.up, offs=ends), slots)
         return grad_x, None, grad_weights[slots], grad_up, grad_down
 
 
@@ -60,7 +60,7 @@ def _spread(x: Tensor, slots: Tensor) -> Tensor:
     return rows
 
 
-def _sum_slots(rows: Tensor, slots: Tensor) -> Tensor:
+def sum_slots(rows: Tensor, slots: Tensor) -> Tensor:
     out = rows.new_empty((len(slots), rows.shape[1]))
     grid = (len(slots), triton.cdiv(rows.shape[1], ROW_BLOCK))
     _sum_rows[grid](rows, slots, out, slots.shape[1], rows.shape[1], ROW_BLOCK)

@@ -29,12 +29,13 @@ from omnigrpo.core.dispatchers.choice import dispatcher_config
 from omnigrpo.core.kernels.activations import squared_relu
 from omnigrpo.core.models.language import LanguageShape, MambaShape, MoeShape
 from omnigrpo.core.models.megatron.layers import Attention, Experts, LigerNorm, Mixture, Norm, Scan
+from omnigrpo.core.models.megatron.quantised import quantise_layers
 from omnigrpo.core.recipes.train import TrainSettings
 
 
 def build_language_model(shape: LanguageShape, settings: TrainSettings, dtype: torch.dtype) -> Any:
     """This rank's part of the model, with weights that are not yet set."""
-    return HybridModel(
+    model = HybridModel(
         _transformer_config(shape, settings, dtype),
         _stack_spec(ColumnParallelLinear, RowParallelLinear, LigerNorm if settings.liger.rms_norm else Norm),
         vocab_size=shape.vocab,
@@ -44,6 +45,8 @@ def build_language_model(shape: LanguageShape, settings: TrainSettings, dtype: t
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=shape.tied_head,
     )
+    quantise_layers(model.decoder.layers, shape, settings)
+    return model
 
 
 def _staged(pattern: str, stages: int) -> str:

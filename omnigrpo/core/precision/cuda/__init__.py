@@ -1,0 +1,1 @@
+"""The native products, and the Triton kernels that quantise for them."""
