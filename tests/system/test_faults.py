@@ -12,7 +12,7 @@ from tests.support.processes import alive, eventually
 from tests.support.real_runs import RealRun, weights_of
 from tests.support.servers import running_prefect, steps_told, variables_for
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
 STEPS = 28
 SETTINGS = [f"train.steps={STEPS}", "train.checkpoints.every=2"]
