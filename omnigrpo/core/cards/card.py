@@ -101,9 +101,17 @@ def read_card(file: Path) -> Card:
     return validated(Card, values, f"The card {file}")
 
 
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        """Items of one run share a date. With an alias for it, removing the first would break the others."""
+        return True
+
+
 def write_card(card: Card, file: Path) -> None:
     values = card.model_dump(exclude_defaults=True)
-    text = yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
+    text = yaml.dump(
+        values, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110
+    )
     write_whole(file, _HEADER + text)
 
 
@@ -113,7 +121,7 @@ def validated[T: BaseModel](kind: type[T], values: Any, subject: str) -> T:
     if version != FORMAT_VERSION:
         newer = isinstance(version, int) and version > FORMAT_VERSION
         remedy = "Upgrade omnigrpo." if newer else "Check that it is the right file."
-        raise UserError(f"{subject} has format_version {version}, not {FORMAT_VERSION}. {remedy}")
+        raise UserError(f"{subject} has format_version {version!r}, not {FORMAT_VERSION}. {remedy}")
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -116,6 +116,7 @@ def test_a_wrong_figure_fails(checkout, change, problem):
         (lambda card: card["setups"]["gpu"]["overrides"].append("train.seed=1"), "train.seed from 42 to 1"),
         (lambda card: card.update(model="owner/other"), "not owner/other"),
         (lambda card: card.update(format_version=2), "Upgrade omnigrpo"),
+        (lambda card: card.update(format_version="1"), "format_version '1', not 1"),
     ],
 )
 def test_a_wrong_card_fails(checkout, change, problem):
@@ -145,6 +146,12 @@ def test_a_convergence_setting_stales_an_item_and_an_execution_setting_does_not(
     assert "train.optimizer.lr from 0.001 to 0.002" in problems(checkout)
     edit_card(checkout, lambda card: recorded_settings(card).update({"train.optimizer.lr": 0.002}))
     assert "is not what the card says ran" in problems(checkout)
+
+
+def test_an_item_of_another_model_revision_than_the_pinned_one_fails(checkout):
+    replace_in(checkout.root / RECIPES / "tiny.yaml", 'tiny-omni"', f'tiny-omni", revision: {"a" * 40}')
+    edit_card(checkout, lambda card: items(card)["train"].update(model_revision="b" * 40))
+    assert f"It ran model revision {'b' * 40}" in problems(checkout)
 
 
 def test_a_changed_default_stales_an_item(checkout):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from omnigrpo.core.cards.card import WORKFLOWS
 from omnigrpo.core.cards.checkout import RECIPES
 from omnigrpo.core.cards.filling import Drift, fill_from_library
 from omnigrpo.core.cards.record import read_record
@@ -84,6 +85,25 @@ def test_a_workflow_that_was_not_shown_keeps_its_last_item(checkout, spoil, work
     refused = fill_from_library(checkout, record).refused
     assert list(refused) == [workflow] and reason in refused[workflow]
     assert [name for name, item in verified(checkout).items() if item == before[name]] == [workflow]
+
+
+def test_a_high_tmpe_is_refused_unless_the_limit_is_raised_in_the_items_command(checkout):
+    def filled(*overrides):
+        record = made_up_record(checkout, *overrides)
+        record.curves["tmpe"] = [(step, 1.31) for step, _ in record.curves["tmpe"]]
+        return fill_from_library(checkout, record)
+
+    assert "The median TMPE was 1.310" in filled().refused["train"]
+    assert filled("train.watchdog.tmpe=1.5").verified["train"]["tmpe"] == 1.31
+    assert "--set train.watchdog.tmpe=1.5" in verified(checkout)["train"].command
+
+
+def test_the_first_of_a_runs_items_can_be_made_unverified_by_hand(checkout):
+    fill_from_library(checkout, made_up_record(checkout))
+    text = (file := checkout.card_file("tiny")).read_text()
+    first = text[text.index("convert:") : text.index("      round_trip:")]
+    replace_in(file, first, "convert: {status: unverified}\n")
+    assert list(verified(checkout)) == list(WORKFLOWS[1:])
 
 
 def test_drift_is_what_moved_by_over_five_percent(checkout):

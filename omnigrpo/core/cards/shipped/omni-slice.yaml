@@ -3,7 +3,8 @@ format_version: 1
 title: Omni slice
 model: random:omni-slice
 summary: 'Omni''s real widths, vocabulary and tower, with 14 layers and 32 experts: 3.83 B random parameters. Its
-  accuracy means nothing.'
+  accuracy means nothing. Random weights magnify rounding, so its recipe raises `train.watchdog.tmpe` from 1.2 to
+  1.5.'
 setups:
   hopper:
     title: bf16, library only
