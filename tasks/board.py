@@ -5,7 +5,6 @@ One thread keeps it up to date, so a Prefect server that is slow or down holds u
 
 import contextlib
 import contextvars
-import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.exceptions import Abort
 from prefect.runtime import deployment, flow_run
 
+from omnigrpo.core.publishing.card import as_text
 from omnigrpo.infra.interruption import Interrupted
 from omnigrpo.infra.journal import Progress
 from omnigrpo.infra.runtimes.runtime import JobStoppedError
@@ -122,5 +122,4 @@ def open_board() -> Iterator[Board]:
 
 
 def _plain(text: str) -> str:
-    """As Markdown that shows this text, on one line."""
-    return re.sub(r"([\\`*_<>\[\]|#&~!])", r"\\\1", " ".join(redacted(text).split()))
+    return as_text(redacted(text))

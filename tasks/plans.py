@@ -18,6 +18,7 @@ from omnigrpo.core.results.slot import Result, Slot
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes.runtime import Resources
 from omnigrpo.infra.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
+from omnigrpo.tasks.engine import with_the_jobs_engine
 from omnigrpo.tasks.inputs import Inputs
 
 # Raise one when a change to that stage's code changes its result.
@@ -46,7 +47,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Weights:
-    """A model in Hugging Face form, which vLLM can load."""
+    """A model in Hugging Face form, which either engine can load."""
 
     source: str
     identity: str
@@ -84,6 +85,7 @@ def train_plan(inputs: Inputs) -> Plan:
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
+        **_engine(inputs.recipe),
     }
     # Keyed without the steps, so that a longer run continues a shorter one.
     history = home() / "training" / digest([CODE_VERSIONS["train"], lineage])
@@ -116,6 +118,7 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
+        **_engine(recipe),
         **({"anew": anew} if anew else {}),
     }
     fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
@@ -160,6 +163,12 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
         "model": _prompting(recipe),
         **{name: settings[name] for name in ("rewards", "generation", "train")},
     }
+
+
+def _engine(recipe: Recipe) -> dict[str, str]:
+    """The engines draw different tokens from one seed. vLLM goes unnamed, as in results from before both."""
+    engine = with_the_jobs_engine(recipe).generation.chosen_engine
+    return {} if engine == "vllm" else {"engine": engine}
 
 
 def _prompting(recipe: Recipe) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def export(
 def servable(
     session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
 ) -> Weights:
-    """A folder or hub id that vLLM can load, by whichever stages that takes."""
+    """A folder or hub id that either engine can load, by whichever stages that takes."""
     if model.is_servable:
         return Weights.of_source(model)
     folder, identity = model.weights_folder(), model.identity

@@ -18,6 +18,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes import choice, local
+from omnigrpo.tasks.engine import is_local
 from omnigrpo.tasks.plans import evaluation_gpus
 from omnigrpo.tasks.review.findings import Findings, Probe
 from omnigrpo.tasks.review.sources import data_sources
@@ -41,7 +42,7 @@ def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
 
 
 def cluster_problems(cluster: ClusterSettings) -> list[str]:
-    if _is_local(cluster) and cluster.nodes > 1:
+    if is_local(cluster) and cluster.nodes > 1:
         return choice.runtime_problems(cluster)  # no machine could mend that
     return choice.settings_problems(cluster)
 
@@ -50,10 +51,10 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
     def ask() -> Findings:
         if wrong := cluster_problems(recipe.cluster):
             return Findings(wrong)
-        if _is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
+        if is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
             return Findings()  # it asks only for GPUs and vLLM
         missing = choice.runtime_problems(cluster := cluster_for(recipe, stages))
-        if _is_local(cluster) and not missing:
+        if is_local(cluster) and not missing:
             missing = local.engine_problems(changed(recipe, {"cluster": cluster}))
         return Findings(missing_here=missing)
 
@@ -61,23 +62,10 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
     return Probe("runtime", ask, Findings(missing_here=[silence]))
 
 
-def with_the_jobs_engine(recipe: Recipe) -> Recipe:
-    """`auto` is settled where the job runs. Elsewhere is taken to have vLLM, as our image does."""
-    cluster = recipe.cluster
-    has_our_packages = _is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none")
-    if has_our_packages or recipe.generation.engine != "auto":
-        return recipe
-    return changed(recipe, {"generation.engine": "vllm"})
-
-
 def runs_here(cluster: ClusterSettings) -> bool:
     if cluster.runtime == "container":
         return not (cluster.container.hosts or os.environ.get("DOCKER_HOST", "").startswith(("ssh", "tcp")))
-    return _is_local(cluster)
-
-
-def _is_local(cluster: ClusterSettings) -> bool:
-    return cluster.runtime == "local" and not choice.ray_address(cluster)
+    return is_local(cluster)
 
 
 def judged_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
@@ -101,7 +89,7 @@ def dispatcher_findings(recipe: Recipe) -> Findings:
     cluster, needs = recipe.cluster, f"train.dispatcher is {recipe.train.dispatcher}, which needs DeepEP"
     if not (uses_flex(recipe) and cluster.gpus_per_node):
         return Findings()
-    if _is_local(cluster) and not find_spec("deep_ep"):
+    if is_local(cluster) and not find_spec("deep_ep"):
         return Findings(missing_here=[f"{needs}, and deep_ep is not installed. See docs/hardware.md."])
     if cluster.runtime == "container" and not cluster.image:
         remedy = "Build the target cuda-deepep (docs/hardware.md), and name it in cluster.image."

@@ -18,6 +18,7 @@ from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.tasks.engine import with_the_jobs_engine
 from omnigrpo.tasks.review import machine, sources
 from omnigrpo.tasks.review.disk import disk_shortage
 from omnigrpo.tasks.review.findings import Findings, run_probes
@@ -59,7 +60,7 @@ def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review
 
 def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
     """`seconds` bounds the wait for the hub, buckets and the runtime."""
-    recipe = machine.with_the_jobs_engine(recipe)
+    recipe = with_the_jobs_engine(recipe)
     result = Review(recipe, _look_around(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
     _review_hardware(result, stages)

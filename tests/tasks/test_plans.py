@@ -1,5 +1,6 @@
 import pytest
 
+from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.inputs import Inputs
@@ -30,6 +31,7 @@ def keys(*overrides):
         ("train.optimizer.lr=0.1", {"train", "checkpoints"}),
         ("generation.temperature=0.5", {"train", "checkpoints"}),
         ("generation.max_new_tokens=5", {"train", "checkpoints", "evaluate"}),
+        ("generation.engine=megatron", {"train", "checkpoints", "evaluate"}),
         ("rewards.weights={exact: 1}", {"train", "checkpoints", "evaluate"}),
         ("evaluate.max_rows=5", {"evaluate"}),
         ("data.synthetic.seed=1", {"prepare", "train", "checkpoints", "evaluate"}),
@@ -43,6 +45,16 @@ def keys(*overrides):
 def test_a_setting_changes_exactly_the_results_that_depend_on_it(override, changed):
     before, after = keys(), keys(override)
     assert {name for name in before if before[name] != after[name]} == changed
+
+
+@pytest.mark.parametrize(
+    ("here", "runtime", "used"),
+    [("vllm", "local", "vllm"), ("megatron", "local", "megatron"), ("megatron", "container", "vllm")],
+)
+def test_auto_shares_the_results_of_the_engine_that_the_jobs_find(monkeypatch, here, runtime, used):
+    monkeypatch.setattr(generation, "_default_engine", lambda: here)
+    monkeypatch.delenv("RAY_ADDRESS")
+    assert keys(f"cluster.runtime={runtime}") == keys(f"generation.engine={used}")
 
 
 def test_editing_a_reward_retrains(tmp_path):
