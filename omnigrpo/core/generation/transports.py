@@ -81,8 +81,8 @@ class BroadcastSender:
 def torch_broadcast(meeting: Meeting, listener: socket.socket | None = None) -> Callable[[Tensor], None]:
     """From rank 0, in a group apart from the torch.distributed world that each side already has."""
     on_gpus = torch.cuda.is_available()
-    backend = dist.ProcessGroupNCCL if on_gpus else dist.ProcessGroupGloo
-    group: Any = backend(meeting.store(listener), meeting.rank, meeting.size, TIMEOUT)
+    backend: Any = dist.ProcessGroupNCCL if on_gpus else dist.ProcessGroupGloo  # the stubs lack the timeout
+    group = backend(meeting.store(listener), meeting.rank, meeting.size, TIMEOUT)
 
     def broadcast(data: Tensor) -> None:
         group.broadcast(data, 0).wait()

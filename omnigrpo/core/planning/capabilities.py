@@ -23,7 +23,7 @@ def hardware_problems(recipe: Recipe, gpu: Gpu | None) -> list[str]:
 
 def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     train = recipe.train
-    asked = [train.precision] * _needs_format(recipe) + [train.dispatcher] * uses_flex(recipe)
+    asked: list[str] = [train.precision] * _needs_format(recipe) + [train.dispatcher] * uses_flex(recipe)
     asked += ["nvls"] * (recipe.generation.dispatcher == "nvls")
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."

@@ -46,14 +46,11 @@ class Decoder:
         return self.peers.summed(embedding(token_ids % len(weight), weight) * is_own[:, None])
 
     def embed_prompts(self, prompts: Sequence[Prompt]) -> Tensor:
-        ids, device = (
-            torch.tensor([token for prompt in prompts for token in prompt.token_ids]),
-            self.like.device,
-        )
+        ids, device = [token for prompt in prompts for token in prompt.token_ids], self.like.device
         hidden = self.embed(index_tensor(ids, device))
         if self._image_features and (media := [image for prompt in prompts for image in prompt.media]):
-            places = index_tensor((ids == self._family.image_token_id).nonzero()[:, 0], device)
-            hidden.index_copy_(0, places, self._image_features(media))
+            places = [place for place, token in enumerate(ids) if token == self._family.image_token_id]
+            hidden.index_copy_(0, index_tensor(places, device), self._image_features(media))
         return hidden
 
     def run(self, hidden: Tensor, trip: Pass) -> Tensor:

@@ -70,11 +70,8 @@ class Schedule:
 
     def _prefill(self, prompts: Mapping[int, Prompt], width: int) -> None:
         """Each prompt once. Its last hidden state gives every completion a first token."""
-        trip, device, samples = (
-            Prefill(self.cache, prompts, width),
-            self.cache.device,
-            self.cache.sizes.samples,
-        )
+        device, samples = self.cache.device, self.cache.sizes.samples
+        trip = Prefill(self.cache, prompts, width)
         hidden = self.decoder.run(self.decoder.embed_prompts(list(prompts.values())), trip)
         lasts = [end - 1 for end in accumulate(trip.segments.lengths) for _ in range(samples)]
         slots = [berth * samples + sample for berth in prompts for sample in range(samples)]

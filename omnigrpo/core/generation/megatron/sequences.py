@@ -29,11 +29,8 @@ class Sequences:
         """Sample i is seeded `seed + i`, as in vLLM."""
         draws = np.stack([uniform_draws(request.seed + i, limit) for i in range(slots.stop - slots.start)])
         self._draws[slots, :limit] = to_device(torch.from_numpy(draws), self._draws.device)
-        self._prompt_lengths[slots], self._counts[slots], self._left[slots] = (
-            len(request.prompt.token_ids),
-            0,
-            limit,
-        )
+        self._prompt_lengths[slots] = len(request.prompt.token_ids)
+        self._counts[slots], self._left[slots] = 0, limit
 
     def cursors(self, slots: Tensor) -> tuple[Cursors, Tensor]:
         """Where these slots stand, and their last tokens. One that has finished becomes an idle row."""
