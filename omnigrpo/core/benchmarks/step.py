@@ -36,10 +36,11 @@ def run(
     threads: int = 1,
     precision: Literal["bf16", "fp32"] = "bf16",
     engine: Literal["auto", "vllm", "megatron"] = "auto",
+    groups_per_row: PositiveInt = 1,
     peer_recompute: bool = False,
     peer_micro_batch: PositiveInt | None = None,
 ) -> dict[str, Any]:
-    """Both sides train every weight, a group to a micro-batch unless `peer_micro_batch` is less."""
+    """Both sides train every weight, and by default take a group to a micro-batch."""
     if find_spec("trl") is None:
         raise UserError(
             "This benchmark runs TRL beside us. Install it with `uv sync --inexact --group bench`."
@@ -47,7 +48,15 @@ def run(
     source = resolve_model(ModelSettings(source=model))
     folder = source.weights_folder()
     workload = StepWorkload(
-        folder, prompts, group_size, new_tokens, _WARMUP_STEPS + steps, threads, precision, engine
+        folder,
+        prompts,
+        group_size,
+        new_tokens,
+        _WARMUP_STEPS + steps,
+        threads,
+        precision,
+        engine,
+        groups_per_row,
     )
     with tempfile.TemporaryDirectory() as scratch:
         convert(source, Path(scratch) / "model")

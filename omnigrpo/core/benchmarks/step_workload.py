@@ -32,6 +32,7 @@ class StepWorkload:
     threads: int
     precision: Literal["bf16", "fp32"]
     engine: Literal["auto", "vllm", "megatron"]
+    groups_per_row: int
 
     def images(self) -> list[Image.Image]:
         """A new one for every prompt of every step, at CLEVR's size."""
@@ -67,7 +68,7 @@ class StepWorkload:
                     "group_size": self.group_size,
                     "precision": self.precision,
                     "checkpoints": {"every": self.steps + 1},
-                    "row_tokens": prompt_tokens + self.group_size * self.new_tokens,  # room for one group
+                    "row_tokens": self.groups_per_row * (prompt_tokens + self.group_size * self.new_tokens),
                 },
             }
         )
