@@ -25,6 +25,13 @@ def on_nvl72(*overrides):
     return recipe("cluster.gpus_per_node=4", "train.parallel.tp=4", "train.parallel.ep=8", *overrides)
 
 
+def apart_on_pairs(*overrides):
+    """Six nodes of two GPUs: two train at TP2, and four hold two replicas of the Megatron engine."""
+    training = ("cluster.nodes=6", "cluster.gpus_per_node=2", "train.parallel.tp=2", "train.parallel.ep=2")
+    generation = ("engine=megatron", "colocated=false", "replicas=2", "tp=1")
+    return recipe(*training, *(f"generation.{key}" for key in generation), *overrides)
+
+
 class Cluster:
     def __init__(self, nodes):
         self.names = {node.node_id: name for name, node in nodes.items()}
@@ -156,6 +163,23 @@ class TestInterleavedNvl72Domains:
             for own, nodes in zip((trainer, *replicas), ("a3 b3", "a1 a2", "b1 b2"), strict=True):
                 assert cluster.gpus(reservation, own) == [(n, gpu) for n in nodes.split() for gpu in range(4)]
             assert cluster.visit(reservation, replicas[1], 5) == ("b2", 1, "0,1,2,3", True)
+
+    @pytest.mark.parametrize("layout", ["generation.tp=4", "generation.ep=4"])
+    def test_the_megatron_engine_is_placed_by_its_own_span_of_two_nodes_and_not_by_tp2(self, cluster, layout):
+        wait_until(lambda: ray.available_resources().get("GPU") == 24)
+        with reserve(apart_on_pairs(layout, "cluster.segment_size=1")) as reservation:
+            trainer, replicas = reservation.layout.trainer, reservation.layout.replicas
+            for own, nodes in zip((trainer, *replicas), ("a3 b3", "a1 a2", "b1 b2"), strict=True):
+                assert [node for node, _ in cluster.gpus(reservation, own)] == sorted(2 * nodes.split())
+            node, _, _, nvls = cluster.visit(reservation, replicas[1], 3)
+            assert (node, nvls) == ("b2", True)
+
+    def test_a_megatron_replica_is_not_split_over_the_domains_that_training_leaves(self, cluster):
+        wait_until(lambda: ray.available_resources().get("GPU") == 24)
+        message = refusal(
+            apart_on_pairs("generation.tp=4", "cluster.segment_size=2", "cluster.wait_seconds=1")
+        )
+        assert "1 of the 2 segments of 2 nodes" in message
 
     def test_two_cpu_ranks_on_two_nodes_take_one_each_though_either_has_room_for_both(self, cluster):
         with reserve(load_recipe("smoke", ["cluster.nodes=2"])) as reservation:

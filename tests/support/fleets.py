@@ -34,7 +34,7 @@ def in_small_buckets(weights):
     return replace(weights, bucket_bytes=2**18)
 
 
-def check_refits(engine, trainer):
+def check_refits(engine, trainer, kind="vllm"):
     engine.refit(in_small_buckets(trainer.weights(trained_only=False)), 0)
     groups = rollouts(engine)
     with ThreadPoolExecutor() as threads:  # as with generation.overlap
@@ -43,7 +43,7 @@ def check_refits(engine, trainer):
     stale = trainer.train(overlapped.result(), 2)["tmpe"]
     engine.refit(trainer.weights(trained_only=True), 2)
 
-    alone = refit_engine(OMNI)
+    alone = refit_engine(OMNI, kind=kind)
     alone.refit(trainer.weights(trained_only=False), 2)
     expected = alone.generate(requests(), SAMPLING)
     for count in (4, 3, 1):
