@@ -1,5 +1,6 @@
 import subprocess
 
+import omnigrpo
 from omnigrpo.infra.commits import commit_tags
 
 
@@ -20,3 +21,14 @@ def test_the_working_directorys_commit_is_recorded_with_whether_it_was_changed(t
     (tmp_path / "recipe.yaml").write_text("name: second")
     assert recorded() == [git("rev-parse", "HEAD"), "true"]
     assert commit_tags().get("mlflow.source.git.commit") != git("rev-parse", "HEAD")
+
+
+def test_outside_a_checkout_the_commit_is_the_one_that_the_image_was_built_from(tmp_path, monkeypatch):
+    monkeypatch.setattr(omnigrpo, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OMNIGRPO_COMMIT", raising=False)
+    assert commit_tags() == {}
+    monkeypatch.setenv("OMNIGRPO_COMMIT", "abc123")
+    assert commit_tags() == {"mlflow.source.git.commit": "abc123"}
+    monkeypatch.setenv("OMNIGRPO_COMMIT", "abc123-dirty")
+    assert commit_tags() == {"mlflow.source.git.commit": "abc123", "mlflow.source.git.dirty": "true"}
