@@ -31,11 +31,18 @@ def secret(name: str) -> str | None:
 
 def job_secrets() -> dict[str, str]:
     """What a job needs to reach the hub and S3. Never put these in a file, a command or a record."""
+    found = {name: secret(name) for name in (*FOR_JOBS, *_more_names())}
+    found["HF_TOKEN"] = found["HF_TOKEN"] or note_hub_login()  # jobs may not see its file
+    return {name: value for name, value in found.items() if value}
+
+
+def note_hub_login() -> str | None:
+    """The token from `hf auth login`. It is in no variable, so `redacted` hides it only after this."""
     from huggingface_hub import get_token
 
-    found = {name: secret(name) for name in (*FOR_JOBS, *_more_names())}
-    found["HF_TOKEN"] = found["HF_TOKEN"] or get_token()  # from `hf auth login`, whose file jobs may not see
-    return {name: value for name, value in found.items() if value}
+    if token := get_token():
+        _tokens.add(token)
+    return token
 
 
 def new_token() -> str:

@@ -11,6 +11,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.runtimes import local
 from omnigrpo.infra.runtimes.runtime import Runtime
+from omnigrpo.infra.secrets import note_hub_login
 
 # Those that start a Ray cluster for each job. Each module has `open_MODULE` and `problems`.
 LAUNCHERS = {"container": "containers", "slurm": "slurm", "kuberay": "kuberay"}
@@ -26,6 +27,7 @@ def ray_address(cluster: ClusterSettings) -> str | None:
 @contextmanager
 def open_runtime(cluster: ClusterSettings) -> Iterator[Runtime]:
     _refuse(settings_problems(cluster))
+    note_hub_login()  # a job may read it itself, or have it from an earlier flow
     if cluster.runtime in LAUNCHERS:
         with getattr(_launcher(cluster), f"open_{LAUNCHERS[cluster.runtime]}")(cluster) as runtime:
             yield runtime

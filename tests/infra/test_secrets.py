@@ -1,4 +1,5 @@
 import pytest
+from huggingface_hub import constants
 from pydantic import ValidationError
 
 from omnigrpo.core.recipes.container import ContainerSettings
@@ -15,6 +16,15 @@ def test_jobs_get_their_own_secrets_and_not_the_flows(monkeypatch):
     assert job_secrets() == ours
     assert "canary" not in str(job_settings())
     assert redacted("hub-canary, judge-canary, hook-canary") == "[redacted], [redacted], [redacted]"
+
+
+def test_the_token_of_a_hub_login_goes_to_jobs_and_is_hidden_too(monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("login-canary\n")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(constants, "HF_STORED_TOKENS_PATH", str(tmp_path / "stored_tokens"))
+    assert job_secrets()["HF_TOKEN"] == "login-canary"
+    assert redacted("as login-canary") == "as [redacted]"
 
 
 def test_tokens_and_passwords_in_addresses_are_hidden_and_ordinary_text_is_not(monkeypatch):
