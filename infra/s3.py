@@ -37,6 +37,7 @@ class Prefix:
     def client(self) -> Any:
         import boto3  # slow, and most runs touch no bucket
         from botocore.config import Config
+        from botocore.exceptions import BotoCoreError
 
         config = Config(
             connect_timeout=10,
@@ -44,7 +45,13 @@ class Prefix:
             request_checksum_calculation="when_required",  # we send MD5s, which every server takes
             retries={"mode": "standard"},
         )
-        return boto3.client("s3", config=config)
+        try:
+            return boto3.client("s3", config=config)
+        except (BotoCoreError, ValueError) as error:
+            raise UserError(
+                f"Cannot use {self.uri}: {error}. Check AWS_PROFILE, and that AWS_ENDPOINT_URL starts with "
+                "http:// or https://."
+            ) from None
 
     def listing(self) -> dict[str, tuple[str, int]]:
         """Each name's ETag and size."""

@@ -182,6 +182,15 @@ def test_a_missing_bucket_is_refused(bucket):
         location(f"s3://{bucket}-not/models").check_writable()
 
 
+@pytest.mark.parametrize("wrong", [{"AWS_ENDPOINT_URL": "127.0.0.1:9000"}, {"AWS_PROFILE": "absent"}])
+def test_settings_that_boto3_cannot_start_from_are_refused(wrong, monkeypatch):
+    monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)  # it remembers the profile
+    for name, value in wrong.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=f"{value}.*{name}"):
+        location("s3://bucket/models")
+
+
 def test_a_data_prefix_is_mirrored_and_its_identity_follows_its_content(bucket):
     uri, remote = f"s3://{bucket}/data", S3Remote()
     with pytest.raises(UserError, match="nothing under"):
