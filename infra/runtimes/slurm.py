@@ -27,6 +27,7 @@ from omnigrpo.infra.runtimes.slurm_script import batch_script, following_flags, 
 from omnigrpo.infra.runtimes.slurm_upload import Upload
 
 CHECK_SECONDS = 4
+BUSY = re.compile(r"did not answer|timed out|Unable to contact|temporarily unavailable")
 IN_SERVICE = re.compile(r"(idle|mixed|allocated|completing|planned)[~#+-]?")
 # The flow's own business, which may include an allocation that it runs in itself.
 NOT_FOR_JOBS = re.compile(
@@ -102,6 +103,8 @@ class Slurm:
         except OSError as error:
             if job := self.attach(request.key):  # a busy controller may take the job and fail to say so
                 return job
+            if BUSY.search(str(error)):
+                raise JobError(f"Slurm's controller did not take the job: {error}") from None
             raise UserError(_refusal(flags, error)) from None
         return SlurmJob(request.key, answer.split()[-1].partition(";")[0], folder)
 

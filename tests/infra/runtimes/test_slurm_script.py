@@ -8,10 +8,13 @@ from pydantic import ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.runtimes.paths import Mount
-from omnigrpo.infra.runtimes.runtime import Resources
+from omnigrpo.infra.runtimes.runtime import JobError, JobRequest, Resources
 from omnigrpo.infra.runtimes.slurm import Slurm, problems
 from omnigrpo.infra.runtimes.slurm_script import batch_script, resource_flags
+from omnigrpo.infra.specs import Spec
 
 FOLDER = Path("/shared/it's $(a) {job}")
 
@@ -63,6 +66,25 @@ def test_all_that_is_missing_is_told_at_once(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     sbatch, image = problems(ClusterSettings(runtime="slurm", image=str(tmp_path / "none.sqsh")))
     assert "login node" in sbatch and "There is no image" in image
+
+
+@pytest.mark.parametrize(
+    ("cause", "ending"),
+    [
+        ("Socket timed out on send/recv operation", JobError),
+        ("Invalid account or account/partition", UserError),
+    ],
+)
+def test_a_busy_controller_is_worth_a_retry_and_a_refusal_is_not(cause, ending, monkeypatch, tmp_path):
+    failing = f"echo 'sbatch: error: Batch job submission failed: {cause}' >&2; exit 1"
+    for name, script in {"sbatch": failing, "squeue": ""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    job = JobFolder(tmp_path / "job")
+    job.write_spec(Spec(recipe=Recipe(), out=job.out, work=job.work))
+    with pytest.raises(ending, match=cause):
+        Slurm(ClusterSettings(slurm={"container": "none"})).submit(JobRequest("key", "stage", job.path))
 
 
 def test_an_image_file_is_recorded_by_its_content(tmp_path):
