@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.code import check_not_shadowed
 from omnigrpo.infra.environment import environment, no_proxy_for_loopback
 from omnigrpo.infra.runtimes.gpus import visible_gpus
 from omnigrpo.infra.runtimes.runtime import Runtime
@@ -16,6 +17,7 @@ from omnigrpo.infra.services.local_ray import LocalRay
 
 @contextmanager
 def open_local(cluster: ClusterSettings) -> Iterator[Runtime]:
+    check_not_shadowed()
     load_secret_blocks()  # the cluster inherits our environment
     with environment(no_proxy_for_loopback()):
         ray = LocalRay()
