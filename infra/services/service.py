@@ -96,7 +96,7 @@ class Service:
         while not ready():
             if not self._keeper.find() or time.monotonic() > deadline:
                 tail = "\n".join(self.log_file.read_text(errors="replace").splitlines()[-20:])
-                raise RuntimeError(f"{self.name} did not start. The end of {self.log_file}:\n{tail}")
+                raise OSError(f"{self.name} did not start. The end of {self.log_file}:\n{tail}")
             time.sleep(0.2)
 
     def answers(self, path: str) -> bool:

@@ -57,7 +57,7 @@ def test_nothing_is_left_when_the_user_is_killed(tmp_path):
 
 def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
     service = Service("broken", tmp_path, lambda port: Launch(["sh", "-c", "echo no database; exit 1"]))
-    with pytest.raises(RuntimeError, match="no database"):
+    with pytest.raises(OSError, match="no database"):
         service.wait_until(lambda: False)
     release(service)
 
