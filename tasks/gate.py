@@ -11,7 +11,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.compare import compare
 from omnigrpo.core.evaluation.pages import comparison_page
 from omnigrpo.core.evaluation.result import Evaluation
-from omnigrpo.core.promotion.decision import Decision, decide
+from omnigrpo.core.promotion.decision import Decision, decide, passes_where_graded
 from omnigrpo.core.promotion.lineage import Lineage, describe_leaks
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
@@ -83,8 +83,13 @@ def gate(
     lineages = {"the candidate": lineage} | ({opponent.reference: opponent.lineage} if opponent else {})
     objections = [f"Its training was not healthy: {problem}" for problem in candidate.health_problems]
     objections += find_leaks(session, inputs, lineages)
-    proposed = decide(comparison, recipe.gate, candidate.version, against, trial).overruled(objections)
-    decision = settle(recipe.name, proposed, {run.started_from for run in lineage.runs})
+    proposed = decide(comparison, recipe.gate, candidate.version, against, trial)
+    if proposed.promoted and not passes_where_graded(comparison, recipe.gate):
+        objections.append(
+            "It passes only with the rows on which a reward timed out or crashed for its opponent. "
+            f"Mend the reward, and remove {theirs.folder} to have the opponent scored again."
+        )
+    decision = settle(recipe.name, proposed.overruled(objections), {run.started_from for run in lineage.runs})
     if decision is None:
         get_run_logger().info("The champion changed meanwhile. Comparing with the new one.")
         return None

@@ -5,7 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from omnigrpo.core.evaluation.compare import Comparison, SetComparison
+from omnigrpo.core.evaluation.compare import Comparison, SetComparison, compare
+from omnigrpo.core.evaluation.result import Evaluation, SetResult
 from omnigrpo.core.promotion.power import smallest_detectable_gain
 from omnigrpo.core.recipes.gate import GateSettings
 
@@ -94,3 +95,16 @@ def decide(
         smallest_detectable_gain=smallest_detectable_gain(comparison.main, rate),
         trial=trial,
     )
+
+
+def passes_where_graded(comparison: Comparison, settings: GateSettings) -> bool:
+    """Leaves out the rows on which a reward failed for the opponent, as those count as its mistakes."""
+    graded = {
+        name: [pair for pair in it.pairs if not any(response.grade.failed for response in pair[0].responses)]
+        for name, it in comparison.sets.items()
+    }
+    if not all(graded.values()):
+        return False
+    before = Evaluation({name: SetResult([old for old, _ in pairs]) for name, pairs in graded.items()})
+    after = Evaluation({name: SetResult([new for _, new in pairs]) for name, pairs in graded.items()})
+    return decide(compare(before, after), settings, version=0, against=None).promoted

@@ -1,6 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
+from omnigrpo.core.evaluation.compare import compare
+from omnigrpo.core.evaluation.result import Evaluation, Response, SetResult
+from omnigrpo.core.promotion.decision import passes_where_graded
 from omnigrpo.core.promotion.regression import regression
+from omnigrpo.core.recipes.gate import GateSettings
+from omnigrpo.core.rewards.grader import Grade
 from tests.support.scores import changed, decided, scored
 
 BETTER = changed(30, 5)
@@ -48,6 +55,29 @@ def test_a_loss_on_a_guard_set_stops_a_better_model(guard, promoted):
 
 def test_a_gain_on_a_guard_set_earns_nothing():
     assert not decided(changed(9, 9), charts=BETTER).promoted
+
+
+def with_failures(pair, rows):
+    """A reward crashed on these rows of the opponent's."""
+    before, after = pair
+    failed = (Response("", 1, False, Grade(0.0, False, True, failed=True)),)
+    return SetResult([replace(it, responses=failed) if it.index in rows else it for it in before.rows]), after
+
+
+@pytest.mark.parametrize(
+    ("sets", "passes"),
+    [
+        ({"val": BETTER}, True),
+        ({"val": with_failures(BETTER, range(190, 200))}, True),
+        ({"val": with_failures(changed(5, 5), range(150, 200))}, False),
+        ({"val": with_failures(changed(5, 30), range(200))}, False),
+        ({"val": BETTER, "guard": with_failures(changed(0, 20), range(150, 200))}, False),
+    ],
+)
+def test_an_opponent_that_could_not_be_graded_is_not_beaten_by_that(sets, passes):
+    assert decided(sets["val"], **{name: it for name, it in sets.items() if name != "val"}).promoted
+    before, after = (Evaluation({name: pair[side] for name, pair in sets.items()}) for side in (0, 1))
+    assert passes_where_graded(compare(before, after), GateSettings()) == passes
 
 
 def test_an_objection_replaces_the_merits_and_joins_the_faults():
