@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from omnigrpo.core.errors import WatchdogError
 from omnigrpo.infra.runtimes.runtime import JobPausedError
 
 FORMAT_VERSION = 1
@@ -27,6 +28,9 @@ def training_to(steps: int, history: Path, needs: Sequence[Path]) -> Iterator[No
         yield
     except JobPausedError:
         (history / f"{steps}.paused").write_text(note, encoding="utf-8")
+        raise
+    except WatchdogError:  # a nightly gives it up, so a note of an earlier pause would keep it for ever
+        (history / f"{steps}.paused").unlink(missing_ok=True)
         raise
     for file in _notes(history):
         if int(file.stem) <= steps:

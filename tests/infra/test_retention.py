@@ -4,6 +4,7 @@ import time
 import pytest
 from filelock import FileLock
 
+from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import Manifest, describe, digest, write_manifest
 from omnigrpo.core.results.slot import Slot
@@ -115,6 +116,16 @@ def test_a_paused_run_keeps_its_saves_and_inputs_until_it_has_finished(home):
     training(home, "paused")
     days_pass(home, 15)
     assert set(clean(Recipe()).removed) == {data, paused}
+
+
+def test_a_paused_run_that_the_watchdog_stops_later_goes_like_any_failed_run(home):
+    history = training(home, "unsound", JobPausedError)
+    with pytest.raises(WatchdogError):
+        training(home, "unsound", WatchdogError)
+    days_pass(home, 3)
+    assert not clean(Recipe()).removed
+    days_pass(home, 12)
+    assert list(clean(Recipe()).removed) == [history]
 
 
 def test_a_job_that_outlives_its_flow_keeps_what_it_reads(home):
