@@ -87,7 +87,7 @@ def gate(
     if proposed.promoted and not passes_where_graded(comparison, recipe.gate):
         objections.append(
             "It passes only with the rows on which a reward timed out or crashed for its opponent. "
-            f"Mend the reward, and remove {theirs.folder} to have the opponent scored again."
+            f"Mend the reward, and remove {theirs.folder} so that the next candidate meets a fresh score."
         )
     decision = settle(recipe.name, proposed.overruled(objections), {run.started_from for run in lineage.runs})
     if decision is None:
