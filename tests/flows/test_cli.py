@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import typer
 from safetensors.torch import load_file
 
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.flows.cli import app
 from omnigrpo.infra.services.service import free_port
 from tests.support.command import omnigrpo
 
@@ -28,6 +31,25 @@ def test_help_imports_nothing_slow():
 def test_flows_tasks_and_recipes_import_no_torch():
     modules = "omnigrpo.flows.grpo, omnigrpo.flows.recipe_commands, omnigrpo.flows.folder_commands"
     assert not imported_by(modules) & {"torch", "transformers", "vllm", "megatron"}
+
+
+def commands_in(group, prefix=""):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_in(command, f"{name} ")
+        else:
+            yield prefix + name, command
+
+
+def test_the_manual_lists_every_command_and_option():
+    lines = (Path(__file__).parents[2] / "docs/command-line.md").read_text().splitlines()
+    usages = [line.split("`")[1] for line in lines if line.startswith("| `")]
+    shared = {usage.split()[0] for usage in usages if usage.startswith("--")}
+    for name, command in commands_in(typer.main.get_command(app)):
+        usage = next((it for it in usages if f"{it} ".startswith(f"{name} ")), None)
+        assert usage, name
+        options = {it.opts[0] for it in command.params if it.opts[0].startswith("--")}
+        assert all(option in usage for option in options - shared), name
 
 
 @pytest.mark.parametrize(
