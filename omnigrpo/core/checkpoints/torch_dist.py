@@ -65,6 +65,8 @@ class TorchDistReader:
     def _load(self, chunk: Chunk) -> Tensor:
         try:
             with (self.folder / chunk.file).open("rb") as file:
+                if not 0 <= chunk.length <= os.fstat(file.fileno()).st_size - chunk.start:
+                    raise ValueError("it does not hold a chunk that the index lists")
                 file.seek(chunk.start)
                 archive = io.BytesIO(file.read(chunk.length))
             # torch.save writes a checksum per record, but torch.load never looks at it.

@@ -1,9 +1,14 @@
-"""The index of a `torch_dist` folder, read without running anything that its pickle names."""
+"""The index of a `torch_dist` folder, read without running anything that its pickle names.
 
+The format gives it no checksum, so no number in it is trusted with an allocation either.
+"""
+
+import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from omnigrpo.core.checkpoints.tensor_map import Box, Shape
 from omnigrpo.core.errors import UserError
@@ -44,8 +49,20 @@ class _Inert:
     def extend(self, items: Any) -> None:
         pass
 
+    append = extend
 
-class _InertUnpickler(pickle.Unpickler):
+
+class _InertUnpickler(pickle._Unpickler):
+    """The Python one. The C one fills a table as long as any memo number that it meets: up to 64 GiB."""
+
+    # A bytearray is filled to its stated length before it is read, and no index holds one.
+    dispatch: ClassVar[dict[int, Callable[[pickle.Unpickler], None]]] = {
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != ord(pickle.BYTEARRAY8)
+    }
+
+    def __init__(self, pickled: bytes) -> None:
+        super().__init__(io.BytesIO(pickled))  # a file would allocate whatever length it is asked for
+
     def find_class(self, module: str, name: str) -> type:
         return type(name, (_Inert,), {})
 
@@ -53,8 +70,7 @@ class _InertUnpickler(pickle.Unpickler):
 def read_index(folder: Path) -> dict[str, StoredTensor]:
     """The folder's tensors. Pickled objects, such as `_extra_state` entries, are left out."""
     try:
-        with (folder / INDEX_FILE).open("rb") as file:
-            return _stored_tensors(_InertUnpickler(file).load().state)
+        return _stored_tensors(_InertUnpickler((folder / INDEX_FILE).read_bytes()).load().state)
     except Exception as error:  # a damaged pickle can fail in any way
         raise UserError(
             f"{folder / INDEX_FILE} is not the index of a torch_dist checkpoint ({error!r}). "
