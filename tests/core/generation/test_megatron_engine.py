@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -133,6 +134,14 @@ def test_a_model_of_its_own_must_be_sent_every_tensor():
     engine = new_engine(OMNI, load_weights=False, engine="megatron")
     with pytest.raises(RefitError, match=r"never sent: mlp1"):
         engine.refit(matching_trainer(OMNI, freeze=["projector"]).weights(), 0)
+
+
+def test_closing_lets_go_of_the_graphs_before_the_ranks_part(monkeypatch):
+    engine = new_engine(OMNI, load_weights=False, engine="megatron")
+    steps, left = weakref.ref(engine._steps), []
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: left.append(steps()))
+    engine.close()
+    assert left == [None]
 
 
 def test_nvls_is_refused_without_gpus_and_for_vllm():

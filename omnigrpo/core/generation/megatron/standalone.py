@@ -64,4 +64,5 @@ class StandaloneEngine(MegatronEngine):
         self._version = version
 
     def close(self) -> None:
+        del self._steps  # NCCL does not close while a graph that captured its collectives is alive
         dist.destroy_process_group()
