@@ -13,7 +13,7 @@ from omnigrpo.core.generation.engine import RefitError, Sampling
 from omnigrpo.core.generation.megatron.cache import Cache
 from omnigrpo.core.generation.megatron.decoder import Decoder
 from omnigrpo.core.generation.megatron.engine import engine_over
-from omnigrpo.core.generation.megatron.sizes import CacheSizes
+from omnigrpo.core.generation.megatron.sizes import WORKING_BYTES, CacheSizes, prefill_tokens
 from omnigrpo.core.models.random_configs import random_config
 from omnigrpo.core.models.random_models import write_random_model
 from omnigrpo.core.models.reference import model_inputs
@@ -122,6 +122,14 @@ def test_the_cache_takes_the_bytes_that_were_counted():
     cache = Cache(sizes, pattern, 5, torch.empty(0, dtype=torch.bfloat16))
     layers = [*cache.key_values.values(), *cache.mamba.values()]
     assert sum(tensor.nbytes for layer in layers for tensor in layer) == 5 * sizes.group_bytes(pattern, 2)
+
+
+@pytest.mark.parametrize(("tp", "ep"), [(8, 8), (8, 16), (4, 16), (1, 32)])
+def test_the_prompts_that_reach_a_ranks_experts_fit_in_the_working_memory(tp, ep):
+    hidden, width, top_k = 2688, 1856, 6  # the real Omni's
+    tokens = prefill_tokens(32768, tp, ep) * ep // tp
+    assert 2 * tokens * (top_k * (width + hidden) + 2 * hidden) < WORKING_BYTES / 2
+    assert prefill_tokens(128, tp, ep) == 128
 
 
 def test_a_group_that_does_not_fit_is_refused():

@@ -21,7 +21,7 @@ from omnigrpo.core.generation.megatron.room import berths_that_fit
 from omnigrpo.core.generation.megatron.sampler import Sampler
 from omnigrpo.core.generation.megatron.schedule import Job, Schedule
 from omnigrpo.core.generation.megatron.sequences import Sequences
-from omnigrpo.core.generation.megatron.sizes import MOST_SEQUENCES, CacheSizes
+from omnigrpo.core.generation.megatron.sizes import MOST_SEQUENCES, CacheSizes, prefill_tokens
 from omnigrpo.core.groups import Group
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.models.megatron.policy import Policy
@@ -46,7 +46,8 @@ class MegatronEngine:
         """`make_room` is called when the cache does not fit beside what else the GPU holds."""
         self.processor, self._settings, self._make_room = processor, settings, make_room
         self._decoder = Decoder(policy, settings.dispatcher)
-        self._prefill_tokens = policy.settings.row_tokens
+        parallel = policy.settings.parallel
+        self._prefill_tokens = prefill_tokens(policy.settings.row_tokens, parallel.tp, parallel.ep)
         self._steps = (GraphedSteps if is_fast(self._decoder.like) else EagerSteps)(policy.device)
         self._version = 0
 

@@ -7,7 +7,13 @@ from omnigrpo.core.models.language import ATTENTION, MAMBA, LanguageShape
 
 MOST_SEQUENCES = 1024  # decoded together, on each lane
 WORKING_BYTES = 6 * 2**30  # left free on a GPU, for a prefill's activations and that many rows of logits
+_MOST_EXPERT_TOKENS = 2**15  # in one pass on one rank; Omni's take 2 GiB of those
 _STATE_BYTES = 4
+
+
+def prefill_tokens(row_tokens: int, tp: int, ep: int) -> int:
+    """For one lane's pass. A rank's experts take the prompts of all the lanes that share them, at once."""
+    return min(row_tokens, _MOST_EXPERT_TOKENS * tp // max(tp, ep))
 
 
 @dataclass(frozen=True)
