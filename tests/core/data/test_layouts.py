@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from omnigrpo.core.data.layouts.splits import split_named_in
 from omnigrpo.core.errors import UserError
 from tests.support import data as sets
 from tests.support.data import ASKED, SHARED, contents, every_example, expected_contents, facts, png, prepared
@@ -29,6 +30,19 @@ def test_a_folder_of_hub_downloads_takes_its_splits_from_the_folders_names(tmp_p
         sets.hub_cogent(tmp_path / "all" / f"Clevr_CoGenT_{name}", facts(6, first=10 * first))
     data = prepared(tmp_path / "all", tmp_path)
     assert (len(data.train), data.summary.held_out_rows) == (6, {"valA": 6, "valB": 6})
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        *((name, "val") for name in ("eval", "Held-out", "holdout.csv", "data/evaluation/rows.jsonl")),
+        ("eval/train.csv", "train"),
+        ("retrieval.csv", ""),
+        ("mmmu_eval_rows.csv", ""),
+    ],
+)
+def test_rows_that_are_set_aside_under_another_name_are_not_trained_on(name, split):
+    assert split_named_in(name) == split
 
 
 def test_a_split_column_is_honoured(tmp_path):
