@@ -31,12 +31,18 @@ class GenerationSettings(Section):
     dispatcher: DispatcherName = execution(
         "nccl", "For `megatron`: how tokens reach other GPUs' experts. `nvls` goes through the NVLink switch."
     )
-    colocated: bool = execution(True, "Take turns with the trainer on its GPUs, or have GPUs of its own.")
+    colocated: bool = execution(
+        True,
+        "Take turns with the trainer on its GPUs, or have GPUs of its own. "
+        "Colocated, `megatron` samples in the trainer's layout, and `tp` and `ep` are for evaluation.",
+    )
     replicas: int = execution(1, "Engine replicas. Colocated on GPUs, as many run as the GPUs hold.", ge=1)
     overlap: bool = convergence(
         False, "When not colocated: sample the next step's rollouts, one step stale, while training."
     )
-    gpu_memory_fraction: float = execution(0.5, "The share of each GPU that the engine takes.", gt=0, lt=1)
+    gpu_memory_fraction: float = execution(
+        0.5, "The share of each GPU that vLLM takes, or that `megatron`'s cache may.", gt=0, lt=1
+    )
     cpu_cache_gib: float = execution(0.5, "The engine's attention and Mamba cache, on a CPU.", gt=0)
 
     @model_validator(mode="after")
