@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic_core import ErrorDetails
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.yaml_text import parse_yaml
@@ -118,12 +119,29 @@ def write_card(card: Card, file: Path) -> None:
 def validated[T: BaseModel](kind: type[T], values: Any, subject: str) -> T:
     """A card or a record. The two formats share their version."""
     version = values.get("format_version") if isinstance(values, dict) else None
-    if version != FORMAT_VERSION:
+    if version is None:
+        raise UserError(f"{subject} has no format_version. Check that it is the right file, and is whole.")
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         newer = isinstance(version, int) and version > FORMAT_VERSION
         remedy = "Upgrade omnigrpo." if newer else "Check that it is the right file."
         raise UserError(f"{subject} has format_version {version!r}, not {FORMAT_VERSION}. {remedy}")
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()]
+        problems = [f"{'.'.join(map(str, it['loc']))}: {_complaint(it)}" for it in error.errors()]
         raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems])) from None
+
+
+def _complaint(details: ErrorDetails) -> str:
+    match details["type"], details["input"]:
+        case "missing", _:
+            return "this key is required"
+        case "extra_forbidden", _:
+            return "no such key here; remove it"
+        case _, None:
+            return "it has no value; give it one"
+        case kind, value if kind.startswith("date_"):
+            return f"write it as YYYY-MM-DD, not {value}"
+        case _, dict() | list():
+            return details["msg"]
+    return f"{details['msg'].removeprefix('Input ')}, not {details['input']!r}"

@@ -12,6 +12,8 @@ from omnigrpo.core.cards.checks import check_cards
 from omnigrpo.core.cards.filling import fill_from_library
 from omnigrpo.core.cards.pages import write_pages
 from omnigrpo.core.hardware import GPUS
+from omnigrpo.core.training.health import health_problems
+from omnigrpo.core.training.watchdog import find_alarm
 from tests.support.cards import (
     commit_all,
     days_ago,
@@ -20,6 +22,7 @@ from tests.support.cards import (
     made_up_record,
     replace_in,
     small_repository,
+    step_figures,
 )
 from tests.support.command import omnigrpo
 
@@ -48,6 +51,11 @@ def items(card):
 def recorded_settings(card):
     [ran] = card["recipes"].values()
     return ran["convergence"]
+
+
+def short_context(card):
+    train = items(card)["train"]
+    return train | {"metrics": train["metrics"] | {"longest_tokens": 8192}}
 
 
 def problems(checkout):
@@ -80,7 +88,9 @@ def test_a_card_that_a_run_filled_holds(checkout):
         ({"gpus": 4}, "tokens/s/GPU is not"),
         ({"device": "NVIDIA A100-SXM4-80GB"}, "does not show Hopper"),
         ({"recipe": "other"}, "has no other under `recipes`"),
-        ({"status": "unverified"}, "Extra inputs"),
+        ({"status": "unverified"}, "commit: no such key here"),
+        ({"gpus": 0}, "with 0 GPUs, which does not show Hopper"),
+        ({"date": "31/01/2026"}, "date: write it as YYYY-MM-DD, not 31/01/2026"),
     ],
 )
 def test_a_wrong_item_fails(checkout, change, problem):
@@ -107,8 +117,8 @@ def test_a_wrong_figure_fails(checkout, change, problem):
     ("change", "problem"),
     [
         (lambda card: items(card)["train"]["metrics"].pop("peak_gib"), "no figure for peak_gib"),
-        (lambda card: items(card).update(serve={"status": "verified"}), "commit: Field required"),
-        (lambda card: items(card).update(serve={"status": "unsupported"}), "reason: Field required"),
+        (lambda card: items(card).update(serve={"status": "verified"}), "commit: this key is required"),
+        (lambda card: items(card).update(serve={"status": "unsupported"}), "reason: this key is required"),
         (lambda card: items(card).pop("serve"), "Hopper has no item for serve"),
         (lambda card: card["setups"]["gpu"].update(hardware="TPU"), "no hardware that we know"),
         (lambda card: card["setups"]["gpu"].update(hardware="CPU"), "gpus_per_node does not suit CPU"),
@@ -116,12 +126,32 @@ def test_a_wrong_figure_fails(checkout, change, problem):
         (lambda card: card["setups"]["gpu"]["overrides"].append("train.seed=1"), "train.seed from 42 to 1"),
         (lambda card: card.update(model="owner/other"), "not owner/other"),
         (lambda card: card.update(format_version=2), "Upgrade omnigrpo"),
-        (lambda card: card.update(format_version="1"), "format_version '1', not 1"),
+        (lambda card: card.clear(), "has no format_version"),
+        (lambda card: card.update(title=None), "title: it has no value"),
+        (
+            lambda card: items(card).update(serve={"status": "Unverified"}),
+            "'Unverified' found using 'status'",
+        ),
+        (lambda card: items(card).update(long_context=short_context(card)), "8192 tokens, not over 8192"),
     ],
 )
 def test_a_wrong_card_fails(checkout, change, problem):
     edit_card(checkout, change)
     assert problem in problems(checkout)
+
+
+def test_a_key_that_is_set_twice_fails_and_a_quoted_version_does_not(checkout):
+    replace_in(file := checkout.card_file("tiny"), "format_version: 1", "format_version: '1'")
+    assert problems(checkout) == ""
+    replace_in(file, "title: Tiny", "title: Tiny\ntitle: Other")
+    assert "title: set twice" in problems(checkout)
+
+
+def test_the_slices_fp8_setup_tolerates_the_tmpe_that_a_gpu_measured():
+    setup = Checkout().setup("omni-slice", "hopper-fp8")
+    train = Checkout().recipe(setup.recipe, setup.overrides).train
+    history = [step_figures(step) | {"tmpe": 1.31} for step in range(1, train.steps + 1)]
+    assert (find_alarm(history, train.watchdog), health_problems(history, train)) == (None, [])
 
 
 def test_the_recipe_must_have_existed_at_the_commit(checkout):
