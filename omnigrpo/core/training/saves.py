@@ -15,11 +15,13 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.results.files import checksums, damaged_files, file_names
 
 FORMAT_VERSION = 1
 OPTIMIZER_FOLDER = "optimizer"  # inside a save, which is a whole checkpoint without it
 VALIDATION_SCORE = "validation/accuracy"
 _PROGRESS_FILE = "progress.json"
+_CHECKSUMS_FILE = "checksums.json"
 _NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,7 @@ class Saves:
         (unfinished / _PROGRESS_FILE).write_text(
             json.dumps({"format_version": FORMAT_VERSION} | asdict(progress))
         )
+        _write_checksums(unfinished)
         _flush(unfinished)
         self._remove(progress.step)  # only a damaged save can be in the way
         unfinished.rename(self.path(progress.step))
@@ -91,7 +94,7 @@ class Saves:
         return None
 
     def copy_weights(self, step: int, out: Path) -> None:
-        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE)
+        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, _CHECKSUMS_FILE)
         shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
 
     def best_steps(self, progress: Progress) -> list[int]:
@@ -122,6 +125,7 @@ class Saves:
 
     def _read_if_intact(self, folder: Path) -> Progress | None:
         try:
+            _check_small_files(folder)
             saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
             if saved["format_version"] <= FORMAT_VERSION:
                 Checkpoint(folder)
@@ -132,6 +136,18 @@ class Saves:
             log.warning("Passing over the damaged save %s: %s", folder, error)
             return None
         raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
+
+
+def _write_checksums(folder: Path) -> None:
+    """The tensors' files are left out: they are large, and each chunk has a CRC of its own."""
+    names = [name for name in file_names(folder) if not name.endswith(".distcp")]
+    (folder / _CHECKSUMS_FILE).write_text(json.dumps(checksums(folder, names)))
+
+
+def _check_small_files(folder: Path) -> None:
+    listed = folder / _CHECKSUMS_FILE  # older saves have none
+    if listed.exists() and (damaged := damaged_files(folder, json.loads(listed.read_bytes()))):
+        raise ValueError(f"{', '.join(damaged)} changed after it was written")
 
 
 def _flush(folder: Path) -> None:

@@ -89,6 +89,13 @@ def test_an_unfinished_or_damaged_save_is_passed_over_and_made_again(unbroken, t
         file.seek(20_000)
         file.write(b"flipped")
     assert saves.newest().step == 1
+    for file, field in (("optimizer/counters.json", '"updates": '), ("progress.json", '"rows_drawn": ')):
+        intact = (saves.path(1) / file).read_text()
+        (saves.path(1) / file).write_text(intact.replace(field, f"{field}7"))
+        assert saves.newest().step == 0
+        (saves.path(1) / file).write_text(intact)
+    (saves.path(1) / "checksums.json").unlink()  # as in an older save
+    assert saves.newest().step == 1
     run(tmp_path, checkpoints={"every": 1})
     assert saves.newest().step == STEPS and not list(tmp_path.glob("unfinished-*"))
     assert same_bits(exported(tmp_path, STEPS), unbroken["last"])

@@ -43,5 +43,6 @@ def test_a_shorter_run_leaves_a_longer_ones_saves_alone(tmp_path):
 def test_a_save_of_a_newer_format_is_refused_rather_than_trained_over(tmp_path):
     saves, _ = commit_each(tmp_path, [None])
     (saves.path(1) / "progress.json").write_text(json.dumps({"format_version": 2}))
+    (saves.path(1) / "checksums.json").unlink()
     with pytest.raises(UserError, match="newer omnigrpo"):
         saves.newest()
