@@ -34,6 +34,8 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
+    # A script's `omnigrpo up &` ignores SIGINT, and would pass that on. Prefect's worker stops itself by it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     lease = os.open(arguments.lease, os.O_RDWR)
     server = subprocess.Popen(arguments.command)
     threading.Thread(target=_await_last_user, args=(lease, over), daemon=True).start()

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -39,6 +40,18 @@ def test_users_share_a_server_and_the_last_one_ends_all_its_processes(tmp_path):
     assert second.answers("/")
     release(second)
     assert alive(processes) == []
+
+
+def test_a_server_hears_sigint_even_if_its_user_ignores_it(tmp_path):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        service = start(tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    [server] = [process for process in keeper_of(tmp_path).find().children() if process.net_connections()]
+    server.send_signal(signal.SIGINT)
+    eventually(lambda: not alive([server]), 10)
+    release(service)
 
 
 def test_nothing_is_left_when_the_user_is_killed(tmp_path):
