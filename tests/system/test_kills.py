@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 from omnigrpo.infra.published import fetch
-from tests.support.processes import alive, eventually
+from tests.support.processes import alive, descendants, eventually
 from tests.support.real_runs import ONE_RANK, RealRun, fingerprints, weights_of
 from tests.support.servers import running_prefect, variables_for
 
@@ -67,10 +67,11 @@ class Storm:
         victim = self.chance.choice(eventually(lambda: self.run.find(kill.victim), 300))
         self._seen |= self.run.processes().keys()
         title = " ".join(victim.cmdline())
+        doomed = {job} | descendants(job.pid)  # its shell may end before the program in it
         self.run.kill(victim, kill.in_save)
         self._hits[kill.stage] += 1
         print(f"{time.strftime('%T')} {kill}: {title[:80]}", flush=True)
-        eventually(lambda: not alive([job]))
+        eventually(lambda: not alive(doomed))
 
     def outlast(self):
         while self.run.command.finish().code != 0:
