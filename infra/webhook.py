@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from omnigrpo.infra.secrets import redacted, secret
 
-type Event = Literal["failure", "regression", "promotion", "rollback"]
+type Event = Literal["failure", "regression", "promotion", "rollback", "skipped"]
 
 URL_VARIABLE = "OMNIGRPO_WEBHOOK_URL"
 FORMAT_VERSION = 1

@@ -38,7 +38,9 @@ def take_turn(name: str, kind: str) -> Iterator[None]:
     try:
         only_one = FileLock(folder / f"{kind}.lock").acquire(blocking=False)
     except Timeout:
-        raise SkipError(f"An earlier {kind} of {name} is still running.") from None
+        reason = f"An earlier {kind} of {name} is still running."
+        notify("skipped", reason, model=name)  # else a job that never leaves its queue costs nights unnoticed
+        raise SkipError(reason) from None
     with only_one, _noted(context.flow_run, folder / f"{kind}.run"), _after_others(folder / "turn.lock"):
         yield
 

@@ -8,6 +8,7 @@ import pytest
 from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
 from tests.support.prefect_api import PrefectApi
+from tests.support.webhook import receiving
 
 pytestmark = pytest.mark.system
 
@@ -23,9 +24,9 @@ def prefect():
 
 
 def test_f21_missed_nights_train_once_and_a_dead_run_does_not_block_the_next(prefect):
-    def work_on(*runs, stdin):
+    def work_on(*runs, stdin, **variables):
         command = [sys.executable, "-m", "tests.support.turn_taking", *runs]
-        environment = os.environ | {"PREFECT_API_URL": prefect.url}
+        environment = os.environ | {"PREFECT_API_URL": prefect.url, **variables}
         return subprocess.Popen(command, env=environment, stdin=stdin, stdout=subprocess.PIPE, text=True)
 
     flow = prefect.call("POST", "/flows/", {"name": "night"})["id"]
@@ -39,7 +40,10 @@ def test_f21_missed_nights_train_once_and_a_dead_run_does_not_block_the_next(pre
         assert holder.stdout.readline() == "training\n"
         assert [prefect.state(run)["name"] for run in missed] == ["Skipped", "Skipped", "Running"]
         meanwhile = prefect.start(deployment)
-        assert work_on(meanwhile, stdin=subprocess.DEVNULL).communicate()[0] == ""
+        with receiving() as hook:
+            skipping = work_on(meanwhile, stdin=subprocess.DEVNULL, OMNIGRPO_WEBHOOK_URL=hook.url)
+            assert skipping.communicate()[0] == ""
+        assert [message["event"] for message in hook.messages] == ["skipped"]
         assert "still running" in prefect.state(meanwhile)["message"]
         holder.kill()
 
