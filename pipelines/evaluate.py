@@ -1,10 +1,13 @@
 """Scores `recipe.model` on the held-out sets."""
 
+from functools import partial
+
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.training.stalls import StallAlarm
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import EvaluateSpec, Summary
 from omnigrpo.pipelines.actors.fleets import start_evaluator
@@ -18,11 +21,13 @@ def main(spec: EvaluateSpec, journal: Journal) -> Summary:
     folder, sets = resolve_model(recipe.model).weights_folder(), PreparedData(spec.data).held_out
     processor = Processor(folder, recipe.model)
     with (
+        StallAlarm(recipe.train.watchdog.stall_minutes) as alarm,
         start_evaluator(folder, recipe) as engine,
         Grader(recipe.rewards, processor.opens_thinking) as grader,
     ):
+        report = partial(_report, journal, alarm)
         evaluation = evaluate(
-            engine, processor, grader, sets, recipe.evaluate, generation.max_new_tokens, journal.progress
+            engine, processor, grader, sets, recipe.evaluate, generation.max_new_tokens, report
         )
     evaluation.save(spec.out)
     return {
@@ -30,7 +35,13 @@ def main(spec: EvaluateSpec, journal: Journal) -> Summary:
         "n": evaluation.n,
         "interval": list(evaluation.interval),
         "engine": generation.chosen_engine,
+        "notes": evaluation.notes,
     }
+
+
+def _report(journal: Journal, alarm: StallAlarm, done: int, total: int) -> None:
+    alarm.reset(f"row {done}")
+    journal.progress(done, total)
 
 
 if __name__ == "__main__":

@@ -8,3 +8,7 @@ def names_the_colour(response, example):
 
 def only_with_an_image(response, example):
     return sum(response.encode()) % 97 / 97 if example.images else 0.0
+
+
+def crashes(response, example):
+    raise ConnectionError("the judge is away")

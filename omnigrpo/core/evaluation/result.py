@@ -129,6 +129,15 @@ class Evaluation:
         return self.main.figures["readable_rate"]
 
     @property
+    def notes(self) -> list[str]:
+        """What makes the figures lower than the model deserves."""
+        return [
+            f"A reward timed out or crashed on {count:.0f} responses of {name}, and gave them 0."
+            for name, result in self.sets.items()
+            if (count := result.figures["grader_failures"])
+        ]
+
+    @property
     def gap(self) -> tuple[float, Interval] | None:
         """valA less valB: what CoGenT's unseen pairings of colour and shape cost."""
         if not {"valA", "valB"} <= self.sets.keys():

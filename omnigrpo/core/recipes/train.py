@@ -93,7 +93,9 @@ class WatchdogSettings(Section):
     reward_drop: float | None = execution(
         0.5, "Stop when the reward has lost this share of its best, and noise cannot explain it.", gt=0
     )
-    stall_minutes: float = execution(60, "Stop when start-up or a step takes this long.", gt=0)
+    stall_minutes: float = execution(
+        60, "Stop when start-up, a step or an evaluation's batch takes this long.", gt=0
+    )
 
 
 class ValidationSettings(Section):

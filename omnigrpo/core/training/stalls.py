@@ -1,4 +1,4 @@
-"""Ends a run that has stopped moving, as when one rank hangs in a collective."""
+"""Ends a job that has stopped moving, as when one rank hangs in a collective."""
 
 import signal
 import threading
@@ -47,7 +47,7 @@ class StallAlarm:
         signal.signal(_SIGNAL, self._handler)
         if self._rang and error:
             raise StallError(
-                f"Training has stalled: no step has ended in the {self._minutes:g} minutes since "
-                f"{self._last}. The saves are kept. If steps take that long, raise "
+                f"The job has stalled: no step or batch has ended in the {self._minutes:g} minutes since "
+                f"{self._last}. Any saves are kept. If one takes that long, raise "
                 "train.watchdog.stall_minutes."
             ) from error
