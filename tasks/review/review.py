@@ -12,7 +12,7 @@ from omnigrpo.core.placement.layout import lay_out
 from omnigrpo.core.planning import capabilities, problems, storage
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import Device, devices_by_node
-from omnigrpo.core.planning.engine_problems import evaluation_problems
+from omnigrpo.core.planning.engine_problems import evaluation_problems, temperature_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
@@ -105,6 +105,7 @@ def _review_hardware(result: Review, stages: Collection[str]) -> None:
         found.add(machine.dispatcher_findings(recipe))
     if {"train", "evaluate"} & set(stages):
         found.problems += capabilities.nvls_problems(recipe, result.gpu)
+        found.problems += temperature_problems(recipe)
 
 
 def _review_training(result: Review, model: Dimensions) -> None:

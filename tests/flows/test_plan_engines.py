@@ -20,6 +20,13 @@ def test_colocated_it_has_no_second_copy_no_refit_and_no_second_process():
     assert own["host_memory_gib"] < vllm["host_memory_gib"] - 2 * 60  # neither side's weights wait there
 
 
+@pytest.mark.parametrize("asked", ["generation.temperature=2.5", "evaluate.temperature=0.001"])
+def test_a_temperature_that_only_vllm_cannot_take_is_refused_for_it(asked):
+    (problem,) = plan(CLEVR, asked)["problems"]
+    assert asked.replace("=", " is ") in problem
+    assert plan(CLEVR, f"{MEGATRON} {asked}")["ok"]
+
+
 def test_the_cache_holds_the_steps_groups_within_its_share():
     # At tp 8: one KV head in 6 layers, and 8 Mamba heads with their convolution's window in 23.
     group = 6 * (356 + 16 * 4096) * 2 * 128 * 2 + 23 * 16 * (8 * 64 * 128 * 4 + 3 * 768 * 2)

@@ -1,4 +1,4 @@
-"""Whether a generation engine can hold the model as the recipe asks, in training and in evaluation."""
+"""Whether a generation engine can do as the recipe asks, in training and in evaluation."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,8 @@ from omnigrpo.core.models.layout import shape_problems
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import CUDA_GIB, as_evaluated, engine_memory
 from omnigrpo.core.recipes.recipe import Recipe
+
+VLLM_TEMPERATURES = 0.01, 2.0  # it raises a lower one to the first, and fails on a higher one
 
 
 def engine_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
@@ -23,6 +25,17 @@ def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None
     else:
         why = "Evaluation loads a model of its own. " * generation.shares_weights
     return [why + text for text in engine_problems(evaluated, model, gpu_gib)]
+
+
+def temperature_problems(recipe: Recipe) -> list[str]:
+    lowest, highest = VLLM_TEMPERATURES
+    asked = {"generation": recipe.generation.temperature, "evaluate": recipe.evaluate.temperature}
+    return [
+        f"vLLM samples at temperatures from {lowest:g} to {highest:g}, and {section}.temperature is "
+        f"{temperature:g}. Change it, or set generation.engine to megatron."
+        for section, temperature in asked.items()
+        if recipe.generation.chosen_engine == "vllm" and temperature and not lowest <= temperature <= highest
+    ]
 
 
 def _vllm_layout(recipe: Recipe, model: Dimensions) -> Iterator[str]:

@@ -131,7 +131,7 @@ def test_sample_i_is_seeded_as_the_first_of_seed_plus_i(kind):
 
 def test_a_completion_ends_with_its_first_stop_token(kind):
     stop = set(processor(OMNI).stop_token_ids)
-    (group,) = unchanged_engine(kind).generate(requests(OMNI)[:1], Sampling(24, 60, temperature=3))
+    (group,) = unchanged_engine(kind).generate(requests(OMNI)[:1], Sampling(24, 60, temperature=2))
     assert {completion.finish_reason for completion in group.completions} == {"stop", "length"}
     for completion in group.completions:
         *body, last = completion.token_ids
@@ -141,7 +141,7 @@ def test_a_completion_ends_with_its_first_stop_token(kind):
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 6}, {"top_p": 0.5}, {"top_k": 12, "top_p": 0.6}], ids=str)
 def test_tokens_are_drawn_as_often_as_transformers_distribution_says(kind, filters):
-    request, temperature = requests(OMNI)[1], 0.5
+    request, temperature = requests(OMNI)[1], 1.5
     with torch.no_grad():
         logits = reference_model(OMNI)(input_ids=torch.tensor([request.prompt.token_ids])).logits[:, -1]
     logits[:, list(processor(OMNI).banned_token_ids)] = -torch.inf
@@ -164,4 +164,4 @@ def test_both_engines_give_the_same_greedy_tokens_and_logprobs():
     by_engine = [unchanged_engine(kind).generate(requests(OMNI), greedy) for kind in ("vllm", "megatron")]
     for (theirs,), (ours,) in zip(*([group.completions for group in own] for own in by_engine), strict=True):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)  # as TMPE's bound of 1.001
