@@ -22,7 +22,11 @@ class PrefectApi:
         self.url = f"{url}/api"
 
     def call(self, method, path, body=None):
-        response = httpx.request(method, self.url + path, json=body, trust_env=False, timeout=60)
+        for _ in range(5):
+            response = httpx.request(method, self.url + path, json=body, trust_env=False, timeout=60)
+            if response.status_code != 503:  # SQLite was locked; Prefect's own client tries again too
+                break
+            time.sleep(1)
         assert response.is_success, response.text
         return response.json() if response.content else None
 
