@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import httpx
 import pytest
@@ -23,11 +22,11 @@ from omnigrpo.flows.deployments.entrypoints import resolve
 from tests.support.browser import browser_page, screenshot
 from tests.support.command import omnigrpo
 from tests.support.prefect_api import PrefectApi
+from tests.support.uv import ROOT, uv
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 expect.set_options(timeout=45_000)
 
-ROOT = Path(__file__).parents[2]
 CHANGES = {"train.steps": 4, "train.parallel.tp": 1, "train.parallel.ep": 1, "cluster.cpu_ranks": 1}
 
 
@@ -44,7 +43,7 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(project, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
-    subprocess.run(["uv", "build", "--quiet", "--wheel", "--out-dir", site], cwd=ROOT, check=True)
+    uv("build", "--wheel", "--out-dir", site)
     zipfile.ZipFile(next(site.glob("*.whl"))).extractall(site)
     with contextlib.chdir(project):
         where = [sys.executable, "-c", "import omnigrpo.flows; print(omnigrpo.flows.__file__)"]

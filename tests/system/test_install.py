@@ -1,7 +1,6 @@
 """The base install as a user gets it: no extras, no lock file, no checkout. It needs a package index."""
 
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,15 +8,9 @@ import pytest
 
 from tests.support.command import Command
 from tests.support.prefect_api import PrefectApi
+from tests.support.uv import ROOT, uv
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
-
-ROOT = Path(__file__).parents[2]
-
-
-def uv(*arguments):
-    program = shutil.which("uv") or ROOT / ".tools/uv/bin/uv"
-    subprocess.run([program, "--no-config", "--quiet", *arguments], check=True, cwd=ROOT)
 
 
 @pytest.fixture(params=["wheel", "git"])
