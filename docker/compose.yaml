@@ -115,7 +115,7 @@ services:
     depends_on: [prefect, mlflow, bucket, ray]
     command: >-
       4200 5000 8265 -- bash -c 'omnigrpo deploy --pool=omnigrpo &&
-      exec prefect worker start --pool=omnigrpo --type=process --install-policy=never'
+      exec python -P -m omnigrpo.infra.worker --pool=omnigrpo'
     stop_grace_period: 90s # for its runs to stop their jobs
     environment:
       <<: *jobs

@@ -21,8 +21,7 @@ def start_worker(pool: str) -> None:
 
 
 def _launch(pool: str, port: int) -> Launch:
-    command = [*PYTHON, "-m", "prefect", "worker", "start", f"--pool={pool}", "--type=process"]
-    command += ["--install-policy=never", "--with-healthcheck"]
+    command = [*PYTHON, "-m", "omnigrpo.infra.worker", f"--pool={pool}", "--with-healthcheck"]
     settings = {
         "OMNIGRPO_HOME": str(home()),  # runs start in another folder
         "PREFECT_WORKER_QUERY_SECONDS": "3",

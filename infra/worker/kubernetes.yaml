@@ -49,7 +49,7 @@ spec:
       containers:
         - name: worker
           image: omnigrpo:cuda
-          command: [prefect, worker, start, --pool=omnigrpo, --type=process, --install-policy=never, --with-healthcheck]
+          command: [python, -P, -m, omnigrpo.infra.worker, --pool=omnigrpo, --with-healthcheck]
           env:
             - {name: PREFECT_API_URL, value: "http://prefect-server:4200/api"}
             - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}

@@ -51,11 +51,11 @@ class Site:
         keepers = [keeper for folder in folders if (keeper := keeper_of(folder).find())]
         return {process for keeper in keepers for process in {keeper} | descendants(keeper.pid)}
 
-    def running(self, word):
+    def running(self, *words):
         found = []
         for process in alive(self.processes("worker")):
             try:
-                found += [process] if word in process.cmdline() else []
+                found += [process] if set(words) & set(process.cmdline()) else []
             except psutil.NoSuchProcess:
                 continue
         return found
@@ -136,7 +136,7 @@ def test_f21_three_missed_nights_are_one_training_from_the_champion(site):
 
 def test_f21_the_night_after_a_power_cut_resumes_and_the_budget_stops_it(site):
     doomed = site.processes("worker")
-    for process in site.running("worker") + site.running("prefect.engine"):
+    for process in site.running("omnigrpo.infra.worker", "worker", "prefect.engine"):
         process.kill()
     eventually(lambda: not alive(doomed))
     saved, used = site.newest_save(), site.ledger().hours

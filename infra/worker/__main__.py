@@ -1,0 +1,44 @@
+"""`prefect worker start`, with its options, for a worker whose runs end before it does.
+
+Told to stop, Prefect's worker kills its runs outright, which would leave their jobs on the cluster.
+"""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from omnigrpo.infra.services.service import PYTHON
+
+START = (*PYTHON, "-m", "prefect", "worker", "start", "--type=process", "--install-policy=never")
+STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def main() -> int:
+    worker = subprocess.Popen([*START, *sys.argv[1:]])
+    for number in STOPS:
+        signal.signal(number, lambda *_: _stop(worker.pid))
+    return worker.wait()
+
+
+def _stop(worker_pid: int) -> None:
+    for number in STOPS:  # a second signal would cut a run's cleaning up short
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(worker_pid)
+        while runs := worker.children():  # it may start another meanwhile
+            _end(runs)
+        worker.terminate()
+
+
+def _end(runs: list[psutil.Process]) -> None:
+    for run in runs:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            run.terminate()
+    psutil.wait_procs(runs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
