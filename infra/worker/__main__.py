@@ -7,6 +7,7 @@ import contextlib
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 
@@ -14,6 +15,7 @@ from omnigrpo.infra.services.service import PYTHON
 
 START = (*PYTHON, "-m", "prefect", "worker", "start", "--type=process", "--install-policy=never")
 STOPS = (signal.SIGINT, signal.SIGTERM)
+REPORT_SECONDS = 5  # for the worker to tell Prefect that its runs ended, or they stay "Running"
 
 
 def main() -> int:
@@ -38,6 +40,7 @@ def _end(runs: list[psutil.Process]) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             run.terminate()
     psutil.wait_procs(runs)
+    time.sleep(REPORT_SECONDS)
 
 
 if __name__ == "__main__":

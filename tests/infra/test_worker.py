@@ -12,7 +12,7 @@ import pathlib, signal, sys, time
 def clean_up(*_):
     time.sleep(2)
     pathlib.Path(sys.argv[1], "cleaned").touch()
-    sys.exit()
+    sys.exit(143)
 
 signal.signal(signal.SIGTERM, clean_up)
 pathlib.Path(sys.argv[1], "started").touch()
@@ -30,12 +30,12 @@ def schedule_a_run(prefect, pool, command):
     deployment = create(
         "/deployments/", name="tidy", flow_id=flow, work_pool_name=pool, job_variables=variables
     )
-    create(f"/deployments/{deployment}/create_flow_run")
+    return create(f"/deployments/{deployment}/create_flow_run")
 
 
 def test_sigterm_lets_a_run_clean_up_before_the_worker_stops(prefect, tmp_path):
     (script := tmp_path / "run.py").write_text(RUN)
-    schedule_a_run(prefect, "tidy", [sys.executable, str(script), str(tmp_path)])
+    run = schedule_a_run(prefect, "tidy", [sys.executable, str(script), str(tmp_path)])
     program = [sys.executable, "-m", "omnigrpo.infra.worker"]
     url = str(prefect.base_url).rstrip("/")
     worker = Command(tmp_path, "--pool=tidy", program=program, PREFECT_API_URL=url)
@@ -46,4 +46,5 @@ def test_sigterm_lets_a_run_clean_up_before_the_worker_stops(prefect, tmp_path):
         worker.process.terminate()
     worker.finish()
     assert (tmp_path / "cleaned").exists(), worker.stdout + worker.stderr
+    assert prefect.get(f"/flow_runs/{run}").json()["state_name"] == "Crashed"
     assert worker.left_behind == []

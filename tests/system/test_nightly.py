@@ -198,7 +198,7 @@ def test_deploy_and_the_service_files_worker_run_a_stage_on_an_existing_server(s
 
 @pytest.mark.usefixtures("champion")
 def test_down_stops_a_run_in_good_order_and_leaves_no_process(site):
-    site.prefect.start(site.training)
+    night = site.prefect.start(site.training)
     slowly(lambda: site.running("omnigrpo.pipelines.train"))
     processes = site.processes()
     assert command(site.home, "down", "--json").json == dict.fromkeys(
@@ -206,3 +206,5 @@ def test_down_stops_a_run_in_good_order_and_leaves_no_process(site):
     )
     assert alive(processes) == []
     assert not (site.home / "nights/vision/training.run").exists()  # it was not killed outright
+    site.up(steps=10_000, train="0 12 * * *", evaluate="0 12 * * *")
+    assert site.prefect.state(night)["name"] == "Crashed"
