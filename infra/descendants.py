@@ -1,4 +1,4 @@
-"""Ending every process that this one has started."""
+"""Ending the processes that this one has started."""
 
 import contextlib
 import signal
@@ -14,8 +14,12 @@ def end_descendants(grace: float = 0) -> None:
     ending = signal.SIGTERM if grace else signal.SIGKILL
     deadline = time.monotonic() + grace + GIVE_UP_SECONDS
     while (processes := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(ending)
-        psutil.wait_procs(processes, timeout=grace if ending == signal.SIGTERM else 1)
+        signal_and_wait(processes, ending, timeout=grace if ending == signal.SIGTERM else 1)
         ending = signal.SIGKILL
+
+
+def signal_and_wait(processes: list[psutil.Process], ending: signal.Signals, timeout: float | None) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(ending)
+    psutil.wait_procs(processes, timeout=timeout)

@@ -11,6 +11,7 @@ import time
 
 import psutil
 
+from omnigrpo.infra.descendants import signal_and_wait
 from omnigrpo.infra.services.service import PYTHON
 
 START = (*PYTHON, "-m", "prefect", "worker", "start", "--type=process", "--install-policy=never")
@@ -31,16 +32,9 @@ def _stop(worker_pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         worker = psutil.Process(worker_pid)
         while runs := worker.children():  # it may start another meanwhile
-            _end(runs)
+            signal_and_wait(runs, signal.SIGTERM, timeout=None)
+            time.sleep(REPORT_SECONDS)
         worker.terminate()
-
-
-def _end(runs: list[psutil.Process]) -> None:
-    for run in runs:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            run.terminate()
-    psutil.wait_procs(runs)
-    time.sleep(REPORT_SECONDS)
 
 
 if __name__ == "__main__":
