@@ -34,6 +34,12 @@ def test_stages_without_gpus_get_their_own_partition_and_no_whole_node():
     assert "--segment=2" not in resource_flags(cluster, Resources(4, 8), in_blocks=False)
 
 
+def test_the_qos_is_asked_for_with_or_without_gpus():
+    cluster = ClusterSettings(slurm={"qos": "nightly"})
+    for needs in (Resources(4, 8), Resources()):
+        assert "--qos=nightly" in resource_flags(cluster, needs, True)
+
+
 def test_each_container_gets_its_image_and_mounts_and_names_stay_text():
     ours = [Mount(FOLDER), Mount(Path("/data"), writable=False)]
     binds = f"{FOLDER}:{FOLDER},/data:/data:ro,/a:/b"
