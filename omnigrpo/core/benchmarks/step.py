@@ -21,6 +21,7 @@ from omnigrpo.core.generation.engines import engine_on, start_engine
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.training.rollouts import Rollouts
 
@@ -39,6 +40,7 @@ def run(
     groups_per_row: PositiveInt = 1,
     peer_recompute: bool = False,
     peer_micro_batch: PositiveInt | None = None,
+    optimizer_state: OptimizerState = "fp32",
 ) -> dict[str, Any]:
     """Both sides train every weight, and by default take a group to a micro-batch."""
     if find_spec("trl") is None:
@@ -57,6 +59,7 @@ def run(
         precision,
         engine,
         groups_per_row,
+        optimizer_state,
     )
     with tempfile.TemporaryDirectory() as scratch:
         convert(source, Path(scratch) / "model")

@@ -13,6 +13,7 @@ from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import OptimizerState
 
 QUESTION = "How many objects are there in the image?"
 
@@ -33,6 +34,7 @@ class StepWorkload:
     precision: Literal["bf16", "fp32"]
     engine: Literal["auto", "vllm", "megatron"]
     groups_per_row: int
+    optimizer_state: OptimizerState
 
     def images(self) -> list[Image.Image]:
         """A new one for every prompt of every step, at CLEVR's size."""
@@ -67,6 +69,7 @@ class StepWorkload:
                     "prompts_per_step": self.prompts,
                     "group_size": self.group_size,
                     "precision": self.precision,
+                    "optimizer": {"state": self.optimizer_state},
                     "checkpoints": {"every": self.steps + 1},
                     "row_tokens": self.groups_per_row * (prompt_tokens + self.group_size * self.new_tokens),
                 },
