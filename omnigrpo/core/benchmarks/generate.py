@@ -1,5 +1,6 @@
 """Sampling with the Megatron engine, beside transformers' `generate`."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.generation.engine import Request, Sampling
 from omnigrpo.core.generation.megatron.engine import engine_over
-from omnigrpo.core.generation.megatron.sizes import CacheSizes
+from omnigrpo.core.generation.megatron.sizes import STATE_BYTES, TOKENS_PER_STATE_WRITE, CacheSizes
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.models.language import MAMBA
@@ -93,12 +94,13 @@ def _our_tmpe(trainer: Trainer, groups: Sequence[Group]) -> float:
 
 
 def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:
-    """Each decoding step reads the layers, the head and the cache so far, and writes the Mamba state."""
+    """Each decoding step reads the layers, the head and the cache so far, and some write the Mamba state."""
     language, shape = trainer.policy.language, trainer.policy.family.language
     weights = (
         sum(weight.nbytes for weight in language.decoder.parameters()) + language.output_layer.weight.nbytes
     )
     prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), language.output_layer.weight.itemsize
     halfway = CacheSizes(shape, 1, sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
-    cache = halfway.group_bytes(shape.pattern + MAMBA * shape.pattern.count(MAMBA), value_bytes)
+    states = shape.pattern.count(MAMBA) * sampling.samples * math.prod(halfway.state) * STATE_BYTES
+    cache = halfway.group_bytes(shape.pattern, value_bytes) + states / TOKENS_PER_STATE_WRITE
     return (sampling.max_new_tokens - 1) * (weights + len(workload) * cache)

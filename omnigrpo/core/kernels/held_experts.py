@@ -4,6 +4,18 @@ import torch
 from torch import Tensor
 
 from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.kernels.experts import route
+
+
+def choose_experts(
+    x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`route`, in fewer kernels than a gradient would need."""
+    if is_fast(x):
+        from omnigrpo.core.kernels.cuda.routing import fast_choose
+
+        return fast_choose(torch.mm(x, weight.T, out_dtype=torch.float32), bias, top_k, scale)
+    return route(x, weight, bias, top_k, scale)
 
 
 def held_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from omnigrpo.core.kernels.cached_attention import IDLE
+from omnigrpo.core.kernels.cached_attention import IDLE, Cursors
 from omnigrpo.core.kernels.dispatch import is_fast
 
 
@@ -21,6 +21,7 @@ class ScanWeights(NamedTuple):
 class MambaState(NamedTuple):
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
     states: Tensor  # [slots, heads, head width, state width], in fp32: a bf16 state drifts
+    recent: Tensor  # [slots, tokens, channels + heads]: inputs that the fast twin has yet to add to `states`
 
     @property
     def inner(self) -> int:
@@ -46,13 +47,13 @@ def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: 
     state.windows[slots] = inputs[1 - taps :]
 
 
-def mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> Tensor:
+def mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cursors: Cursors) -> Tensor:
     """Moves each row's slot on by a token. Returns the gated output [rows, inner]; zeros for an idle row."""
     if is_fast(zxbcdt):
         from omnigrpo.core.kernels.cuda.mamba_step import fast_mamba_step
 
-        return fast_mamba_step(zxbcdt, weights, state, slots)
-    return plain_mamba_step(zxbcdt, weights, state, slots)
+        return fast_mamba_step(zxbcdt, weights, state, cursors)
+    return plain_mamba_step(zxbcdt, weights, state, cursors.slots)
 
 
 def plain_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> Tensor:

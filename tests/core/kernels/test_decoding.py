@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from omnigrpo.core.kernels.block_masses import plain_block_log_masses
 from omnigrpo.core.kernels.cached_attention import IDLE, Cursors, KeyValues, plain_attend_to_cache
+from omnigrpo.core.kernels.experts import route
 from omnigrpo.core.kernels.held_experts import plain_held_experts
 from omnigrpo.core.kernels.mamba_step import MambaState, ScanWeights, plain_mamba_step
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
@@ -41,19 +43,21 @@ def test_attention_to_the_cache(heads, kv_heads, width):
 
 @in_triton
 @pytest.mark.parametrize("sizes", [(4, 2, 40, 12)] if INTERPRETED else [(64, 8, 64, 128), (4, 2, 40, 12)])
-def test_mamba_step(sizes):
+def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
     from omnigrpo.core.kernels.cuda.mamba_step import fast_mamba_step
 
     heads, groups, width, state_width = sizes
     channels = heads * width + 2 * groups * state_width
     weights = ScanWeights(values(channels, 4, scale=0.5), values(channels), *values(3, heads))
-    state = MambaState(values(5, 3, channels), values(5, heads, width, state_width).float())
-    zxbcdt, slots, twin = values(3, heads * width + channels + heads), integers(3, IDLE, 0), copied(state)
-    found, expected = (
-        fast_mamba_step(zxbcdt, weights, state, slots),
-        plain_mamba_step(zxbcdt, weights, twin, slots),
-    )
-    assert_close([found, *state], [expected, *twin])
+    weights.a_log.sub_(3)  # so that a state remembers all of these tokens
+    leftovers = values(5, 4, channels + heads).fill_(torch.nan)
+    state = MambaState(values(5, 3, channels), values(5, heads, width, state_width).float(), leftovers)
+    twin = copied(state)
+    for step, zxbcdt in enumerate(values(9, 3, heads * width + channels + heads)):
+        slots = integers(3 if step < 8 else IDLE, IDLE, 0 if step else IDLE)
+        found = fast_mamba_step(zxbcdt, weights, state, Cursors(slots, slots, integers(step, -1, step - 1)))
+        assert_close([found], [plain_mamba_step(zxbcdt, weights, twin, slots)])
+    assert_close([state.windows, *state.states], [twin.windows, *twin.states])
 
 
 @in_triton
@@ -66,3 +70,38 @@ def test_held_experts_leave_out_the_choices_of_other_ranks(sizes):
     up, down = values(3, width, hidden, scale=hidden**-0.5), values(3, hidden, width, scale=width**-0.5)
     inputs = (values(tokens, hidden), chosen - 2, probs, up, down)
     assert_close([fast_held_experts(*inputs)], [plain_held_experts(*inputs)])
+
+
+@in_triton
+@pytest.mark.parametrize(("experts", "top_k"), [(128, 6), (12, 2)])
+def test_the_sampler_chooses_the_trainers_experts(experts, top_k):
+    from omnigrpo.core.kernels.cuda.routing import fast_choose
+
+    logits, bias = randn(19, experts).to(DEVICE), randn(experts, scale=0.2).to(DEVICE) - 1
+    found, expected = (
+        torch.zeros_like(logits).scatter_(1, *choices)
+        for choices in (
+            fast_choose(logits, bias, top_k, 2.5),
+            route(logits, torch.eye(experts, device=DEVICE), bias, top_k, 2.5),
+        )
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@in_triton
+def test_a_router_that_has_gone_nan_still_chooses_each_expert_at_most_once():
+    from omnigrpo.core.kernels.cuda.routing import fast_choose
+
+    chosen, probs = fast_choose(values(1, 6).float().fill_(torch.nan), values(6).float(), 3, 1.0)
+    assert len(set(chosen[0].tolist()) & set(range(6))) == 3 and probs.isnan().all()
+
+
+@in_triton
+@pytest.mark.parametrize("vocab", [5120, 288, 77])
+def test_block_masses_with_banned_blocks_and_a_low_temperature(vocab):
+    from omnigrpo.core.kernels.cuda.block_masses import fast_block_log_masses
+
+    logits = values(3, vocab, scale=5)
+    logits[1, : vocab // 2], logits[2, 5] = -torch.inf, torch.nan
+    found, expected = fast_block_log_masses(logits, 0.05), plain_block_log_masses(logits, 0.05)
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)

@@ -37,7 +37,9 @@ class Cache:
         }
         self.mamba = {
             layer: MambaState(
-                like.new_empty(slots, *sizes.window), like.new_empty(slots, *sizes.state, dtype=torch.float32)
+                like.new_empty(slots, *sizes.window),
+                like.new_empty(slots, *sizes.state, dtype=torch.float32),
+                like.new_empty(slots, *sizes.recent),
             )
             for layer, kind in enumerate(pattern)
             if kind == MAMBA
@@ -119,4 +121,4 @@ class Decode:
         return attend_to_cache(q, k, v, self.cache.key_values[layer], self.cursors)
 
     def scan(self, layer: int, zxbcdt: Tensor, weights: ScanWeights) -> Tensor:
-        return mamba_step(zxbcdt, weights, self.cache.mamba[layer], self.cursors.slots)
+        return mamba_step(zxbcdt, weights, self.cache.mamba[layer], self.cursors)

@@ -74,9 +74,7 @@ class Decoder:
         language = self._language
         tied = language.share_embeddings_and_output_weights
         weight = language.shared_embedding_or_output_weight() if tied else language.output_layer.weight
-        return self.peers.joined(
-            linear(self._layers.norm(language.decoder.final_norm, hidden), weight)
-        ).float()
+        return self.peers.joined(linear(self._layers.norm(language.decoder.final_norm, hidden), weight))
 
     def _run_layer(self, layer: int, hidden: Tensor, trip: Pass, rotation: Rotation | None) -> Tensor:
         kind, module = self.pattern[layer], self._modules[layer]

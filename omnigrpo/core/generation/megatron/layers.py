@@ -15,8 +15,7 @@ from omnigrpo.core.generation.megatron.cache import Pass
 from omnigrpo.core.generation.megatron.dispatch import Dispatcher
 from omnigrpo.core.generation.megatron.peers import Peers
 from omnigrpo.core.kernels.activations import squared_relu
-from omnigrpo.core.kernels.experts import route
-from omnigrpo.core.kernels.held_experts import held_experts
+from omnigrpo.core.kernels.held_experts import choose_experts, held_experts
 from omnigrpo.core.kernels.mamba_step import ScanWeights
 from omnigrpo.core.kernels.norms import grouped_rms_norm, rms_norm
 from omnigrpo.core.models.language import LanguageShape
@@ -82,7 +81,7 @@ class Layers:
     def _held_experts(self, mixture: Any, x: Tensor) -> Tensor:
         assert self.shape.moe
         router, experts = mixture.router, mixture.experts
-        chosen, probs = route(
+        chosen, probs = choose_experts(
             x, router.weight, router.expert_bias, self.shape.moe.top_k, self.shape.moe.scale
         )
         first = self.peers.ep.rank() * len(experts.up)

@@ -1,6 +1,5 @@
 """From logits to tokens and their logprobs, by vLLM's rules. It never waits for the device."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from omnigrpo.core.generation.engine import LogprobMode, Sampling
+from omnigrpo.core.kernels.block_masses import block_log_masses
 from omnigrpo.core.kernels.segments import index_tensor
 
 DRAWS = 2  # for each token: one picks a block of the vocabulary, and one picks within it
-_BLOCK = 256
 _DRAW_BITS = 24  # fp32 holds them exactly, so that no draw rounds up to 1
 
 
@@ -28,37 +27,41 @@ class Sampler:
         self._sampling, self._mode, self._banned = sampling, mode, index_tensor(banned, device)
 
     def __call__(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Overwrites the logits, which are fp32."""
-        raw = logits.log_softmax(-1) if self._mode == "raw" else None
+        """Overwrites the logits. Only a few of them are ever copied to fp32, unless top-p needs all."""
+        raw_masses = block_log_masses(logits, 1.0) if self._mode == "raw" else None
         logits.index_fill_(1, self._banned, -torch.inf)
-        if self._sampling.temperature:
-            probs = self._filtered(logits).softmax(-1)
-            tokens = _draw(probs, draws)
+        if temperature := self._sampling.temperature:
+            self._filter(logits)
+            masses = block_log_masses(logits, temperature)
+            tokens = _draw(logits, temperature, masses, draws)
         else:
-            probs, tokens = logits.softmax(-1), logits.argmax(-1, keepdim=True)
-        logprobs = probs.gather(1, tokens).log() if raw is None else raw.gather(1, tokens)
-        return tokens[:, 0], logprobs[:, 0]
+            masses, tokens = block_log_masses(logits, 1.0), logits.argmax(-1, keepdim=True)
+        chosen = logits.gather(1, tokens)[:, 0].float()
+        if raw_masses is not None:
+            return tokens[:, 0], chosen - raw_masses.logsumexp(-1)
+        return tokens[:, 0], chosen / (temperature or 1) - masses.logsumexp(-1)
 
-    def _filtered(self, logits: Tensor) -> Tensor:
+    def _filter(self, logits: Tensor) -> None:
         sampling = self._sampling
-        if sampling.temperature != 1:
-            logits.div_(sampling.temperature)
         if 0 < sampling.top_k < logits.shape[1]:
             logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
         if sampling.top_p < 1:
             ascending, order = logits.sort(stable=True)
-            dropped = ascending.softmax(-1).cumsum(-1) <= 1 - sampling.top_p
+            dropped = _probs(ascending, sampling.temperature).cumsum(-1) <= 1 - sampling.top_p
             dropped[:, -1].fill_(False)
             logits.scatter_(1, order, ascending.masked_fill_(dropped, -torch.inf))
-        return logits
 
 
-def _draw(probs: Tensor, draws: Tensor) -> Tensor:
+def _draw(logits: Tensor, temperature: float, log_masses: Tensor, draws: Tensor) -> Tensor:
     """In two stages: one running sum over a whole vocabulary would be slow, and lose its rarest tokens."""
-    width = math.gcd(probs.shape[1], _BLOCK)
-    block = _pick(probs.unflatten(1, (-1, width)).sum(-1), draws[:, :1])
-    members = block * width + torch.arange(width, device=probs.device)
-    return members.gather(1, _pick(probs.gather(1, members), draws[:, 1:]))
+    width = logits.shape[1] // log_masses.shape[1]
+    block = _pick(log_masses.softmax(-1), draws[:, :1])
+    members = block * width + torch.arange(width, device=logits.device)
+    return members.gather(1, _pick(_probs(logits.gather(1, members), temperature), draws[:, 1:]))
+
+
+def _probs(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).softmax(-1)
 
 
 def _pick(weights: Tensor, draws: Tensor) -> Tensor:

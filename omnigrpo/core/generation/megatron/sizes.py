@@ -8,7 +8,8 @@ from omnigrpo.core.models.language import ATTENTION, MAMBA, LanguageShape
 MOST_SEQUENCES = 1024  # decoded together, on each lane
 WORKING_BYTES = 6 * 2**30  # left free on a GPU, for a prefill's activations and that many rows of logits
 _MOST_EXPERT_TOKENS = 2**15  # in one pass on one rank; Omni's take 2 GiB of those
-_STATE_BYTES = 4
+STATE_BYTES = 4
+TOKENS_PER_STATE_WRITE = 4  # on a GPU, where a step costs what it reads and writes
 
 
 def prefill_tokens(row_tokens: int, tp: int, ep: int) -> int:
@@ -40,11 +41,16 @@ class CacheSizes:
         assert mamba
         return mamba.heads // self.tp, mamba.head_dim, mamba.state_dim
 
+    @property
+    def recent(self) -> tuple[int, ...]:
+        return TOKENS_PER_STATE_WRITE, self.window[1] + self.state[0]
+
     def group_bytes(self, pattern: str, value_bytes: int) -> int:
         """For the layers of `pattern`. A group's prompt is held once."""
         tokens = self.prompt_tokens + self.samples * self.new_tokens
         total = pattern.count(ATTENTION) * tokens * math.prod(self.key_value) * value_bytes
         if MAMBA in pattern:
-            each = math.prod(self.window) * value_bytes + math.prod(self.state) * _STATE_BYTES
+            inputs = math.prod(self.window) + math.prod(self.recent)
+            each = inputs * value_bytes + math.prod(self.state) * STATE_BYTES
             total += pattern.count(MAMBA) * self.samples * each
         return total
