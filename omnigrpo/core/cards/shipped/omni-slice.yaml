@@ -27,7 +27,18 @@ setups:
     library_only: true
     note: Only the tower and projector are trained, so that it needs 35 GB of disk and not 70.
     items:
-      resume: {status: unverified}
+      resume:
+        status: verified
+        command: python -m omnigrpo.core.cards omni-slice hopper-resume --out record.json
+        recipe: omni-slice-5210f458
+        commit: fb18f35e9651e3baec692f244b02da408e709cb6
+        date: 2026-12-27
+        model_revision: 30cb92414d66e999
+        image: null
+        software: torch 2.11.0, megatron-core 0.21.0, transformers 5.19.0, megatron generation
+        device: NVIDIA H100 80GB HBM3
+        gpus: 1
+        metrics: {resumed_from: 2, compared_steps: 1, largest_difference: 0.00011211}
   hopper-fp8:
     title: FP8, library only
     hardware: Hopper
@@ -58,3 +69,76 @@ setups:
       resume: {status: unverified}
       evaluate: {status: unverified}
       serve: {status: unverified}
+recipes:
+  omni-slice-5210f458:
+    name: omni-slice
+    overrides: [generation.engine=megatron, train.steps=3, train.checkpoints.every=2, 'train.freeze=[router, language_model]']
+    convergence:
+      model.source: random:omni-slice
+      model.revision: null
+      model.hf_config: null
+      model.context: 1024
+      model.split_images: false
+      data.source: synthetic:counting
+      data.mix: {}
+      data.held_out: {}
+      data.held_out_share: 0.2
+      data.max_prompt_tokens: null
+      data.text_only_rows: false
+      data.columns.image: null
+      data.columns.question: null
+      data.columns.answer: null
+      data.limits.faulty_share: null
+      data.limits.megapixels: 64.0
+      data.limits.image_mib: 64.0
+      data.limits.row_kib: 1024
+      data.limits.archive_gib: 256.0
+      data.limits.archive_ratio: 200.0
+      data.synthetic.seed: 0
+      data.synthetic.images: 128
+      data.synthetic.size: 512
+      data.synthetic.max_objects: 6
+      rewards.answer_format: bare
+      rewards.think: false
+      rewards.weights: {exact: 0.5, 'omnigrpo.core.rewards.examples:letter_share': 0.5}
+      rewards.accuracy: null
+      rewards.timeout_s: 2.0
+      generation.max_new_tokens: 256
+      generation.temperature: 1.0
+      generation.top_p: 1.0
+      generation.top_k: 0
+      generation.logprobs: processed
+      generation.overlap: false
+      train.steps: 3
+      train.seed: 42
+      train.first_row: 0
+      train.prompts_per_step: 8
+      train.group_size: 16
+      train.updates_per_step: 1
+      train.sampling_rounds: 1
+      train.precision: bf16
+      train.freeze: [router, language_model]
+      train.loss.baseline: group
+      train.loss.scale_by_std: true
+      train.loss.level: token
+      train.loss.clip_low: 0.2
+      train.loss.clip_high: 0.2
+      train.loss.dual_clip: null
+      train.loss.kl: 0.0
+      train.loss.importance_cap: null
+      train.loss.mask_truncated: false
+      train.optimizer.lr: 1.0e-06
+      train.optimizer.warmup_steps: 0
+      train.optimizer.warmup_from: 0.1
+      train.optimizer.beta1: 0.9
+      train.optimizer.beta2: 0.999
+      train.optimizer.eps: 1.0e-08
+      train.optimizer.weight_decay: 0.0
+      train.optimizer.clip_grad: 1.0
+      train.optimizer.state: compact
+      train.mismatch.limit: 2.0
+      train.mismatch.action: mask
+      evaluate.max_rows: null
+      evaluate.samples: 1
+      evaluate.temperature: 0.0
+      evaluate.seed: 0
