@@ -9,6 +9,7 @@ from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.card import model_card
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
+from omnigrpo.core.training.health import under_tmpe_limit
 from omnigrpo.flows import preflight
 from omnigrpo.flows.frame import planned, recorded, result_summary, summary
 from omnigrpo.infra.specs import Summary
@@ -40,14 +41,14 @@ def run(recipe: Recipe) -> Summary:
             scores = {"baseline": _score(baseline), "trained": _score(final)}
             card = _card(inputs, Lineage.load(lineage), scores)
             published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
-            health = trained.summary["health_problems"]
-            candidate = gate.Candidate(published.version, final, lineage, health)
+            training = _judged(trained, recipe)
+            candidate = gate.Candidate(published.version, final, lineage, training["health_problems"])
             decision = gate.pass_gate(session, inputs, candidate, baseline)
             return summary(
                 session,
                 **scores,
                 comparison=comparison,
-                training=trained.summary,
+                training=training,
                 decision=decision.model_dump(mode="json"),
                 **_where(recipe, published),
             )
@@ -99,7 +100,7 @@ def train(recipe: Recipe) -> Summary:
             results = _ready_to_train(session, inputs)
             trained = stages.train(session, inputs)
             record_training(inputs, results | {"train": trained})
-            return result_summary(session, trained)
+            return result_summary(session, trained) | _judged(trained, recipe)
 
 
 @flow(name="omnigrpo-export")
@@ -151,6 +152,15 @@ def _ready_to_train(session: Session, inputs: Inputs) -> dict[str, Result]:
     prepared = stages.prepare(session, inputs)
     gate.check_lineage(session, inputs)
     return {"convert": converted, "prepare": prepared}
+
+
+def _judged(trained: Result, recipe: Recipe) -> Summary:
+    """The TMPE limit is no part of a result's key, so a reused result may have met another."""
+    stored = trained.summary
+    if (tmpe := stored.get("median_tmpe")) is None:
+        return stored
+    problems = under_tmpe_limit(stored["health_problems"], tmpe, recipe.train.watchdog.tmpe)
+    return stored | {"health_problems": problems}
 
 
 def _score(evaluation: Result) -> Summary:

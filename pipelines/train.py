@@ -10,7 +10,7 @@ from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.precision.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.health import health_problems, training_notes
+from omnigrpo.core.training.health import health_problems, median_tmpe, training_notes
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
 from omnigrpo.core.training.saves import Progress, Saves
@@ -41,6 +41,7 @@ def main(spec: TrainSpec, journal: Journal) -> Summary:
         "resumed_from": start.step,
         "next_row": settings.first_row + progress.rows_drawn,
         "best_checkpoints": best,
+        "median_tmpe": median_tmpe(progress.history),
         "health_problems": health_problems(progress.history, settings),
         "notes": training_notes(progress.history)
         + precision_notes(Checkpoint(spec.checkpoint).family.language, settings)

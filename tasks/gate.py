@@ -77,9 +77,8 @@ def gate(
     recipe, lineage = inputs.recipe, Lineage.load(candidate.lineage)
     comparison = compare(Evaluation.load(theirs.folder), Evaluation.load(candidate.evaluation.folder))
     against = opponent.version if opponent else None
-    trial = digest(
-        [theirs.manifest.key, candidate.evaluation.manifest.key, against, recipe.gate.model_dump()]
-    )
+    evaluations = [theirs.manifest.key, candidate.evaluation.manifest.key]
+    trial = digest([*evaluations, against, recipe.gate.model_dump(), *candidate.health_problems])
     lineages = {"the candidate": lineage} | ({opponent.reference: opponent.lineage} if opponent else {})
     objections = [f"Its training was not healthy: {problem}" for problem in candidate.health_problems]
     objections += find_leaks(session, inputs, lineages)

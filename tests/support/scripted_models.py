@@ -48,7 +48,8 @@ class ScriptedRuntime:
     def train(self, spec):
         copy_model(spec.checkpoint, spec.out)
         (spec.out / "skill").write_text(str(spec.recipe.train.seed))
-        return {"next_row": spec.recipe.train.first_row + 8, "health_problems": self.health_problems}
+        next_row = spec.recipe.train.first_row + 8
+        return {"next_row": next_row, "median_tmpe": 1.1, "health_problems": self.health_problems}
 
     def export(self, spec):
         copy_model(spec.checkpoint, spec.out)

@@ -149,3 +149,11 @@ def test_the_monitor_flags_a_worse_champion_that_was_set_by_hand(team):
     assert not grpo.monitor(team.recipe())["regression"]
     team.mlflow.set_registered_model_alias(NAME, "champion", "1")
     assert "between versions 3 and 1" in grpo.monitor(team.recipe())["regressions"][0]
+
+
+def test_a_reused_training_is_judged_by_the_tmpe_limit_of_today(team):
+    assert grpo.train(team.recipe(99))["health_problems"] == []
+    strict = grpo.run(team.recipe(99, "train.watchdog.tmpe=1.05"))
+    assert (strict["stages"]["train"], strict["decision"]["promoted"]) == ("reused", False)
+    assert "The median TMPE was 1.100" in strict["decision"]["reasons"][0]
+    assert grpo.run(team.recipe(99))["decision"]["promoted"]

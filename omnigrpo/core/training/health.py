@@ -47,9 +47,17 @@ def health_problems(history: Sequence[Mapping[str, float]], settings: TrainSetti
     """Why a finished run's model should not be trusted, however it scores."""
     few = _TOLERATED_SHARE * len(history) * settings.prompts_per_step * settings.group_size
     problems = _findings(history, dict.fromkeys(_LOSSES, few) | {"skipped_updates": 0})
-    if (tmpe := median(metrics["tmpe"] for metrics in history)) > settings.watchdog.tmpe:
-        problems.append(f"The median TMPE was {tmpe:.3f}, above train.watchdog.tmpe.")
-    return problems
+    return under_tmpe_limit(problems, median_tmpe(history), settings.watchdog.tmpe)
+
+
+def median_tmpe(history: Sequence[Mapping[str, float]]) -> float:
+    return median(metrics["tmpe"] for metrics in history)
+
+
+def under_tmpe_limit(problems: Sequence[str], tmpe: float, limit: float) -> list[str]:
+    """The problems of a run with this median, whichever limit they were first found under."""
+    too_high = f"The median TMPE was {tmpe:.3f}, above train.watchdog.tmpe."
+    return [problem for problem in problems if problem != too_high] + [too_high] * (tmpe > limit)
 
 
 def _findings(history: Sequence[Mapping[str, float]], tolerated: Mapping[str, float]) -> list[str]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from omnigrpo.core.recipes.train import TrainSettings, WatchdogSettings
-from omnigrpo.core.training.health import health_problems
+from omnigrpo.core.training.health import health_problems, under_tmpe_limit
 from omnigrpo.core.training.stalls import StallAlarm, StallError
 from omnigrpo.core.training.watchdog import find_alarm
 
@@ -81,3 +81,10 @@ def test_a_stall_ends_a_wait_for_a_worker_that_hangs(ray_driver):
 def test_a_finished_run_is_healthy_within_limits(name, tolerated, too_many, problem):
     assert health_problems(history_of(name, [tolerated] * 3), TrainSettings()) == []
     assert problem in health_problems(history_of(name, [too_many] * 3), TrainSettings())[0]
+
+
+def test_raising_the_tmpe_limit_lifts_only_that_problem():
+    history = [step | {"skipped_updates": 1} for step in history_of("tmpe", [1.3] * 3)]
+    skipped, too_high = problems = health_problems(history, TrainSettings())
+    assert under_tmpe_limit(problems, 1.3, limit=1.5) == [skipped]
+    assert under_tmpe_limit(problems, 1.3, limit=1.25) == [skipped, too_high]
