@@ -56,7 +56,7 @@ def _time_ours(
     completions = workload[0].completions
     sampling = Sampling(len(completions), len(completions[0].token_ids), ignore_stop=True)
     sampled, result = _timed(lambda: engine.generate(requests, sampling), steps)
-    result["tmpe"] = _our_tmpe(trainer, sampled)
+    result |= _tmpe(_our_gaps(trainer, sampled).view(-1, sampling.max_new_tokens))
     result["needed_gb"] = _needed_bytes(trainer, workload, sampling) / 1e9
     if gpu := find_gpu(device_name()):
         result["share_of_bandwidth_limit"] = result["needed_gb"] / gpu.memory_gb_per_s / result["median_s"]
@@ -75,7 +75,7 @@ def _time_peer(processor: Processor, workload: Sequence[Group], steps: int) -> d
         calls = iter([True, *[False] * steps])
         sampled, result = _timed(lambda: peer.generate(workload, banned, with_logprobs=next(calls)), steps)
         gaps = peer.logprobs(sampled) - torch.tensor([c.logprobs for g in sampled for c in g.completions])
-        return result | {"tmpe": gaps.abs().exp().mean().item()}
+        return result | _tmpe(gaps)
 
 
 def _timed(generate: Callable[[], list[Group]], steps: int) -> tuple[list[Group], dict[str, Any]]:
@@ -86,11 +86,17 @@ def _timed(generate: Callable[[], list[Group]], steps: int) -> tuple[list[Group]
     return outputs[0], seconds | {"tokens": tokens, "tokens_per_s": tokens / seconds["median_s"]}
 
 
-def _our_tmpe(trainer: Trainer, groups: Sequence[Group]) -> float:
+def _tmpe(gaps: torch.Tensor) -> dict[str, float]:
+    """From [completions, tokens]. A completion's tokens err together, so the error is over completions."""
+    each = gaps.abs().exp().mean(dim=1)
+    return {"tmpe": each.mean().item(), "tmpe_standard_error": each.std().item() / math.sqrt(len(each))}
+
+
+def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
     pieces = [Piece(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups]
     (rows,) = trainer.planner.packer.pack(pieces)
     found = torch.cat([logprobs for logprobs in trainer.logprobs(rows) if logprobs is not None]).cpu()
-    return (found - torch.cat([row.targets.sampler_logprobs for row in rows])).abs().exp().mean().item()
+    return found - torch.cat([row.targets.sampler_logprobs for row in rows])
 
 
 def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:

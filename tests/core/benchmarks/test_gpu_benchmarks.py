@@ -46,6 +46,7 @@ def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_
     result = run_benchmark("generate", TINY | {"groups": "2", "tokens": "5", "steps": "1"})
     assert result["ours"]["tokens"] == result["peer"]["tokens"] == 2 * 2 * 5
     assert 1 <= result["ours"]["tmpe"] < 1.1 and 1 <= result["peer"]["tmpe"] < 1.1
+    assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1
 
 
 def test_update_times_a_low_precision_beside_bf16():
