@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import preflight, reports
@@ -12,6 +11,7 @@ from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.builder import open_builder
 from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.sources import resolve_source
 
 
 def convert(
@@ -19,7 +19,7 @@ def convert(
 ) -> Report:
     given = [f"model.source={source}", *([f"model.hf_config={hf_config}"] if hf_config else [])]
     recipe = load_recipe(name, [*given, *overrides])
-    return _fill(out, recipe, plans.convert_plan(recipe, resolve_model(recipe.model)))
+    return _fill(out, recipe, plans.convert_plan(recipe, resolve_source(recipe.model)))
 
 
 def export(checkpoint: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:

@@ -6,7 +6,7 @@ from omnigrpo.core.recipes.section import Section, convergence, execution
 class ModelSettings(Section):
     source: str = convergence(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "A hub id, a Hugging Face folder, a Megatron folder, or `random:tiny-omni`.",
+        "A hub id, a Hugging Face folder, a Megatron folder, a published model, or `random:tiny-omni`.",
         min_length=1,
     )
     revision: str | None = convergence(None, "The hub branch, tag or commit. Unset means main, as it is now.")
