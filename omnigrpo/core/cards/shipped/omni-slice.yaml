@@ -51,7 +51,7 @@ setups:
     title: Long completions, library only
     hardware: Hopper
     recipe: omni-slice
-    overrides: [generation.engine=megatron, model.context=32768, generation.max_new_tokens=16384, train.steps=10,
+    overrides: [generation.engine=megatron, model.context=16384, generation.max_new_tokens=8448, train.steps=10,
       train.prompts_per_step=1, train.group_size=4, train.recompute=true]
     library_only: true
     items:
