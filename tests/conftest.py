@@ -42,7 +42,7 @@ def session_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_cluster(session_home):
-    """The embedded cluster, with 16 logical CPUs."""
+    """The embedded cluster."""
     from omnigrpo.infra.services.local_ray import LocalRay
 
     cluster = LocalRay()

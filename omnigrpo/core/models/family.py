@@ -1,4 +1,4 @@
-"""What the rest of the library may know about a model. Nothing else tests a model's name."""
+"""What the rest of the library may know about a model."""
 
 from __future__ import annotations
 

@@ -15,7 +15,9 @@ type DispatcherName = Literal["nccl", "nvls"]
 
 class GenerationSettings(Section):
     engine: Literal["auto", "vllm", "megatron"] = execution(
-        "auto", "What samples. `auto` is vLLM where the job finds it installed, else `megatron`."
+        "auto",
+        "What samples. `auto` is vLLM where the job finds it installed, else `megatron`. "
+        "Each engine has results of its own.",
     )
     max_new_tokens: int = convergence(1024, "The longest completion, if the context leaves room.", ge=1)
     temperature: float = convergence(1.0, "The sampling temperature.", gt=0)
@@ -25,7 +27,7 @@ class GenerationSettings(Section):
         "processed",
         "Take logprobs after temperature and banned tokens, or before. The trainer does the same.",
     )
-    max_images: int = execution(8, "The most images in one prompt.", ge=1)
+    max_images: int = convergence(8, "The most images in one prompt; rows with more are dropped.", ge=1)
     tp: int = execution(1, "GPUs, or CPU processes, per engine replica (tensor parallelism).", ge=1)
     ep: int = execution(1, "For `megatron`: expert parallelism. A replica has max(tp, ep) ranks.", ge=1)
     dispatcher: DispatcherName = execution(

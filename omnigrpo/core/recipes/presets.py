@@ -1,6 +1,6 @@
 """A layout that was written for one kind of GPU, moved to another by the hardware table.
 
-Only execution keys change, and the number of GPUs stays, so the run learns the same.
+Only execution keys change, so the run learns the same.
 """
 
 import math

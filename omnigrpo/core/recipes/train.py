@@ -121,7 +121,7 @@ class TrainSettings(Section):
         "Of weights and activations. `auto` is bf16 where the hardware has it, else fp32. "
         "`fp8`, `mxfp8` and `nvfp4` are bf16 with the trainer's matrix products in that format.",
     )
-    emulate_precision: bool = execution(
+    emulate_precision: bool = convergence(
         False, "Round as `fp8`, `mxfp8` or `nvfp4` does, on any hardware and without the speed."
     )
     freeze: tuple[Part, ...] = convergence(("router",), "The parts of the model that are not trained.")
