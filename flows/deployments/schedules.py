@@ -12,7 +12,8 @@ from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, fie
 from omnigrpo.core.cards.checkout import Checkout
 from omnigrpo.core.cards.verification import Verification
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.loading import explain, load_recipe, shipped_recipes
+from omnigrpo.core.recipes.explaining import explain
+from omnigrpo.core.recipes.loading import load_recipe, shipped_recipes
 from omnigrpo.core.recipes.section import Section
 from omnigrpo.core.recipes.yaml_text import parse_yaml
 

@@ -21,7 +21,9 @@ class ClusterSettings(Section):
     nodes: int = execution(1, "Nodes in all: training's, and generation's if it is not colocated.", ge=1)
     gpus_per_node: int = execution(0, "GPUs on each node; 0 trains on CPUs.", ge=0)
     gpu: GpuName | None = execution(
-        None, "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it."
+        None,
+        "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it. "
+        "Leave it unset for any other kind.",
     )
     cpu_ranks: int = execution(1, "Trainer processes, when there are no GPUs.", ge=1)
     segment_size: int | None = execution(

@@ -1,22 +1,20 @@
 """From a name or a file, and `--set` overrides, to a Recipe, or to every reason why not."""
 
 import copy
-import difflib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, get_origin
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.changes import Changes, changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.explaining import did_you_mean, explain
+from omnigrpo.core.recipes.keys import recipe_keys, section_keys
 from omnigrpo.core.recipes.paths import anchor_paths
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.recipes.section import Section
 from omnigrpo.core.recipes.yaml_text import parse_yaml
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -71,20 +69,6 @@ def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
         yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
 
 
-def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its pydantic field, sections included, in the order of the model."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        for nested in _sections_in(field.annotation):
-            yield from recipe_keys(nested, f"{prefix}{name}.")
-
-
-def _sections_in(annotation: Any) -> list[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return [annotation]
-    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
-
-
 def _find(name: str) -> Path:
     if name in shipped_recipes():
         return SHIPPED / f"{name}.yaml"
@@ -92,7 +76,7 @@ def _find(name: str) -> Path:
     if path.exists() and not path.is_dir():
         return path
     raise UserError(
-        f"There is no recipe {name!r}.{_suggest(name, shipped_recipes())} "
+        f"There is no recipe {name!r}.{did_you_mean(name, shipped_recipes())} "
         f"Give a YAML file, or one of: {', '.join(shipped_recipes())}."
     )
 
@@ -104,16 +88,12 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
         raise UserError(f"The recipe {path} cannot be read: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"The recipe {path} has no keys. It should have lines like `name: nightly`.")
-    return anchor_paths(_drop_empty(values, _section_keys()), path.resolve().parent)
-
-
-def _section_keys() -> set[str]:
-    return {key for key, field in recipe_keys() if _sections_in(field.annotation) == [field.annotation]}
+    return anchor_paths(_drop_empty(values, section_keys()), path.resolve().parent)
 
 
 def _changed(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A blank changes nothing: it is what a form sends for a field that was typed in and cleared."""
-    result, sections = dict(values), _section_keys()
+    result, sections = dict(values), section_keys()
     for name, change in changes.items():
         old = values.get(name, {})
         if prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
@@ -152,38 +132,3 @@ def _apply(values: dict[str, Any], override: str) -> None:
         values[name] = parse_yaml(text.encode(), [])
     except UserError as error:
         raise UserError(f"--set {override}: {error}") from None
-
-
-def explain(details: ErrorDetails, root: type[Section]) -> str:
-    """One of pydantic's complaints about a file that should hold a `root`."""
-    key = ".".join(str(part) for part in details["loc"])
-    match details["type"]:
-        case "extra_forbidden":
-            return f"{key}: no such key.{_suggest_key(key, root)}"
-        case "value_error":
-            return f"{key or 'recipe'}: {details['ctx']['error']}"
-        case "string_pattern_mismatch":
-            return f"{key}: use only A-Z a-z 0-9, and _ . - after the first, not {details['input']!r}"
-        case _ if details["input"] is None:
-            return f"{key}: it has no value; give it one, or remove the key"
-        case "missing":
-            return f"{key}: this key is required"
-        case "model_type":
-            return f"{key}: this is a section, with keys of its own, not {details['input']!r}"
-        case "tuple_type" | "list_type":
-            return f"{key}: this is a list; write it as [a, b], not {details['input']!r}"
-    return f"{key}: {details['msg'].removeprefix('Input ')}, not {details['input']!r}"
-
-
-def _suggest_key(key: str, root: type[Section]) -> str:
-    keys = [known for known, _ in recipe_keys(root)]
-    key = re.sub(r"\.\d+\.", ".", key)  # less its place in a list
-    if key in keys:
-        return " Nest it, one part to a line; dots are for --set."
-    # The right name in the wrong section is likelier than a misspelling.
-    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f" Did you mean {' or '.join(misplaced)}?" if misplaced else _suggest(key.lower(), keys)
-
-
-def _suggest(word: str, choices: Sequence[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(word, choices, n=1))

@@ -5,7 +5,7 @@ from typing import Literal, TypeAliasType, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from omnigrpo.core.recipes.loading import recipe_keys
+from omnigrpo.core.recipes.keys import recipe_keys
 from omnigrpo.core.recipes.recipe import Recipe
 
 INTRODUCTION = """\

@@ -78,6 +78,26 @@ def test_all_problems_come_at_once_with_suggestions(tmp_path):
     assert "--set oops" in message
 
 
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("train.optimizer.learning_rate=1", "Did you mean train.optimizer.lr?"),
+        ("train.beta=1", "Did you mean train.loss.kl?"),
+        ("train.batch_size=1", "Did you mean train.prompts_per_step?"),
+        ("model.name=x", "Did you mean model.source?"),
+        ("cluster.gpus=8", "Did you mean cluster.gpus_per_node?"),
+        ("trian.steps=1", "Did you mean train?"),
+        ("train.optimizer.momentum=1", "The keys there are lr, "),
+        ("data=my.csv", "The keys there are source, "),
+        ("data.held_out=my.csv", "write data.held_out.NAME=VALUE"),
+    ],
+)
+def test_a_guessed_key_leads_to_the_one_that_was_meant(override, advice):
+    with pytest.raises(UserError) as refused:
+        load_recipe(None, [override])
+    assert advice in str(refused.value)
+
+
 def test_an_unknown_name_suggests_a_shipped_one():
     with pytest.raises(UserError, match="Did you mean quickstart"):
         load_recipe("quickstrat")

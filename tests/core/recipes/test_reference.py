@@ -1,7 +1,7 @@
 import ast
 from pathlib import Path
 
-from omnigrpo.core.recipes.loading import recipe_keys
+from omnigrpo.core.recipes.keys import recipe_keys
 from omnigrpo.core.recipes.reference import reference
 from omnigrpo.core.recipes.section import Section
 

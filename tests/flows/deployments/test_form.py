@@ -2,7 +2,8 @@ import pytest
 from prefect.utilities.schema_tools.validation import validate
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.loading import load_recipe, recipe_keys, shipped_recipes
+from omnigrpo.core.recipes.keys import recipe_keys
+from omnigrpo.core.recipes.loading import load_recipe, shipped_recipes
 from omnigrpo.flows.deployments.entrypoints import resolve
 from omnigrpo.flows.deployments.form import form
 
