@@ -83,7 +83,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_row_waits_for_the_device_once():
+def test_no_row_waits_for_the_device():
     trainer = new_trainer(converted(OMNI), precision="bf16", row_tokens=200)
     waits = {}
     for update in (ragged_update(trainer, groups, 30) for groups in (1, 1, 5)):
@@ -97,7 +97,7 @@ def test_a_row_waits_for_the_device_once():
         waits[len(update.rows)] = [
             f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)
         ]
-    assert len(waits[5]) - len(waits[1]) == 4, waits
+    assert len(waits[5]) == len(waits[1]) > 0, waits  # the update's own figures do wait
 
 
 @pytest.mark.gpu
