@@ -11,8 +11,13 @@ from omnigrpo.tasks.plans import train_plan
 
 
 def for_export(checkpoint: str) -> ModelSource:
-    folder = Checkpoint(Path(checkpoint).expanduser().resolve()).folder
-    return resolve_model(ModelSettings(source=str(folder)))
+    folder = Path(checkpoint).expanduser().resolve()
+    if not folder.is_dir():
+        raise UserError(
+            f"There is no folder {checkpoint}. Give the one that `omnigrpo train` or `convert` printed. "
+            "A published model is exported already: `omnigrpo fetch` downloads it."
+        )
+    return resolve_model(ModelSettings(source=str(Checkpoint(folder).folder)))
 
 
 def require_trained(inputs: Inputs) -> None:

@@ -31,7 +31,15 @@ def as_markdown(summary: Mapping[str, Any]) -> str:
 
 def _findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Labelled lines. One without a label goes on from the line before."""
-    return _scores(summary) + _places(summary) + _verdict(summary)
+    return _training(summary) + _scores(summary) + _places(summary) + _verdict(summary)
+
+
+def _training(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """For `train`, which has no scores and no gate to speak of it."""
+    if "steps" not in summary:
+        return []
+    problems = [("Unhealthy", problem) for problem in summary.get("health_problems", [])]
+    return [("Trained", f"to step {summary['steps']}"), *problems]
 
 
 def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -69,13 +77,13 @@ def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         return []
     outcome = "Promoted to champion" if decision["promoted"] else "Not promoted"
     if (gain := decision["smallest_detectable_gain"]) is None:
-        reach = "no gain: it is too small, or the score to beat is too high"
+        reach = "no gain on this set: it is too small, or the score to beat is too high"
     else:
         reach = f"a gain of {100 * gain:.1f} points or more, four times in five"
     return [
         ("Gate", outcome + (", as an earlier run decided." if decision["repeated"] else ".")),
         *(("", reason) for reason in decision["reasons"]),
-        ("This set detects", reach),
+        ("Can detect", reach),
     ]
 
 

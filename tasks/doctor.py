@@ -40,7 +40,7 @@ def _obstacles(rehearsal: Recipe, model: Dimensions) -> list[str]:
     needed = host_memory(rehearsal, model, usual_workload(rehearsal, model), lay_out(rehearsal))
     return [
         *runtime_problems(rehearsal.cluster),
-        *machine.host_memory_shortage(rehearsal.cluster, {"train": needed}),
+        *machine.host_memory_shortage(rehearsal, {"train": needed}),
     ]
 
 

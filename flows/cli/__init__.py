@@ -1,6 +1,7 @@
 """The command line's names and options. Everything slow is imported later, so `--help` is instant."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -9,6 +10,7 @@ from omnigrpo.flows.process import guard
 
 app = typer.Typer(
     help="GRPO for vision-language models, from a checkpoint to a published model.",
+    epilog="Start with `omnigrpo run smoke`, which proves an install, or `omnigrpo run quickstart`.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -16,6 +18,20 @@ app = typer.Typer(
 )
 for group in (stages, checks, cards, serving, models, tools):
     app.add_typer(group.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"omnigrpo {version('omnigrpo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from omnigrpo.flows.cli.options import Json, Set, Verbose
 from omnigrpo.flows.process import BAD_INPUT, FAILED, Output
 
 app = typer.Typer()
-cards = typer.Typer(help="Check the verification cards, fill them, and generate their pages.")
+cards = typer.Typer(help="Check and fill the verification cards, and write their pages.")
 app.add_typer(cards, name="cards")
 
 
@@ -22,7 +22,7 @@ def verify(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run a card's setup with no stored result, fill its items, and report drift."""
+    """Run a card's setup afresh, fill its items and report drift."""
     with Output(as_json, verbose) as output:
         from omnigrpo.flows import verify_commands
 

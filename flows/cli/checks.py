@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @app.command()
 def plan(recipe: Recipe, overrides: Set = None, as_json: Json = False) -> int:
-    """Check a recipe, draw its ranks and estimate its memory, with no GPU and no weights."""
+    """Check a recipe and estimate its memory, with no GPU or weights."""
     with Output(as_json) as output:
         from omnigrpo.flows import check_commands
 

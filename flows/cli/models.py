@@ -43,7 +43,7 @@ def clean(
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Clear old results, copies, logs and optimizer state from OMNIGRPO_HOME."""
+    """Clear old results, copies, logs and optimizer state."""
     with Output(as_json) as output:
         from omnigrpo.flows import model_commands
 

@@ -27,7 +27,7 @@ def up(
     mlflow_port: Annotated[int, typer.Option(min=0, max=65535, help="Likewise.")] = 5000,
     as_json: Json = False,
 ) -> None:
-    """Start Prefect, MLflow and a worker for the run forms and schedules, until `down`."""
+    """Start Prefect, MLflow and a worker for forms and schedules."""
     with Output(as_json) as output:
         from omnigrpo.flows.deployments import commands
 
@@ -49,7 +49,7 @@ def deploy(
     file: File = None,
     as_json: Json = False,
 ) -> None:
-    """Register the run forms and schedules on the Prefect server at PREFECT_API_URL."""
+    """Register the run forms and schedules at PREFECT_API_URL."""
     with Output(as_json) as output:
         from omnigrpo.flows.deployments import commands
 

@@ -12,7 +12,7 @@ app = typer.Typer()
 
 @app.command()
 def run(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Convert, prepare, evaluate, train, export, evaluate again, publish, and promote if it is better."""
+    """Train, evaluate and publish a model, and promote it if better."""
     with Output(as_json, verbose) as output:
         from omnigrpo.flows import recipe_commands
 
@@ -21,7 +21,7 @@ def run(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: V
 
 @app.command()
 def convert(
-    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a Megatron folder.")],
+    source: Annotated[str, typer.Argument(help=MODEL_HELP)],
     out: Out,
     hf_config: Annotated[
         str | None, typer.Option(help="For a Megatron folder: the hub id or folder with its config.")
@@ -116,7 +116,7 @@ def publish(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Publish a model with its card and checksums, and register it in MLflow."""
+    """Publish a model with its card, and register it in MLflow."""
     with Output(as_json, verbose) as output:
         from omnigrpo.flows import recipe_commands
 

@@ -76,6 +76,11 @@ def _find(reference: str) -> tuple[str, Mapping[str, str]]:
     name, alias, number = parts.groups()
     with refusing_errors(f"find models:/{reference}"):
         client = mlflow_client()
+        if alias and alias not in client.get_registered_model(name).aliases:
+            raise UserError(
+                f"Cannot find models:/{reference}: no version of {name} is its {alias} yet. "
+                f"Name one by its number, as in models:/{name}/1."
+            )
         version = (
             client.get_model_version_by_alias(name, alias)
             if alias

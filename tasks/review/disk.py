@@ -17,9 +17,10 @@ def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> It
     stored = _stored(recipe, needs) if exact and needed > free else 0
     if needed - stored > free:
         earlier = f", of which earlier runs have stored {stored:.1f}" if stored else ""
+        fewer = ", or lower train.checkpoints.keep_best" * bool(recipe.train.checkpoints.keep_best)
         yield (
             f"The run needs {needed:.1f} GiB under OMNIGRPO_HOME ({home()}){earlier}, and {free:.1f} are "
-            "free. Make room, set OMNIGRPO_HOME to a larger disk, or lower train.checkpoints.keep_best."
+            f"free. Make room or set OMNIGRPO_HOME to a larger disk{fewer}."
         )
 
 

@@ -125,14 +125,17 @@ def storage_findings(recipe: Recipe, stages: Collection[str]) -> Findings:
     return found
 
 
-def host_memory_shortage(cluster: ClusterSettings, needs: Mapping[str, float]) -> Iterator[str]:
+def host_memory_shortage(recipe: Recipe, needs: Mapping[str, float]) -> Iterator[str]:
     present = psutil.virtual_memory().total / GIB
-    switches = {"convert": "model.check_parity", "train": "train.checkpoints.background"}
+    savings = {
+        "convert": ", or turn model.check_parity off" * recipe.model.check_parity,
+        "train": ", or turn train.checkpoints.background off" * recipe.train.checkpoints.background,
+    }
     for stage, needed in needs.items():
-        if needed > present and runs_here(cluster):
+        if needed > present and runs_here(recipe.cluster):
             yield (
                 f"The {stage} stage needs about {needed:.0f} GiB of host memory, and this machine has "
-                f"{present:.0f}. Use a larger one, or turn {switches[stage]} off."
+                f"{present:.0f}. Use a larger one{savings[stage]}."
             )
 
 

@@ -50,7 +50,9 @@ def as_text(review: Review) -> str:
         listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
         listed("Problems:", found.problems),
         [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
-        [] if found.problems else ["The recipe is ok."],
+        []
+        if found.problems
+        else [f"The recipe is ok{', but not for this machine' * bool(found.missing_here)}."],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

@@ -146,7 +146,7 @@ def _review_room(result: Review, model: Dimensions, stages: Collection[str], can
     result.disk_gib = storage.disk(recipe, model, stages)
     if HUB_ID.fullmatch(recipe.model.source):
         result.download_gib = result.disk_gib.get("convert", 0)
-    found.missing_here += machine.host_memory_shortage(recipe.cluster, result.host_gib)
+    found.missing_here += machine.host_memory_shortage(recipe, result.host_gib)
     found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
     exact = can_wait and not (found.problems or found.missing_here)
     found.missing_here += disk_shortage(recipe, result.disk_gib, exact)

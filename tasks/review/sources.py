@@ -10,6 +10,7 @@ from typing import Any
 from omnigrpo.core.checkpoints.foreign import find_iteration
 from omnigrpo.core.checkpoints.hf_folder import HubWeights, weight_files
 from omnigrpo.core.data import hub, synthetic
+from omnigrpo.core.data.layouts.detect import Layout
 from omnigrpo.core.data.source import open_source, pin_sources
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.random_configs import RANDOM_PREFIX, random_config
@@ -153,8 +154,14 @@ def _ask_data(source: str, data: DataSettings) -> Findings:
         elif source != synthetic.SOURCE:
             pinned = pin_sources(DataSettings(source=source)).source
             if Path(pinned).is_absolute():
-                open_source(pinned, data, None, scratch=Path())
+                _read_a_row(open_source(pinned, data, None, scratch=Path()))
     return found
+
+
+def _read_a_row(layout: Layout) -> None:
+    """A table with a wrong header or encoding is refused by its first."""
+    if layout.name == "table":
+        next(layout.parts[0].read(), None)
 
 
 def _require_objects(prefix: Prefix) -> None:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,10 @@ def imported_by(module):
 
 def test_help_imports_nothing_slow():
     assert not imported_by("omnigrpo.flows.cli") & {"torch", "prefect", "mlflow", "ray", "pydantic", "numpy"}
+
+
+def test_the_version_is_the_installed_one(tmp_path):
+    assert omnigrpo(tmp_path, "--version").stdout == f"omnigrpo {version('omnigrpo')}\n"
 
 
 def test_flows_tasks_and_recipes_import_no_torch():
@@ -67,17 +72,20 @@ def test_the_manual_lists_every_command_and_option():
         ("evaluate smoke {tmp}/nothing", "not a model folder"),
         ("publish smoke", "has not been trained"),
         ("export {tmp}/gpt2 --out {tmp}/out", "not a whole omnigrpo checkpoint"),
+        ("export models:/smoke/1 --out {tmp}/out", "`omnigrpo fetch` downloads it"),
         (f"convert {TINY} --out {{tmp}}/gpt2", "never overwritten"),
         ("fetch {tmp}/gpt2 --out {tmp}/out", "no published model"),
         ("rollback models:/smoke@champion", "name: use only"),
         ("clean --set retention.days=-1", "retention.days"),
         ("grade {tmp}/nothing.jsonl", "nothing.jsonl"),
+        ("grade {tmp}/gpt2/rows.csv", "names `response` and `answer`"),
         ("bench nothing", "no benchmark"),
     ],
 )
 def test_bad_input_exits_2_with_one_message_before_any_server_starts(tmp_path, arguments, cause):
     (tmp_path / "gpt2").mkdir()
     (tmp_path / "gpt2/config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "gpt2/rows.csv").write_text("image,question,answer\n")
     command = omnigrpo(tmp_path / "home", *arguments.format(tmp=tmp_path).split(), "--json", expect=2)
     assert cause in command.json["error"]
     assert command.stderr.endswith(f"Error: {command.json['error']}\n")

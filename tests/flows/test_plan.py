@@ -62,7 +62,9 @@ def test_planning_imports_nothing_slow():
 def test_every_problem_is_listed_at_once(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "empty").mkdir()
+    (tmp_path / "headless.csv").write_text("photo,q,a\n")
     wrong = {
+        f"data.held_out.test={tmp_path}/headless.csv": "no header line",
         f"data.source={tmp_path}/nothing": "There is no data at",
         f"data.held_out.val={tmp_path}/empty": "Found no data in",
         f"publish.uri={tmp_path}/file": "not a folder that you can write to",

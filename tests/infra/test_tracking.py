@@ -217,7 +217,7 @@ def test_a_model_is_registered_once_and_fetched_by_alias(mlflow, bucket, tmp_pat
     assert versions == [1, 2, 1, 2]
     mlflow.set_registered_model_alias("aliased", "champion", "1")
     assert fetch("models:/aliased@champion").manifest == fetch("models:/aliased/2").manifest == manifest
-    with pytest.raises(UserError, match="find models:/aliased@nobody"):
+    with pytest.raises(UserError, match="no version of aliased is its nobody yet"):
         fetch("models:/aliased@nobody")
     mlflow.set_model_version_tag("aliased", "1", "omnigrpo.content", "another")
     with pytest.raises(UserError, match="no longer holds"):

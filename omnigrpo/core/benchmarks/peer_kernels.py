@@ -39,7 +39,7 @@ def _mamba_kernels() -> dict[str, Any]:
     if not (spec := find_spec("mamba_ssm")):
         raise UserError(
             "The peer needs mamba_ssm's scan. Install it with `MAMBA_FORCE_BUILD=TRUE "
-            "MAMBA_SKIP_CUDA_BUILD=TRUE pip install --no-deps --no-build-isolation mamba-ssm`."
+            "MAMBA_SKIP_CUDA_BUILD=TRUE uv pip install --no-deps --no-build-isolation mamba-ssm`."
         )
     # The package's __init__ imports its compiled extension, which the Triton kernels do not need.
     sys.modules.setdefault("mamba_ssm", module_from_spec(spec))

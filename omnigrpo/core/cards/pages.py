@@ -58,7 +58,11 @@ def for_published_model(checkout: Checkout, base_model: str) -> tuple[str, str |
             text = (
                 f"What omnigrpo had verified for the base model. `{VERIFICATION}` has commands and figures."
             )
-            return f"\n## Verification\n\n{text}\n\n{_status_table(card)}\n", catalog({name: card})
+            reasons = [
+                _unsupported(setup, f" on {as_text(setup.hardware)}") for setup in card.setups.values()
+            ]
+            parts = ["\n## Verification", text, _status_table(card), *dict.fromkeys(filter(None, reasons))]
+            return "\n\n".join(parts) + "\n", catalog({name: card})
     return "", None
 
 
@@ -92,19 +96,22 @@ def _section(card_name: str, card: Card) -> str:
     parts = [f"## {as_text(card.title)}", f"`{card.model}`. {card.summary}", _status_table(card)]
     for name, setup in card.setups.items():
         changes = f", with `{'`, `'.join(setup.overrides)}`" if setup.overrides else ""
-        reasons = [
-            f"- {_label(workflow)} is unsupported. {item.reason}"
-            for workflow, item in setup.items.items()
-            if isinstance(item, Unsupported)
-        ]
         parts += [
             f"### {as_text(card.title)}: {as_text(setup.title)}",
             f"The recipe `{setup.recipe}`{changes}. {setup.note}".strip(),
             f"```sh\n{verifying_command(card_name, name, setup)}\n```",
             *_evidence(setup),
-            "\n".join(reasons),
+            _unsupported(setup),
         ]
     return "\n\n".join(filter(None, parts))
+
+
+def _unsupported(setup: Setup, where: str = "") -> str:
+    return "\n".join(
+        f"- {_label(workflow)} is unsupported{where}. {item.reason}"
+        for workflow, item in setup.items.items()
+        if isinstance(item, Unsupported)
+    )
 
 
 def _evidence(setup: Setup) -> list[str]:

@@ -29,6 +29,10 @@ _TRAILING_COMMA = re.compile(r",\s*[}\]]")
 _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
 
 
+class NoHeaderError(UserError):
+    """No line near a CSV's top names the columns that its reader needs."""
+
+
 def column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
@@ -164,7 +168,7 @@ def _find_header(head: list[str], name: str, is_header: HeaderTest) -> tuple[int
                 raise UserError(f"{name} has two columns named {repeated[0]!r}. Rename one.")
             return number, delimiter, header
     start = repr(head[0].strip()[:100]) if head else "nothing"
-    raise UserError(
+    raise NoHeaderError(
         f"{name} has no header line that names the question and answer columns; it starts with {start}. "
         "Add one, or name yours in data.columns."
     )

@@ -46,8 +46,8 @@ class Root:
         for path in image.paths:
             if file := self.find(path):
                 return file
-        hint = " (URLs are not fetched)" if "://" in image.paths[0] else ""
-        raise Drop(Reason.IMAGE_MISSING, image.paths[0] + hint)
+        hint = "URLs are not fetched" if "://" in image.paths[0] else "a path starts at the data's folder"
+        raise Drop(Reason.IMAGE_MISSING, f"{image.paths[0]} ({hint})")
 
     def _find(self, named: str) -> StoredFile | None:
         """The file at this path, or in the archive that is named like the path's first folder."""

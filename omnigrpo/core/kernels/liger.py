@@ -17,7 +17,7 @@ def require_liger() -> None:
     if not torch.cuda.is_available():
         raise UserError("Liger's kernels need a GPU. Turn the train.liger switches off.")
     if not find_spec("liger_kernel"):
-        raise UserError("Liger is not installed. Run `pip install liger-kernel`, or turn train.liger off.")
+        raise UserError("Liger is not installed. Install liger-kernel here, or turn train.liger off.")
 
 
 def liger_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -13,12 +13,10 @@ _NEEDED = {"response", "answer"}
 
 
 def read_responses(path: Path) -> Iterator[tuple[str, Example]]:
-    from omnigrpo.core.data.records import read_records  # loads Arrow, which grading itself does not need
-
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give JSON Lines with `response` and `answer`.")
     number = 0
-    for number, record in read_records(path, _ROW_KIB, _NEEDED.issubset):
+    for number, record in _records(path):
         row = record if isinstance(record, Drop) else attempt(_row, record, f"{path.name}:{number}")
         if isinstance(row, Drop):
             problem = ": ".join(filter(None, (row.reason, row.detail)))
@@ -26,6 +24,15 @@ def read_responses(path: Path) -> Iterator[tuple[str, Example]]:
         yield row
     if not number:
         raise UserError(f"{path} has no rows. Give JSON Lines with `response` and `answer`.")
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, object] | Drop]]:
+    from omnigrpo.core.data import records  # loads Arrow, which grading itself does not need
+
+    try:
+        yield from records.read_records(path, _ROW_KIB, _NEEDED.issubset)
+    except records.NoHeaderError:
+        raise UserError(f"{path} has no header line that names `response` and `answer`. Add one.") from None
 
 
 def _row(record: dict[str, object], row_id: str) -> tuple[str, Example]:

@@ -115,6 +115,8 @@ def test_other_column_names_are_explained_and_can_be_named(tmp_path):
         prepared(source, tmp_path)
     with pytest.raises(UserError, match=r"data\.columns\.image or set data\.text_only_rows"):
         prepared(source, tmp_path, columns={"question": "Q"})
+    with pytest.raises(UserError, match="image is 'Foto', which is no column; there are: photo"):
+        prepared(source, tmp_path, columns={"question": "Q", "image": "Foto"})
     assert prepared(source, tmp_path, columns={"question": "Q", "image": "Photo"}).summary.images == 6
     assert prepared(source, tmp_path, columns={"question": "Q"}, text_only_rows=True).summary.kept == 12
 

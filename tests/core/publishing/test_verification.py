@@ -23,6 +23,7 @@ def test_the_card_is_published_and_is_not_passed_on_to_a_model_that_has_none(tmp
     assert card["name"] == "tiny-omni"
     assert card in json.loads((Checkout().root / CATALOG).read_text())["cards"]
     assert "| TP2 EP2 | CPU |" in (first / "README.md").read_text()
+    assert "Serve is unsupported on CPU. " in (first / "README.md").read_text()
     assert "verification.json" in (first / "SHA256SUMS").read_text()
     second = publish(first, tmp_path / "second", "owner/unknown")
     assert {file.name for file in second.iterdir()} == {

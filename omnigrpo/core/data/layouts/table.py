@@ -96,8 +96,11 @@ def _column(columns: Collection[str], role: str, settings: DataSettings) -> str 
 def _value(record: Record, role: str, if_absent: Reason, settings: DataSettings) -> object:
     if column := _column(record, role, settings):
         return record[column]
-    remedy = " or set data.text_only_rows" if role == "image" else ""
-    raise Drop(if_absent, f"name the column in data.columns.{role}{remedy}; there are: {', '.join(record)}")
+    if chosen := getattr(settings.columns, role):
+        remedy = f"data.columns.{role} is {chosen!r}, which is no column"
+    else:
+        remedy = f"name the column in data.columns.{role}{' or set data.text_only_rows' * (role == 'image')}"
+    raise Drop(if_absent, f"{remedy}; there are: {', '.join(record)}")
 
 
 def _split(record: Record) -> str:
