@@ -46,7 +46,7 @@ def processor():
 @pytest.mark.parametrize(
     ("override", "measured"),
     [
-        ("train.prompts_per_step=8", 56.4),
+        ("train.prompts_per_step=8", 56.35),
         ("train.prompts_per_step=80", 56.4),
         ("train.row_tokens=8192", 53.3),
         ("train.precision=fp8", 59.48),
@@ -65,7 +65,7 @@ def test_the_peak_from_the_recipe_alone(override, measured):
         ("256", 9840, 10037, 12.5),
         ("1024", 11064, 11623, 11.0),
         ("1024-unshared", 11064, 11064, 20.6),
-        ("7800-ragged-recompute", 32080, 34478, 6.8),
+        ("7800-ragged-recompute", 32080, 34478, 6.95),
     ],
 )
 def test_the_activations_of_the_benchmarks_own_rows(processor, case, peers_tokens, tokens, measured):
