@@ -159,6 +159,10 @@ def evaluation_gpus(recipe: Recipe) -> int:
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.convergence_settings()
+    # Stored trainings are keyed without these two. The prepared data's key has the first.
+    del settings["generation"]["max_images"]
+    if not recipe.train.emulate_precision:
+        del settings["train"]["emulate_precision"]
     return {
         "model": _prompting(recipe),
         **{name: settings[name] for name in ("rewards", "generation", "train")},

@@ -29,6 +29,8 @@ def keys(*overrides):
     [
         ("train.steps=7", {"train"}),
         ("train.optimizer.lr=0.1", {"train", "checkpoints"}),
+        ("train.emulate_precision=true", {"train", "checkpoints"}),
+        ("generation.max_images=1", {"prepare", "train", "checkpoints", "evaluate"}),
         ("generation.temperature=0.5", {"train", "checkpoints"}),
         ("generation.max_new_tokens=5", {"train", "checkpoints", "evaluate"}),
         ("generation.engine=megatron", {"train", "checkpoints", "evaluate"}),
