@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 from mlflow import MlflowClient
+from safetensors import safe_open
 
 from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.recipes.loading import load_recipe
@@ -141,6 +142,13 @@ def test_a_registered_model_is_compared_with_the_base_model_from_stored_results(
     scored = omnigrpo(home, "evaluate", "smoke", "models:/smoke/1", *against, "--json").json
     assert (scored["comparison"], scored["leaks"]) == (first.json["comparison"], [])
     assert set(scored["stages"].values()) == {"reused"}
+
+
+def test_a_registered_model_is_converted_by_its_name(home, first, served, tmp_path):
+    options = ["--out", tmp_path / "ours", "--set", "model.check_parity=false", "--json"]
+    converted = omnigrpo(home, "convert", "models:/smoke/1", *options).json
+    with safe_open(Path(first.json["published_uri"], "model.safetensors"), "np") as published:
+        assert converted["tensors"] >= len(published.keys()) > 0
 
 
 def test_configured_servers_are_used_to_publish_to_a_bucket(first, served, tracking, bucket, tmp_path):
