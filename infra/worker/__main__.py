@@ -20,6 +20,8 @@ REPORT_SECONDS = 5  # for the worker to tell Prefect that its runs ended, or the
 
 
 def main() -> int:
+    # Prefect's worker stops by interrupting itself, and a script's `&` would have it ignore that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     worker = subprocess.Popen([*START, *sys.argv[1:]])
     for number in STOPS:
         signal.signal(number, lambda *_: _stop(worker.pid))

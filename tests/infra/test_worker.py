@@ -36,7 +36,8 @@ def schedule_a_run(prefect, pool, command):
 def test_sigterm_lets_a_run_clean_up_before_the_worker_stops(prefect, tmp_path):
     (script := tmp_path / "run.py").write_text(RUN)
     run = schedule_a_run(prefect, "tidy", [sys.executable, str(script), str(tmp_path)])
-    program = [sys.executable, "-m", "omnigrpo.infra.worker"]
+    as_in_the_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    program = [*as_in_the_background, sys.executable, "-m", "omnigrpo.infra.worker"]
     url = str(prefect.base_url).rstrip("/")
     worker = Command(tmp_path, "--pool=tidy", program=program, PREFECT_API_URL=url)
     try:
