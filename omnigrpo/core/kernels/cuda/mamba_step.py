@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.cached_attention import Cursors
+from omnigrpo.core.kernels.cuda.scan import softplus
 from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
 from omnigrpo.core.kernels.mamba_step import MambaState, ScanWeights
 
@@ -75,7 +76,7 @@ def _step(
         place = tl.minimum(token, newest) * WIDTH
         x = load_tile(xs + place, P - first, 1, 1, BP, 1).to(tl.float32)
         b = load_tile(bs + place, 1, 0, N, 1, BN).to(tl.float32)
-        dt = _softplus(tl.load(recent + place + WIDTH - H + head).to(tl.float32) + bias)
+        dt = softplus(tl.load(recent + place + WIDTH - H + head).to(tl.float32) + bias)
         dt = tl.where(token <= newest, dt, 0.0)
         state = state * tl.exp(dt * a) + x * dt * b
     c = load_tile(bs + newest * WIDTH + G * N, 1, 0, N, 1, BN).to(tl.float32)
@@ -83,10 +84,3 @@ def _step(
     y = tl.sum(state * c, 1, keep_dims=True) + x * tl.load(d + head).to(tl.float32)
     store_tile(corner, state, tl.where(newest == KEPT - 1, P - first, 0), N, N)
     store_tile(out + (row * H + head) * P + first, y * gate * tl.sigmoid(gate), P - first, 1, 1)
-
-
-@triton.jit
-def _softplus(raw: tensor) -> tensor:
-    """As in the chunked scan."""
-    grown = tl.exp(raw)
-    return tl.where(raw > 20, raw, tl.where(raw < -7, grown * (1 - grown / 2), tl.log(1 + grown)))

@@ -50,6 +50,13 @@ def decay_between(s: tensor, LATER_FIRST: constexpr) -> tensor:
 
 
 @triton.jit
+def softplus(raw: tensor) -> tensor:
+    """Far below zero, 1 + exp(raw) would round away most of exp(raw)."""
+    grown = tl.exp(raw)
+    return tl.where(raw > 20, raw, tl.where(raw < -7, grown * (1 - grown / 2), tl.log(1 + grown)))
+
+
+@triton.jit
 def make_steps(
     raw_dt: tensor, dt_bias: tensor, a: tensor, steps: tensor, spans: tensor,
     STRIDE: constexpr, H: constexpr, BH: constexpr,
@@ -59,9 +66,7 @@ def make_steps(
     rows, heads = tl.arange(0, CHUNK)[:, None], first + tl.arange(0, BH)[None, :]
     raw = load_tile(raw_dt + start * STRIDE + first, count, STRIDE, H - first, CHUNK, BH).to(tl.float32)
     raw += tl.load(dt_bias + heads, heads < H, 0.0)
-    # Softplus; far below zero, 1 + exp(raw) would round away most of exp(raw).
-    grown = tl.exp(raw)
-    dt = tl.where(raw > 20, raw, tl.where(raw < -7, grown * (1 - grown / 2), tl.log(1 + grown)))
+    dt = softplus(raw)
     dt = tl.where(rows < count, dt, 0.0)
     steps += (chunk * H + heads) * 2 * CHUNK + rows
     tl.store(steps, dt, heads < H)
