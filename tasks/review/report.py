@@ -44,15 +44,14 @@ def as_text(review: Review) -> str:
     sections = [[_headline(review), *preset], draw(review.nodes)]
     if found.model:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
+    ok = "The recipe is ok, but not for this machine." if found.missing_here else "The recipe is ok."
     sections += [
         listed("Precision:", review.notes),
         listed("Warnings:", found.warnings),
         listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
         listed("Problems:", found.problems),
         [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
-        []
-        if found.problems
-        else [f"The recipe is ok{', but not for this machine' * bool(found.missing_here)}."],
+        [] if found.problems else [ok],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
