@@ -34,7 +34,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
-    # A script's `omnigrpo up &` ignores SIGINT, and would pass that on. Prefect's worker stops itself by it.
+    # A script's `omnigrpo up &` ignores SIGINT, and would pass that on to every server.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     lease = os.open(arguments.lease, os.O_RDWR)
     server = subprocess.Popen(arguments.command)
