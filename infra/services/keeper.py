@@ -55,8 +55,10 @@ def _await_last_user(lease: int, over: threading.Event) -> None:
 
 def _reap_until_exit(server_pid: int, over: threading.Event) -> None:
     with contextlib.suppress(ChildProcessError):
-        while os.wait()[0] != server_pid:
+        while (ended := os.wait())[0] != server_pid:
             pass
+        # A server that a signal kills may say nothing itself.
+        print(f"It ended with code {os.waitstatus_to_exitcode(ended[1])}.", flush=True)
     over.set()
 
 

@@ -4,7 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from omnigrpo.infra.secrets import new_token
+from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.secrets import new_token, redacted
 from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, keeper_of, release
 
 
@@ -20,7 +21,10 @@ class LocalRay:
     def wait(self) -> str:
         """Block until it is up, and return the address that `ray.init` takes."""
         address_file = self._folder / "address"
-        self._service.wait_until(address_file.exists)
+        try:
+            self._service.wait_until(address_file.exists)
+        except OSError as error:
+            raise JobError(redacted(str(error))) from None
         return address_file.read_text()
 
     def stop(self) -> None:

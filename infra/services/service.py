@@ -89,15 +89,23 @@ class Service:
                 port = free_port(preferred_port)
                 self._keeper.note(self._start(launch(port)), port=port)
             self.port = self._keeper.detail("port")
+            # Kept open, as a keeper removes its scratch folder when the server dies.
+            self._log = self.log_file.open(errors="replace")
         self.url = f"http://{HOST}:{self.port}"
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not ready():
             if not self._keeper.find() or time.monotonic() > deadline:
-                tail = "\n".join(self.log_file.read_text(errors="replace").splitlines()[-20:])
-                raise OSError(f"{self.name} did not start. The end of {self.log_file}:\n{tail}")
+                log = self.log_file if self.log_file.exists() else "its log"
+                tail = "".join(self._log.readlines()[-20:]).rstrip()
+                raise OSError(f"{self.name} did not start. The end of {log}:\n{tail}")
             time.sleep(0.2)
+
+    def close(self) -> None:
+        """Give the lease up, without waiting for the server to end."""
+        self._log.close()
+        os.close(self.lease)
 
     def answers(self, path: str) -> bool:
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
@@ -143,7 +151,7 @@ class Service:
 def release(*services: Service) -> None:
     """Give the leases up. A server's last user returns only when its processes are gone."""
     for service in services:
-        os.close(service.lease)
+        service.close()
     for service in services:
         wait_if_unused(service.folder)
 

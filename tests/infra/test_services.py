@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.services.local_ray import LocalRay
 from omnigrpo.infra.services.service import Launch, Service, keeper_of, release
 from tests.support.processes import addresses, alive, descendants, eventually
 
@@ -70,9 +72,18 @@ def test_nothing_is_left_when_the_user_is_killed(tmp_path):
 
 def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
     service = Service("broken", tmp_path, lambda port: Launch(["sh", "-c", "echo no database; exit 1"]))
-    with pytest.raises(OSError, match="no database"):
+    with pytest.raises(OSError, match=r"no database\nIt ended with code 1"):
         service.wait_until(lambda: False)
     release(service)
+
+
+def test_an_embedded_ray_that_cannot_start_gives_rays_own_error(monkeypatch):
+    monkeypatch.setenv("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", "1")
+    cluster = LocalRay()
+    with pytest.raises(JobError, match=r"(?s)Ray did not start.*cap object store memory usage at 1 bytes"):
+        eventually(lambda: not cluster.is_running())
+        cluster.wait()
+    cluster.stop()
 
 
 @pytest.fixture
