@@ -49,6 +49,7 @@ def run(recipe: Recipe) -> Summary:
                 **scores,
                 comparison=comparison,
                 training=training,
+                evaluation_engine=stages.engine_of(final),
                 decision=decision.model_dump(mode="json"),
                 **_where(recipe, published),
             )

@@ -64,6 +64,8 @@ def _places(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     labels = {"folder": "Result", "published_uri": "Model", "registered_as": "Registered as"}
     rows = [(label, summary[name]) for name, label in labels.items() if name in summary]
     engine = summary.get("training", summary).get("engine")  # older results do not name it
+    if (scorer := summary.get("evaluation_engine", engine)) != engine:
+        rows.insert(0, ("Scored by", scorer))
     return [("Sampled by", engine), *rows] if engine else rows
 
 

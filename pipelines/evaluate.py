@@ -15,8 +15,8 @@ from omnigrpo.pipelines.harness import run_job
 
 
 def main(spec: EvaluateSpec, journal: Journal) -> Summary:
-    generation = spec.recipe.generation.for_evaluation(spec.recipe.cluster.gpus_per_node)
-    recipe = spec.recipe.model_copy(update={"generation": generation})
+    recipe = spec.recipe.for_evaluation()
+    generation = recipe.generation
     journal.progress(0, note=f"starting the {generation.chosen_engine} engine")
     folder, sets = resolve_model(recipe.model).weights_folder(), PreparedData(spec.data).held_out
     processor = Processor(folder, recipe.model)

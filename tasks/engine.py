@@ -9,10 +9,10 @@ from omnigrpo.infra.runtimes.choice import ray_address
 def with_the_jobs_engine(recipe: Recipe) -> Recipe:
     """`auto` is settled where the job runs. Elsewhere is taken to have vLLM, as our image does."""
     cluster = recipe.cluster
-    has_our_packages = is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none")
-    if has_our_packages or recipe.generation.engine != "auto":
-        return recipe
-    return changed(recipe, {"generation.engine": "vllm"})
+    if is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none"):
+        return recipe  # the jobs have this environment's packages
+    engines = {"generation.engine": recipe.generation.engine, "evaluate.engine": recipe.evaluate.engine}
+    return changed(recipe, {key: "vllm" for key, engine in engines.items() if engine == "auto"})
 
 
 def is_local(cluster: ClusterSettings) -> bool:

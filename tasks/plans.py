@@ -85,7 +85,7 @@ def train_plan(inputs: Inputs) -> Plan:
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
-        **_engine(inputs.recipe),
+        **_engine(with_the_jobs_engine(inputs.recipe)),
     }
     # Keyed without the steps, so that a longer run continues a shorter one.
     history = home() / "training" / digest([CODE_VERSIONS["train"], lineage])
@@ -118,7 +118,7 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
-        **_engine(recipe),
+        **_engine(with_the_jobs_engine(recipe).for_evaluation()),
         **({"anew": anew} if anew else {}),
     }
     fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
@@ -154,7 +154,8 @@ def publish_root(recipe: Recipe) -> str:
 
 
 def evaluation_gpus(recipe: Recipe) -> int:
-    return min(recipe.generation.replica_size, recipe.cluster.gpus_per_node)
+    generation = with_the_jobs_engine(recipe).for_evaluation().generation
+    return min(generation.replica_size, recipe.cluster.gpus_per_node)
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
@@ -171,7 +172,7 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
 
 def _engine(recipe: Recipe) -> dict[str, str]:
     """The engines draw different tokens from one seed. vLLM goes unnamed, as in results from before both."""
-    engine = with_the_jobs_engine(recipe).generation.chosen_engine
+    engine = recipe.generation.chosen_engine
     return {} if engine == "vllm" else {"engine": engine}
 
 

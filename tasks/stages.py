@@ -83,7 +83,7 @@ def train(session: Session, inputs: Inputs) -> Result:
     needs = [plan.fields["checkpoint"], plan.fields["data"], inputs.model.metadata_folder()]
     with training_to(inputs.recipe.train.steps, plan.history, needs):
         trained = _build(session, plan)
-    session.run.set_tag("engine", _engine_of(trained))
+    session.run.set_tag("engine", engine_of(trained))
     return trained
 
 
@@ -117,7 +117,7 @@ def evaluate(
     evaluation = Evaluation.load(result.folder)
     figures = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
     session.run.log_metrics({0: figures}, f"{role}/")
-    session.run.set_tag(f"{role}/engine", _engine_of(result))
+    session.run.set_tag(f"{role}/engine", engine_of(result))
     session.run.log_table(evaluation.table(), f"evaluation/{role}.json")
     session.run.log_text(evaluation_page(evaluation, held_out(inputs)), f"evaluation/{role}.html")
     return result
@@ -185,7 +185,7 @@ def _build(session: Session, plan: Plan, label: str | None = None) -> Result:
     return result
 
 
-def _engine_of(result: Result) -> str:
+def engine_of(result: Result) -> str:
     """Results from before there was a choice do not say."""
     return str(result.summary.get("engine", "vllm"))
 

@@ -44,10 +44,10 @@ def problems(cluster: ClusterSettings) -> list[str]:
     return []
 
 
-def engine_problems(recipe: Recipe) -> list[str]:
+def engine_problems(recipe: Recipe, key: str = "generation.engine") -> list[str]:
     """For jobs that run in this very environment."""
     problem = recipe.generation.chosen_engine == "vllm" and _vllm_problem(recipe.cluster.gpus_per_node > 0)
-    return [f"{problem} `generation.engine: megatron` needs no vLLM."] if problem else []
+    return [f"{problem} `{key}: megatron` needs no vLLM."] if problem else []
 
 
 def _vllm_problem(on_gpus: bool) -> str | None:

@@ -80,8 +80,9 @@ def _curve(client: MlflowClient, experiment: str, name: str) -> str:
 
 
 def _settings(evaluation: Result) -> str:
-    """Scores under other decoding settings, or another grader, are not comparable."""
-    return digest([evaluation.manifest.inputs[name] for name in ("settings", "reward_code")])[:12]
+    """Scores under other decoding settings, another grader or another engine are not comparable."""
+    inputs = evaluation.manifest.inputs  # they name every engine but vLLM
+    return digest([inputs[name] for name in ("settings", "reward_code", "engine") if name in inputs])[:12]
 
 
 def _reference_tag(evaluation: Result, held_out: str) -> str:

@@ -55,11 +55,18 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
             return Findings()  # it asks only for GPUs and vLLM
         missing = choice.runtime_problems(cluster := cluster_for(recipe, stages))
         if is_local(cluster) and not missing:
-            missing = local.engine_problems(changed(recipe, {"cluster": cluster}))
+            missing = _missing_engines(changed(recipe, {"cluster": cluster}), stages)
         return Findings(missing_here=missing)
 
     silence = f"The {recipe.cluster.runtime} runtime did not answer in time."
     return Probe("runtime", ask, Findings(missing_here=[silence]))
+
+
+def _missing_engines(recipe: Recipe, stages: Collection[str]) -> list[str]:
+    missing = local.engine_problems(recipe) if "train" in stages else []
+    if "evaluate" in stages:
+        missing += local.engine_problems(recipe.for_evaluation(), recipe.evaluation_engine_key)
+    return list(dict.fromkeys(missing))
 
 
 def runs_here(cluster: ClusterSettings) -> bool:

@@ -27,6 +27,7 @@ def as_values(review: Review) -> dict[str, Any]:
         "preset": review.preset,
         "suggestion": review.suggestion,
         "engine": review.recipe.generation.chosen_engine,
+        "evaluation_engine": review.recipe.for_evaluation().generation.chosen_engine,
         "gpus": cluster.nodes * cluster.gpus_per_node,
         "memory_gib_per_gpu": _peak(review, in_tensors),
         "needed_gib_per_gpu": _peak(review, total),
@@ -77,7 +78,8 @@ def _headline(review: Review) -> str:
     gpus = cluster.nodes * cluster.gpus_per_node
     devices = f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu or 'GPU'}" if gpus else "CPUs"
     subject = f"{model.family}, {_count(whole_model(model))} parameters, " if model else ""
-    means = f"{cluster.runtime} runtime, {review.recipe.generation.chosen_engine} engine"
+    engine, scorer = (it.generation.chosen_engine for it in (review.recipe, review.recipe.for_evaluation()))
+    means = f"{cluster.runtime} runtime, {engine} engine" + f", scored by {scorer}" * (scorer != engine)
     return f"{review.recipe.name}: {subject}on {devices} ({means})"
 
 

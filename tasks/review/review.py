@@ -104,7 +104,8 @@ def _review_hardware(result: Review, stages: Collection[str]) -> None:
         found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
         found.add(machine.dispatcher_findings(recipe))
     if {"train", "evaluate"} & set(stages):
-        found.problems += capabilities.nvls_problems(recipe, result.gpu)
+        sampled = recipe if "train" in stages else recipe.for_evaluation()
+        found.problems += capabilities.nvls_problems(sampled, result.gpu)
         found.problems += temperature_problems(recipe)
 
 

@@ -98,3 +98,24 @@ def test_auto_is_what_the_jobs_will_find(monkeypatch):
 def test_a_suggestion_stays_inside_the_domain():
     assert plan(MMPR, f"{MEGATRON} train.parallel.ep=12")["suggestion"] == ["train.parallel.ep=16"]
     assert plan(MMPR, f"{MEGATRON} train.parallel.ep=12 {NVLS}")["suggestion"] == ["train.parallel.ep=8"]
+
+
+def test_evaluations_own_engine_is_judged_and_named():
+    mixed = f"{MEGATRON} evaluate.engine=vllm"
+    found = plan(CLEVR, f"{mixed} generation.temperature=2.5")
+    assert found["ok"] and (found["engine"], found["evaluation_engine"]) == ("megatron", "vllm")
+    (problem,) = plan(CLEVR, f"{mixed} evaluate.temperature=2.5")["problems"]
+    assert "set evaluate.engine to megatron" in problem
+
+    experts_divided = "generation.tp=1 generation.ep=8"
+    assert plan(CLEVR, f"{MEGATRON} {experts_divided}")["ok"]
+    found = plan(CLEVR, f"{mixed} {experts_divided}")
+    assert "Evaluation uses vllm (evaluate.engine), with a tp of 1. vLLM needs" in found["problems"][0]
+    assert plan(CLEVR, " ".join([mixed, experts_divided, *found["suggestion"]]))["ok"]
+
+
+def test_validation_takes_the_temperatures_of_the_rollouts_engine():
+    hot = "evaluate.engine=megatron evaluate.temperature=2.5"
+    (problem,) = plan(CLEVR, hot)["problems"]
+    assert "set generation.engine to megatron" in problem
+    assert plan(CLEVR, f"{hot} train.validation.every=0 train.checkpoints.keep_best=0")["ok"]

@@ -39,3 +39,10 @@ def test_an_engine_that_hangs_ends_the_job(run, monkeypatch):
     monkeypatch.setattr(unchanged_engine("megatron"), "generate", lambda *_: time.sleep(60))
     with pytest.raises(StallError, match="since the start"):
         run("train.watchdog.stall_minutes=0.03")
+
+
+def test_the_engine_that_is_started_and_reported_is_evaluations_own(run, monkeypatch):
+    started, start = [], evaluate.start_evaluator
+    monkeypatch.setattr(evaluate, "start_evaluator", lambda _, recipe: started.append(recipe) or start())
+    summary = run("generation.engine=vllm", "evaluate.engine=megatron")
+    assert summary["engine"] == started[0].generation.chosen_engine == "megatron"

@@ -34,6 +34,8 @@ def keys(*overrides):
         ("generation.temperature=0.5", {"train", "checkpoints"}),
         ("generation.max_new_tokens=5", {"train", "checkpoints", "evaluate"}),
         ("generation.engine=megatron", {"train", "checkpoints", "evaluate"}),
+        ("evaluate.engine=megatron", {"evaluate"}),
+        ("evaluate.engine=vllm", set()),
         ("rewards.weights={exact: 1}", {"train", "checkpoints", "evaluate"}),
         ("evaluate.max_rows=5", {"evaluate"}),
         ("data.synthetic.seed=1", {"prepare", "train", "checkpoints", "evaluate"}),
@@ -59,6 +61,11 @@ def test_auto_shares_the_results_of_the_engine_that_the_jobs_find(monkeypatch, h
     assert keys(f"cluster.runtime={runtime}") == keys(f"generation.engine={used}")
 
 
+def test_a_run_shares_its_training_and_its_scores_with_the_runs_of_each_engine():
+    mixed = keys("generation.engine=megatron", "evaluate.engine=vllm")
+    assert mixed == keys("generation.engine=megatron") | {"evaluate": keys()["evaluate"]}
+
+
 def test_editing_a_reward_retrains(tmp_path):
     reward = f"rewards.weights={{'{tmp_path}/mine.py:score': 1}}"
     seen = []
@@ -76,3 +83,10 @@ def test_only_evaluation_reserves_gpus_for_its_own_program():
     on_gpus = all_plans("cluster.gpus_per_node=8", "generation.tp=2")
     assert {plan.stage: plan.gpus for plan in on_gpus if plan.gpus} == {"evaluate": 2}
     assert not any(plan.gpus for plan in all_plans("generation.tp=2"))
+
+
+@pytest.mark.parametrize(("engine", "gpus"), [("null", 8), ("vllm", 2)])
+def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
+    layout = ["cluster.gpus_per_node=8", "generation.engine=megatron", "generation.tp=2", "generation.ep=8"]
+    plan = all_plans(*layout, f"evaluate.engine={engine}")[3]
+    assert plan.gpus == plan.fields["recipe"].for_evaluation().generation.replica_size == gpus

@@ -45,7 +45,8 @@ class Runner:
         machine = describe_machine(self._recipe)
         if gpus_of(self._recipe):
             require_hardware(verification.setup, machine["device"])
-        if self._recipe.trainer_ranks > 1 or join_world() > 1 or self._recipe.generation.engine != "megatron":
+        engines = {self._recipe.generation.engine, self._recipe.for_evaluation().generation.engine}
+        if self._recipe.trainer_ranks > 1 or join_world() > 1 or engines != {"megatron"}:
             raise UserError("This runs on one rank, with generation.engine=megatron. Use `omnigrpo verify`.")
         self._model = resolve_model(self._recipe.model)
         self._record = verification.begin_record(self._model).model_copy(update=machine)

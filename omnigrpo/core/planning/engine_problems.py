@@ -20,7 +20,9 @@ def engine_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) ->
 def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
     evaluated, generation = as_evaluated(recipe), recipe.generation
     tp, ep = evaluated.generation.tp, evaluated.generation.ep
-    if evaluated.generation.replica_size < generation.replica_size:
+    if (engine := evaluated.generation.chosen_engine) != generation.chosen_engine:
+        why = f"Evaluation uses {engine} (evaluate.engine), with a tp of {tp}. "
+    elif evaluated.generation.replica_size < generation.replica_size:
         why = f"Evaluation has one node, and so a tp of {tp}{f' and an ep of {ep}' * (ep > 1)}. "
     else:
         why = "Evaluation loads a model of its own. " * generation.shares_weights
@@ -29,12 +31,18 @@ def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None
 
 def temperature_problems(recipe: Recipe) -> list[str]:
     lowest, highest = VLLM_TEMPERATURES
-    asked = {"generation": recipe.generation.temperature, "evaluate": recipe.evaluate.temperature}
+    rollouts, evaluation = recipe.generation, recipe.for_evaluation().generation
+    uses = [
+        ("generation", rollouts.temperature, rollouts, "generation.engine"),
+        ("evaluate", recipe.evaluate.temperature, evaluation, recipe.evaluation_engine_key),
+    ]
+    if recipe.train.validation.every and recipe.evaluate.engine:  # validation samples as rollouts do
+        uses.append(("evaluate", recipe.evaluate.temperature, rollouts, "generation.engine"))
     return [
         f"vLLM samples at temperatures from {lowest:g} to {highest:g}, and {section}.temperature is "
-        f"{temperature:g}. Change it, or set generation.engine to megatron."
-        for section, temperature in asked.items()
-        if recipe.generation.chosen_engine == "vllm" and temperature and not lowest <= temperature <= highest
+        f"{temperature:g}. Change it, or set {key} to megatron."
+        for section, temperature, sampler, key in uses
+        if sampler.chosen_engine == "vllm" and temperature and not lowest <= temperature <= highest
     ]
 
 

@@ -39,9 +39,9 @@ def engine_memory(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> E
 
 def as_evaluated(recipe: Recipe) -> Recipe:
     """Evaluation's engine has one node and weights of its own, and a row's samples are its group."""
-    evaluate, generation = recipe.evaluate, recipe.generation.for_evaluation(recipe.cluster.gpus_per_node)
+    evaluate = recipe.evaluate
     batch = {"train.group_size": evaluate.samples, "train.prompts_per_step": evaluate.batch_size}
-    return changed(recipe, {"generation": generation} | batch)
+    return changed(recipe.for_evaluation(), batch)
 
 
 def _vllm(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:

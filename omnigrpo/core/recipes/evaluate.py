@@ -1,6 +1,6 @@
 """The `evaluate` section: how a model is scored on held-out rows."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -8,6 +8,9 @@ from omnigrpo.core.recipes.section import Section, convergence, execution
 
 
 class EvaluateSettings(Section):
+    engine: Literal["auto", "vllm", "megatron"] | None = execution(
+        None, "What samples when a model is scored; unset, `generation.engine`. Each has results of its own."
+    )
     max_rows: int | None = convergence(None, "Score this many rows of each set, drawn by the seed.", ge=1)
     samples: int = convergence(1, "Responses per row. More than one gives pass@k.", ge=1)
     temperature: float = convergence(0.0, "The sampling temperature; 0 is greedy.", ge=0)

@@ -16,7 +16,7 @@ type DispatcherName = Literal["nccl", "nvls"]
 class GenerationSettings(Section):
     engine: Literal["auto", "vllm", "megatron"] = execution(
         "auto",
-        "What samples. `auto` is vLLM where the job finds it installed, else `megatron`. "
+        "What samples rollouts. `auto` is vLLM where the job finds it installed, else `megatron`. "
         "Each engine has results of its own.",
     )
     max_new_tokens: int = convergence(1024, "The longest completion, if the context leaves room.", ge=1)
@@ -94,10 +94,15 @@ class GenerationSettings(Section):
         """The GPUs, or CPU ranks, that the trainer does not share."""
         return 0 if self.colocated else self.replicas * self.replica_size
 
-    def for_evaluation(self, gpus_per_node: int) -> Self:
-        """One replica, on one node."""
+    def for_evaluation(self, gpus_per_node: int, engine: str | None = None) -> Self:
+        """Return the settings of one replica on one node, of `engine` if that is given."""
         tp, ep = (min(degree, gpus_per_node or 1) for degree in (self.tp, self.ep))
-        return self.model_copy(update={"tp": tp, "ep": ep, "colocated": False, "replicas": 1})
+        replica = self.model_copy(
+            update={"engine": engine or self.engine, "tp": tp, "ep": ep, "colocated": False, "replicas": 1}
+        )
+        if replica.chosen_engine == "vllm":  # it divides experts by tp, and has no dispatcher
+            return replica.model_copy(update={"ep": 1, "dispatcher": "nccl"})
+        return replica
 
 
 @cache

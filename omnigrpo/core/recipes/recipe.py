@@ -47,3 +47,13 @@ class Recipe(Section):
     def trainer_ranks(self) -> int:
         gpus = self.cluster.nodes * self.cluster.gpus_per_node
         return gpus - self.generation.own_devices if gpus else self.cluster.cpu_ranks
+
+    @property
+    def evaluation_engine_key(self) -> str:
+        """The key that chooses evaluation's engine, for a message to name."""
+        return "evaluate.engine" if self.evaluate.engine else "generation.engine"
+
+    def for_evaluation(self) -> Self:
+        """Return the recipe that evaluation runs: its `generation` is one replica of evaluation's engine."""
+        generation = self.generation.for_evaluation(self.cluster.gpus_per_node, self.evaluate.engine)
+        return self.model_copy(update={"generation": generation})
