@@ -10,12 +10,14 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, cast
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
+from tenacity import retry_if_exception_type
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.code import EXPECTED, code_fingerprint
@@ -30,17 +32,44 @@ logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)
 
 CANCEL_SECONDS = 15
 REQUEST_SECONDS = 60
+START_TIMEOUT = "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"  # Ray fails a job that has been pending for 15 minutes
+
+
+class _OutageError(OSError):
+    """A 5xx or a 429, from the dashboard or from a proxy before it."""
+
+    def __init__(self, status: int, text: str):
+        super().__init__(f"It answers with status {status}: {text.strip()}")
+        self.status = status
 
 
 class _Client(JobSubmissionClient):
-    """Ray's own waits for ever for a frozen dashboard, and knows nothing of a cluster that is ours."""
+    """Adds a timeout to Ray's client, tells an outage from a refusal, and knows a cluster that is ours."""
 
     is_running: Callable[[], bool] | None = None
+    variables: Mapping[str, str]  # of every job
+
+    @patiently
+    def submit_once(self, id: str, entrypoint: str, gpus: int) -> None:
+        try:
+            self.submit_job(
+                submission_id=id,
+                entrypoint=entrypoint,
+                entrypoint_num_gpus=gpus or None,
+                metadata={"gpus": str(gpus)},  # Ray does not report the above
+                runtime_env={"env_vars": dict(self.variables)},
+            )
+        except (_OutageError, RuntimeError) as error:
+            if "already exists" not in str(error):  # else our first try arrived, or somebody was quicker
+                raise
 
     def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
         if self.is_running and not self.is_running():
             raise JobError("The job's Ray cluster has died.")
-        return super()._do_request(method, endpoint, **{"timeout": REQUEST_SECONDS, **options})
+        answer = super()._do_request(method, endpoint, **{"timeout": REQUEST_SECONDS, **options})
+        if answer.status_code >= 500 or answer.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            raise _OutageError(answer.status_code, answer.text)
+        return answer
 
 
 class RayJobs:
@@ -54,9 +83,10 @@ class RayJobs:
         """`is_running` is for a cluster of our own. Without `token`, RAY_AUTH_TOKEN is used."""
         self._wait_seconds, self._is_ours = wait_seconds, is_running is not None
         token, shown = token or secret("RAY_AUTH_TOKEN"), redacted(address)
+        # Only an outage is waited out: a wrong address is refused at once.
+        connect = patiently(_Client).retry_with(retry=retry_if_exception_type(_OutageError))
         try:
-            self._client = _Client(address, headers={"Authorization": f"Bearer {token}"} if token else None)
-            self._client.is_running = is_running
+            self._client = connect(address, headers={"Authorization": f"Bearer {token}"} if token else None)
         except AuthenticationError:
             raise UserError(
                 f"Ray at {shown} wants a token. Set RAY_AUTH_TOKEN to the cluster's, "
@@ -66,6 +96,7 @@ class RayJobs:
             raise UserError(
                 f"Cannot reach Ray at {shown}: {redacted(str(error))} Give its dashboard's address: http://HEAD:8265."
             ) from None
+        self._client.is_running, self._client.variables = is_running, self._variables()
 
     def provenance(self) -> dict[str, str]:
         return {}
@@ -73,17 +104,7 @@ class RayJobs:
     def submit(self, request: JobRequest) -> "RayJob":
         job, exists = self._latest(request.key)
         if not exists:
-            try:
-                self._client.submit_job(
-                    submission_id=job.id,
-                    entrypoint=_command(request),
-                    entrypoint_num_gpus=request.gpus or None,
-                    metadata={"gpus": str(request.gpus)},  # Ray does not report the above
-                    runtime_env={"env_vars": self._variables()},
-                )
-            except RuntimeError as error:
-                if "already exists" not in str(error):  # else somebody was quicker, and it is their job
-                    raise
+            self._client.submit_once(job.id, _command(request), request.gpus)
         return job
 
     def attach(self, key: str) -> "RayJob | None":
@@ -114,7 +135,7 @@ class RayJob:
         self.id = id
         self._wait_seconds, self._created = wait_seconds, time.monotonic()
         self._client = client
-        self._ended = False
+        self._ended = self._was_pending = False
         self._streamed: list[str] = []
         self._characters_read = 0
         self._stream: threading.Thread | None = None
@@ -122,6 +143,8 @@ class RayJob:
     @patiently
     def status(self) -> Status:
         job = self._client.get_job_info(self.id)
+        if self._was_pending and job.error_type == START_TIMEOUT and _gpus(job):
+            job = self._queue_again(job)
         status = cast(Status, job.status.value.lower())
         if status == "pending" and self._given_up(job).exists():
             status = "stopped"
@@ -132,7 +155,7 @@ class RayJob:
                 f"{_gpus(job)} GPUs on one. See `ray status` for what is free, "
                 "or raise cluster.wait_seconds."
             )
-        self._ended = status not in UNFINISHED
+        self._ended, self._was_pending = status not in UNFINISHED, status == "pending"
         return status
 
     def read_log(self) -> str:
@@ -141,19 +164,32 @@ class RayJob:
             text = self._whole_log()[self._characters_read :]
         else:
             if self._stream is None:
-                self._stream = threading.Thread(target=lambda: asyncio.run(self._tail()), daemon=True)
+                tail = self._tail(self.id, self._streamed)
+                self._stream = threading.Thread(target=asyncio.run, args=[tail], daemon=True)
                 self._stream.start()
             text = "".join(self._streamed.pop(0) for _ in range(len(self._streamed)))
         self._characters_read += len(text)
         return text
 
     def cancel(self) -> None:
-        self._client.stop_job(self.id)
-        if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and _gpus(job):
-            self._given_up(job).touch()
+        self._stop()
         deadline = time.monotonic() + CANCEL_SECONDS
         while self.status() in UNFINISHED and time.monotonic() < deadline:
             time.sleep(0.2)
+
+    @patiently
+    def _stop(self) -> None:
+        self._was_pending = False  # so that it is not queued again
+        self._client.stop_job(self.id)
+        if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and _gpus(job):
+            self._given_up(job).touch()
+
+    def _queue_again(self, job: Any) -> Any:
+        """Submit the next attempt, so that `wait_seconds` ends the wait for GPUs, and not Ray's own limit."""
+        key, _, attempt = self.id.rpartition("-")
+        self._client.submit_once(next_id := f"{key}-{int(attempt) + 1}", job.entrypoint, _gpus(job))
+        self.id, self._stream, self._streamed, self._characters_read = next_id, None, [], 0
+        return self._client.get_job_info(self.id)
 
     def _given_up(self, job: Any) -> Path:
         """Ray stops a job that waits for GPUs only once it has them. Until then this file says so."""
@@ -164,14 +200,18 @@ class RayJob:
         # Where a job never started, or its node died, only the message says why.
         job = self._client.get_job_info(self.id)
         log = ""
-        with contextlib.suppress(RuntimeError):
-            log = self._client.get_job_logs(self.id)
+        try:
+            with contextlib.suppress(RuntimeError):
+                log = self._client.get_job_logs(self.id)
+        except _OutageError as error:
+            if error.status != HTTPStatus.INTERNAL_SERVER_ERROR:  # which is Ray's answer for a dead node
+                raise
         return log if job.driver_exit_code is not None else f"{log}{job.message}\n"
 
-    async def _tail(self) -> None:
+    async def _tail(self, id: str, streamed: list[str]) -> None:
         with contextlib.suppress(Exception):
-            async for text in self._client.tail_job_logs(self.id):
-                self._streamed.append(text)
+            async for text in self._client.tail_job_logs(id):
+                streamed.append(text)
 
 
 def _gpus(job: Any) -> int:
