@@ -1,6 +1,7 @@
 """Trains the converted model with GRPO, from the newest save of the same run."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
@@ -58,11 +59,12 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
         recipe.train.steps,
         f"starting the trainer and the {recipe.generation.chosen_engine} engine",
     )
-    with (
-        StallAlarm(recipe.train.watchdog.stall_minutes) as alarm,
-        Grader(recipe.rewards, processor.opens_thinking) as grader,
-        start_fleets(recipe, checkpoint, saves.path(start.step) if start.step else None) as (engine, trainer),
-    ):
+    with StallAlarm(recipe.train.watchdog.stall_minutes) as alarm, ExitStack() as stack:
+        grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking))
+        save = saves.path(start.step) if start.step else None
+        alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
+        engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, save))
+        alarm.reset("the trainer and the engine started")
         rollouts = Rollouts(recipe, data.train, data.held_out, processor, grader)
         reporter = _Reporter(journal, alarm, recipe.train.steps)
         return run_grpo(engine, trainer, rollouts, saves, reporter, start, lambda: bool(job.pause_reason()))

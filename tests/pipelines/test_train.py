@@ -4,6 +4,7 @@ import pytest
 
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.specs import TrainSpec
 from omnigrpo.pipelines import train
@@ -31,3 +32,12 @@ def test_two_replicas_on_ray_extend_a_run_as_one_process_would(ray_driver, journ
         for name in ("reward", "loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
     assert (tmp_path / "out" / "checkpoint.json").exists() and not (tmp_path / "out" / "optimizer").exists()
+
+
+def test_waiting_for_nodes_is_no_stall(ray_driver, journal, tmp_path):
+    prepare(smoke(1), data := tmp_path / "data")
+    patience = ["cluster.wait_seconds=5", "train.watchdog.stall_minutes=0.07"]
+    recipe = smoke(1, "cluster.cpu_ranks=512", "train.prompts_per_step=512", *patience)
+    folders = {"out": tmp_path / "out", "work": tmp_path, "data": data, "checkpoints": tmp_path / "saves"}
+    with pytest.raises(UserError, match="cannot be placed after 5 s"):
+        train.main(TrainSpec(recipe=recipe, checkpoint=converted(OMNI).folder, **folders), journal)

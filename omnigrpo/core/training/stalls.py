@@ -20,10 +20,11 @@ class StallAlarm:
         self._last = ""
         self._rang = False
 
-    def reset(self, last: str) -> None:
+    def reset(self, last: str, extra_seconds: float = 0) -> None:
+        """Start the clock again. `extra_seconds` allows for a wait that has a limit of its own."""
         self._cancel()
         self._last = last
-        self._timer = threading.Timer(60 * self._minutes, self._ring)
+        self._timer = threading.Timer(60 * self._minutes + extra_seconds, self._ring)
         self._timer.daemon = True
         self._timer.start()
 
