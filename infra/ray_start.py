@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omnigrpo.infra.caches import writable_caches
 from omnigrpo.infra.descendants import end_descendants
 from omnigrpo.infra.environment import NO_TELEMETRY
 from omnigrpo.infra.topology import address_environment, node_resources
@@ -18,6 +20,7 @@ from omnigrpo.infra.topology import address_environment, node_resources
 # Ray's CPUs only count reservations. With too few, a stage's actors would wait for each other forever.
 FEWEST_CPUS = 32
 START_ATTEMPTS = 3
+OPEN_FILES = 65536  # as `ray.init` asks for
 # Ray would lower its workers' priority, and ranks would starve behind anything else on the node.
 FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 # An idle cluster should leave the cores to training.
@@ -48,6 +51,8 @@ def private_ray() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         os.environ.update({**FRUGAL, **FULL_PRIORITY, **os.environ, **NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
         os.environ.update(RAY_TMPDIR=folder, RAY_ADDRESS="auto", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+        os.environ.update(writable_caches(Path(folder)))
+        _raise_limits()
         # Without this file in its home, a head asks cloud metadata addresses where it runs.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         try:
@@ -56,6 +61,14 @@ def private_ray() -> Iterator[None]:
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             end_descendants()
+
+
+def _raise_limits() -> None:
+    """Raise the soft limits of open files, which Docker sets to 1,024, and of the memory that RDMA locks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
 def _patch_dashboard(home: str) -> None:

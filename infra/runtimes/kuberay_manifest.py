@@ -20,8 +20,9 @@ type Manifest = dict[str, Any]
 LOG = "log"  # in the job's folder, where it outlives the pods
 FOLDER_ANNOTATION = "omnigrpo/job-folder"
 GPU = "nvidia.com/gpu"
-# Without this file, a head asks cloud metadata addresses where it runs. KubeRay adds its `ray start`.
-BEFORE_RAY = "echo {} > ~/ray_bootstrap_config.yaml"
+# RDMA locks memory. Without the file, a head asks cloud metadata addresses where it runs.
+# KubeRay adds the limit of open files, and its `ray start`.
+BEFORE_RAY = "ulimit -S -l hard && echo {} > ~/ray_bootstrap_config.yaml"
 
 
 def ray_job(cluster: ClusterSettings, request: JobRequest, secrets: list[str]) -> Manifest:
