@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.planning.rehearsal import on_this_machines_cpus
+from omnigrpo.core.planning.rehearsal import on_one_gpu, on_this_machines_cpus
 from omnigrpo.core.recipes.changes import as_overrides
-from omnigrpo.core.recipes.loading import load_recipe, load_with_preset
+from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import Report
 from omnigrpo.infra.doctor_spec import Check
 from omnigrpo.infra.environment import environment
+from omnigrpo.infra.runtimes.gpus import gpus_for
+from omnigrpo.tasks.engine import with_the_jobs_engine
+from omnigrpo.tasks.recipes import load_for_this_machine
 from omnigrpo.tasks.review import report
 from omnigrpo.tasks.review.review import STAGES, review
 
@@ -19,7 +22,7 @@ _NO_CLUSTER = {"RAY_ADDRESS": "", "RAY_API_SERVER_ADDRESS": ""}
 
 def plan(name: str, overrides: Sequence[str]) -> Report:
     try:
-        recipe, preset = load_with_preset(name, overrides)
+        recipe, preset = load_for_this_machine(name, overrides)
     except UserError as error:
         return _unreadable(error, gpus=None, memory_gib_per_gpu=None)
     result = review(recipe, STAGES, ANSWER_SECONDS)
@@ -27,12 +30,14 @@ def plan(name: str, overrides: Sequence[str]) -> Report:
     return report.as_values(result), report.as_text(result)
 
 
-def doctor(name: str, overrides: Sequence[str], on_cpus: bool) -> Report:
+def doctor(name: str, overrides: Sequence[str], on_cpus: bool, one_gpu: bool = False) -> Report:
     """With no `checks`, the recipe was refused before anything ran."""
     from omnigrpo.tasks.doctor import examine  # `plan` should not wait for what starts jobs
 
+    if on_cpus and one_gpu:
+        raise UserError("--cpu and --one-gpu each say where to rehearse. Give one of them.")
     try:
-        recipe = load_recipe(name, overrides)
+        recipe = load_recipe(name, overrides) if on_cpus else load_for_this_machine(name, overrides)[0]
     except UserError as error:
         return _unreadable(error, checks=[])
     found = (result := review(recipe, STAGES, seconds=60)).found
@@ -40,9 +45,11 @@ def doctor(name: str, overrides: Sequence[str], on_cpus: bool) -> Report:
         return {"ok": False, "problems": found.problems, "checks": []}, report.as_text(result)
     if found.model is None:
         raise UserError(" ".join([*found.warnings, "Run `omnigrpo up` first."]))
-    with environment(_NO_CLUSTER if on_cpus else {}):
-        checks = examine(on_this_machines_cpus(recipe) if on_cpus else recipe, found.model)
-    return _diagnosis(checks, [] if on_cpus else found.missing_here)
+    if not (on_cpus or one_gpu):
+        return _diagnosis(examine(recipe, found.model), found.missing_here)
+    recipe = on_this_machines_cpus(recipe) if on_cpus else on_one_gpu(with_the_jobs_engine(recipe))
+    with environment(_NO_CLUSTER | {"CUDA_VISIBLE_DEVICES": "".join(gpus_for(one_gpu))}):
+        return _diagnosis(examine(recipe, found.model), [])
 
 
 def _diagnosis(checks: Sequence[Check], missing: Sequence[str]) -> Report:

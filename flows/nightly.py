@@ -9,7 +9,6 @@ from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
 from omnigrpo.core.errors import WatchdogError
-from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
@@ -20,6 +19,7 @@ from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks import nights
 from omnigrpo.tasks.budget import Budget
 from omnigrpo.tasks.champions import champion
+from omnigrpo.tasks.recipes import load_for_this_machine
 from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
 from omnigrpo.tasks.session import open_session
 
@@ -41,7 +41,7 @@ def _night(
 ) -> State:
     with reporting_failure(name):
         load_secret_blocks()  # MLflow is asked for the champion before there is a session
-        recipe = load_recipe(name)
+        recipe, _ = load_for_this_machine(name)
     with reporting_failure(recipe.name):
         try:
             with take_turn(recipe.name, kind):

@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import preflight, reports
 from omnigrpo.flows.alerts import reporting_failure
@@ -16,6 +15,7 @@ from omnigrpo.infra.published import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING, clear
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
+from omnigrpo.tasks.recipes import load_for_this_machine
 from omnigrpo.tasks.review.review import STAGES
 
 FLOWS = "omnigrpo.flows.grpo"
@@ -23,28 +23,28 @@ DRAIN_SECONDS = 10
 
 
 def run(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), STAGES) as inputs:
+    with _cleared(_load(name, overrides), STAGES) as inputs:
         return _run_flow("run", inputs.portable)
 
 
 def train(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), TRAINING) as inputs:
+    with _cleared(_load(name, overrides), TRAINING) as inputs:
         return _run_flow("train", inputs.portable)
 
 
 def evaluate(name: str, overrides: Sequence[str], model: str | None, against: str | None) -> Report:
-    with _cleared(load_recipe(name, overrides), EVALUATION) as inputs:
+    with _cleared(_load(name, overrides), EVALUATION) as inputs:
         recipe = inputs.portable
         return _run_flow("evaluate", recipe, model=_checked(recipe, model), against=_checked(recipe, against))
 
 
 def monitor(name: str, overrides: Sequence[str]) -> Report:
-    with _cleared(load_recipe(name, overrides), EVALUATION) as inputs:
+    with _cleared(_load(name, overrides), EVALUATION) as inputs:
         return _run_flow("monitor", inputs.portable)
 
 
 def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
-    recipe = load_recipe(name, overrides)
+    recipe = _load(name, overrides)
     if model:
         with clear(recipe, PUBLISHING).covering(recipe):
             return _run_flow("publish", recipe, model=_checked(recipe, model))
@@ -52,6 +52,10 @@ def publish(name: str, overrides: Sequence[str], model: str | None) -> Report:
     with _cleared(recipe, STAGES) as inputs:
         preflight.require_trained(inputs)
         return _run_flow("run", inputs.portable)
+
+
+def _load(name: str, overrides: Sequence[str]) -> Recipe:
+    return load_for_this_machine(name, overrides)[0]
 
 
 @contextmanager

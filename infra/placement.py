@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -60,8 +61,24 @@ class Reservation:
                 "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
                 "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
             } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
+            if len(set(share.gpus)) < len(share.gpus):
+                variables |= _on_a_shared_gpu(share.gpus[place.device])
             seats.append(_seat(place, variables | settings))
         return seats
+
+
+def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they meet over loopback."""
+    return {
+        "CUDA_VISIBLE_DEVICES": gpu,
+        "LOCAL_RANK": "0",
+        "NCCL_HOSTID": uuid.uuid4().hex,
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NET_PLUGIN": "none",
+        "NCCL_MNNVL_ENABLE": "0",
+        "NCCL_MAX_NCHANNELS": "2",  # each takes buffers for every peer
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for every core
+    }
 
 
 def _seat(place: Place, variables: Mapping[str, str]) -> Seat:

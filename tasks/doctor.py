@@ -15,10 +15,12 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.doctor_spec import Check, DoctorSpec
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes.choice import ray_address, runtime_problems
+from omnigrpo.infra.runtimes.local import engine_problems
 from omnigrpo.infra.runtimes.runtime import JobError, Resources
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.tracking.reach import mlflow_problem
 from omnigrpo.tasks.builder import open_builder
+from omnigrpo.tasks.engine import is_local
 from omnigrpo.tasks.plans import Plan, publish_root
 from omnigrpo.tasks.review import machine
 from omnigrpo.tasks.review.review import STAGES
@@ -27,8 +29,9 @@ HERE = "this machine"
 
 
 def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
-    config, rehearsal = shrunken_config(recipe, model), shrunken_recipe(recipe)
-    if obstacles := _obstacles(rehearsal, read_dimensions(config)):
+    small = read_dimensions(config := shrunken_config(recipe, model))
+    rehearsal = shrunken_recipe(recipe, small.language.hidden)
+    if obstacles := _obstacles(rehearsal, small):
         return [Check(step="runtime", status="failed", node=HERE, detail=text) for text in obstacles]
     with _mlflow(recipe) as (url, for_nodes):
         checks = [_mlflow_here(url)] if url else []
@@ -38,10 +41,10 @@ def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
 
 def _obstacles(rehearsal: Recipe, model: Dimensions) -> list[str]:
     needed = host_memory(rehearsal, model, usual_workload(rehearsal, model), lay_out(rehearsal))
-    return [
-        *runtime_problems(rehearsal.cluster),
-        *machine.host_memory_shortage(rehearsal, {"train": needed}),
-    ]
+    missing = runtime_problems(rehearsal.cluster)
+    if is_local(rehearsal.cluster) and not missing:
+        missing = engine_problems(rehearsal)
+    return [*missing, *machine.host_memory_shortage(rehearsal, {"train": needed})]
 
 
 @contextmanager

@@ -29,12 +29,15 @@ def doctor(
     overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    one_gpu: Annotated[
+        bool, typer.Option("--one-gpu", help="Rehearse the layout, engine and precision on one GPU here.")
+    ] = False,
 ) -> int:
     """Prove a recipe's cluster and layout with a shrunken model."""
     with Output(as_json, verbose) as output:
         from omnigrpo.flows import check_commands
 
-        values, text = check_commands.doctor(recipe, overrides or [], cpu)
+        values, text = check_commands.doctor(recipe, overrides or [], cpu, one_gpu)
         output.show(_with_error(values), text)
     return _exit_code(values, FAILED if values["checks"] else BAD_INPUT, as_json)
 

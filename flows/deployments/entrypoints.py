@@ -6,12 +6,12 @@ from typing import Any
 
 from prefect import Flow, flow
 
-from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
 from omnigrpo.infra.home import home
 from omnigrpo.infra.specs import Summary
+from omnigrpo.tasks.recipes import load_for_this_machine
 
 type Changes = dict[str, Any] | None
 type Overrides = list[str] | None
@@ -21,7 +21,7 @@ def resolve(recipe: str, changes: Changes = None, overrides: Overrides = None) -
     # A worker deletes the folder that a run starts in, and with it a model published to a relative path.
     home().mkdir(parents=True, exist_ok=True)
     with reporting_failure(recipe), contextlib.chdir(home()):
-        return load_recipe(recipe, overrides or [], changes)
+        return load_for_this_machine(recipe, overrides or [], changes)[0]
 
 
 def _in_place_of(original: Flow[..., Summary]) -> Callable[[Callable[..., Summary]], Flow[..., Summary]]:

@@ -44,6 +44,8 @@ def open_runtime(cluster: ClusterSettings) -> Iterator[Runtime]:
 def settings_problems(cluster: ClusterSettings) -> list[str]:
     """What is wrong with the section on any machine."""
     hosts = cluster.container.hosts
+    if cluster.share_gpus and (cluster.runtime != "local" or ray_address(cluster)):
+        return ["cluster.share_gpus is only for the local runtime, with no Ray address. Turn it off."]
     if cluster.runtime == "container" and hosts and len(hosts) != cluster.nodes:
         return [
             f"cluster.nodes is {cluster.nodes}, but cluster.container.hosts lists {len(hosts)}. "

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from itertools import cycle, islice
 
 
 def visible_gpus() -> list[str]:
@@ -14,3 +15,8 @@ def visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(map(str, range(present)))
     return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")][:present]
+
+
+def gpus_for(ranks: int) -> list[str]:
+    """Return a visible GPU for each rank, going round them again where there are fewer."""
+    return list(islice(cycle(visible_gpus()), ranks))

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from omnigrpo.infra.runtimes.runtime import JobError
@@ -10,9 +11,13 @@ from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, keepe
 
 
 class LocalRay:
-    """Creating one starts the cluster without waiting for it."""
+    """Creating one starts the cluster without waiting for it.
 
-    def __init__(self) -> None:
+    It offers `gpus`, or else those that are visible. A GPU that is named twice is offered twice.
+    """
+
+    def __init__(self, gpus: Sequence[str] = ()) -> None:
+        self._gpus = gpus
         self.token = os.environ.get("RAY_AUTH_TOKEN") or new_token()
         self._folder = Path(tempfile.mkdtemp(prefix="omnigrpo-"))
         self._service = Service("Ray", self._folder, self._launch)
@@ -36,4 +41,8 @@ class LocalRay:
     def _launch(self, port: int) -> Launch:
         command = [*PYTHON, "-m", "omnigrpo.infra.ray_node", f"--host={HOST}", f"--jobs-port={port}"]
         command += [f"--address-file={self._folder / 'address'}"]
-        return Launch(command, {"RAY_AUTH_TOKEN": self.token}, scratch=self._folder)
+        variables = {"RAY_AUTH_TOKEN": self.token}
+        if self._gpus:
+            command.append(f"--gpus={len(self._gpus)}")
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
+        return Launch(command, variables, scratch=self._folder)

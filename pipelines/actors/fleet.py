@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.transports import Address
+from omnigrpo.core.generation.transports import Address, Meeting
 from omnigrpo.infra.placement import Seat
 from omnigrpo.infra.topology import address_environment
 
@@ -35,6 +35,10 @@ class Member:
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         self._listener = socket.create_server((self._host, 0), family=family, backlog=socket.SOMAXCONN)
         return self._host, self._listener.getsockname()[1]
+
+    def join(self, meeting: Meeting) -> Any:
+        """Return a new process group. Its rank 0 must have called `listen`."""
+        return meeting.process_group(self._listener if meeting.rank == 0 else None)
 
     def run(self, function: Callable[[], Any]) -> Any:
         return function()

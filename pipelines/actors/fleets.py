@@ -22,18 +22,23 @@ type RolloutEngine = EngineFleet | SamplingTrainer
 
 @contextmanager
 def start_fleets(
-    recipe: Recipe, checkpoint: Checkpoint, save: Path | None
+    recipe: Recipe, checkpoint: Checkpoint, save: Path | None, **variables: str
 ) -> Iterator[tuple[RolloutEngine, TrainerFleet]]:
-    """The trainer holds `save`, or else `checkpoint`. The engine is of no use until its first refit."""
+    """The trainer holds `save`, or else `checkpoint`. The engine is of no use until its first refit.
+
+    `variables` are added to every actor's environment.
+    """
     if not ray.is_initialized():
         ray.init()
     with reserve(recipe) as reservation, ExitStack() as stack:
         print("Placed:", *reservation.layout.describe(), sep="\n  ", flush=True)
         ranks, replicas = reservation.layout.trainer, reservation.layout.replicas
         everyone = (ranks, *replicas) if recipe.generation.overlap else None  # else they take turns
-        engine = EngineFleet([reservation.seats(own, everyone or replicas) for own in replicas], recipe)
+        seats = [reservation.seats(own, everyone or replicas, **variables) for own in replicas]
+        engine = EngineFleet(seats, recipe)
         stack.callback(engine.stop)
-        trainer = TrainerFleet(reservation.seats(ranks, everyone or (ranks,), **_for_trainer(recipe)), recipe)
+        variables |= _for_trainer(recipe)
+        trainer = TrainerFleet(reservation.seats(ranks, everyone or (ranks,), **variables), recipe)
         stack.callback(trainer.stop)
 
         starting = engine.begin_start(checkpoint.metadata_folder)
@@ -50,9 +55,9 @@ def start_fleets(
 
 @contextmanager
 def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
-    """An engine with the folder's weights, on this node. vLLM starts its other ranks itself."""
+    """An engine with the folder's weights, on this node. Several ranks are actors, as in training."""
     generation = recipe.generation
-    if generation.chosen_engine == "vllm" or generation.replica_size == 1:
+    if generation.replica_size == 1:
         with closing(start_engine(folder, recipe)) as engine:
             yield engine
         return

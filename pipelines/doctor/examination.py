@@ -18,6 +18,7 @@ from omnigrpo.infra.placement import reserve
 from omnigrpo.infra.specs import Summary
 from omnigrpo.pipelines.actors.fleets import start_fleets
 from omnigrpo.pipelines.doctor.chart import Chart
+from omnigrpo.pipelines.doctor.links import check_links, nccl_logging
 from omnigrpo.pipelines.doctor.nodes import probe_nodes
 from omnigrpo.pipelines.doctor.patient import Patient
 
@@ -48,10 +49,16 @@ def _examine(spec: DoctorSpec, chart: Chart) -> None:
     with ExitStack() as stack:
         with chart.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
             checkpoint = shrunken_checkpoint(spec)
-            engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, None))
+            engine, trainer = stack.enter_context(
+                start_fleets(recipe, checkpoint, None, **nccl_logging(spec.work))
+            )
             own = 0 if engine.shares_weights else sum(map(len, engine.hosts_by_replica))
             name = recipe.generation.chosen_engine
             step.detail = f"{len(trainer.actors)} trainer and {own} engine processes; the engine is {name}"
+        with chart.step("links") as step:
+            for check in check_links(recipe, engine, trainer):
+                chart.add(check)
+            step.detail = "an all-reduce was timed in every group of several ranks"
         processor = Processor(checkpoint.metadata_folder, recipe.model)
         _rehearse(Patient(recipe, processor, engine, trainer), chart, spec.work / "save")
 

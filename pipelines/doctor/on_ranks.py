@@ -14,9 +14,23 @@ VALUES = 2**16  # for each peer: past the size at which NCCL leaves its path for
 
 def wrong_collectives() -> list[str]:
     """Those that gave this rank a wrong result, in any group that training uses."""
+    return [
+        f"{collective} over {name}"
+        for name, group in _groups().items()
+        for collective, found, expected in _collectives(group)
+        if not torch.equal(found, expected)
+    ]
+
+
+def group_ranks() -> dict[str, tuple[int, ...]]:
+    """Return the ranks of each group that this rank trains in."""
+    return {name: tuple(dist.get_process_group_ranks(group)) for name, group in _groups().items()}
+
+
+def _groups() -> dict[str, Any]:
     from megatron.core import parallel_state
 
-    groups = {
+    return {
         "all ranks": dist.group.WORLD,
         "tp": parallel_state.get_tensor_model_parallel_group(),
         "cp": parallel_state.get_context_parallel_group(),
@@ -24,12 +38,6 @@ def wrong_collectives() -> list[str]:
         "pp": parallel_state.get_pipeline_model_parallel_group(),
         "dp": parallel_state.get_data_parallel_group(with_context_parallel=True),
     }
-    return [
-        f"{collective} over {name}"
-        for name, group in groups.items()
-        for collective, found, expected in _collectives(group)
-        if not torch.equal(found, expected)
-    ]
 
 
 def _collectives(group: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:

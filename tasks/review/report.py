@@ -41,7 +41,8 @@ def as_values(review: Review) -> dict[str, Any]:
 
 def as_text(review: Review) -> str:
     found = review.found
-    preset = [f"For {review.recipe.cluster.gpu}: {as_flags(review.preset)}"] if review.preset else []
+    hardware = review.recipe.cluster.gpu or "this machine"
+    preset = [f"For {hardware}: {as_flags(review.preset)}"] if review.preset else []
     sections = [[_headline(review), *preset], draw(review.nodes)]
     if found.model:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]

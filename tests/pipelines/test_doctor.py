@@ -2,20 +2,28 @@
 
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 
 from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.placement.layout import lay_out
 from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.problems import fit_problems
-from omnigrpo.core.planning.rehearsal import on_this_machines_cpus, shrunken_config, shrunken_recipe
+from omnigrpo.core.planning.rehearsal import (
+    on_one_gpu,
+    on_this_machines_cpus,
+    shrunken_config,
+    shrunken_recipe,
+)
 from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import check_commands
 from omnigrpo.infra.services.service import free_port
 from omnigrpo.pipelines.doctor import examination
 from omnigrpo.pipelines.doctor.chart import Chart
+from omnigrpo.pipelines.doctor.links import Link, judge, transports_in
 from tests.support.doctor import doctor_spec
 
 
@@ -37,12 +45,69 @@ from tests.support.doctor import doctor_spec
 def test_the_shrunken_model_takes_the_recipes_layout(name, overrides, model, cpu_ranks):
     model = read_dimensions(random_config(model)) if isinstance(model, str) else model
     real = load_recipe(name, [override for override in overrides.split(";") if override])
-    for recipe in (real, on_this_machines_cpus(real)):
+    for recipe in (real, on_one_gpu(real), on_this_machines_cpus(real)):
         small = read_dimensions(shrunken_config(recipe, model))
         assert fit_problems(shrunken_recipe(recipe), small, None) == []
-        assert small.family == model.family and whole_model(small) < 10e6
+        assert small.family == model.family
         assert shrunken_recipe(recipe).train.parallel == real.train.parallel
     assert (recipe.cluster.runtime, recipe.trainer_ranks) == ("local", cpu_ranks)
+    assert whole_model(small) < 10e6
+
+
+@pytest.mark.parametrize(
+    "model", [OMNI_30B, read_dimensions(random_config("tiny-smolvlm"))], ids=["omni", "smolvlm"]
+)
+def test_on_gpus_only_the_counts_of_layers_experts_and_tokens_shrink(model):
+    small = read_dimensions(shrunken_config(on_one_gpu(load_recipe("omni-clevr-1n8g")), model))
+    real, ours = model.language, small.language
+    moe = ours.moe and replace(ours.moe, experts=real.moe.experts)
+    assert replace(ours, pattern=real.pattern, vocab=real.vocab, moe=moe) == real
+    assert (real.vocab - ours.vocab) % (128 * 8) == 0 and set(ours.pattern) == set(real.pattern)
+    assert replace(small.vision.tower, layers=model.vision.tower.layers) == model.vision.tower
+    assert small.vision.heads == model.vision.heads and whole_model(small) < 0.6e9
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "ranks", "replicas"),
+    [
+        ("omni-clevr-1n8g", [], 8, [8]),
+        ("omni-mmpr-4n8g", ["train.parallel={tp: 2, ep: 2}"], 4, [2, 2]),
+        ("omni-clevr-1n8g", ["train.parallel={tp: 1, ep: 1}"], 8, [8]),
+        ("omni-mmpr-4n8g", ["generation.colocated=false", "generation.replicas=8"], 16, [2, 2]),
+    ],
+)
+def test_one_gpu_holds_the_recipes_own_layout_engine_and_precision(name, overrides, ranks, replicas):
+    real = load_recipe(name, ["generation.engine=vllm", "train.precision=fp8", *overrides])
+    recipe = on_one_gpu(real)
+    layout = lay_out(recipe)
+    assert (len(layout.trainer.places), [len(own.places) for own in layout.replicas]) == (ranks, replicas)
+    assert (recipe.train.parallel, recipe.train.precision) == (real.train.parallel, "fp8")
+    assert (recipe.cluster.runtime, recipe.cluster.nodes, recipe.cluster.share_gpus) == ("local", 1, True)
+
+
+def test_one_gpu_on_a_machine_without_one_says_so(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    values, _ = check_commands.doctor("smoke", [], on_cpus=False, one_gpu=True)
+    assert not values["ok"] and "needs 1 GPU, and this machine shows 0" in values["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "asked", "status", "shown"),
+    [
+        ("0[0] -> 1[1] via P2P/CUMEM/read", False, "ok", "P2P"),
+        ("0[0] -> 1[1] via SHM/direct/direct", False, "ok", "SHM"),
+        ("0[0] -> 8[0] [send] via NET/IB/0/GDRDMA", False, "ok", "NET/IB"),
+        ("8[0] -> 0[0] [receive] via NET/AWS Libfabric/0/GDRDMA", False, "ok", "NET/AWS Libfabric"),
+        ("0[0] -> 8[0] [send] via NET/Socket/0", False, "warning", "NET/Socket"),
+        ("0[0] -> 8[0] [send] via NET/Socket/0", True, "ok", "NET/Socket"),
+    ],
+)
+def test_a_link_is_named_by_nccls_log_and_unasked_tcp_is_a_warning(ending, asked, status, shown):
+    log = f"a:1:2 [0] NCCL INFO NET/Socket : Using [0]eth0\na:1:2 [0] NCCL INFO Channel 00/0 : {ending}\n"
+    links = [Link(set(), 40.0), Link(transports_in(log), 2.5, asked)]
+    check = judge("ep, 16 ranks", links, ["near", "far"])
+    assert check.detail.startswith(f"ep, 16 ranks: {shown}, 2.5 GB/s")
+    assert (check.status, check.node) == (status, "far" if status == "warning" else None)
 
 
 def test_a_node_that_lacks_a_folder_is_named_and_nothing_is_started(ray_driver, journal, tmp_path):

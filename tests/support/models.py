@@ -25,8 +25,8 @@ OMNI, SMOLVLM, HYBRID = "random:tiny-omni", "random:tiny-smolvlm", "random:tiny-
 _scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
 
 
-def model_settings(name):
-    return ModelSettings(source=name, context=512)
+def model_settings(name, context=512):
+    return ModelSettings(source=name, context=context)
 
 
 def hub_folder(name):
@@ -34,8 +34,8 @@ def hub_folder(name):
 
 
 @functools.cache
-def processor(name):
-    return Processor(hub_folder(name), model_settings(name))
+def processor(name, context=512):
+    return Processor(hub_folder(name), model_settings(name, context))
 
 
 @functools.cache

@@ -11,6 +11,18 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 _MOST_RANKS = 8
+# Each with its number of ranks.
+LAYOUTS = {
+    "dp2": (2, {}),
+    "tp2": (2, {"tp": 2}),
+    "pp2": (2, {"pp": 2}),
+    "cp2": (2, {"cp": 2}),
+    "ep2": (2, {"ep": 2}),
+    "tp2-cp2-ep4": (4, {"tp": 2, "cp": 2, "ep": 4}),
+    "tp2-pp2": (4, {"tp": 2, "pp": 2}),
+    "tp4-with-two-kv-heads": (4, {"tp": 4}),
+    "tp8-ep8": (8, {"tp": 8, "ep": 8}),
+}
 
 
 def _serve(connection):

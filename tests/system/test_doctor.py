@@ -19,7 +19,19 @@ from tests.support.doctor import doctor_spec
 
 pytestmark = pytest.mark.system
 
-STEPS = {"storage", "mlflow", "collectives", "wake", "refit", "sleep", "tmpe", "save", "tmpe again", "resume"}
+STEPS = {
+    "storage",
+    "mlflow",
+    "link",
+    "collectives",
+    "wake",
+    "refit",
+    "sleep",
+    "tmpe",
+    "save",
+    "tmpe again",
+    "resume",
+}
 
 
 @pytest.mark.parametrize(

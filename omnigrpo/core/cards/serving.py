@@ -22,6 +22,7 @@ from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
 from omnigrpo.core.devices import compute_device, resolve_dtype
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.generation.vllm.options import WITHOUT_NVCC
 from omnigrpo.core.groups import Completion
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.models.reference import reference_logprobs
@@ -95,8 +96,7 @@ def _server(folder: Path, recipe: Recipe, dtype: torch.dtype) -> Iterator[httpx.
 def _launch(recipe: Recipe, scratch: Path) -> tuple[list[str], dict[str, str]]:
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     if torch.cuda.is_available():
-        tp = min(recipe.generation.tp, recipe.cluster.gpus_per_node)
-        return [f"--tensor-parallel-size={tp}"], variables | {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+        return _gpu_flags(recipe), variables | WITHOUT_NVCC
     # The CPU build is installed under another name, and its command looks its version up under this one.
     (alias := scratch / "vllm-0.dist-info").mkdir()
     (alias / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
@@ -104,6 +104,15 @@ def _launch(recipe: Recipe, scratch: Path) -> tuple[list[str], dict[str, str]]:
     cache = int(recipe.generation.cpu_cache_gib * 2**30)
     options = ["--enforce-eager", "--skip-mm-profiling", f"--kv-cache-memory-bytes={cache}"]
     return options, variables | {"PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"}
+
+
+def _gpu_flags(recipe: Recipe) -> list[str]:
+    if not recipe.cluster.share_gpus:
+        return [f"--tensor-parallel-size={min(recipe.generation.tp, recipe.cluster.gpus_per_node)}"]
+    # Plain vLLM cannot put two ranks on one GPU, or measure memory that others use too.
+    share = recipe.generation.gpu_memory_fraction
+    cache = int(share * torch.cuda.get_device_properties().total_memory)
+    return [f"--gpu-memory-utilization={share}", f"--kv-cache-memory-bytes={cache}", "--max-num-seqs=32"]
 
 
 def _wait_for(server: subprocess.Popen[bytes], client: httpx.Client) -> None:

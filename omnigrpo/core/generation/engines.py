@@ -25,7 +25,8 @@ def start_engine(folder: Path, recipe: Recipe, load_weights: bool = True) -> Vll
         return StandaloneEngine(folder, recipe, load_weights)
     from omnigrpo.core.generation.vllm.engine import VllmEngine
 
-    return VllmEngine(folder, recipe.model, recipe.generation, recipe.train.precision, load_weights)
+    sharing = recipe.cluster.gpus_per_node if recipe.cluster.share_gpus else 0
+    return VllmEngine(folder, recipe.model, recipe.generation, recipe.train.precision, load_weights, sharing)
 
 
 def start_replica(

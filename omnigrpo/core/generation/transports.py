@@ -37,6 +37,12 @@ class Meeting:
         descriptor = listener.detach() if listener else None
         return dist.TCPStore(*self.address, self.size, self.rank == 0, TIMEOUT, master_listen_fd=descriptor)
 
+    def process_group(self, listener: socket.socket | None = None) -> Any:
+        """Join a group apart from the torch.distributed world that each process may already have."""
+        # The stubs lack the timeout.
+        backend: Any = dist.ProcessGroupNCCL if torch.cuda.is_available() else dist.ProcessGroupGloo
+        return backend(self.store(listener), self.rank, self.size, TIMEOUT)
+
 
 class SharedMemorySender:
     """Lends each bucket to the engine's process on the same GPU, by a CUDA IPC handle."""
@@ -79,10 +85,8 @@ class BroadcastSender:
 
 
 def torch_broadcast(meeting: Meeting, listener: socket.socket | None = None) -> Callable[[Tensor], None]:
-    """From rank 0, in a group apart from the torch.distributed world that each side already has."""
-    on_gpus = torch.cuda.is_available()
-    backend: Any = dist.ProcessGroupNCCL if on_gpus else dist.ProcessGroupGloo  # the stubs lack the timeout
-    group = backend(meeting.store(listener), meeting.rank, meeting.size, TIMEOUT)
+    """Return a function that broadcasts from the meeting's rank 0."""
+    on_gpus, group = torch.cuda.is_available(), meeting.process_group(listener)
 
     def broadcast(data: Tensor) -> None:
         group.broadcast(data, 0).wait()

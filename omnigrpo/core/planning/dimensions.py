@@ -26,6 +26,7 @@ _MOE_KEYS = (
 _RADIO_DEFAULTS = {
     "num_hidden_layers": 32,
     "hidden_size": 1280,
+    "num_attention_heads": 16,
     "mlp_ratio": 4,
     "patch_size": 16,
     "max_img_size": 2048,
@@ -41,6 +42,7 @@ class Vision:
     positions: int  # rows of the position table
     least_tokens: int  # of one image
     most_tokens: int
+    heads: int = 16  # of the tower
 
     def tokens_of(self, side: int, split: bool) -> int:
         """About what a square image becomes."""
@@ -128,7 +130,8 @@ def _omni(config: Config) -> Dimensions:
         prefix_tokens=radio["num_cls_tokens"] + radio["num_registers"],
     )
     positions = (radio["max_img_size"] // radio["patch_size"]) ** 2
-    vision = Vision(tower, positions, limits["min_num_patches"] // 4, limits["max_num_patches"] // 4)
+    least, most = limits["min_num_patches"] // 4, limits["max_num_patches"] // 4
+    vision = Vision(tower, positions, least, most, radio["num_attention_heads"])
     sound = config.get("sound_config") or config.get("audio_config")
     return replace(text, family="Nemotron Omni", vision=vision, carried=_conformer(sound) if sound else 0)
 
@@ -159,7 +162,8 @@ def _smolvlm(config: Config) -> Dimensions:
         projector=(language.hidden,),
         tile_patches=patches,
     )
-    vision = Vision(tower, patches, patches // merge, _SPLIT_TILES * patches // merge)
+    heads = siglip.get("num_attention_heads", 12)
+    vision = Vision(tower, patches, patches // merge, _SPLIT_TILES * patches // merge, heads)
     return Dimensions("SmolVLM", language, text["max_position_embeddings"], vision)
 
 

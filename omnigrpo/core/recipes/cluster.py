@@ -19,11 +19,16 @@ class ClusterSettings(Section):
     )
     image: str | None = execution(None, "Our image, for the `container`, `slurm` and `kuberay` runtimes.")
     nodes: int = execution(1, "Nodes in all: training's, and generation's if it is not colocated.", ge=1)
-    gpus_per_node: int = execution(0, "GPUs on each node; 0 trains on CPUs.", ge=0)
+    gpus_per_node: int = execution(
+        0, "GPUs on each node; 0 trains on CPUs. Unset, a local run takes GPUs if its vLLM needs them.", ge=0
+    )
     gpu: GpuName | None = execution(
         None,
         "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it. "
         "Leave it unset for any other kind.",
+    )
+    share_gpus: bool = execution(
+        False, "For rehearsals on the `local` runtime: if this machine has fewer GPUs, ranks share them."
     )
     cpu_ranks: int = execution(1, "Trainer processes, when there are no GPUs.", ge=1)
     segment_size: int | None = execution(

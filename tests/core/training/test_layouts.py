@@ -8,21 +8,10 @@ import pytest
 
 from tests.support.models import HYBRID, OMNI, SMOLVLM, converted, recorded_groups
 from tests.support.rank_programs import count_encoded_images, train_steps
-from tests.support.ranks import on_ranks
+from tests.support.ranks import LAYOUTS, on_ranks
 
 # On-policy, the plain loss is a constant. These terms make it depend on every earlier update.
 OBJECTIVE = {"loss": {"kl": 0.1, "importance_cap": 2.0}, "freeze": [], "optimizer": {"lr": 1e-4, "eps": 1e-6}}
-LAYOUTS = {
-    "dp2": (2, {}),
-    "tp2": (2, {"tp": 2}),
-    "pp2": (2, {"pp": 2}),
-    "cp2": (2, {"cp": 2}),
-    "ep2": (2, {"ep": 2}),
-    "tp2-cp2-ep4": (4, {"tp": 2, "cp": 2, "ep": 4}),
-    "tp2-pp2": (4, {"tp": 2, "pp": 2}),
-    "tp4-with-two-kv-heads": (4, {"tp": 4}),
-    "tp8-ep8": (8, {"tp": 8, "ep": 8}),
-}
 
 
 def run(model, ranks, steps=(1, 2, 3), groups=None, **keys):

@@ -1,14 +1,11 @@
 """The whole loop, with real rollouts from vLLM."""
 
-import io
-import random
 from statistics import fmean, median
 
 import pytest
-from PIL import Image
 
-from omnigrpo.core.data.example import Example, ImageFile
 from omnigrpo.core.training.health import training_notes
+from tests.support.colours import coloured_squares
 from tests.support.models import OMNI, examples
 from tests.support.rewards import names_the_colour, only_with_an_image
 from tests.support.training import ListSink, tiny_recipe, train_in_process
@@ -16,18 +13,6 @@ from tests.support.training import ListSink, tiny_recipe, train_in_process
 
 def rewarded_by(function):
     return {"answer_format": "bare", "weights": {f"{function.__module__}:{function.__name__}": 1}}
-
-
-def coloured_squares(shuffled):
-    draw, rows = random.Random(0), []
-    for number in range(240):
-        answer = draw.choice(["red", "blue"])
-        shown = draw.choice(["red", "blue"]) if shuffled else answer
-        bright, dim = draw.randint(150, 255), draw.randint(0, 100)
-        colour = (bright, dim, dim) if shown == "red" else (dim, dim, bright)
-        Image.new("RGB", (64, 64), colour).save(encoded := io.BytesIO(), "PNG")
-        rows.append(Example(str(number), "<image>?", answer, (ImageFile(str(colour), encoded.getvalue()),)))
-    return rows
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["own-images", "shuffled-images"])

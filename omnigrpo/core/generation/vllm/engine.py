@@ -20,7 +20,7 @@ from omnigrpo.core.generation.engine import (
     token_limit,
 )
 from omnigrpo.core.generation.transports import Meeting, Receiver, Transport, torch_receiver
-from omnigrpo.core.generation.vllm.options import engine_options, import_vllm
+from omnigrpo.core.generation.vllm.options import engine_options, import_vllm, shared_gpu_options
 from omnigrpo.core.groups import Completion, Group, Prompt
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.generation import GenerationSettings
@@ -38,8 +38,12 @@ class VllmEngine:
         generation: GenerationSettings,
         precision: Precision,
         load_weights: bool = True,
+        sharing_ranks: int = 0,
     ) -> None:
-        """Without `load_weights` the folder needs none, and the first refit must bring every tensor."""
+        """Without `load_weights` the folder needs none, and the first refit must bring every tensor.
+
+        `sharing_ranks` is the number of ranks that may be on this GPU, if it is not this rank's own.
+        """
         self.processor = Processor(folder, model)
         self._vllm = import_vllm()
         self._max_images = generation.max_images
@@ -52,6 +56,8 @@ class VllmEngine:
         options = engine_options(
             self.processor.family, model, generation, resolve_dtype(precision), load_weights
         )
+        if sharing_ranks:
+            options |= shared_gpu_options(generation, sharing_ranks)
         self._sleeps = options.get("enable_sleep_mode", False)
         self._llm = self._vllm.LLM(os.fspath(folder), **options)
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights,))

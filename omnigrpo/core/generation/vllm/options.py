@@ -15,6 +15,13 @@ from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 
+# FlashInfer and DeepGEMM compile at first use, with nvcc. Hosts with and without it must take one path.
+WITHOUT_NVCC = {
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
 
 def import_vllm() -> Any:
     if find_spec("vllm") is None:
@@ -26,8 +33,8 @@ def import_vllm() -> Any:
     # Asking torch whether there is a GPU starts CUDA's driver, which vLLM misses, and a fork then fails.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # needs nvcc, and serves no seeded request
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    for name, value in (WITHOUT_NVCC | {"VLLM_LOGGING_LEVEL": "ERROR"}).items():
+        os.environ.setdefault(name, value)
     if not torch.cuda.is_available():
         # Even an eager engine compiles its sampler, which on a CPU takes a C++ compiler and minutes.
         torch.compiler.set_stance("force_eager")
@@ -81,7 +88,7 @@ def engine_options(
             "hf_overrides": {"text_config": {"dtype": dtype}},  # Omni's tower takes its dtype from there
             "skip_mm_profiling": True,
         }
-    device = _gpu_options(generation) if torch.cuda.is_available() else _cpu_options(generation)
+    device = gpu_options(generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
     return options | device | family.engine_options(model)
 
 
@@ -91,11 +98,37 @@ def _executor(tp: int) -> str:
     return "external_launcher" if dist.is_initialized() else "mp"  # `mp` starts the other ranks itself
 
 
-def _gpu_options(generation: GenerationSettings) -> dict[str, Any]:
+def gpu_options(generation: GenerationSettings, dtype: torch.dtype) -> dict[str, Any]:
+    # vLLM compiles a model in pieces, and each takes its inputs' strides on trust. Inductor may pad a
+    # product whose width is no multiple of 8, and return a slice with the padded stride: the next piece
+    # then reads Mamba's gate from the wrong places. So nothing is padded, and strides are checked.
+    inductor = {"shape_padding": False, "size_asserts": True}
     return {
         "gpu_memory_utilization": generation.gpu_memory_fraction,
         "enable_sleep_mode": generation.colocated,
         "moe_backend": "triton",  # the others reorder expert weights, which a refit in place would undo
+        # These three keep FlashInfer out, which Blackwell would otherwise take for attention.
+        "attention_backend": "TRITON_ATTN" if dtype == torch.float32 else "FLASH_ATTN",
+        "enable_flashinfer_autotune": False,
+        "compilation_config": {
+            "pass_config": {"fuse_allreduce_rms": False},
+            "inductor_compile_config": inductor,
+        },
+    }
+
+
+def shared_gpu_options(generation: GenerationSettings, ranks: int) -> dict[str, Any]:
+    """Return the options of one of `ranks` engine ranks that divide a GPU's share between them."""
+    os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"  # like the custom all-reduce, it needs a GPU for each
+    share = generation.gpu_memory_fraction / ranks
+    return {
+        "disable_custom_all_reduce": True,
+        "gpu_memory_utilization": share,
+        # vLLM would size its cache by how much memory goes while it starts, to whichever process.
+        "kv_cache_memory_bytes": int(share * torch.cuda.get_device_properties().total_memory),
+        # Ranks take turns on the GPU, so every collective is slow, also those of the warm-up.
+        "max_num_seqs": 32,
+        "max_num_batched_tokens": 2048,
     }
 
 

@@ -1,0 +1,71 @@
+"""Every parallel layout on NCCL, with the fast kernels in bf16, must give the numbers of one process."""
+
+import functools
+from contextlib import contextmanager
+
+import pytest
+
+from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.pipelines.actors.fleet import results
+from omnigrpo.pipelines.actors.fleets import start_fleets
+from tests.support.gpus import TMPE_LIMIT, on_gpus, ray_for, wide_omni
+from tests.support.models import converted, processor
+from tests.support.ranks import LAYOUTS
+
+pytestmark = pytest.mark.gpu
+
+SETTINGS = [
+    "generation.engine=megatron",
+    "train.recompute=true",
+    "train.row_tokens=1024",
+    "train.mismatch.limit=1e30",  # the fixed completions have no sampler
+    "train.optimizer={lr: 1.0e-4, state: compact}",
+]
+
+
+@contextmanager
+def fleets(ranks, parallel):
+    recipe = load_recipe("smoke", [*on_gpus(ranks), *SETTINGS, f"train.parallel={parallel}"])
+    with ray_for(recipe), start_fleets(recipe, converted(wide_omni(real_tower=False)), None) as started:
+        yield started
+
+
+@functools.cache
+def fixed_groups():
+    return make_groups(processor(wide_omni(real_tower=False)), count=4, size=4, tokens=96, ragged=True)
+
+
+def train(trainer, groups, step):
+    return trainer.train([RewardedGroup(group, [0, 1, 0.3, 1]) for group in groups], step)
+
+
+def gradient_norms(trainer, steps):
+    return [train(trainer, fixed_groups(), step)["grad_norm"] for step in steps]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with fleets(1, {}) as (_, trainer):
+        norms = gradient_norms(trainer, (1, 2, 3))
+    assert min(abs(norms[1] / norms[0] - 1), abs(norms[2] / norms[1] - 1)) > 0.02, "updates must show"
+    return norms
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, alone, tmp_path):
+    with fleets(*LAYOUTS[layout]) as (engine, trainer):
+        norms = gradient_norms(trainer, [1])
+        trainer.save(tmp_path)
+        norms += gradient_norms(trainer, (2, 3))
+        trainer.finish_save()
+        results(trainer.start_on_all("call", "resume", tmp_path))
+        resumed = gradient_norms(trainer, (2, 3))
+        requests = [Request(group.prompt, seed=100 * n) for n, group in enumerate(fixed_groups())]
+        tmpe = train(trainer, engine.generate(requests, Sampling(4, 20, ignore_stop=True)), 4)["tmpe"]
+    print(f"{layout}: gradient norms {norms}, resumed {resumed}, alone {alone}; TMPE {tmpe:.4f}")
+    assert norms == pytest.approx(alone, rel=0.01)
+    assert resumed == pytest.approx(norms[1:], rel=0.002)
+    assert tmpe < TMPE_LIMIT

@@ -1,0 +1,50 @@
+"""Compiled vLLM on one GPU, against transformers."""
+
+import pytest
+import torch
+
+from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.models.random_models import write_random_model
+from omnigrpo.core.models.reference import reference_logprobs
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.placement import reserve
+from omnigrpo.pipelines.actors.engine import EngineFleet
+from omnigrpo.pipelines.actors.fleet import results
+from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for
+from tests.support.models import examples, processor, reference_model
+
+pytestmark = [pytest.mark.gpu, needs_cuda_vllm]
+
+
+def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):
+    def always_pad():
+        """Inductor decides by timing whether to pad. This makes it, unless the engine forbids it."""
+        from torch._inductor import config
+
+        config.force_shape_pad = True
+
+    config = random_config("tiny-omni")
+    # Mamba's input projection is then 388 wide, as on each of two ranks.
+    config["text_config"] |= {"mamba_num_heads": 4, "n_groups": 4}
+    model = str(write_random_model(config, tmp_path))
+    recipe = load_recipe(
+        "smoke",
+        [*on_gpus(1), "train.parallel={}", "generation.logprobs=raw", "generation.gpu_memory_fraction=0.3"],
+    )
+    requests = [Request(processor(model).encode(row), 100 * n) for n, row in enumerate(examples(model))]
+    with ray_for(recipe), reserve(recipe) as reservation:
+        replicas = reservation.layout.replicas
+        engine = EngineFleet([reservation.seats(replicas[0], replicas)], recipe)
+        engine.on_ranks(always_pad)
+        results(engine.begin_start(tmp_path, load_weights=True))
+        groups = engine.generate(requests, Sampling(4, 16, ignore_stop=True))
+    reference = reference_model(model)
+    with torch.no_grad():
+        gaps = [
+            reference_logprobs(reference, group.prompt, completion) - torch.tensor(completion.logprobs)
+            for group in groups
+            for completion in group.completions
+        ]
+    print(f"TMPE {(tmpe := torch.cat(gaps).abs().exp().mean().item()):.4f}")
+    assert tmpe < TMPE_LIMIT

@@ -1,0 +1,59 @@
+"""Ranks on this machine's GPUs, which they share if there are too few, and Omni's real widths for them."""
+
+import functools
+import importlib.metadata
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import ray
+
+from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.models.random_models import write_random_model
+from omnigrpo.core.planning.rehearsal import shrunken_config
+from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.runtimes.gpus import gpus_for, visible_gpus
+from omnigrpo.infra.services.local_ray import LocalRay
+
+TMPE_LIMIT = 1.1
+needs_cuda_vllm = pytest.mark.skipif(
+    not any(importlib.metadata.distributions(name="vllm")), reason="needs vLLM for CUDA: `make test-gpu`"
+)
+_scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
+
+
+def on_gpus(count):
+    """Overrides of `smoke`."""
+    return [
+        f"cluster.gpus_per_node={count}",
+        f"cluster.share_gpus={count > len(visible_gpus())}",
+        "generation.gpu_memory_fraction=0.05",
+        "train.precision=bf16",
+        "train.freeze=[]",
+    ]
+
+
+def as_flags(overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+@contextmanager
+def ray_for(recipe):
+    cluster = LocalRay(gpus_for(recipe.cluster.gpus_per_node))
+    try:
+        ray.init(address=cluster.wait())
+        yield
+    finally:
+        ray.shutdown()
+        cluster.stop()
+
+
+@functools.cache
+def wide_omni(real_tower=True):
+    """The folder of the model that `doctor` makes of the 30B Omni for GPUs."""
+    config = shrunken_config(load_recipe("omni-clevr-1n8g"), OMNI_30B)
+    if not real_tower:
+        config = random_config("tiny-omni") | {"text_config": config["text_config"]}
+    return str(write_random_model(config, Path(tempfile.mkdtemp(dir=_scratch.name))))
