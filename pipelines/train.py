@@ -26,12 +26,7 @@ from omnigrpo.pipelines.harness import Paused, run_job
 def main(spec: TrainSpec, journal: Journal) -> Summary:
     settings, job = spec.recipe.train, JobFolder(spec.out.parent)
     with Saves(spec.checkpoints, settings).locked() as saves:
-        progress = start = saves.newest()
-        if not journal.size:  # an extended run tells its earlier steps too
-            for step, metrics in enumerate(start.history, start=1):
-                journal.log_metrics(step, metrics)
-        if start.step < settings.steps:
-            progress = _train(spec, saves, start, journal, job)
+        start, progress = saves.from_newest(lambda start: (start, _train(spec, saves, start, journal, job)))
         if progress.step < settings.steps:
             raise Paused(f"{job.pause_reason()} (after step {progress.step} of {settings.steps})")
         saves.copy_weights(progress.step, spec.out)
@@ -51,6 +46,11 @@ def main(spec: TrainSpec, journal: Journal) -> Summary:
 
 
 def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job: JobFolder) -> Progress:
+    """Train from `start`. The ranks check its save as they load it, before anything is logged."""
+    if start.step == spec.recipe.train.steps:
+        saves.verify(start.step, optimizer=False)  # its weights become the result, and no rank reads them
+        _log_earlier_steps(start, journal)
+        return start
     recipe, checkpoint, data = spec.recipe, Checkpoint(spec.checkpoint), PreparedData(spec.data)
     check_layout(checkpoint.family, recipe.train.parallel, recipe.trainer_ranks)
     processor = Processor(checkpoint.metadata_folder, recipe.model)
@@ -65,9 +65,16 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
         engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, save))
         alarm.reset("the trainer and the engine started")
+        _log_earlier_steps(start, journal)
         rollouts = Rollouts(recipe, data.train, data.held_out, processor, grader)
         reporter = _Reporter(journal, alarm, recipe.train.steps)
         return run_grpo(engine, trainer, rollouts, saves, reporter, start, lambda: bool(job.pause_reason()))
+
+
+def _log_earlier_steps(start: Progress, journal: Journal) -> None:
+    if not journal.size:  # an extended run tells its earlier steps too
+        for step, metrics in enumerate(start.history, start=1):
+            journal.log_metrics(step, metrics)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.errors import UserError
@@ -11,21 +12,36 @@ from omnigrpo.pipelines import train
 from tests.support.models import OMNI, converted
 from tests.support.training import train_in_process
 
+EVERY_STEP = "train.checkpoints.every=1"
+
 
 def smoke(steps, *overrides):
     return load_recipe("smoke", [f"train.steps={steps}", "train.parallel.tp=1", *overrides])
 
 
-def test_two_replicas_on_ray_extend_a_run_as_one_process_would(ray_driver, journal, tmp_path):
+def damage(folder):
+    chunk = max((c for t in TorchDistReader(folder).index.values() for c in t.chunks), key=lambda c: c.length)
+    with (folder / chunk.file).open("r+b") as file:
+        file.seek(chunk.start + chunk.length // 2)
+        file.write(b"flipped")
+
+
+def test_two_replicas_on_ray_extend_a_run_from_its_intact_save_as_one_process_would(
+    ray_driver, journal, tmp_path, monkeypatch, caplog
+):
     prepare(smoke(1), data := tmp_path / "data")
     rows = PreparedData(data).train
     expected = train_in_process(smoke(3, "train.parallel.ep=1"), rows, tmp_path / "alone").history
-    train_in_process(smoke(1, "train.parallel.ep=1"), rows, saves := tmp_path / "saves")
+    train_in_process(smoke(2, "train.parallel.ep=1", EVERY_STEP), rows, saves := tmp_path / "saves")
+    damage(saves / "step-000002" / "optimizer")
+    monkeypatch.setattr(TorchDistReader, "read", None)  # only the ranks may read tensors
+    monkeypatch.setattr(TorchDistReader, "verify", None)
 
     folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
     summary = train.main(TrainSpec(recipe=smoke(3), checkpoint=converted(OMNI).folder, **folders), journal)
 
     assert (summary["resumed_from"], summary["steps"]) == (1, 3)
+    assert "damaged save" in caplog.text and "fails its checksum" in caplog.text
     logged = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
     for ours, theirs in zip(logged, expected, strict=True):
         assert ours["tmpe"] < 1.001 and ours["grad_norm"] > 0
@@ -41,3 +57,22 @@ def test_waiting_for_nodes_is_no_stall(ray_driver, journal, tmp_path):
     folders = {"out": tmp_path / "out", "work": tmp_path, "data": data, "checkpoints": tmp_path / "saves"}
     with pytest.raises(UserError, match="cannot be placed after 5 s"):
         train.main(TrainSpec(recipe=recipe, checkpoint=converted(OMNI).folder, **folders), journal)
+
+
+def test_a_last_save_that_no_rank_reads_is_checked_before_it_becomes_the_result(
+    journal, tmp_path, monkeypatch
+):
+    recipe = smoke(2, "train.parallel.ep=1", EVERY_STEP, "generation.engine=megatron")
+    prepare(recipe, data := tmp_path / "data")
+    train_in_process(recipe, PreparedData(data).train, saves := tmp_path / "saves")
+    folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
+    spec = TrainSpec(recipe=recipe, checkpoint=converted(OMNI).folder, **folders)
+
+    def stop(_recipe, _checkpoint, save):
+        raise InterruptedError(save.name)
+
+    monkeypatch.setattr(train, "start_fleets", stop)
+    assert train.main(spec, journal)["resumed_from"] == 2
+    damage(saves / "step-000002")
+    with pytest.raises(InterruptedError, match="step-000001"):
+        train.main(spec, journal)

@@ -1,18 +1,21 @@
 """What the ranks of the pool run. Arguments and results cross as plain pickles."""
 
 import pickle
+import time
 
+import pytest
 import torch
+import torch.distributed as dist
 
 import omnigrpo.core.models.omni.vision
-import omnigrpo.core.models.smolvlm.vision
-import omnigrpo.core.training.checkpoint_trainer  # noqa: F401
+import omnigrpo.core.models.smolvlm.vision  # noqa: F401
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.generation.engine import Sampling
 from omnigrpo.core.generation.megatron.engine import engine_over
 from omnigrpo.core.models.megatron.policy import Distribution
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.updates import RewardedGroup
 from tests.support.models import OMNI, model_settings, new_trainer
 
@@ -64,3 +67,50 @@ def sample_and_train(folder, pickled_requests, cache_gib=0.1, **keys):
         found[f"tokens {step}"] = [[c.token_ids for c in group.completions] for group in groups]
         found[f"tmpe {step}"] = trainer.train([RewardedGroup(g, [0, 1, 0.3]) for g in groups], step)["tmpe"]
     return found
+
+
+def time_slow_storage(folder, pickled_groups, save_to, **keys):
+    """Return when this rank was in a collective, and when it waited for storage, as rank 0 is made to."""
+    collectives, delays, slowed = [], [], set()
+
+    def timed(function):
+        def call(*args, **kwargs):
+            start = time.monotonic()
+            result = function(*args, **kwargs)
+            collectives.append((start, time.monotonic()))
+            return result
+
+        return call
+
+    def delay(what):
+        if dist.get_rank() == 0 and what not in slowed:
+            slowed.add(what)
+            start = time.monotonic()
+            time.sleep(0.4)
+            delays.append((what, start, time.monotonic()))
+
+    def slow(function, name):
+        return lambda *args: delay(name(*args)) or function(*args)
+
+    def slowly_taken(regions, part):
+        for region in regions:
+            yield region
+            delay(f"write {part.name}")
+        delay(f"flush {part.name}")
+
+    saving, reader = checkpoint_trainer, checkpoint_trainer.TorchDistReader
+    write = saving.write_regions
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_reduce", "all_gather_object", "barrier", "broadcast"):
+            patch.setattr(dist, name, timed(getattr(dist, name)))
+        patch.setattr(reader, "read", slow(reader.read, lambda it, _: f"read {it.folder.name}"))
+        patch.setattr(saving, "write_index", slow(saving.write_index, lambda *_: "index"))
+        patch.setattr(saving, "write_regions", lambda own, to, rank: write(slowly_taken(own, to), to, rank))
+        trainer = new_trainer(Checkpoint(folder), **keys)
+        trainer.train(pickle.loads(pickled_groups), 1)
+        trainer.save(save_to)
+        dist.barrier()  # as the refit's first collective
+        trainer.finish_save()
+        trainer.resume(save_to)
+        dist.barrier()
+    return collectives, delays

@@ -8,8 +8,10 @@ import io
 import json
 import os
 import pickle
+import stat
 import zipfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -23,12 +25,17 @@ from omnigrpo.core.errors import UserError
 
 type Index = dict[str, StoredTensor]
 
+_VERIFYING_THREADS = 4  # each holds a chunk twice
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
 }
+
+
+class DamagedChunkError(UserError):
+    """A chunk that the index lists cannot be read, or fails its checksum."""
 
 
 class TorchDistReader:
@@ -58,9 +65,9 @@ class TorchDistReader:
 
     def verify(self) -> None:
         """Read every chunk, and refuse the checkpoint if one fails its checksum."""
-        for stored in self.index.values():
-            for chunk in stored.chunks:
-                self._load(chunk)
+        chunks = [chunk for stored in self.index.values() for chunk in stored.chunks]
+        with ThreadPoolExecutor(_VERIFYING_THREADS) as pool:
+            list(pool.map(lambda chunk: self._load(chunk).shape, chunks))
 
     def _load(self, chunk: Chunk) -> Tensor:
         try:
@@ -69,16 +76,25 @@ class TorchDistReader:
                     raise ValueError("it does not hold a chunk that the index lists")
                 file.seek(chunk.start)
                 archive = io.BytesIO(file.read(chunk.length))
-            # torch.save writes a checksum per record, but torch.load never looks at it.
-            if damaged := zipfile.ZipFile(archive).testzip():
-                raise ValueError(f"{damaged} fails its checksum")
+            _check_records(zipfile.ZipFile(archive))
             archive.seek(0)
             return torch.load(archive, map_location="cpu", weights_only=True).reshape(chunk.box.shape)
-        except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-            raise self._damaged(f"cannot read {chunk.file}: {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged header can fail in any way
+            raise self._damaged(f"cannot read {chunk.file}: {error}", DamagedChunkError) from None
 
-    def _damaged(self, cause: str) -> UserError:
-        return UserError(f"The checkpoint {self.folder} is damaged: {cause}. Convert or copy it again.")
+    def _damaged(self, cause: str, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"The checkpoint {self.folder} is damaged: {cause}. Convert or copy it again.")
+
+
+def _check_records(archive: zipfile.ZipFile) -> None:
+    """Check each record against its CRC, which torch.save writes and torch.load never looks at."""
+    if damaged := archive.testzip():
+        raise ValueError(f"{damaged} fails its checksum")
+    # No checksum covers this flag, and torch.load gives such a record's tensor uninitialised memory.
+    if any(record.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for record in archive.infolist()):
+        raise ValueError("a record is marked as a directory")
 
 
 def write_regions(regions: Iterable[tuple[Region, Tensor]], folder: Path, rank: int = 0) -> Index:

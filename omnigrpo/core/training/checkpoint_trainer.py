@@ -12,13 +12,20 @@ from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, finish_checkpoint
 from omnigrpo.core.checkpoints.tensor_map import Region, cut
-from omnigrpo.core.checkpoints.torch_dist import Index, TorchDistReader, write_index, write_regions
+from omnigrpo.core.checkpoints.torch_dist import (
+    DamagedChunkError,
+    Index,
+    TorchDistReader,
+    write_index,
+    write_regions,
+)
 from omnigrpo.core.models.megatron.policy import Distribution
+from omnigrpo.core.models.megatron.ranks import wait_for_ranks
 from omnigrpo.core.models.megatron.shards import gather_objects
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.saves import OPTIMIZER_FOLDER
+from omnigrpo.core.training.saves import OPTIMIZER_FOLDER, DamagedSaveError
 from omnigrpo.core.training.trainer import Trainer
 
 type Regions = Iterator[tuple[Region, Tensor]]
@@ -52,21 +59,32 @@ class CheckpointTrainer(Trainer):
         else:
             indexes = write()
             self._saving = folder, lambda: indexes
+        wait_for_ranks()
 
     def finish_save(self) -> None:
         """Wait for every rank's files, and make them a checkpoint."""
         folder, written = self._saving
-        by_rank = gather_objects(written())
+        own = written()
+        wait_for_ranks()
+        by_rank = gather_objects(own)
         if dist.get_rank() == 0:
             for part in by_rank[0]:
                 write_index([indexes[part] for indexes in by_rank], part)
             finish_checkpoint(folder, self._start.metadata_folder, self._start.source_tensors)
-        dist.barrier()
+        wait_for_ranks()
+        dist.barrier()  # rank 0 may hold the store, so it must not exit while others still poll it
 
     def resume(self, folder: Path) -> None:
-        """Take up a save of the same run, from any parallel layout."""
-        self.shards.load(TorchDistReader(folder))
-        self.optimizer.load(folder / OPTIMIZER_FOLDER)
+        """Load a save of the same run, from any parallel layout.
+
+        A rank that reads a damaged chunk raises DamagedSaveError, and the trainer is then of no more use.
+        """
+        try:
+            self.shards.load(TorchDistReader(folder))
+            self.optimizer.load(folder / OPTIMIZER_FOLDER)
+        except DamagedChunkError as error:
+            raise DamagedSaveError(str(error)) from error
+        wait_for_ranks()
 
     def _trained_regions(self) -> Regions:
         unchanged_keys = {region.key for tensor in self._unchanged for region in tensor.regions}

@@ -21,6 +21,7 @@ from omnigrpo.core.checkpoints.tensor_map import Region, cut
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.kernels.adamw import AdamSlice, AdamStep, adamw_step
+from omnigrpo.core.models.megatron.ranks import wait_for_ranks
 from omnigrpo.core.models.megatron.shards import Shard
 from omnigrpo.core.recipes.train import OptimizerSettings
 from omnigrpo.core.training.offload import host_tensor
@@ -79,6 +80,7 @@ class Optimizer:
                 whole = torch.zeros_like(shard.tensor, dtype=torch.float32)
                 if own := self._slices.get(shard.tensor):
                     whole.view(-1)[own.span] = own.master() if kind == _MASTER else getattr(own, kind)
+                wait_for_ranks(_replicas_of(shard))  # the main one may still be writing the last tensor
                 dist.all_reduce(whole, group=_replicas_of(shard))
                 if shard.is_main:
                     yield from cut(whole, _of_kind(shard, kind).regions)

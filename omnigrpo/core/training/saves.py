@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.results.files import checksums, damaged_files, file_names
@@ -25,6 +26,10 @@ _CHECKSUMS_FILE = "checksums.json"
 _NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
 log = logging.getLogger(__name__)
+
+
+class DamagedSaveError(UserError):
+    """A save cannot be read as it was written. An older one may stand in."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,34 @@ class Saves:
         return self._folder / f"step-{step:06}"
 
     def newest(self) -> Progress:
-        """The newest intact save that is not past the last step; no progress if there is none."""
+        """Return the progress of the newest intact save, after reading all of it in this process."""
+
+        def verified(progress: Progress) -> Progress:
+            if progress.step:
+                self.verify(progress.step)
+            return progress
+
+        return self.from_newest(verified)
+
+    def from_newest[T](self, resume: Callable[[Progress], T]) -> T:
+        """Call `resume` with the newest save's progress, and with an older one's after a DamagedSaveError.
+
+        Only the small files are checked here: whoever reads a tensor checks it. Saves past the last step
+        are left out. If none is left, `resume` is called with no progress.
+        """
         for step in self._steps_up_to(self.settings.steps):
-            if (progress := self._read_if_intact(self.path(step))) is not None:
-                return progress
-        return Progress()
+            try:
+                return resume(_read_progress(self.path(step)))
+            except DamagedSaveError as error:
+                log.warning("Passing over the damaged save %s: %s", self.path(step), error)
+        return resume(Progress())
+
+    def verify(self, step: int, optimizer: bool = True) -> None:
+        """Read a save's tensors, and raise DamagedSaveError if one fails its checksum."""
+        with _reading_a_save():
+            TorchDistReader(self.path(step)).verify()
+            if optimizer:
+                TorchDistReader(self.path(step) / OPTIMIZER_FOLDER).verify()
 
     def is_due(self, step: int) -> bool:
         settings = self.settings
@@ -123,19 +151,26 @@ class Saves:
         if self.path(step).exists():
             shutil.rmtree(self.path(step).rename(self._folder / f"unfinished-removal-{step}"))
 
-    def _read_if_intact(self, folder: Path) -> Progress | None:
-        try:
-            _check_small_files(folder)
-            saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
-            if saved["format_version"] <= FORMAT_VERSION:
-                Checkpoint(folder)
-                TorchDistReader(folder).verify()
-                TorchDistReader(folder / OPTIMIZER_FOLDER).verify()
-                return Progress(saved["rows_drawn"], tuple(saved["history"]))
-        except (OSError, ValueError, KeyError, UserError) as error:
-            log.warning("Passing over the damaged save %s: %s", folder, error)
-            return None
-        raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
+
+@contextmanager
+def _reading_a_save() -> Iterator[None]:
+    """Turn a failure to read into DamagedSaveError."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, UserError) as error:
+        raise DamagedSaveError(str(error)) from error
+
+
+def _read_progress(folder: Path) -> Progress:
+    with _reading_a_save():
+        _check_small_files(folder)
+        saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
+        if saved["format_version"] <= FORMAT_VERSION:
+            Checkpoint(folder)
+            for part in (folder, folder / OPTIMIZER_FOLDER):
+                read_index(part)
+            return Progress(saved["rows_drawn"], tuple(saved["history"]))
+    raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
 
 
 def _write_checksums(folder: Path) -> None:

@@ -20,7 +20,7 @@ from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.layout import check_layout
 from omnigrpo.core.models.megatron.policy import Distribution, Policy
-from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world
+from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world, wait_for_ranks
 from omnigrpo.core.models.megatron.shards import ModelShards
 from omnigrpo.core.precision.weight_cache import unchanging_weights
 from omnigrpo.core.recipes.train import TrainSettings
@@ -57,6 +57,7 @@ class Trainer:
         self.policy = Policy(family, settings, distribution)
         self.shards = ModelShards(self.policy)
         load_weights(self.shards)
+        wait_for_ranks()
         trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self._reference = ReferenceWeights(trained) if settings.loss.kl else None
         self._model = _data_parallel(self.policy)

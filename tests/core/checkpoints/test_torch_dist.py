@@ -1,5 +1,8 @@
 """An index has no checksum, so its numbers must not decide how much memory is taken."""
 
+import contextlib
+import itertools
+import os
 import pickle
 import struct
 import tracemalloc
@@ -45,3 +48,16 @@ def test_a_chunk_must_lie_within_its_file(length, tmp_path):
     chunks[0] = replace(chunks[0], length=length)
     with pytest.raises(UserError, match="does not hold a chunk"):
         reader.read(region)
+
+
+def test_any_flipped_bit_of_a_chunk_is_refused_or_changes_nothing(tmp_path):
+    region, values = whole_region("weight", (4,)), torch.tensor([1.5, -2.0, 3.25, 4.0])
+    write_index([write_regions([(region, values)], tmp_path)], tmp_path)
+    reader, file = TorchDistReader(tmp_path), tmp_path / "__0_0.distcp"
+    intact = file.read_bytes()
+    with file.open("r+b", buffering=0) as stream:
+        for place, bit in itertools.product(range(len(intact)), range(8)):
+            os.pwrite(stream.fileno(), bytes([intact[place] ^ 1 << bit]), place)
+            with contextlib.suppress(UserError):
+                assert torch.equal(reader.read(region), values), (place, bit)
+            os.pwrite(stream.fileno(), intact[place : place + 1], place)

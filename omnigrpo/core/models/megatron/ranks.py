@@ -1,6 +1,8 @@
 """Joining the other ranks, in a plain process, under torchrun or in a Ray actor."""
 
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +13,8 @@ from megatron.core import parallel_state, tensor_parallel
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.models.megatron.patches import patch_megatron
 from omnigrpo.core.recipes.train import ParallelSettings
+
+_ARRIVALS = "omnigrpo/arrivals"  # a key in each group's store
 
 
 def join_world(meeting: tuple[dist.Store, int, int] | None = None) -> int:
@@ -33,6 +37,20 @@ def join_world(meeting: tuple[dist.Store, int, int] | None = None) -> int:
     backend, device = ("nccl", compute_device()) if gpu else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, device_id=device)
     return dist.get_world_size()
+
+
+def wait_for_ranks(group: dist.ProcessGroup | None = None) -> None:
+    """Wait on the host, with no time limit, until every rank of the group or the world has called this.
+
+    Call it between a rank's own reading or writing and the next collective. NCCL ends a process
+    whose collective has waited for ten minutes, and storage can be slower than that.
+    """
+    group = group or dist.distributed_c10d._get_default_group()
+    store, size, start = group.get_group_store(), group.size(), time.monotonic()
+    # No rank adds again before all have added, so the count is a multiple of the size between calls.
+    everyone = math.ceil(store.add(_ARRIVALS, 1) / size) * size
+    while store.add(_ARRIVALS, 0) < everyone:
+        time.sleep(min((time.monotonic() - start) / 10, 0.1))
 
 
 def arrange_ranks(parallel: ParallelSettings) -> None:
