@@ -1,19 +1,22 @@
 """One RayJob, from its queue to its deletion."""
 
 import contextlib
+import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.runtimes.kuberay_api import Api, RefusedError
 from omnigrpo.infra.runtimes.kuberay_manifest import FOLDER_ANNOTATION, LOG, Manifest
+from omnigrpo.infra.runtimes.kuberay_pods import HeadWatch, creation_failure, image_digest, obstacles
 from omnigrpo.infra.runtimes.programs import GrowingLog, is_there
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, Status
 
 POLL_SECONDS = 2
 CANCEL_SECONDS = 20
+CREATION_SECONDS = 60  # a quota may still count the last stage's pods, and a webhook may be restarting
+NEVER_CREATED = re.compile(r"is forbidden: (?!exceeded quota)|is invalid")
 QUEUED = ("Suspending", "Suspended")  # by Kueue, before it admits a job and after it preempts one
 ENDED = ("Complete", "Failed", "ValidationFailed")
 
@@ -46,7 +49,8 @@ class KubeRayJob:
         self._folder = JobFolder(Path(job["metadata"]["annotations"][FOLDER_ANNOTATION]))
         self._log = GrowingLog(self._folder.path / LOG)
         self._status: Status = "pending"
-        self._next_poll = self._starting_since = time.monotonic()
+        self._head = HeadWatch()
+        self._next_poll = self._starting_since = self._refused_since = time.monotonic()
 
     def status(self) -> Status:
         if self._status in UNFINISHED and time.monotonic() >= self._next_poll:
@@ -77,21 +81,41 @@ class KubeRayJob:
         if self._status == "pending":
             self._wait(job)
             return
-        self._starting_since = time.monotonic()
-        self.image_digest = self.image_digest or _image_digest(self._pods(job))
+        self._starting_since = self._refused_since = time.monotonic()
+        pods = self._pods(job)
+        self.image_digest = self.image_digest or image_digest(pods or [])
         if self._status == "failed":
             told = job["status"]
             self._log.remark(f"RayJob {self.id} failed ({told.get('reason')}): {told.get('message')}")
         if self._status != "running":
             self._api.delete(job)
+        elif pods is not None:
+            self._check_head(job, pods)
+
+    def _check_head(self, job: Manifest, pods: list[Manifest]) -> None:
+        cluster = job["status"].get("rayClusterName")
+        if not (loss := self._head.loss(cluster, pods)):
+            return
+        # Pods also go when their job ends or is preempted, which may have happened since it was read.
+        now = _current(self._api, job)
+        if not now or status_of(now) != "running" or now["spec"].get("suspend"):
+            return
+        self._api.delete(job)
+        self._log.remark(f"The head pod of RayJob {self.id} {loss}. `kubectl get events` may say more.")
+        is_there(self._log.file)  # so that NFS shows the outcome beside it
+        self._status = "failed" if self._folder.read_outcome().summary is None else "succeeded"
 
     def _wait(self, job: Manifest) -> None:
         if _phase(job) in QUEUED or job["spec"].get("suspend"):
-            self._starting_since = time.monotonic()
+            self._starting_since = self._refused_since = time.monotonic()
             self._log.remark(f"RayJob {self.id} is suspended, and waits in its queue.")
             return
         unattended = [] if _phase(job) else ["KubeRay's operator has not taken it up"]
-        why = "; ".join(sorted({*unattended, *_obstacles(self._pods(job))}))
+        if failure := creation_failure(job):
+            self._check_creation(failure)
+        else:
+            self._refused_since = time.monotonic()
+        why = failure or "; ".join(sorted({*unattended, *obstacles(self._pods(job) or [])}))
         self._log.remark(f"RayJob {self.id} is starting{f': {why}' if why else '.'}")
         if self._start_seconds and time.monotonic() - self._starting_since > self._start_seconds:
             head = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
@@ -101,10 +125,20 @@ class KubeRayJob:
                 "Ask for less in the recipe's cluster section, or raise cluster.kuberay.start_seconds."
             )
 
-    def _pods(self, job: Manifest) -> list[Manifest]:
-        with contextlib.suppress(RefusedError):  # they only add detail
+    def _check_creation(self, failure: str) -> None:
+        """Refuse pods that Kubernetes will never create, and those that it has refused for a while."""
+        is_lasting = self._start_seconds and time.monotonic() - self._refused_since > CREATION_SECONDS
+        if is_lasting or NEVER_CREATED.search(failure):
+            raise UserError(
+                f"Kubernetes refuses the pods of RayJob {self.id}: {failure.rstrip('.')}. "
+                "Change the recipe's cluster.kuberay section, or the namespace's quota or policy."
+            )
+
+    def _pods(self, job: Manifest) -> list[Manifest] | None:
+        """None if we may not list them."""
+        with contextlib.suppress(RefusedError):
             return self._api.pods(job)
-        return []
+        return None
 
     def _go_by_outcome(self) -> None:
         outcome = self._folder.read_outcome()
@@ -121,22 +155,3 @@ def _current(api: Api, job: Manifest) -> Manifest | None:
 
 def _phase(job: Manifest) -> str:
     return job.get("status", {}).get("jobDeploymentStatus", "")
-
-
-def _obstacles(pods: list[Manifest]) -> Iterator[str]:
-    for pod in pods:
-        for condition in pod["status"].get("conditions", []):
-            if condition["type"] == "PodScheduled" and condition["status"] == "False":
-                yield condition.get("message", "a pod fits no node")
-        for container in _containers(pod):
-            if (waiting := container.get("state", {}).get("waiting", {})).get("message"):
-                yield waiting["message"]
-
-
-def _image_digest(pods: list[Manifest]) -> str:
-    ids = [found.get("imageID", "") for pod in pods for found in _containers(pod) if found["name"] == "ray"]
-    return next((id.rpartition("@")[2] for id in ids if "sha256:" in id), "")
-
-
-def _containers(pod: Manifest) -> list[Manifest]:
-    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]

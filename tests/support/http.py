@@ -20,7 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         status, body, *headers = self.answer()
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        for header in {"Content-Length": len(body), **dict(*headers)}.items():
+        length = {} if "Transfer-Encoding" in dict(*headers) else {"Content-Length": len(body)}
+        for header in (length | dict(*headers)).items():
             self.send_header(*header)
         self.end_headers()
         if self.command != "HEAD":

@@ -32,6 +32,17 @@ def manual():
     return yaml.safe_load(recipe)["cluster"], list(yaml.safe_load_all(roles))
 
 
+def kubeconfig(file, token, url):
+    settings = {
+        "clusters": [{"name": "test", "cluster": {"server": url, "insecure-skip-tls-verify": True}}],
+        "users": [{"name": file.name, "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": file.name}}],
+        "current-context": "test",
+    }
+    file.write_text(yaml.safe_dump(settings))
+    return str(file)
+
+
 class ControlPlane:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
@@ -59,16 +70,7 @@ class ControlPlane:
         return self.http.post(path, json={"spec": {}}).json()["status"]["token"]
 
     def kubeconfig(self, name, token, url=None):
-        settings = {
-            "clusters": [
-                {"name": "test", "cluster": {"server": url or self.url, "insecure-skip-tls-verify": True}}
-            ],
-            "users": [{"name": name, "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": name}}],
-            "current-context": "test",
-        }
-        (self.folder / name).write_text(yaml.safe_dump(settings))
-        return str(self.folder / name)
+        return kubeconfig(self.folder / name, token, url or self.url)
 
     def start(self, definition):
         store, key = f"http://{HOST}:{free_port()}", self.folder / "key.pem"

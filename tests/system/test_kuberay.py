@@ -95,9 +95,10 @@ def set_status(plane, job, phase, **status):
 def make_pods(plane, job):
     name, ray = job["metadata"]["name"], job["spec"]["rayClusterSpec"]
     owner = {"apiVersion": "ray.io/v1", "kind": "RayJob", "name": name, "uid": job["metadata"]["uid"]}
-    ours = {"namespace": "training", "labels": {"ray.io/cluster": name}, "ownerReferences": [owner]}
+    ours = {"namespace": "training", "ownerReferences": [owner]}
     for role, group in {"head": ray["headGroupSpec"], "worker": ray["workerGroupSpecs"][0]}.items():
-        metadata = group["template"]["metadata"] | ours | {"name": role}
+        labels = {"ray.io/cluster": name, "ray.io/node-type": role}
+        metadata = group["template"]["metadata"] | ours | {"name": role, "labels": labels}
         plane.create(group["template"] | {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
     set_status(plane, job, "Initializing")
 
