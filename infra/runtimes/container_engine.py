@@ -17,6 +17,7 @@ from docker.models.images import Image
 from docker.types import DeviceRequest
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.infra.runtimes.container_ssh import SshTunnel
 
 # Older ones accept a request for GPUs through the Docker API, and ignore it.
 PODMAN_WITH_GPUS = (5, 4)
@@ -46,17 +47,21 @@ def local_engine() -> str:
 class Engine:
     def __init__(self, address: str, timeout: int = 120):
         self.address = address
+        self._tunnel = SshTunnel(address) if address.startswith("ssh://") else None
+        variables = {**os.environ, "DOCKER_HOST": self._tunnel.address if self._tunnel else address}
         try:
-            self.client = DockerClient.from_env(
-                environment={**os.environ, "DOCKER_HOST": address},
-                timeout=timeout,
-                use_ssh_client=True,  # OpenSSH, with the user's own settings and keys
-            )
+            self.client = DockerClient.from_env(environment=variables, timeout=timeout)
         except (DockerException, OSError) as error:
-            raise UserError(
-                f"Cannot reach the container engine at {address}: {error}. Check that it runs, "
-                "and that `docker --host` reaches it without a prompt."
-            ) from None
+            refusal = self.unreachable(error)
+            self._close_tunnel()
+            raise refusal from None
+
+    def unreachable(self, error: Exception) -> UserError:
+        said = self._tunnel and self._tunnel.last_error()
+        return UserError(
+            f"Cannot reach the container engine at {self.address}: {error}{f' ({said})' if said else ''}. "
+            "Check that it runs, and that `docker --host` reaches it without a prompt."
+        )
 
     @cached_property
     def _version(self) -> dict[str, Any]:
@@ -121,13 +126,20 @@ class Engine:
         )
 
     def image(self, name: str) -> Image:
+        if image := self.find_image(name):
+            return image
         try:
-            return self.find_image(name) or self.client.images.pull(name)
+            # A pull that fails once it has begun says so only in its stream, which `images.pull` discards.
+            events = self.client.api.pull(name, stream=True, decode=True)
+            errors = [event["error"] for event in events if "error" in event]
+            if not errors:
+                return self.client.images.get(name)
         except APIError as error:
-            raise UserError(
-                f"The engine at {self.address} cannot pull {name}: {error.explanation}. "
-                "Check cluster.image, and `docker login`."
-            ) from None
+            errors = [error.explanation]
+        raise UserError(
+            f"The engine at {self.address} cannot pull {name}: {errors[0]}. "
+            "Check cluster.image, `docker login` and the engine's free space."
+        )
 
     def create(self, image: Image, options: dict[str, Any]) -> Container:
         """As `containers.create`, which takes no stop timeout."""
@@ -144,6 +156,11 @@ class Engine:
 
     def close(self) -> None:
         self.client.close()
+        self._close_tunnel()
+
+    def _close_tunnel(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
 
 
 def image_digest(image: Image) -> str:

@@ -116,9 +116,12 @@ def problems(cluster: ClusterSettings) -> list[str]:
 def _engine_problem(address: str, cluster: ClusterSettings) -> str | None:
     try:
         with closing(Engine(address, CHECK_SECONDS)) as engine:
-            if cluster.gpus_per_node:
-                engine.gpu_request(["0"])
-            engine.find_image(image_name(cluster))
+            try:
+                if cluster.gpus_per_node:
+                    engine.gpu_request(["0"])
+                engine.find_image(image_name(cluster))
+            except OSError as error:
+                raise engine.unreachable(error) from None
     except UserError as error:
         return str(error)
     return None

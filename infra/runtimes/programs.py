@@ -14,9 +14,9 @@ PR_SET_PDEATHSIG = 1
 def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     """Signals for our process group spare it, and it gets SIGTERM when this thread ends, even by a kill."""
     prctl = ctypes.CDLL(None).prctl
+    options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
         start_new_session=True,
         preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
         **options,
