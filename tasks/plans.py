@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omnigrpo.core.models.registry import prompt_version
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.recipe import Recipe
@@ -53,14 +54,16 @@ class Weights:
     identity: str
     revision: str | None = None
     name: str = ""  # of the source, if it was not trained here
+    metadata: Path | None = None  # has its config; without it, it is taken to be of the recipe's family
 
     @classmethod
     def of_export(cls, export: Result, name: str = "") -> "Weights":
-        return cls(str(export.folder), export.manifest.content, name=name)
+        return cls(str(export.folder), export.manifest.content, name=name, metadata=export.folder)
 
     @classmethod
     def of_source(cls, model: ModelSource) -> "Weights":
-        return cls(model.settings.source, model.identity, model.settings.revision, model.name)
+        settings = model.settings
+        return cls(settings.source, model.identity, settings.revision, model.name, model.metadata_folder())
 
     def put_into(self, recipe: Recipe) -> Recipe:
         model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
@@ -106,13 +109,16 @@ def export_plan(recipe: Recipe, checkpoint: Path, identity: str) -> Plan:
 def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> Plan:
     """`anew` names an occasion, which no stored result of another can serve."""
     recipe, prepared = inputs.recipe, prepare_plan(inputs)
-    settings = {
+    settings: dict[str, Any] = {
         "model": _prompting(recipe),
         "rewards": recipe.rewards.convergence_settings(),
         "evaluate": recipe.evaluate.convergence_settings(),
         "max_new_tokens": recipe.generation.max_new_tokens,
         "precision": weight_precision(recipe.train.precision),
     }
+    # Among the settings, as the monitor compares scores across prepared data but not across those.
+    if (version := prompt_version(weights.metadata or inputs.model.metadata_folder())) > 1:
+        settings["prompt_version"] = version
     depends_on = {
         "model": weights.identity,
         "data": prepared.key,

@@ -3,7 +3,7 @@ import pytest
 from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.tasks import plans
-from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.inputs import Inputs, resolve_other_model
 
 EXPORT = plans.Weights("/export", "content")
 
@@ -90,3 +90,23 @@ def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
     layout = ["cluster.gpus_per_node=8", "generation.engine=megatron", "generation.tp=2", "generation.ep=8"]
     plan = all_plans(*layout, f"evaluate.engine={engine}")[3]
     assert plan.gpus == plan.fields["recipe"].for_evaluation().generation.replica_size == gpus
+
+
+@pytest.mark.parametrize(
+    ("model", "released", "reused"),
+    [
+        ("smolvlm", ["48780fc0e3af346f6837", "44cb95ec277bd4f07a2d", "54a6e150987a78ae7b6c"], True),
+        ("nemotron-h", ["ebc1219bcdf2329fd5bd", "3a81d58eba696484b80a", "4d9d7d923df36db07c09"], True),
+        ("omni", ["e2f38457870b4315da3c", "beaacc13d0949a4bdcca", "c18842410f7641d1c6c6"], False),
+    ],
+)
+def test_results_of_the_first_release_are_reused_unless_the_prompt_has_changed(model, released, reused):
+    found = keys(f"model.source=random:tiny-{model}")
+    now = [found[stage] for stage in ("prepare", "train", "evaluate")]
+    assert [old == new for old, new in zip(released, now, strict=True)] == [reused] * 3
+
+
+def test_a_score_names_the_prompt_form_of_the_model_that_is_scored():
+    inputs = Inputs.resolve(load_recipe(None, ["model.source=random:tiny-smolvlm"]))
+    omni = plans.Weights.of_source(resolve_other_model(inputs.recipe, "random:tiny-omni"))
+    assert plans.evaluate_plan(inputs, omni).inputs["settings"]["prompt_version"] == 2

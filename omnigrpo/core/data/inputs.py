@@ -6,6 +6,7 @@ from typing import Any
 
 from omnigrpo.core.checkpoints.hf_folder import metadata_files
 from omnigrpo.core.data.source import Remote, data_identity
+from omnigrpo.core.models.registry import prompt_version
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.formats import instruction
@@ -28,4 +29,6 @@ def processor_identity(folder: Path, recipe: Recipe) -> str:
     digest = hashlib.sha256(f"{recipe.model.context} {recipe.model.split_images}".encode())
     for file in metadata_files(folder):
         digest.update(file.name.encode() + file.read_bytes())
+    if (version := prompt_version(folder)) > 1:
+        digest.update(f"prompt version {version}".encode())
     return digest.hexdigest()

@@ -18,6 +18,8 @@ _FAMILY_BY_MODEL_TYPE = {
     "NemotronH_Nano_Omni_Reasoning_V3": _OMNI,
     "NemotronH_Nano_VL_V2": _OMNI,
 }
+# Raise one when a change alters that family's prompts, so that results made with the old are not reused.
+_PROMPT_VERSIONS = {_OMNI: 2}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -34,6 +36,11 @@ def read_config(folder: Path) -> dict[str, Any]:
             "Use a SmolVLM (idefics3), Nemotron Omni or Nemotron-H checkpoint."
         )
     return config
+
+
+def prompt_version(folder: Path) -> int:
+    """Return the version of the form that we give this model's prompts. Keys leave the first unnamed."""
+    return _PROMPT_VERSIONS.get(_FAMILY_BY_MODEL_TYPE[read_config(folder)["model_type"]], 1)
 
 
 def suits_vllm(config: Mapping[str, Any], tensor_names: Iterable[str]) -> bool:

@@ -46,6 +46,20 @@ def test_omnis_prompts():
         assert_same_prompt(processor(OMNI), example, theirs)
 
 
+@pytest.mark.parametrize(
+    ("question", "turn"),
+    [
+        ("<image>How many?", "<image>\nHow many?"),
+        ("<image>\nHow many?", "<image>\nHow many?"),
+        ("<image><image>Which?\n\nA. 1", "<image>\n<image>\nWhich?\n\nA. 1"),
+        ("Is <image> like <image>", "Is\n<image>\nlike\n<image>"),
+    ],
+)
+def test_omni_has_each_image_on_a_line_of_its_own(question, turn):
+    images = (image_file(64, 64),) * question.count("<image>")
+    assert processor(OMNI).encode(Example("a", question, "", images)).text == f"<s>user: {turn}\nassistant:"
+
+
 def test_the_full_size_omni_makes_the_published_token_counts():
     settings = model_settings("random:omni-slice")
     full = Processor(resolve_model(settings).metadata_folder(), settings)

@@ -1,5 +1,6 @@
 """Omni sees an image at its own aspect ratio, as a grid of patches."""
 
+import re
 from typing import Any
 
 from PIL.Image import Image
@@ -9,6 +10,7 @@ from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import
     get_patch_grid_size,
 )
 
+from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.errors import UserError
 
 MERGE = 2  # each MERGE x MERGE block of patches becomes one token
@@ -37,7 +39,9 @@ class DynamicImages:
         )
 
     def message_content(self, question: str) -> Any:
-        return question
+        """Put each image on a line of its own, as NeMo-RL's recipes for this model do."""
+        parts = (part.strip() for part in re.split(f"({IMAGE_PLACEHOLDER})", question))
+        return "\n".join(filter(None, parts))
 
     def placeholder(self, width: int, height: int) -> str:
         settings = self._processor
