@@ -1,0 +1,32 @@
+"""Which earlier scores the monitor holds a champion to, on a real MLflow server."""
+
+import secrets
+
+from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.results.manifest import Manifest
+from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.tracking import checks, registry
+from omnigrpo.infra.tracking.run import tracked_run
+from omnigrpo.tasks import plans
+from omnigrpo.tasks.inputs import Inputs
+from tests.support.scores import scored
+
+
+def test_a_score_is_held_only_to_one_of_the_same_engine_and_prompt_form(mlflow, tmp_path, monkeypatch):
+    def result(*overrides):
+        inputs = Inputs.resolve(load_recipe("smoke", ["generation.engine=vllm", *overrides]))
+        plan = plans.evaluate_plan(inputs, plans.Weights("/export", "content"))
+        return Result(tmp_path, Manifest.of(plan.stage, plan.inputs, {}, {}))
+
+    def has_reference(*overrides):
+        return bool(checks.references(name, version, result(*overrides), ["val"]))
+
+    Evaluation({"val": scored([1, 0])}).save(tmp_path)
+    with tracked_run("tests", "run", {}, print) as run:
+        version = registry.register(name := secrets.token_hex(4), "/model", name, name, run.id, {})
+        checks.keep_as_reference(run, name, version, result())
+    assert has_reference("generation.engine=megatron", "evaluate.engine=vllm")
+    assert not has_reference("evaluate.engine=megatron")
+    monkeypatch.setattr(plans, "prompt_version", lambda _: 1)
+    assert not has_reference()
