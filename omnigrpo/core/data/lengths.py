@@ -45,6 +45,9 @@ class Ruler:
         if tokens > self.max_tokens:
             limit = f"model.context and data.max_prompt_tokens allow {self.max_tokens}"
             raise Drop(Reason.PROMPT_TOO_LONG, f"{tokens} tokens; {limit}")
+        if any(map(processor.is_resized_by_vllm, sizes)):
+            cause = "vLLM would resize an image that so nearly fills model.context"
+            raise Drop(Reason.PROMPT_TOO_LONG, f"{tokens} tokens; {cause}")
         return tokens
 
 

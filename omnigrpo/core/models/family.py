@@ -43,6 +43,9 @@ class ImageProcessing(Protocol):
     def placeholder(self, width: int, height: int) -> str:
         """The text that stands for an image of this size, with one image token per feature."""
 
+    def is_resized_by_vllm(self, width: int, height: int, context: int) -> bool:
+        """Whether vLLM, to fit such an image into this context, would give it another size than ours."""
+
     def pixels(self, image: Image) -> dict[str, torch.Tensor]: ...
 
 

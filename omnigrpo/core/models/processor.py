@@ -47,6 +47,10 @@ class Processor:
         """The length that `encode` would give, without touching a pixel."""
         return len(self._expand(self.tokenize(self._render(question)), image_sizes))
 
+    def is_resized_by_vllm(self, size: Size) -> bool:
+        """Whether vLLM would give an image other tokens than `encode` does, as the context is short."""
+        return self._images is not None and self._images.is_resized_by_vllm(*size, self.context)
+
     def tokenize(self, text: str) -> list[int]:
         # The chat template writes any special tokens itself.
         return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids

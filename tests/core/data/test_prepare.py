@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 import random
@@ -7,13 +8,17 @@ from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from omnigrpo.core.data import prepare as preparing
 from omnigrpo.core.data import prepared as reading
 from omnigrpo.core.data import shards, writing
-from omnigrpo.core.data.prepare import prepare
+from omnigrpo.core.data.prepare import make_ruler, prepare
 from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.data.rows import attempt
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.recipes.recipe import Recipe
 from tests.support import data as sets
 from tests.support.data import contents, every_example, expected_contents, facts, png, prepared, recipe_for
 from tests.support.models import OMNI, processor
@@ -264,3 +269,32 @@ def test_the_report_shows_samples_lengths_answers_and_drops_as_text(tmp_path):
     ):
         assert shown in page
     assert not any(markup in page for markup in ("<script>", "<b>7", "<i>"))
+
+
+def test_a_prompt_that_fits_is_kept_exactly_if_vllm_gives_its_image_the_same_tokens():
+    from vllm.transformers_utils.processors.nano_nemotron_vl import DynamicResolutionImageTiler
+
+    outcomes = set()
+    for context in (600, 3300, 3320):
+        ruler = make_ruler(Recipe(model={"source": "random:omni-slice", "context": context}))
+        ours = Processor(ruler.folder, ruler.model)
+        tiler = DynamicResolutionImageTiler(
+            max_model_len=context,
+            patch_size=16,
+            min_num_patches=1024,
+            max_num_patches=13312,
+            downsample_ratio=0.5,
+            norm_mean=[0] * 3,
+            norm_std=[1] * 3,
+        )
+        for size in itertools.product(range(400, 4000, 310), repeat=2):
+            if (tokens := ours.prompt_length("<image>?", [size])) >= context:
+                continue
+            # vLLM sizes the images apart from the text, so it counts none.
+            (theirs,) = tiler.compute_params([Image.new("1", size)], tiler.max_num_tokens_available(0))
+            agrees = theirs.num_embeddings == tokens - ours.prompt_length("?", []) - len(
+                ("<img>", "</img>", "\n")
+            )
+            assert (attempt(ruler.measure, "<image>?", [size]) == tokens) == agrees, (context, size)
+            outcomes.add(agrees)
+    assert outcomes == {True, False}

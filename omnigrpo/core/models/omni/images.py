@@ -14,6 +14,7 @@ from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.errors import UserError
 
 MERGE = 2  # each MERGE x MERGE block of patches becomes one token
+_VLLM_RESERVE = 4  # tokens of the context that vLLM keeps from an image, whatever text the prompt has
 
 
 class DynamicImages:
@@ -44,16 +45,24 @@ class DynamicImages:
         return "\n".join(filter(None, parts))
 
     def placeholder(self, width: int, height: int) -> str:
-        settings = self._processor
-        try:
-            rows, columns = get_patch_grid_size(
-                height, width, settings.patch_size, MERGE, settings.min_num_patches, settings.max_num_patches
-            )
-        except ZeroDivisionError:
-            rows = columns = 0
-        if not 0 < rows * columns <= settings.max_num_patches:
+        rows, columns = self._grid(width, height, most := self._processor.max_num_patches)
+        if not 0 < rows * columns <= most:
             raise UserError(f"A {width}x{height} image is too thin for this model. Pad or crop it.")
         return f"<img>{'<image>' * (rows * columns // MERGE**2)}</img>"
 
+    def is_resized_by_vllm(self, width: int, height: int, context: int) -> bool:
+        least, most = self._processor.min_num_patches, self._processor.max_num_patches
+        budget = max(min((context - _VLLM_RESERVE) * MERGE**2, most), least)
+        return self._grid(width, height, budget) != self._grid(width, height, most)
+
     def pixels(self, image: Image) -> dict[str, Tensor]:
         return dict(self._processor([image], return_tensors="pt"))
+
+    def _grid(self, width: int, height: int, most_patches: int) -> tuple[int, int]:
+        settings = self._processor
+        try:
+            return get_patch_grid_size(
+                height, width, settings.patch_size, MERGE, settings.min_num_patches, most_patches
+            )
+        except ZeroDivisionError:
+            return 0, 0

@@ -30,6 +30,9 @@ class TiledImages:
         _, rows, columns = self._processor.image_processor.get_number_of_image_patches(height, width)
         return self._processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
 
+    def is_resized_by_vllm(self, width: int, height: int, context: int) -> bool:
+        return False
+
     def pixels(self, image: Image) -> dict[str, Tensor]:
         processed = self._processor.image_processor([[image]], return_tensors="pt")
         return {"pixel_values": processed["pixel_values"][0]}
