@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from omnigrpo.core.data.example import Example
+from omnigrpo.core.data.parallel import bounded_map
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.result import Evaluation, Response, ScoredRow, SetResult
 from omnigrpo.core.generation.engine import Engine, Request, Sampling
@@ -19,6 +23,17 @@ from omnigrpo.core.seeds import derive_seed
 
 if TYPE_CHECKING:
     from omnigrpo.core.models.processor import Processor
+
+BATCH_PIXEL_BYTES = 8 * 2**30  # a batch ends early once its processed images take this much host memory
+_ENCODED_AHEAD = 32
+
+
+@dataclass(frozen=True)
+class _Row:
+    set: str
+    index: int
+    example: Example
+    request: Request
 
 
 def evaluate(
@@ -36,22 +51,42 @@ def evaluate(
             "There are no held-out rows to evaluate on. Add images, or name a set in data.held_out."
         )
     sampling = Sampling(settings.samples, max_new_tokens, settings.temperature)
-    chosen = {name: _choose_rows(name, len(examples), settings) for name, examples in sets.items()}
+    by_set = [
+        [(name, index) for index in _choose_rows(name, len(examples), settings)]
+        for name, examples in sets.items()
+    ]
+    places = list(itertools.chain.from_iterable(by_set))
     scored: dict[str, list[ScoredRow]] = {name: [] for name in sets}
-    for name, indices in chosen.items():
-        for batch in itertools.batched(indices, settings.batch_size):
-            examples = [sets[name][index] for index in batch]
-            requests = [
-                Request(processor.encode(it), derive_seed("evaluate", settings.seed, it.id))
-                for it in examples
-            ]
-            for index, example, group in zip(
-                batch, examples, engine.generate(requests, sampling), strict=True
-            ):
-                scored[name].append(_score(index, example, group, processor, grader))
-            if on_progress:
-                on_progress(sum(map(len, scored.values())), sum(map(len, chosen.values())))
+
+    def encode(row: tuple[str, int, Example]) -> _Row:
+        name, index, example = row
+        seed = derive_seed("evaluate", settings.seed, example.id)
+        return _Row(name, index, example, Request(processor.encode(example), seed))
+
+    with ThreadPoolExecutor() as threads:
+        for queue in by_set if settings.batch_size else [places]:
+            # Read in this thread, as stored rows share their open files.
+            examples = ((name, index, sets[name][index]) for name, index in queue)
+            rows = iter(bounded_map(threads.submit, _ENCODED_AHEAD)(encode, examples))
+            while batch := _next_batch(rows, settings.prompts_per_batch(max_new_tokens)):
+                groups = engine.generate([row.request for row in batch], sampling)
+                results = threads.map(partial(_score, processor, grader), batch, groups)
+                for row, result in zip(batch, results, strict=True):
+                    scored[row.set].append(result)
+                del batch, groups  # their pixels, before the next batch's are made
+                if on_progress:
+                    on_progress(sum(map(len, scored.values())), len(places))
     return Evaluation({name: SetResult(rows) for name, rows in scored.items()})
+
+
+def _next_batch(rows: Iterator[_Row], most: int) -> list[_Row]:
+    batch, size = [], 0
+    for row in itertools.islice(rows, most):
+        batch.append(row)
+        size += sum(pixels.nbytes for media in row.request.prompt.media for pixels in media.pixels.values())
+        if size >= BATCH_PIXEL_BYTES:
+            break
+    return batch
 
 
 def _choose_rows(name: str, count: int, settings: EvaluateSettings) -> Sequence[int]:
@@ -64,7 +99,8 @@ def _choose_rows(name: str, count: int, settings: EvaluateSettings) -> Sequence[
     return sorted(drawn)
 
 
-def _score(index: int, example: Example, group: Group, processor: Processor, grader: Grader) -> ScoredRow:
+def _score(processor: Processor, grader: Grader, row: _Row, group: Group) -> ScoredRow:
+    example = row.example
     texts = [processor.decode(completion.token_ids) for completion in group.completions]
     responses = tuple(
         Response(text, len(completion.token_ids), completion.finish_reason == "length", grade)
@@ -73,7 +109,7 @@ def _score(index: int, example: Example, group: Group, processor: Processor, gra
         )
     )
     return ScoredRow(
-        index=index,
+        index=row.index,
         id=example.id,
         image=example.images[0].key if example.images else example.id,
         question=example.question,

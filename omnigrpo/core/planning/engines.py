@@ -39,9 +39,9 @@ def engine_memory(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> E
 
 def as_evaluated(recipe: Recipe) -> Recipe:
     """Evaluation's engine has one node and weights of its own, and a row's samples are its group."""
-    evaluate = recipe.evaluate
-    batch = {"train.group_size": evaluate.samples, "train.prompts_per_step": evaluate.batch_size}
-    return changed(recipe.for_evaluation(), batch)
+    recipe = recipe.for_evaluation()
+    prompts = recipe.evaluate.prompts_per_batch(recipe.generation.max_new_tokens)
+    return changed(recipe, {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts})
 
 
 def _vllm(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
-from omnigrpo.core.recipes.evaluate import EvaluateSettings
+from omnigrpo.core.recipes.evaluate import CPU_BATCH_SIZE, EvaluateSettings
 from omnigrpo.core.recipes.gate import GateSettings
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
@@ -56,4 +56,6 @@ class Recipe(Section):
     def for_evaluation(self) -> Self:
         """Return the recipe that evaluation runs: its `generation` is one replica of evaluation's engine."""
         generation = self.generation.for_evaluation(self.cluster.gpus_per_node, self.evaluate.engine)
-        return self.model_copy(update={"generation": generation})
+        batch_size = self.evaluate.batch_size or (None if self.cluster.gpus_per_node else CPU_BATCH_SIZE)
+        evaluate = self.evaluate.model_copy(update={"batch_size": batch_size})
+        return self.model_copy(update={"generation": generation, "evaluate": evaluate})

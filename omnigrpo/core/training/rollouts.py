@@ -92,7 +92,7 @@ class Rollouts:
         validation = self.recipe.train.validation
         if not validation.is_due(step):
             return {}
-        settings = self.recipe.evaluate.model_copy(update={"max_rows": validation.rows})
+        settings = self.recipe.for_evaluation().evaluate.model_copy(update={"max_rows": validation.rows})
         with timer("validate"):
             new_tokens = self.recipe.generation.max_new_tokens
             scored = evaluate(engine, self.processor, self.grader, self.held_out, settings, new_tokens)

@@ -161,3 +161,19 @@ def test_a_real_engine_is_scored_on_what_it_says_whatever_the_batch_size(tmp_pat
         == responses(samples=2, temperature=1, batch_size=1)
         != responses(samples=2, temperature=1, seed=1)
     )
+
+
+def test_the_engine_is_given_more_than_it_decodes_at_once_from_all_the_sets():
+    evaluation, _, engine = recite({"valA": [RIGHT] * 700, "valB": [WRONG] * 400})
+    assert engine.batches == [1100]
+    assert [(it.n, it.accuracy) for it in evaluation.sets.values()] == [(700, 1), (400, 0)]
+
+
+def test_a_batch_is_bounded_by_its_images_and_by_the_tokens_that_it_could_take(monkeypatch):
+    (media,) = processor(OMNI).encode(examples("val", 1)[0]).media
+    size = sum(pixels.nbytes for pixels in media.pixels.values())
+    monkeypatch.setattr("omnigrpo.core.evaluation.evaluate.BATCH_PIXEL_BYTES", 3 * size)
+    evaluation, _, engine = recite({"val": [RIGHT] * 7})
+    assert engine.batches == [3, 3, 1] and [row.index for row in evaluation.main.rows] == list(range(7))
+    settings = EvaluateSettings(samples=4, temperature=1)
+    assert [settings.prompts_per_batch(tokens) for tokens in (8, 32768)] == [1024, 128]
