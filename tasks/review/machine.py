@@ -76,11 +76,14 @@ def runs_here(cluster: ClusterSettings) -> bool:
 
 
 def judged_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
-    """Its row of the table, and its GiB: of the GPU that the recipe names, or else of the smallest here."""
+    """Return the GPU's row of the table and its GiB: as the recipe has them, or else as this machine does."""
     if not cluster.gpus_per_node:
         return None, None
-    if cluster.gpu:
-        return GPUS[cluster.gpu], GPUS[cluster.gpu].memory_gib
+    gpu, gib = (GPUS[cluster.gpu], GPUS[cluster.gpu].memory_gib) if cluster.gpu else _smallest_gpu(cluster)
+    return gpu, cluster.gpu_memory_gib or gib
+
+
+def _smallest_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
     if not (runs_here(cluster) and shutil.which("nvidia-smi")):
         return None, None
     query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]

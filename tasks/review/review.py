@@ -127,7 +127,7 @@ def _review_training(result: Review, model: Dimensions) -> None:
     result.phases = gpu_phases(recipe, model, workload, result.gpu_gib)
     heavy = total(gpu_phases(recipe, model, image_heavy_workload(recipe, model), result.gpu_gib)["train"])
     if not result.gpu_gib:
-        found.warnings.append("GPU memory was not judged. Name the kind of GPU in cluster.gpu.")
+        found.warnings.append("GPU memory was not judged. Set cluster.gpu or cluster.gpu_memory_gib.")
     elif heavy > result.gpu_gib and not unfit:
         found.warnings.append(
             f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "

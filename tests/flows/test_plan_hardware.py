@@ -75,6 +75,16 @@ def test_this_machines_gpus_and_packages_are_judged(tmp_path, monkeypatch):
     assert "deep_ep is not installed" in found["missing_here"][0]
 
 
+@pytest.mark.parametrize("gpu", ["null", "A100", "H200"])
+def test_any_card_is_planned_by_its_memory(gpu):
+    card = f"cluster.gpu={gpu} cluster.gpu_memory_gib=44"
+    found = plan(CLEVR, card)
+    assert (found["ok"], found["gpu_gib"], found["preset"]) == (False, 44, [])
+    assert "and a GPU has 44." in found["problems"][0]
+    mended = plan(CLEVR, " ".join([card, *found["suggestion"]]))
+    assert mended["ok"] and mended["needed_gib_per_gpu"] < 44
+
+
 def test_a_users_own_file_is_told_how_to_move_to_a_rack(tmp_path):
     own = shutil.copy(SHIPPED / f"{CLEVR}.yaml", tmp_path)
     (problem,) = plan(own, "cluster.gpu=GB200")["problems"]

@@ -25,7 +25,10 @@ class ClusterSettings(Section):
     gpu: GpuName | None = execution(
         None,
         "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it. "
-        "Leave it unset for any other kind.",
+        "For any other kind, leave it unset and give `gpu_memory_gib`.",
+    )
+    gpu_memory_gib: float | None = execution(
+        None, "The memory of each GPU. `plan` judges by it, whatever `gpu` names or this machine has.", gt=0
     )
     share_gpus: bool = execution(
         False, "For rehearsals on the `local` runtime: if this machine has fewer GPUs, ranks share them."

@@ -46,6 +46,7 @@ def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
     return {"cluster.segment_size": nodes} if fits and demand.trainer_nodes % nodes == 0 else {}
 
 
-def _use_the_memory(_: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
-    is_roomy = written.gpu and gpu.memory_gib >= ROOM_FOR_ACTIVATIONS * GPUS[written.gpu].memory_gib
+def _use_the_memory(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
+    gib = recipe.cluster.gpu_memory_gib or gpu.memory_gib
+    is_roomy = written.gpu and gib >= ROOM_FOR_ACTIVATIONS * GPUS[written.gpu].memory_gib
     return {"train.recompute": False} if is_roomy else {}
