@@ -1,7 +1,6 @@
 """Starts a node's Ray processes as our children, through Ray's internals: few, quiet and behind a token."""
 
 import contextlib
-import itertools
 import os
 import resource
 import signal
@@ -88,13 +87,14 @@ def _patch_dashboard(home: str) -> None:
 
 def start_node(settings: NodeSettings) -> Any:
     """A raylet gives its agents only seconds to start, which a busy node or a cold file system can miss."""
-    for attempt in itertools.count(1):
+    attempts = 0
+    while True:
         try:
             return _start(settings)
         except Exception as error:
             if "timed out during startup" not in str(error):  # Ray has no class for it
                 raise
-            if attempt == START_ATTEMPTS:
+            if (attempts := attempts + 1) == START_ATTEMPTS:
                 error.add_note(last_words("raylet"))
                 raise
             print(f"Ray did not start. Trying again.\n{last_words('raylet')}", file=sys.stderr)
