@@ -30,6 +30,12 @@ HOPELESS = re.compile(
     r"PartitionTimeLimit|PartitionConfig|DependencyNeverSatisfied"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
+# Slurm holds such a job, though it may well start on other nodes.
+FAILED_LAUNCH = re.compile(r".*fail.*requeued.held")
+# No release would help these.
+HELD_FOR_GOOD = re.compile(r"BadConstraints|JobHoldMaxRequeue|Reservation(Deleted| .* was deleted)")
+MOST_RELEASES = 3
+HOLD_SECONDS = 3600  # for any other hold, such as an administrator's
 
 
 class SlurmError(OSError):
@@ -57,6 +63,7 @@ class Listed:
     reason: str
     partitions: str
     folder: str
+    is_held: bool = False
 
     @property
     def status(self) -> Status:
@@ -65,8 +72,12 @@ class Listed:
 
 def listed(key: str) -> list[Listed]:
     """This user's jobs of that name. Slurm forgets one some minutes after its end."""
-    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i\t%T\t%r\t%P\t%Z"]
-    return [Listed(*line.split("\t", 4)) for line in call("squeue", f"--name={key}", *options).splitlines()]
+    options = [f"--name={key}", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
+    lines = call("squeue", *options, "--format=%i\t%T\t%r\t%P\t%Z\t%Q").splitlines()
+    return [
+        Listed(id, state, reason, partitions, folder, is_held=priority == ["0"])
+        for id, state, reason, partitions, folder, *priority in (line.split("\t") for line in lines)
+    ]
 
 
 class SlurmJob:
@@ -76,7 +87,8 @@ class SlurmJob:
         self._log = GrowingLog(folder / files.LOG)
         self._status: Status = "pending"
         self._files: set[Path] = set()
-        self._changed = self._next_poll = time.monotonic()
+        self._releases = 0
+        self._changed = self._next_poll = self._held_since = time.monotonic()
 
     def status(self) -> Status:
         if self._status in UNFINISHED and self._poll_is_due():
@@ -120,6 +132,9 @@ class SlurmJob:
                 f"Slurm will never start job {self.id}: {job.reason}. Change the recipe's cluster.slurm "
                 "section; `scontrol show partition` and `sacctmgr show qos` list the limits."
             )
+        if job.status == "pending" and self._handle_hold(job):
+            return "pending"
+        self._held_since = time.monotonic()
         too_late = job.state == "TIMEOUT" and self._folder.read(files.VERDICT) == files.CONTINUE
         if (job.state == "PREEMPTED" or too_late) and self._requeue():
             return "pending"
@@ -130,6 +145,31 @@ class SlurmJob:
             hint = "" if self._folder.has(files.LOG) else unseen
             self._log.remark(f"Slurm job {self.id} ended as {job.state} ({job.reason}).{hint}")
         return job.status
+
+    def _handle_hold(self, job: Listed) -> bool:
+        """Release a job whose launch failed, or refuse one that would stay held. False if it is not held."""
+        if FAILED_LAUNCH.fullmatch(job.reason):
+            if self._releases == MOST_RELEASES:
+                raise UserError(
+                    f"Slurm could not launch job {self.id} in {MOST_RELEASES + 1} tries: {job.reason}. "
+                    f"`sinfo -R` shows nodes whose prolog failed. The nodes must see {self._folder.path}."
+                )
+            self._releases += 1
+            self._log.remark(f"Slurm could not launch job {self.id}. Releasing it ({self._releases}).")
+            call("scontrol", "release", self.id)
+            return True
+        if not job.is_held:
+            return False
+        if HELD_FOR_GOOD.fullmatch(job.reason) or time.monotonic() - self._held_since > HOLD_SECONDS:
+            raise UserError(
+                f"Slurm holds job {self.id}, and will not start it: {job.reason}. Check the recipe's "
+                "cluster.slurm section, or ask the cluster's administrators. Any saves are kept."
+            )
+        self._log.remark(
+            f"Slurm job {self.id} is held ({job.reason}). It is cancelled unless `scontrol release "
+            f"{self.id}` frees it within {HOLD_SECONDS // 60} minutes."
+        )
+        return True
 
     def _requeue(self) -> bool:
         """For a job that could not do so itself: some partitions cancel what they preempt."""
