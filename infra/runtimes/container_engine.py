@@ -149,6 +149,16 @@ class Engine:
         made = api.create_container(str(image.id), stop_timeout=STOP_SECONDS, host_config=host, **own)
         return self.client.containers.get(made["Id"])
 
+    def start(self, image: Image, options: dict[str, Any]) -> Container:
+        """Create a container and start it. One that cannot start is removed, which frees its name."""
+        container = self.create(image, options)
+        try:
+            container.start()
+        except APIError:
+            container.remove(force=True)
+            raise
+        return container
+
     def labelled(self, label: str, value: str) -> list[Container]:
         return self.client.containers.list(
             all=True, filters={"label": f"{label}={value}"}, ignore_removed=True

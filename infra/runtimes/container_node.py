@@ -14,6 +14,7 @@ from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes.container_engine import Engine
 from omnigrpo.infra.runtimes.gpus import visible_gpus
 from omnigrpo.infra.runtimes.paths import Mount, hub_cache, job_mounts
+from omnigrpo.infra.runtimes.rdma import names_devices, wants_rdma
 from omnigrpo.infra.runtimes.runtime import JobRequest
 from omnigrpo.infra.secrets import job_secrets, new_token
 
@@ -24,6 +25,7 @@ INHERITED = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "OMP_NUM_
 class Node:
     engine: Engine
     options: dict[str, Any]  # of `Engine.create`
+    rdma: bool = False  # add its host's RDMA devices, if it has any
 
 
 def address_file(request: JobRequest) -> Path:
@@ -42,6 +44,7 @@ def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobReque
         "security_opt": ["no-new-privileges", "label=disable"],  # SELinux would hide the mounts
         "log_config": LogConfig(type=LogConfig.types.JSON),  # one that can be read back
     }
+    rdma = wants_rdma(cluster, request.resources) and not names_devices(cluster)
     nodes = []
     for index, engine in enumerate(engines):
         host = "127.0.0.1" if len(set(engines)) == 1 else engine.node_address
@@ -51,7 +54,7 @@ def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobReque
             **engine.caller(),
             **_devices(cluster, engine, request.resources.gpus_per_node, engines[:index].count(engine)),
         }
-        nodes.append(Node(engine, shared | own))
+        nodes.append(Node(engine, shared | own, rdma))
     return nodes
 
 

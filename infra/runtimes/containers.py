@@ -1,10 +1,12 @@
 """A Runtime that starts a Ray cluster for each job, in containers, through the Docker API."""
 
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from docker.errors import APIError
 from docker.models.containers import Container
@@ -17,6 +19,7 @@ from omnigrpo.infra.runtimes.container_job import ContainerJob, remove
 from omnigrpo.infra.runtimes.container_node import Node, address_file, job_nodes
 from omnigrpo.infra.runtimes.gpus import visible_gpus
 from omnigrpo.infra.runtimes.paths import Mount
+from omnigrpo.infra.runtimes.rdma import DEVICES
 from omnigrpo.infra.runtimes.runtime import JobRequest
 
 JOB, NODE, FOLDER, OWNER = (f"omnigrpo.{name}" for name in ("job", "node", "folder", "owner"))
@@ -63,14 +66,23 @@ class Containers:
         labels = {JOB: request.key, NODE: str(index), FOLDER: str(request.folder), OWNER: _owner()}
         options = node.options | {"name": f"{request.key}-{index}", "labels": labels}
         try:
-            container = node.engine.create(self._images[node.engine], options)
-            container.start()
+            container = self._start_with_rdma(node.engine, options) if node.rdma else None
+            return container or node.engine.start(self._images[node.engine], options)
         except APIError as error:
             raise UserError(
                 f"The engine at {node.engine.address} cannot start the job: {error.explanation}. Every node "
                 "needs the job's folders at the same paths and, for GPUs, NVIDIA's container toolkit."
             ) from None
-        return container
+
+    def _start_with_rdma(self, engine: Engine, options: dict[str, Any]) -> Container | None:
+        """None if its host has no such devices, which the Docker API tells only by refusing them."""
+        try:
+            return engine.start(self._images[engine], options | {"devices": [*options["devices"], DEVICES]})
+        except APIError as error:
+            if DEVICES not in str(error.explanation):
+                raise
+        print(f"{engine.address} has no {DEVICES}, so NCCL will use TCP between nodes.", file=sys.stderr)
+        return None
 
     def _labelled(self, label: str, value: str) -> list[Container]:
         found = {node.id: node for engine in self._images for node in engine.labelled(label, value)}

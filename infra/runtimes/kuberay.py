@@ -12,8 +12,9 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.home import home, lock_file
 from omnigrpo.infra.runtimes.kuberay_api import CONFLICT, NOT_FOUND, Api, RefusedError
 from omnigrpo.infra.runtimes.kuberay_job import KubeRayJob, remove, status_of
-from omnigrpo.infra.runtimes.kuberay_manifest import LOG, Manifest, is_mounted, ray_job
+from omnigrpo.infra.runtimes.kuberay_manifest import GPU, LOG, Manifest, is_mounted, ray_job
 from omnigrpo.infra.runtimes.patience import patiently
+from omnigrpo.infra.runtimes.rdma import wants_rdma
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobError, JobRequest, Resources, Runtime
 from omnigrpo.infra.secrets import job_secrets
 
@@ -41,6 +42,18 @@ def problems(cluster: ClusterSettings) -> list[str]:
     except (UserError, JobError) as error:
         found.append(str(error))
     return found
+
+
+def offered_rdma(cluster: ClusterSettings, api: Api) -> dict[str, int]:
+    """One of each `rdma/` resource that all the GPU nodes offer. Nothing, if we may not list nodes."""
+    try:
+        nodes = api.nodes(cluster.kuberay.node_selector)
+    except RefusedError:
+        return {}
+    amounts = [node["status"].get("allocatable", {}) for node in nodes]
+    offers = [{name for name, amount in own.items() if amount != "0"} for own in amounts]
+    common = set.intersection(*[own for own in offers if GPU in own] or [set()])
+    return {name: 1 for name in sorted(common) if name.startswith("rdma/")}
 
 
 def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
@@ -79,10 +92,13 @@ class KubeRay:
         return self._latest
 
     def _create(self, request: JobRequest) -> Manifest:
-        named = self._cluster.kuberay.secrets
+        cluster, named = self._cluster, self._cluster.kuberay.secrets
+        if wants_rdma(cluster, request.resources) and not cluster.kuberay.rdma:
+            found = {"rdma": patiently(offered_rdma)(cluster, self._api)}
+            cluster = cluster.model_copy(update={"kuberay": cluster.kuberay.model_copy(update=found)})
         values, own = {} if named else job_secrets(), f"{request.key}-{token_hex(3)}"
         try:
-            job = patiently(self._api.create)(ray_job(self._cluster, request, [own] if values else named))
+            job = patiently(self._api.create)(ray_job(cluster, request, [own] if values else named))
         except RefusedError as error:
             # Our own first try arrived, though its answer did not.
             if error.status != CONFLICT or not (arrived := self._api.get(request.key)):

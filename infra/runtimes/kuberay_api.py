@@ -75,6 +75,10 @@ class Api:
         list_pods = client.CoreV1Api(self._client).list_namespaced_pod
         return self._call(list_pods, self.namespace, label_selector=f"ray.io/cluster={cluster}")["items"]
 
+    def nodes(self, labels: dict[str, str]) -> list[Manifest]:
+        selector = ",".join(f"{name}={value}" for name, value in labels.items())
+        return self._call(client.CoreV1Api(self._client).list_node, label_selector=selector)["items"]
+
     def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Manifest:
         try:
             answer = method(*arguments, **options, _preload_content=False, _request_timeout=self._seconds)

@@ -9,6 +9,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.runtimes import slurm_allocation as files
 from omnigrpo.infra.runtimes.paths import Mount
+from omnigrpo.infra.runtimes.rdma import DEVICES, wants_rdma
 from omnigrpo.infra.runtimes.runtime import Resources
 
 CLEANUP_SECONDS = 15  # between giving up on a save and the limit, to end Ray and requeue
@@ -23,7 +24,7 @@ echo "Slurm job $SLURM_JOB_ID, allocation $((${{{{SLURM_RESTART_COUNT:-0}}}} + 1
 
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 export RAY_AUTH_TOKEN
-{{step}} &
+{{rdma}}{{step}} &
 step=$!
 # A trapped signal ends `wait`, but not the step.
 while wait $step; code=$?; kill -0 $step 2>/dev/null; do :; done
@@ -35,6 +36,12 @@ verdict=$(cat {files.VERDICT} 2>/dev/null) || exit $((code ? code : 1))
 echo "Going on in the next allocation."
 scontrol requeue "$SLURM_JOB_ID" || echo "Slurm refused to requeue the job. Run again to continue."
 exit 1
+"""
+# Where a site hides /dev from containers, enroot's hook adds these cards. It fails on a node that has none.
+MELLANOX = f"""\
+if [ -e {DEVICES}/rdma_cm ] && compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then
+    export MELLANOX_VISIBLE_DEVICES=${{MELLANOX_VISIBLE_DEVICES:-all}}
+fi
 """
 
 
@@ -72,7 +79,9 @@ def following_flags(cluster: ClusterSettings, key: str, folder: Path) -> list[st
 def batch_script(cluster: ClusterSettings, needs: Resources, folder: Path, mounts: Sequence[Mount]) -> str:
     step = ["srun", "--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none", "--kill-on-bad-exit=1"]
     step += _python(cluster, needs, mounts)
-    return SCRIPT.format(step=shlex.join([*step, "-m", "omnigrpo.infra.runtimes.slurm_node", str(folder)]))
+    step += ["-m", "omnigrpo.infra.runtimes.slurm_node", str(folder)]
+    rdma = MELLANOX if cluster.slurm.container == "pyxis" and wants_rdma(cluster, needs) else ""
+    return SCRIPT.format(rdma=rdma, step=shlex.join(step))
 
 
 def image_file(cluster: ClusterSettings) -> Path | None:

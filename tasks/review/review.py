@@ -19,7 +19,7 @@ from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.tasks.engine import with_the_jobs_engine
-from omnigrpo.tasks.review import machine, sources
+from omnigrpo.tasks.review import machine, network, sources
 from omnigrpo.tasks.review.disk import disk_shortage
 from omnigrpo.tasks.review.findings import Findings, run_probes
 
@@ -81,7 +81,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
 
 
 def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
-    probes = [machine.runtime_probe(recipe, stages)]
+    probes = [machine.runtime_probe(recipe, stages), network.rdma_probe(recipe.cluster, stages)]
     if {"convert", "prepare", "train"} & set(stages):
         probes.append(sources.model_probe(recipe.model))
     if "prepare" in stages:

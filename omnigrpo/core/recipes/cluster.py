@@ -38,6 +38,9 @@ class ClusterSettings(Section):
         None, "Take nodes in segments of this many, each inside one NVLink domain.", ge=1
     )
     strict_topology: bool = execution(False, "Refuse nodes whose NVLink domain is unknown.")
+    rdma: bool = execution(
+        False, "Give a job on several nodes the RDMA devices that its hosts have, for InfiniBand or RoCE."
+    )
     wait_seconds: float = execution(180, "How long a started job waits for its nodes and GPUs.", gt=0)
     container: ContainerSettings = section(ContainerSettings, "For `runtime: container`.")
     slurm: SlurmSettings = section(SlurmSettings, "For `runtime: slurm`.")

@@ -40,5 +40,5 @@ class ContainerSettings(Section):
     mounts: list[Annotated[str, AfterValidator(_is_a_mount)]] = execution(
         [], "More folders for the jobs, as `/path` or `/path:ro`. Those that the recipe names need no entry."
     )
-    devices: list[str] = execution([], "Devices for the jobs on GPUs, such as `/dev/infiniband`.")
+    devices: list[str] = execution([], "More devices for the jobs on GPUs, such as `/dev/gdrdrv`.")
     environment: Variables = execution({}, "Variables for the jobs, such as NCCL's. Not for secrets.")

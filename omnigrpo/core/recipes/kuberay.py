@@ -28,7 +28,9 @@ class KubeRaySettings(Section):
     cpus_per_gpu: int = execution(8, "Cores of the other pods, for each GPU.", ge=1)
     memory_gib_per_gpu: int = execution(128, "Memory of the other pods, for each GPU.", ge=1)
     shared_memory_gib: int = execution(64, "Size of /dev/shm. What is used of it counts as memory.", ge=1)
-    rdma: dict[str, int] = execution({}, "Resources for each pod of a job on several nodes: `{rdma/ib: 1}`.")
+    rdma: dict[str, int] = execution(
+        {}, "Resources for each pod of a job on several nodes: `{rdma/ib: 1}`. `cluster.rdma` can find them."
+    )
     tolerations: list[dict[str, Any]] = execution([], "Of every pod, as Kubernetes writes them.")
     node_selector: dict[str, str] = execution({}, "Labels of the nodes for the stages that hold GPUs.")
     cpu_node_selector: dict[str, str] = execution({}, "Labels of the nodes for the other stages.")

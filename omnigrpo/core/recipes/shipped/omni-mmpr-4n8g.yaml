@@ -33,5 +33,6 @@ cluster:
   nodes: 4
   gpus_per_node: 8
   gpu: H100
+  rdma: true
   # Name your four machines' engines, or set the runtime to slurm, kuberay or ray.
   # container: {hosts: ["ssh://node1", "ssh://node2", "ssh://node3", "ssh://node4"]}
