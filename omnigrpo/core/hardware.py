@@ -61,6 +61,7 @@ GPUS = {
         _in_nvl72(Gpu("GB300", "Blackwell", 276, 8000, _rates(2500, 5000, 15000), unverified=("fp8", "fp4"))),
     )
 }
+LARGEST_GPU = max(GPUS.values(), key=lambda gpu: gpu.memory_gib)
 
 
 def find_gpu(device_name: str) -> Gpu | None:

@@ -1,15 +1,15 @@
 """Everything that can be known about a run before it starts."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from omnigrpo.core.data.hub import HUB_ID
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.hardware import Gpu
+from omnigrpo.core.hardware import LARGEST_GPU, Gpu
 from omnigrpo.core.placement.demand import placement_problems
 from omnigrpo.core.placement.layout import lay_out
-from omnigrpo.core.planning import capabilities, problems, storage
+from omnigrpo.core.planning import capabilities, problems, shared_gpus, storage
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.drawing import Device, devices_by_node
 from omnigrpo.core.planning.engine_problems import evaluation_problems, temperature_problems
@@ -18,6 +18,7 @@ from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.runtimes.gpus import visible_gpus
 from omnigrpo.tasks.engine import with_the_jobs_engine
 from omnigrpo.tasks.review import machine, network, sources
 from omnigrpo.tasks.review.disk import disk_shortage
@@ -117,6 +118,7 @@ def _review_training(result: Review, model: Dimensions) -> None:
     if unfit := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
         found.problems += unfit
         result.suggestion = _suggestion(result, model)
+    found.problems += _beyond_any_gpu(result, lambda gib: problems.fit_problems(recipe, model, gib))
     if placement_problems(recipe) or problems.layout_problems(recipe, model):
         return
     layout, workload = lay_out(recipe), usual_workload(recipe, model)
@@ -126,9 +128,18 @@ def _review_training(result: Review, model: Dimensions) -> None:
         return
     result.phases = gpu_phases(recipe, model, workload, result.gpu_gib)
     heavy = total(gpu_phases(recipe, model, image_heavy_workload(recipe, model), result.gpu_gib)["train"])
+    if recipe.cluster.share_gpus:
+        result.phases = shared_gpus.summed_phases(recipe, result.phases, len(visible_gpus()) or 1)
     if not result.gpu_gib:
-        found.warnings.append("GPU memory was not judged. Set cluster.gpu or cluster.gpu_memory_gib.")
-    elif heavy > result.gpu_gib and not unfit:
+        found.warnings.append(
+            f"GPU memory was judged only against the largest known GPU ({LARGEST_GPU.memory_gib} GiB). "
+            "Set cluster.gpu or cluster.gpu_memory_gib."
+        )
+    if recipe.cluster.share_gpus:
+        gpu_gib = result.gpu_gib or LARGEST_GPU.memory_gib
+        found.problems += (too_full := list(shared_gpus.sharing_problems(result.phases, gpu_gib)))
+        found.warnings += () if too_full else shared_gpus.sharing_warnings(result.phases, gpu_gib)
+    elif result.gpu_gib and heavy > result.gpu_gib and not unfit:
         found.warnings.append(
             f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "
             "those, set train.recompute, or lower train.row_tokens."
@@ -139,7 +150,17 @@ def _review_evaluation(result: Review, model: Dimensions) -> None:
     unfit = evaluation_problems(result.recipe, model, result.gpu_gib)
     if unfit and not result.found.problems:
         result.suggestion = _suggestion(result, model)
+    unfit += _beyond_any_gpu(result, lambda gib: evaluation_problems(result.recipe, model, gib))
     result.found.add(Findings(unfit))
+
+
+def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[str]]) -> list[str]:
+    """For GPUs of unknown size, return the problems of memory that even the largest known would have."""
+    if result.gpu_gib or not result.recipe.cluster.gpus_per_node:
+        return []
+    on_any = problems_at(None)
+    note = f"That is on the largest known GPU, {LARGEST_GPU.name}, as the recipe names none."
+    return [f"{text} {note}" for text in problems_at(LARGEST_GPU.memory_gib) if text not in on_any]
 
 
 def _review_room(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
@@ -154,6 +175,8 @@ def _review_room(result: Review, model: Dimensions, stages: Collection[str], can
 
 
 def _suggestion(result: Review, model: Dimensions) -> list[str]:
+    if result.recipe.cluster.share_gpus and not problems.layout_problems(result.recipe, model):
+        return []  # the search takes each rank to have a GPU of its own
     return suggest(result.recipe, model, result.gpu_gib, _has_a_cluster, result.gpu)
 
 

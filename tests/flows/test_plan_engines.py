@@ -1,4 +1,4 @@
-"""`omnigrpo plan` for the megatron engine."""
+"""`omnigrpo plan` for each engine."""
 
 import pytest
 
@@ -119,3 +119,15 @@ def test_validation_takes_the_temperatures_of_the_rollouts_engine():
     (problem,) = plan(CLEVR, hot)["problems"]
     assert "set generation.engine to megatron" in problem
     assert plan(CLEVR, f"{hot} train.validation.every=0 train.checkpoints.keep_best=0")["ok"]
+
+
+def test_vllm_needs_a_mamba_block_for_each_sequence_that_it_may_run():
+    (problem,) = plan(MMPR, "generation.gpu_memory_fraction=0.45")["problems"]
+    assert "a cache of 6.14 GiB (a Mamba block for each of 1024 sequences)" in problem
+    assert plan(MMPR, "generation.gpu_memory_fraction=0.45 cluster.gpu=A100")["ok"]  # it runs 256 there
+
+
+def test_a_sleeping_vllms_pinned_copies_are_rounded_up():
+    # Each of the 46 stacks of experts is 609 MiB at a tp of 2, and is given 1024.
+    asleep = plan(MMPR)["host_memory_gib"] - plan(MMPR, MEGATRON)["host_memory_gib"]
+    assert 8 * 46 < asleep - 8 * (3 + 5.2) < 8 * (46 + 6)  # less vLLM's process and the trainer's weights

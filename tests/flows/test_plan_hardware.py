@@ -7,8 +7,13 @@ from pathlib import Path
 import pytest
 
 from omnigrpo.core.hardware import GPUS
-from omnigrpo.core.recipes.loading import SHIPPED
+from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.planning.rehearsal import shrunken_config
+from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.flows import check_commands
+from omnigrpo.tasks.review import review
+from omnigrpo.tasks.review.findings import Findings
 from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
 
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
@@ -54,6 +59,7 @@ def test_what_the_hardware_lacks_is_refused(overrides, cause):
         ("train.dispatcher=deepep cluster.image=own", None),
         ("train.dispatcher=hybridep cluster.image=own cluster.gpu=GB200", None),
         ("train.dispatcher=hybridep cluster.image=own", "ep (16) leaves an NVLink domain"),
+        ("cluster.nodes=8 cluster.gpus_per_node=4", "train.parallel.tp (8), every layer's sums cross"),
         ("train.dispatcher=deepep", "the default image lacks it"),
         ("train.precision=mxfp8 cluster.gpu=null cluster.runtime=ray", "can run mxfp8 was not judged"),
     ],
@@ -83,6 +89,47 @@ def test_any_card_is_planned_by_its_memory(gpu):
     assert "and a GPU has 44." in found["problems"][0]
     mended = plan(CLEVR, " ".join([card, *found["suggestion"]]))
     assert mended["ok"] and mended["needed_gib_per_gpu"] < 44
+
+
+def test_a_need_that_no_card_meets_is_refused_though_no_card_is_named():
+    unnamed = "cluster.gpu=null cluster.runtime=ray"
+    found = plan(CLEVR, f"{unnamed} cluster.gpus_per_node=1 train.parallel={{}} generation.tp=1")
+    assert not found["ok"] and found["needed_gib_per_gpu"] > 380 and found["suggestion"] == []
+    assert "does not fit" in found["problems"][0] and "largest known GPU, GB300" in found["problems"][0]
+    assert "vLLM needs" in plan(CLEVR, f"{unnamed} generation.gpu_memory_fraction=0.02")["problems"][0]
+    assert plan(CLEVR, unnamed)["ok"]
+
+
+@pytest.fixture
+def with_gpus(monkeypatch):
+    def show(count):
+        monkeypatch.setattr(review, "visible_gpus", lambda: list(map(str, range(count))))
+
+    return show
+
+
+def test_the_memory_of_ranks_that_share_a_gpu_adds_up(with_gpus):
+    own = plan(CLEVR)["phases"]["train"]
+    for gpus in (1, 3, 8):
+        with_gpus(gpus)
+        found = plan(CLEVR, "cluster.share_gpus=true")
+        assert found["phases"]["train"]["total"] == pytest.approx(-(-8 // gpus) * own["total"], abs=0.1)
+        assert ["share a GPU" in problem for problem in found["problems"]] == [True] * (gpus < 8)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["", "generation.engine=megatron", "generation.colocated=false cluster.gpus_per_node=16"],
+)
+def test_a_shrunken_model_may_share_one_gpu(layout, with_gpus, monkeypatch):
+    small = read_dimensions(shrunken_config(load_recipe(CLEVR), OMNI_30B))
+    monkeypatch.setattr(review, "_look_around", lambda *_: Findings(model=small))
+    with_gpus(1)
+    shared = "cluster.share_gpus=true generation.gpu_memory_fraction=0.05 model.context=1024"
+    shared += f" generation.max_new_tokens=32 train.row_tokens=2048 {layout}"
+    found = plan(CLEVR, shared)
+    assert found["problems"] == [] and ("engine" in found["phases"]["train"]) == ("colocated" in layout)
+    assert "share a GPU" in " ".join(plan(CLEVR, f"{shared} cluster.gpu_memory_gib=12")["problems"])
 
 
 def test_a_users_own_file_is_told_how_to_move_to_a_rack(tmp_path):

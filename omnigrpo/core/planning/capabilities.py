@@ -27,11 +27,24 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     asked += ["nvls"] * (recipe.generation.dispatcher == "nvls")
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
+    degrees = {"train.parallel.tp": train.parallel.tp}
+    degrees |= {} if recipe.generation.shares_weights else {"generation.tp": recipe.generation.tp}
+    spread = [f"{key} ({tp})" for key, tp in degrees.items() if tp_crosses_nodes(recipe, tp)]
+    if spread and not (gpu and gpu.is_in_rack):
+        yield (
+            f"With {' and '.join(spread)}, every layer's sums cross the network, which is slow. "
+            f"Choose a divisor of cluster.gpus_per_node ({recipe.cluster.gpus_per_node})."
+        )
     if gpu and train.dispatcher == "hybridep" and train.parallel.ep > _nvlink_reach(recipe, gpu):
         yield (
             f"ep ({train.parallel.ep}) leaves an NVLink domain, and HybridEP as our image builds it cannot. "
             "Lower train.parallel.ep, choose another train.dispatcher, or bring a build that has RDMA."
         )
+
+
+def tp_crosses_nodes(recipe: Recipe, tp: int) -> bool:
+    """Whether a tensor-parallel group of this size has GPUs on two nodes."""
+    return recipe.cluster.nodes > 1 and recipe.cluster.gpus_per_node % tp > 0
 
 
 def nvls_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:

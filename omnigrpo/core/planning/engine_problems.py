@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from omnigrpo.core.models.language import MLP
 from omnigrpo.core.models.layout import shape_problems
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.engines import CUDA_GIB, as_evaluated, engine_memory
+from omnigrpo.core.planning.engines import CUDA_GIB, as_evaluated, engine_memory, vllm_limits
 from omnigrpo.core.recipes.recipe import Recipe
 
 VLLM_TEMPERATURES = 0.01, 2.0  # it raises a lower one to the first, and fails on a higher one
@@ -66,10 +66,11 @@ def _vllm_layout(recipe: Recipe, model: Dimensions) -> Iterator[str]:
 def _vllm_memory(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
     memory = engine_memory(recipe, model, gpu_gib)
     if memory.least_cache > memory.allowed_cache:
-        fixed = memory.weights + memory.working
+        fixed, sequences = memory.weights + memory.working, vllm_limits(recipe, gpu_gib).sequences
+        held = f"a Mamba block for each of {sequences} sequences" if model.language.mamba else "one sequence"
         yield (
-            f"vLLM needs {fixed + memory.least_cache:.1f} GiB on each GPU for the weights and one sequence, "
-            f"and its share is {fixed + memory.allowed_cache:.1f}. "
+            f"vLLM needs {fixed + memory.least_cache:.1f} GiB on each GPU for the weights and a cache of "
+            f"{memory.least_cache:.3g} GiB ({held}), and its share is {fixed + memory.allowed_cache:.1f}. "
             "Raise generation.gpu_memory_fraction or generation.tp."
         )
 

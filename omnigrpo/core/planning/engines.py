@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from omnigrpo.core.generation.megatron.sizes import MOST_SEQUENCES, WORKING_BYTES, CacheSizes
+from omnigrpo.core.generation.vllm.sizes import SHARED_GPU_LIMITS, BatchLimits, cache_blocks, default_limits
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.models.language import ATTENTION, MAMBA
 from omnigrpo.core.planning.activations import layer_values
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.parameters import FP32, rank_blocks, stage_layers, value_bytes, whole_model
@@ -15,7 +15,6 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
 
 CUDA_GIB = 2.8  # one process's context and NCCL, as a lone trainer took on an H100
-VLLM_BATCH_TOKENS, VLLM_SEQUENCES = 16384, 1024  # its defaults on an 80 GB card
 
 
 @dataclass(frozen=True)
@@ -44,19 +43,27 @@ def as_evaluated(recipe: Recipe) -> Recipe:
     return changed(recipe, {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts})
 
 
+def vllm_limits(recipe: Recipe, gpu_gib: float | None) -> BatchLimits:
+    cluster = recipe.cluster
+    return SHARED_GPU_LIMITS if cluster.share_gpus else default_limits(cluster.gpu, gpu_gib)
+
+
 def _vllm(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:
-    """Its share holds the weights too, and cache fills the rest."""
+    """Its share holds the weights too, and cache fills the rest. On a shared GPU it is all cache."""
     shape, tp, size = model.language, recipe.generation.tp, value_bytes(recipe.train)
-    weights = size * whole_model(model) / tp / GIB
+    weights, limits = size * whole_model(model) / tp / GIB, vllm_limits(recipe, gpu_gib)
     layer = max(layer_values(shape, kind, ParallelSettings()).kept for kind in set(shape.pattern))
     # One layer of a full batch, and the sampler's fp32 logits and logprobs.
-    working = (size * VLLM_BATCH_TOKENS * layer + 2 * FP32 * VLLM_SEQUENCES * shape.vocab) / GIB
-    keys_and_values = 2 * size * max(shape.kv_heads // tp, 1) * shape.head_dim * recipe.model.context
-    state = FP32 * shape.mamba.sections["x"] * shape.mamba.state_dim / tp if shape.mamba else 0
-    sequence = shape.pattern.count(ATTENTION) * keys_and_values + shape.pattern.count(MAMBA) * state
-    sequence = max(sequence, 1) / GIB
-    cache = recipe.generation.gpu_memory_fraction * gpu_gib - weights - working if gpu_gib else sequence
-    return EngineMemory(weights, working, sequence, cache, cache, max(int(cache / sequence), 0))
+    working = (size * limits.tokens * layer + 2 * FP32 * limits.sequences * shape.vocab) / GIB
+    blocks = cache_blocks(shape, tp, size, recipe.model.context, limits.sequences)
+    block = blocks.block_bytes / GIB
+    cache = least = blocks.least * block
+    if gpu_gib:
+        share, cluster = recipe.generation.gpu_memory_fraction * gpu_gib, recipe.cluster
+        cache = share / cluster.gpus_per_node if cluster.share_gpus else share - weights - working
+    return EngineMemory(
+        weights, working, least, cache, cache, max(int(cache / block / blocks.per_sequence), 0)
+    )
 
 
 def _megatron(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from omnigrpo.core.generation.vllm.sizes import pinning_waste
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.placement.layout import Layout
 from omnigrpo.core.planning.dimensions import Dimensions
@@ -24,8 +25,7 @@ def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: L
     process = PROCESS_GIB["gpu" if on_gpus else "cpu"]
     stages = recipe.train.parallel.pp
     by_stage = [process + _rank_on_host(recipe, model, workload, stage) for stage in range(stages)]
-    engine = engine_memory(recipe, model, None).weights  # a sleeping engine's wait on the host
-    engine = engine * recipe.generation.colocated if on_gpus else engine + recipe.generation.cpu_cache_gib
+    engine = _engine_on_host(recipe, model)
     nodes: dict[str, float] = defaultdict(float)
     for rank, place in enumerate(layout.trainer.places):
         nodes[place.node.id] += by_stage[rank * stages // recipe.trainer_ranks]
@@ -38,6 +38,16 @@ def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: L
 def parity_memory(recipe: Recipe, model: Dimensions) -> float:
     """What conversion's comparison with transformers asks for, in bf16."""
     return recipe.model.check_parity * 1.1 * STORED_BYTES * (whole_model(model) + model.carried) / GIB
+
+
+def _engine_on_host(recipe: Recipe, model: Dimensions) -> float:
+    generation, weights = recipe.generation, engine_memory(recipe, model, None).weights
+    if not recipe.cluster.gpus_per_node:
+        return weights + generation.cpu_cache_gib
+    # Only a colocated vLLM sleeps: the other engine has no rank of its own there.
+    return generation.colocated * (
+        weights + pinning_waste(model.language, generation.tp, value_bytes(recipe.train)) / GIB
+    )
 
 
 def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: int) -> float:

@@ -6,7 +6,7 @@ from itertools import product
 from operator import attrgetter
 
 from omnigrpo.core.hardware import Gpu
-from omnigrpo.core.planning.capabilities import link_problems
+from omnigrpo.core.planning.capabilities import link_problems, tp_crosses_nodes
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engine_problems import engine_problems, evaluation_problems
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
@@ -29,7 +29,10 @@ def suggest(
     is_possible: Callable[[Recipe], bool],
     gpu: Gpu | None = None,
 ) -> list[str]:
-    """Overrides for `--set`, on as few nodes as will do. `is_possible` judges the cluster section."""
+    """Overrides for `--set`, on as few nodes as will do, with tensor parallelism inside each.
+
+    `is_possible` judges the cluster section.
+    """
     for times in MORE_NODES if gpu_gib else (1,):
         nodes = {"cluster.nodes": recipe.cluster.nodes * times}
         larger = changed(recipe, nodes)
@@ -56,7 +59,7 @@ def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterat
     fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
     eps = (generation.ep, *(_DEGREES["ep"] if generation.engine == "megatron" else ()))
     for tp, ep, fraction in product((generation.tp, *_DEGREES["tp"]), eps, fractions):
-        if tp % ep and ep % tp:
+        if (tp % ep and ep % tp) or (tp_crosses_nodes(recipe, tp) and not generation.shares_weights):
             continue
         engine = {"generation.tp": tp, "generation.ep": ep, "generation.gpu_memory_fraction": fraction}
         candidate = changed(recipe, engine)
@@ -90,7 +93,8 @@ def _layouts(recipe: Recipe, model: Dimensions) -> Iterator[Changes]:
     }
     for values in product(*options.values()):
         candidate = changed(recipe, layout := dict(zip(options, values, strict=True)))
-        if candidate.trainer_ranks > 0 and not layout_problems(candidate, model):
+        is_spread = tp_crosses_nodes(recipe, candidate.train.parallel.tp)
+        if candidate.trainer_ranks > 0 and not (is_spread or layout_problems(candidate, model)):
             yield layout
 
 

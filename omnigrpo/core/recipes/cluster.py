@@ -28,7 +28,10 @@ class ClusterSettings(Section):
         "For any other kind, leave it unset and give `gpu_memory_gib`.",
     )
     gpu_memory_gib: float | None = execution(
-        None, "The memory of each GPU. `plan` judges by it, whatever `gpu` names or this machine has.", gt=0
+        None,
+        "The memory of each GPU. `plan` judges by it, whatever `gpu` names or this machine has.",
+        gt=0,
+        le=4096,
     )
     share_gpus: bool = execution(
         False, "For rehearsals on the `local` runtime: if this machine has fewer GPUs, ranks share them."

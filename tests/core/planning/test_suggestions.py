@@ -31,16 +31,25 @@ def test_a_suggestion_fits_and_changes_nothing_that_is_learnt(overrides, cause, 
     assert fit_problems(mended, OMNI_30B, H100_GIB) == []
     assert mended.convergence_settings() == recipe.convergence_settings()
     assert (mended.cluster.nodes > recipe.cluster.nodes) == needs_nodes
-    assert len(suggestion) <= 2
+    assert len(suggestion) <= 2 + needs_nodes
 
 
 def test_a_suggestion_also_suits_evaluation_on_one_node():
-    overrides = ["cluster.nodes=8", "cluster.gpus_per_node=1"]
+    overrides = ["cluster.nodes=8", "cluster.gpus_per_node=2", "generation.gpu_memory_fraction=0.4"]
     recipe = load_recipe("omni-clevr-1n8g", overrides)
     assert fit_problems(recipe, OMNI_30B, H100_GIB) == []
     assert "Evaluation has one node" in evaluation_problems(recipe, OMNI_30B, H100_GIB)[0]
     mended = load_recipe("omni-clevr-1n8g", overrides + suggest(recipe, OMNI_30B, H100_GIB, lambda _: True))
     assert fit_problems(mended, OMNI_30B, H100_GIB) + evaluation_problems(mended, OMNI_30B, H100_GIB) == []
+
+
+@pytest.mark.parametrize(("gpus", "gib"), [(1, 139), (2, H100_GIB), (4, H100_GIB)])
+def test_tensor_parallelism_is_never_spread_over_machines(gpus, gib):
+    overrides = [f"cluster.gpus_per_node={gpus}"]
+    suggestion = suggest(load_recipe("omni-clevr-1n8g", overrides), OMNI_30B, gib, lambda _: True)
+    mended = load_recipe("omni-clevr-1n8g", overrides + suggestion)
+    assert fit_problems(mended, OMNI_30B, gib) == []
+    assert max(mended.train.parallel.tp, mended.generation.tp) <= gpus
 
 
 def test_nothing_is_suggested_where_nothing_would_do():

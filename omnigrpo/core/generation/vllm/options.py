@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.generation.transports import Meeting
+from omnigrpo.core.generation.vllm.sizes import SHARED_GPU_LIMITS
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
@@ -126,9 +127,8 @@ def shared_gpu_options(generation: GenerationSettings, ranks: int) -> dict[str, 
         "gpu_memory_utilization": share,
         # vLLM would size its cache by how much memory goes while it starts, to whichever process.
         "kv_cache_memory_bytes": int(share * torch.cuda.get_device_properties().total_memory),
-        # Ranks take turns on the GPU, so every collective is slow, also those of the warm-up.
-        "max_num_seqs": 32,
-        "max_num_batched_tokens": 2048,
+        "max_num_seqs": SHARED_GPU_LIMITS.sequences,
+        "max_num_batched_tokens": SHARED_GPU_LIMITS.tokens,
     }
 
 
