@@ -60,7 +60,7 @@ class VllmEngine:
             options |= shared_gpu_options(generation, sharing_ranks)
         self._sleeps = options.get("enable_sleep_mode", False)
         self._llm = self._vllm.LLM(os.fspath(folder), **options)
-        self._llm.collective_rpc("omnigrpo_start", args=(load_weights,))
+        self._llm.collective_rpc("omnigrpo_start", args=(load_weights, sharing_ranks > 0))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         if self._cache_asleep:

@@ -1,7 +1,9 @@
 """Every patch to vLLM. They apply in memory, in the processes that hold our engines' models."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +30,13 @@ def patch_vllm() -> None:
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
         replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
         replace_attribute(CpuCommunicator, "_all_group_ranks_share_shm_group_name", _use_gloo)
+
+
+def sleep_unchecked(sleep: Callable[..., None], level: int = 1) -> None:
+    """vLLM asserts that a sleep frees memory on its GPU, where another process may just have taken more."""
+    before = torch.accelerator.get_memory_info()
+    with mock.patch.object(torch.accelerator, "get_memory_info", return_value=before):
+        sleep(level)
 
 
 def reset_layer_scales(model: nn.Module) -> list[str]:

@@ -1,5 +1,6 @@
 """What we add to each vLLM worker. vLLM imports this by name before it builds the model."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from omnigrpo.core.generation.vllm.arrivals import Arrivals
-from omnigrpo.core.generation.vllm.patches import patch_vllm, reset_layer_scales
+from omnigrpo.core.generation.vllm.patches import patch_vllm, reset_layer_scales, sleep_unchecked
 
 patch_vllm()
 
@@ -18,7 +19,9 @@ class RefitExtension:
     get_model: Callable[[], nn.Module]  # the worker's own
     _unwritten: set[str]
 
-    def omnigrpo_start(self, has_weights: bool) -> None:
+    def omnigrpo_start(self, has_weights: bool, shares_gpu: bool = False) -> None:
+        if shares_gpu:
+            self.sleep: Callable[..., None] = functools.partial(sleep_unchecked, self.sleep)
         model = self.get_model()
         waiting = () if has_weights else (name for name, _ in model.named_parameters())
         self._unwritten = {name for name in waiting if not _NEVER_RUN.match(name)}
