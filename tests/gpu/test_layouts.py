@@ -49,9 +49,11 @@ def gradient_norms(trainer, steps):
 @pytest.fixture(scope="module")
 def alone():
     with fleets(1, {}) as (_, trainer):
-        norms = gradient_norms(trainer, (1, 2, 3))
-    assert min(abs(norms[1] / norms[0] - 1), abs(norms[2] / norms[1] - 1)) > 0.02, "updates must show"
-    return norms
+        return gradient_norms(trainer, (1, 2, 3))
+
+
+def test_a_lost_update_would_show_in_the_gradient_norms(alone):
+    assert min(abs(alone[1] / alone[0] - 1), abs(alone[2] / alone[1] - 1)) > 0.02
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

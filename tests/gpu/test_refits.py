@@ -32,7 +32,7 @@ OVERLAP = [
     "generation.colocated=false",
     "generation.overlap=true",
     "train.loss.importance_cap=2",
-    "train.optimizer.lr=1.0e-5",
+    "train.optimizer.lr=1.0e-6",
 ]
 LAYOUTS = {
     "clevr-colocated": (8, CLEVR),
@@ -91,7 +91,7 @@ def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, t
 
         monkeypatch.setattr(engine, "refit", lambda tensors, version: None)
         with pytest.raises(AssertionError, match="sampler and trainer disagree"):
-            train(changed(recipe, {"train.steps": 20, "train.checkpoints.every": 20}), progress)
+            train(changed(recipe, {"train.steps": 40, "train.checkpoints.every": 40}), progress)
 
     assert {mode for mode, _ in states[0]} == {("VLLM_COMPILE", "FULL_AND_PIECEWISE")}
     for (_, first), (_, last) in zip(states[0], states[-1], strict=True):
