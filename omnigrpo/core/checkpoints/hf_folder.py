@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _INDEX = "model.safetensors.index.json"
 _WHOLE_INDEX = "whole.safetensors.index.json"
+INDEXES = (_INDEX, _WHOLE_INDEX)
 WEIGHTS_KEY = "transformers_weights"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written
 # What a model needs beside its weights: config, tokenizer, chat template, processor and licence.
@@ -46,7 +47,8 @@ def copy_metadata(source: Path, out: Path) -> None:
         shutil.copyfile(path, out / path.name)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_names(folder: Path) -> list[str]:
+    """The files that hold the weights, according to the folder's index."""
     index = folder / (_WHOLE_INDEX if (folder / _WHOLE_INDEX).exists() else _INDEX)
     if index.exists():
         try:
@@ -55,7 +57,11 @@ def weight_files(folder: Path) -> list[Path]:
             raise UserError(f"Cannot read {index}: {error}. Download it again.") from None
     else:
         names = {"model.safetensors"}
-    files = [folder / Path(name).name for name in sorted(names)]
+    return [Path(name).name for name in sorted(names)]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in weight_names(folder)]
     if missing := [path.name for path in files if not path.is_file()]:
         raise UserError(
             f"{folder} lacks {', '.join(missing)}. Download the whole model, or save it as safetensors."

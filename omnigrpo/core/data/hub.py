@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from omnigrpo.core import hub_client
 from omnigrpo.core.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
@@ -12,20 +13,15 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
 
 def pin(source: str) -> str:
     """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
-    import huggingface_hub as hub
-
     repo, _, revision = source.partition("@")
     with _explained(source):
-        found = hub.HfApi().resolve_revision(repo, repo_type="dataset", revision=revision or None)
-    return f"{repo}@{found.resolved}"
+        return f"{repo}@{hub_client.resolve_commit(repo, revision or None, 'dataset')}"
 
 
 def download(source: str) -> Path:
-    import huggingface_hub as hub
-
-    repo, _, revision = source.partition("@")
+    repo, _, commit = pin(source).partition("@")
     with _explained(source):
-        return Path(hub.snapshot_download(repo, repo_type="dataset", revision=revision or None))
+        return hub_client.download(repo, commit, "dataset")
 
 
 @contextmanager

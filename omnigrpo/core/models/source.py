@@ -4,13 +4,21 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, Protocol
 
+from omnigrpo.core import hub_client
 from omnigrpo.core.checkpoints.checkpoint import LISTING, Checkpoint
 from omnigrpo.core.checkpoints.foreign import find_iteration, refuse_legacy
-from omnigrpo.core.checkpoints.hf_folder import METADATA_PATTERNS, HubWeights, metadata_files, weight_files
+from omnigrpo.core.checkpoints.hf_folder import (
+    INDEXES,
+    METADATA_PATTERNS,
+    HubWeights,
+    metadata_files,
+    weight_files,
+    weight_names,
+)
 from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.random_configs import RANDOM_PREFIX, random_config
@@ -152,10 +160,10 @@ class _HubModel:
         return f"{self.address}@{self.commit}"
 
     def folder(self, with_weights: bool) -> Path:
-        from huggingface_hub import snapshot_download
-
-        patterns = [*METADATA_PATTERNS, *(["model*.safetensors*"] if with_weights else [])]
-        return Path(snapshot_download(self.address, revision=self.commit, allow_patterns=patterns))
+        download = partial(hub_client.download, self.address, self.commit, "model")
+        if not with_weights:
+            return download(METADATA_PATTERNS)
+        return download(weight_names(download([*METADATA_PATTERNS, *INDEXES])))
 
 
 @dataclass(frozen=True)

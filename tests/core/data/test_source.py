@@ -1,11 +1,6 @@
-import hashlib
-import json
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -18,8 +13,7 @@ from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from tests.support import data as sets
 from tests.support.data import contents, expected_contents, facts, prepared, recipe_for
-
-OLD, NEW = "a" * 40, "b" * 40
+from tests.support.hub import NEW, OLD, local_hub
 
 
 def identity(source):
@@ -74,60 +68,12 @@ def test_keys_are_computed_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The few routes of the hub that a download uses, for the data set `owner/shapes`."""
-
-    def do_HEAD(self):
-        path = unquote(urlsplit(self.path).path).removeprefix("/api")
-        if not path.startswith("/datasets/owner/shapes"):
-            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        route, revision, *name = path.split("/")[4:] or ["revision", "main"]
-        if not (commit := {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}.get(revision)):
-            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        folder = self.server.commits / commit
-        files = {
-            str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()
-        }
-        oids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
-        if route == "resolve":
-            name = "/".join(name)
-            return self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": oids[name]})
-        tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": oids[name]} for name in files]
-        info = {"id": "owner/shapes", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-        return self.reply(200, json.dumps(tree if route == "tree" else info).encode(), {})
-
-    do_GET = do_HEAD
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for header in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits = tmp_path / "commits"
+    with local_hub(tmp_path, monkeypatch) as server:
         sets.own_csv(server.commits / OLD, facts(6))
         sets.hub_cogent(server.commits / NEW, facts())
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield constants
-        server.shutdown()
+        yield server
 
 
 def test_a_hub_data_set_is_read_at_the_commit_that_was_pinned(hub, tmp_path, monkeypatch):
@@ -137,7 +83,7 @@ def test_a_hub_data_set_is_read_at_the_commit_that_was_pinned(hub, tmp_path, mon
     # Here the images are files of their own, and so links into the cache.
     assert contents(prepared("owner/shapes@v1", tmp_path)) == expected_contents(facts(6))
 
-    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert contents(prepared("owner/shapes", tmp_path)) == expected_contents(facts())
 
 
