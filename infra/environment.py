@@ -26,7 +26,7 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
-# Where the hub and S3 are. A job must ask the ones that its flow checked.
+# How the hub, S3 and MLflow are reached. A job must ask the ones that its flow checked.
 PASSED_ON = (
     "AWS_DEFAULT_REGION",
     "AWS_EC2_METADATA_DISABLED",
@@ -38,6 +38,9 @@ PASSED_ON = (
     "HF_HUB_DOWNLOAD_TIMEOUT",
     "HF_HUB_ETAG_TIMEOUT",
     "HF_HUB_OFFLINE",
+    "MLFLOW_TRACKING_CLIENT_CERT_PATH",
+    "MLFLOW_TRACKING_INSECURE_TLS",
+    "MLFLOW_TRACKING_SERVER_CERT_PATH",
     "OMNIGRPO_SECRETS",
 )
 
@@ -53,6 +56,12 @@ def job_settings() -> dict[str, str]:
 def turn_telemetry_off() -> None:
     """Call this before importing Prefect, MLflow or Ray: they read their settings once."""
     os.environ.update(NO_TELEMETRY)
+
+
+def adopt_aws_region() -> None:
+    """Give boto3 the region in AWS_REGION. Unlike AWS's other clients, it reads only AWS_DEFAULT_REGION."""
+    if region := os.environ.get("AWS_REGION"):
+        os.environ.setdefault("AWS_DEFAULT_REGION", region)
 
 
 def no_proxy_for_loopback() -> dict[str, str]:

@@ -13,6 +13,7 @@ from filelock import FileLock
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import inside
 from omnigrpo.core.results.manifest import digest
+from omnigrpo.infra.environment import adopt_aws_region
 from omnigrpo.infra.home import home
 from omnigrpo.infra.usage import hold
 
@@ -39,6 +40,7 @@ class Prefix:
         from botocore.config import Config
         from botocore.exceptions import BotoCoreError
 
+        adopt_aws_region()
         config = Config(
             connect_timeout=10,
             max_pool_connections=2 * TRANSFERS_AT_ONCE,

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -16,17 +16,30 @@ from omnigrpo.infra.s3 import TRANSFERS_AT_ONCE, Prefix
 from omnigrpo.infra.s3_upload import Upload
 
 CHUNK_BYTES = 1 << 20
+WRITE_CHECK = ".write-check"
+CLASHES = ("ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "PreconditionFailed")
 
 
 class S3Location:
     def __init__(self, uri: str):
         self._prefix = Prefix(uri)
         self._client = self._prefix.client
+        self._abandoned: set[str] = set()
 
     def check_writable(self) -> None:
-        """Only that the bucket answers to our credentials: proving more would leave an object behind."""
+        """List, write and read as publishing does. Without the right to delete, one empty object stays."""
+        probe = self._object(WRITE_CHECK)
         with self._prefix.refusing_errors():
             self._client.list_objects_v2(Bucket=self._prefix.bucket, Prefix=self._prefix.key(), MaxKeys=1)
+            try:
+                self._client.put_object(**probe, Body=b"", IfNoneMatch="*")
+            except ClientError as error:
+                if error.response["Error"].get("Code") not in CLASHES:  # which only a writer is told of
+                    raise
+            with suppress(self._client.exceptions.NoSuchKey):  # another node's check has removed it
+                self._client.get_object(**probe)["Body"].close()
+            with suppress(ClientError):
+                self._client.delete_object(**probe)
 
     def read_manifest(self) -> Manifest | None:
         with self._prefix.refusing_errors():
@@ -84,7 +97,7 @@ class S3Location:
 
     def _store(self, name: str, file: Path, checksum: str, etag: str | None, parts: Executor) -> None:
         """`etag` is that of what an attempt that was cut short left under this name."""
-        upload = Upload(self._client, self._prefix.bucket, self._prefix.key(name), file)
+        upload = Upload(self._client, self._prefix.bucket, self._prefix.key(name), file, self._abandoned)
         if not etag or self._checksum(name) != checksum:
             try:
                 upload.run(parts, replacing=etag)
@@ -123,5 +136,4 @@ def _outages_as_connection_errors(uri: str) -> Iterator[None]:
 def _may_pass(error: ClientError) -> bool:
     """The server's own faults, and a clash with another run that uploads the same file."""
     status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
-    clashes = ("ConditionalRequestConflict", "InvalidPart", "NoSuchUpload", "PreconditionFailed")
-    return status >= HTTPStatus.INTERNAL_SERVER_ERROR or error.response["Error"].get("Code") in clashes
+    return status >= HTTPStatus.INTERNAL_SERVER_ERROR or error.response["Error"].get("Code") in CLASHES

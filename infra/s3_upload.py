@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import math
 from concurrent.futures import Executor
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ MOST_PARTS = 10_000
 
 
 class Upload:
-    def __init__(self, client: Any, bucket: str, key: str, file: Path):
+    def __init__(self, client: Any, bucket: str, key: str, file: Path, abandoned: set[str]):
+        """`abandoned` has the uploads that must not be continued, and gains this one if it clashes."""
+        self._abandoned = abandoned
         self._client, self._object, self._file = client, {"Bucket": bucket, "Key": key}, file
         size = file.stat().st_size
         self._part_bytes = max(PART_BYTES, math.ceil(size / MOST_PARTS))
@@ -27,20 +30,30 @@ class Upload:
         if self._parts <= 1:
             self._client.put_object(**self._object, **_body(self._file.read_bytes()), **condition)
             return
-        begun = self._unfinished()
+        begun = [upload for upload in self._unfinished() if upload not in self._abandoned]
         upload = begun[0] if begun else self._client.create_multipart_upload(**self._object)["UploadId"]
         stored = self._stored_parts(upload) if begun else {}
         numbers = range(1, self._parts + 1)
         parts = list(pool.map(lambda number: self._send(upload, number, stored.get(number)), numbers))
-        self._client.complete_multipart_upload(
-            **self._object, UploadId=upload, MultipartUpload={"Parts": parts}, **condition
-        )
+        try:
+            self._client.complete_multipart_upload(
+                **self._object, UploadId=upload, MultipartUpload={"Parts": parts}, **condition
+            )
+        except ClientError as error:
+            # After a 409, AWS takes only a new upload.
+            if error.response["ResponseMetadata"].get("HTTPStatusCode") == HTTPStatus.CONFLICT:
+                self._abort(upload)
+            raise
 
     def discard_leftovers(self) -> None:
         """The parts of an upload that is never completed are stored, and billed, unseen."""
         for upload in self._unfinished() if self._parts > 1 else []:
-            with contextlib.suppress(ClientError):
-                self._client.abort_multipart_upload(**self._object, UploadId=upload)
+            self._abort(upload)
+
+    def _abort(self, upload: str) -> None:
+        self._abandoned.add(upload)
+        with contextlib.suppress(ClientError):  # this has a permission of its own
+            self._client.abort_multipart_upload(**self._object, UploadId=upload)
 
     def _unfinished(self) -> list[str]:
         bucket, key = self._object.values()

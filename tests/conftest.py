@@ -94,6 +94,20 @@ def bucket(s3_server, monkeypatch):
     return name
 
 
+@pytest.fixture
+def become_reader(bucket, monkeypatch):
+    """A call that leaves this process only the rights to read and list buckets."""
+    import boto3
+
+    from tests.support.seaweed import READER
+
+    def become():
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", READER)
+        monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)  # it remembers the credentials
+
+    return become
+
+
 @pytest.fixture(scope="session")
 def mlflow_server(session_home):
     """The address of an embedded MLflow. Only `mlflow` points clients at it."""

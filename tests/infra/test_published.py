@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import boto3
 import pytest
@@ -19,9 +21,11 @@ from omnigrpo.core.publishing.location import copy_verified
 from omnigrpo.infra import s3_location
 from omnigrpo.infra.published import fetch, location
 from omnigrpo.infra.s3 import Prefix, S3Remote
+from omnigrpo.infra.s3_location import S3Location
 from omnigrpo.infra.s3_upload import PART_BYTES
 from omnigrpo.pipelines.publish import put_patiently
 from tests.support.disks import small_disk
+from tests.support.http import proxy
 from tests.support.link import Link
 
 WEIGHTS = bytes(range(256)) * 40_000  # more than one part of a multipart upload
@@ -175,6 +179,52 @@ def test_a_missing_file_is_noticed_before_reuse(uri, model):
     tamper(uri, "config.json", None)
     with pytest.raises(UserError, match="damaged"):
         location(uri).holds(model[1].key)
+
+
+@pytest.mark.parametrize("may_abort", [True, False])
+def test_an_upload_that_met_a_conflict_is_not_continued(may_abort, bucket, model, monkeypatch, tmp_path):
+    """SeaweedFS gives no 409, so a proxy does: as at AWS, that upload can then never be completed."""
+    spoilt = []
+
+    def intercept(request):
+        upload = parse_qs(urlsplit(request.path).query).get("uploadId")
+        if upload and request.command == "POST" and spoilt in ([], upload):
+            spoilt[:] = upload
+            return 409, b"<Error><Code>ConditionalRequestConflict</Code></Error>"
+        if upload and request.command == "DELETE" and not may_abort:
+            return 403, b"<Error><Code>AccessDenied</Code></Error>"
+        return None
+
+    uploads = partial(boto3.client("s3").list_multipart_uploads, Bucket=bucket)
+    with proxy(os.environ["AWS_ENDPOINT_URL"], intercept) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        place = location(uri := f"s3://{bucket}/model")
+        with pytest.raises(ConnectionError, match="ConditionalRequestConflict"):
+            place.put(*model)
+        assert len(uploads().get("Uploads", [])) == (0 if may_abort else 1)
+        place.put(*model)
+        assert fetch(uri, tmp_path / "fetched").manifest == model[1]
+
+
+def test_a_bucket_is_writable_only_if_a_write_succeeds_and_the_check_leaves_nothing(bucket, become_reader):
+    with ThreadPoolExecutor() as pool:  # as the doctor's nodes do
+        list(pool.map(S3Location.check_writable, [location(f"s3://{bucket}/models") for _ in range(6)]))
+    become_reader()
+    assert Prefix(f"s3://{bucket}").listing() == {}
+    with pytest.raises(UserError, match=r"AccessDenied.*PutObject"):
+        location(f"s3://{bucket}/models").check_writable()
+
+
+def test_requests_are_signed_for_aws_region(bucket, monkeypatch):
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    signatures = []
+    with proxy(
+        os.environ["AWS_ENDPOINT_URL"], lambda it: signatures.append(it.headers["Authorization"])
+    ) as s3:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
+        Prefix(f"s3://{bucket}").listing()
+    assert "/eu-north-1/s3/" in signatures[0]
 
 
 def test_a_missing_bucket_is_refused(bucket):

@@ -1,5 +1,6 @@
 """A real S3 server on loopback."""
 
+import json
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ import pytest
 from omnigrpo.infra.services.service import HOST, Launch, Service, free_port, release
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "seaweedfs" / "bin"
+READER = "reader"  # the key of a user who may only read. Its secret is the same
 
 
 @contextmanager
@@ -19,7 +21,12 @@ def seaweed(folder):
     weed = shutil.which("weed") or shutil.which("weed", path=TOOLS)
     if not weed:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS: run `make test-tools`")
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16)}
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": (secret := secrets.token_hex(16))}
+    identities = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": secret}], "actions": actions}
+        for name, actions in {"test": ["Admin"], READER: ["Read", "List"]}.items()
+    ]
+    (folder / "identities.json").write_text(json.dumps({"identities": identities}))
 
     def launch(port):
         command = [
@@ -32,9 +39,10 @@ def seaweed(folder):
         ]
         command += ["-master.volumeSizeLimitMB=64", "-volume.max=1000", "-volume.minFreeSpace=0"]
         command += ["-s3", f"-s3.port={port}", "-s3.port.iceberg=0", f"-s3.port.grpc={free_port()}"]
+        command += [f"-s3.config={folder}/identities.json"]
         for part in ("master", "volume", "filer"):
             command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
-        return Launch(command, keys, grace_seconds=0)
+        return Launch(command, grace_seconds=0)
 
     def listens():
         with socket.socket() as probe:
