@@ -13,6 +13,7 @@ from omnigrpo.core.training.health import under_tmpe_limit
 from omnigrpo.flows import preflight
 from omnigrpo.flows.frame import planned, recorded, result_summary, summary
 from omnigrpo.infra.specs import Summary
+from omnigrpo.infra.tracking.artifacts import check_artifact_store
 from omnigrpo.tasks import gate, monitoring, stages
 from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING
@@ -29,6 +30,7 @@ def run(recipe: Recipe) -> Summary:
     with planned(recipe):
         inputs = Inputs.resolve(recipe)
         with recorded(inputs.portable, train_plan(inputs)) as session:
+            check_artifact_store(session.run)
             results = _ready_to_train(session, inputs)
             base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
             baseline = stages.evaluate(session, inputs, base, "baseline")
@@ -64,6 +66,7 @@ def monitor(recipe: Recipe) -> Summary:
                 return summary(session, champion=None, regression=False, regressions=[])
         inputs = Inputs.resolve(recipe)
         with recorded(inputs.portable) as session:
+            check_artifact_store(session.run)
             stages.prepare(session, inputs)
             gate.refuse_leaks(session, inputs, {current.reference: current.lineage})
             weights = gate.champion_weights(inputs, current)

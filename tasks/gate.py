@@ -88,7 +88,11 @@ def gate(
             "It passes only with the rows on which a reward timed out or crashed for its opponent. "
             f"Mend the reward, and remove {theirs.folder} so that the next candidate meets a fresh score."
         )
-    decision = settle(recipe.name, proposed.overruled(objections), {run.started_from for run in lineage.runs})
+    proposed = proposed.overruled(objections)
+    # Before the alias moves, so that no failure leaves a champion without the scores to hold it to.
+    if proposed.promoted or candidate.version == against:
+        keep_as_reference(session.run, recipe.name, candidate.version, candidate.evaluation)
+    decision = settle(recipe.name, proposed, {run.started_from for run in lineage.runs})
     if decision is None:
         get_run_logger().info("The champion changed meanwhile. Comparing with the new one.")
         return None
@@ -97,7 +101,6 @@ def gate(
     _record(session, decision)
     if decision.promoted and not decision.repeated:
         _announce(session, recipe.name, decision)
-        keep_as_reference(session.run, recipe.name, decision.version, candidate.evaluation)
     return decision
 
 

@@ -98,14 +98,17 @@ def bucket(s3_server, monkeypatch):
 def become_reader(bucket, monkeypatch):
     """A call that leaves this process only the rights to read and list buckets."""
     import boto3
+    from mlflow.store.artifact.s3_artifact_repo import _cached_get_s3_client
 
     from tests.support.seaweed import READER
 
     def become():
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", READER)
         monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)  # it remembers the credentials
+        _cached_get_s3_client.cache_clear()  # and so does MLflow
 
-    return become
+    yield become
+    _cached_get_s3_client.cache_clear()
 
 
 @pytest.fixture(scope="session")

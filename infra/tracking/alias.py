@@ -1,6 +1,7 @@
 """The `champion` alias: reading it, moving it on a decision, and moving it back."""
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from mlflow import MlflowClient
@@ -15,6 +16,7 @@ from omnigrpo.infra.tracking.standing import DECISION_TAG, PROMOTED_TAG, ROLLED_
 
 ALIAS = "champion"
 _LONGEST_TAG = 5000
+_NO_SUCH_ALIAS = "omnigrpo-permission-check"
 
 
 @outlasting_outages
@@ -65,15 +67,44 @@ def roll_back(
         if restored:
             check(restored)
         check_lock()
-        for undone in now.undone_by(restored):
-            _tag(client, undone, ROLLED_BACK_TAG, _timestamp())
-        if restored is None:
-            client.delete_registered_model_alias(name, ALIAS)
-        else:
-            client.set_registered_model_alias(name, ALIAS, str(restored.number))
-            if restored.rolled_back:
-                client.delete_model_version_tag(name, str(restored.number), ROLLED_BACK_TAG)
+        _restore(client, name, now, restored)
         return now.champion, restored
+
+
+def _restore(client: MlflowClient, name: str, now: Standing, restored: Version | None) -> None:
+    """Mark the versions and move the alias, or else leave them as they were. The alias moves last."""
+    undone = [version for version in now.undone_by(restored) if not version.rolled_back]
+    if restored is None:
+        # Deleting an alias takes more rights than tagging, so that is tried first, on one that is not there.
+        client.delete_registered_model_alias(name, _NO_SUCH_ALIAS)
+    with ExitStack() as undo:
+        if restored and restored.rolled_back:
+            _untag(client, restored, ROLLED_BACK_TAG)
+            undo.callback(_undo, now, _tag, client, restored, ROLLED_BACK_TAG, restored.tags[ROLLED_BACK_TAG])
+        for version in undone:
+            _tag(client, version, ROLLED_BACK_TAG, _timestamp())
+            undo.callback(_undo, now, _untag, client, version, ROLLED_BACK_TAG)
+        try:
+            if restored is None:
+                client.delete_registered_model_alias(name, ALIAS)
+            else:
+                client.set_registered_model_alias(name, ALIAS, str(restored.number))
+        except MlflowException:
+            if (
+                _standing(client, name).champion_number == now.champion_number
+            ):  # else only its answer was lost
+                raise
+        undo.pop_all()
+
+
+def _undo(before: Standing, action: Callable[..., None], *arguments: object) -> None:
+    try:
+        action(*arguments)
+    except MlflowException as error:
+        raise OSError(
+            f"MLflow failed during the rollback, and did not let it be undone ({error.error_code}). If its "
+            f"champion is still version {before.champion_number}, the same command completes the rollback."
+        ) from error
 
 
 def _standing(client: MlflowClient, name: str) -> Standing:
@@ -110,6 +141,10 @@ def _description(decision: Decision) -> str:
 
 def _tag(client: MlflowClient, version: Version, name: str, value: str) -> None:
     client.set_model_version_tag(version.name, str(version.number), name, value)
+
+
+def _untag(client: MlflowClient, version: Version, name: str) -> None:
+    client.delete_model_version_tag(version.name, str(version.number), name)
 
 
 def _timestamp() -> str:

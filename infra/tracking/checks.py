@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -12,6 +13,7 @@ from mlflow.exceptions import MlflowException
 from omnigrpo.core.evaluation.result import FILES, Evaluation, SetResult
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.tracking.artifacts import use_store
 from omnigrpo.infra.tracking.client import mlflow_client
 from omnigrpo.infra.tracking.limits import legal_name
 from omnigrpo.infra.tracking.registry import outlasting_outages
@@ -28,11 +30,15 @@ LAST_CHECK_TAG = "omnigrpo.last_check."  # on the model, for each settings: `VER
 def keep_as_reference(
     run: TrackedRun, name: str, version: int, evaluation: Result, sets: Iterable[str] | None = None
 ) -> None:
-    """Later checks of this version are held to this evaluation, on these sets or on all."""
+    """Hold later checks of this version to this evaluation: on these sets, or on all that have none."""
     client = mlflow_client()
-    stored = _store(client, run, evaluation)
-    for held_out in Evaluation.load(evaluation.folder).sets if sets is None else sets:
-        client.set_model_version_tag(name, str(version), _reference_tag(evaluation, held_out), stored)
+    if sets is None:
+        scored = Evaluation.load(evaluation.folder).sets
+        sets = scored.keys() - references(name, version, evaluation, scored).keys()
+    if tags := [_reference_tag(evaluation, held_out) for held_out in sets]:
+        stored = _store(client, run, evaluation)
+        for tag in tags:
+            client.set_model_version_tag(name, str(version), tag, stored)
 
 
 @outlasting_outages
@@ -92,7 +98,7 @@ def _reference_tag(evaluation: Result, held_out: str) -> str:
 def _store(client: MlflowClient, run: TrackedRun, evaluation: Result) -> str:
     folder = f"scores/{evaluation.manifest.key}"
     for file in FILES:
-        client.log_artifact(run.id, str(evaluation.folder / file), folder)
+        use_store(run, partial(client.log_artifact, run.id, str(evaluation.folder / file), folder))
     return f"{run.id}/{folder}"
 
 

@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.tracking.client import mlflow_client, refusing_errors
+from omnigrpo.infra.tracking.client import REMEDIES, mlflow_client, refusal, refusing_errors
 from omnigrpo.infra.tracking.registry_lock import LockLapsedError, exclusively
 
 URI_TAG = "omnigrpo.uri"
@@ -33,7 +33,12 @@ def outlasting_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
             before_sleep=_announce_wait,
             retry_error_callback=_give_up,
         )
-        return retrying(action, *arguments, **options)
+        try:
+            return retrying(action, *arguments, **options)
+        except MlflowException as error:
+            if error.error_code not in REMEDIES:
+                raise
+            raise refusal("use the registry", error) from None
 
     return patient
 

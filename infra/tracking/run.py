@@ -9,6 +9,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.infra.runtimes.runtime import JobPausedError, JobStoppedError
 from omnigrpo.infra.secrets import redacted
 from omnigrpo.infra.tracking.client import mlflow_client, refusing_errors, without_login
@@ -146,6 +147,13 @@ def _open(
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
     if experiment := client.get_experiment_by_name(name):
+        if experiment.lifecycle_stage == "deleted":
+            raise UserError(
+                f"The MLflow experiment {name} was deleted, and MLflow keeps its name taken. Restore it with "
+                f"`mlflow experiments restore --experiment-id {experiment.experiment_id}`, with "
+                "MLFLOW_TRACKING_URI set to your server or to the address that `omnigrpo up` prints. "
+                "Or give the recipe another name, which starts with no champion."
+            )
         return experiment.experiment_id
     try:
         # The kind makes the UI open on runs and charts rather than on traces.

@@ -19,6 +19,7 @@ from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.runtimes.gpus import visible_gpus
+from omnigrpo.infra.tracking import reach
 from omnigrpo.tasks.engine import with_the_jobs_engine
 from omnigrpo.tasks.review import machine, network, sources
 from omnigrpo.tasks.review.disk import disk_shortage
@@ -95,6 +96,7 @@ def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None)
     if {"train", "evaluate"} & set(stages):
         found.add(sources.reward_findings(recipe))
     found.add(machine.storage_findings(recipe, stages))
+    found.missing_here += reach.settings_problems()
     return found
 
 

@@ -4,12 +4,14 @@ import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.services.service import free_port
 from omnigrpo.infra.tracking import alias, registry, registry_lock
+from tests.support.http import proxy
 from tests.support.scores import changed, decided
 
 BETTER, EQUAL = changed(30, 5), changed(5, 5)
@@ -74,6 +76,54 @@ def test_an_alias_set_by_hand_is_rolled_back_but_not_to_a_model_that_is_gone(mod
     with pytest.raises(UserError, match="no other version 9"):
         model.roll_back(to=9)
     assert [model.champion, model.roll_back()] == [2, 1]
+
+
+def as_an_editor(request):
+    """MLflow's login app (server/auth) wants MANAGE for these two, and EDIT for every other write."""
+    if request.command == "DELETE" and request.path.endswith(("/alias", "/model-versions/delete-tag")):
+        return 403, b"Permission denied"
+    return None
+
+
+def test_with_the_edit_permission_a_rollback_is_done_whole_or_refused_untouched(
+    model, mlflow_server, monkeypatch
+):
+    with proxy(mlflow_server, as_an_editor) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+        model.promote("a", "b")
+        assert model.roll_back() == 1
+        before = alias.standing(model.name)
+        for to in (None, 2):
+            with pytest.raises(UserError, match="takes MANAGE"):
+                model.roll_back(to)
+            assert alias.standing(model.name) == before
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_a_rollback_whose_alias_fails_is_undone_unless_only_the_answer_was_lost(
+    arrives, model, mlflow_server, monkeypatch
+):
+    def failing(request):
+        if request.command == "POST" and request.path.endswith("/alias"):
+            if arrives:
+                request.forward()
+            return 500, {"error_code": "INTERNAL_ERROR", "message": "The database is away."}
+        return None
+
+    model.promote("a", "b", "c")
+    with proxy(mlflow_server, failing) as server, nullcontext() if arrives else pytest.raises(UserError):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+        model.roll_back(to=1)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+    marked = [it.rolled_back for it in alias.standing(model.name).versions.values()]
+    assert (model.champion, marked) == ((1, [False, True, True]) if arrives else (3, [False] * 3))
+
+
+def test_a_registry_that_may_not_be_written_names_the_permission(model, mlflow_server, monkeypatch):
+    with proxy(mlflow_server, lambda request: (403, b"Permission denied")) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+        with pytest.raises(UserError, match="EDIT permission"):
+            model.register("a")
 
 
 def test_rolled_back_weights_and_their_descendants_are_not_promoted(model):

@@ -3,6 +3,8 @@
 test_promotion.py does the same with models that really train.
 """
 
+import os
+import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,10 +21,12 @@ from omnigrpo.flows.recipe_commands import drain_prefect
 from omnigrpo.infra.retention import clean
 from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
+from omnigrpo.infra.tracking.checks import REFERENCE_TAG
 from omnigrpo.infra.tracking.client import mlflow_client
 from omnigrpo.tasks import builder, gate
 from omnigrpo.tasks.champions import champion
 from tests.support.data import facts, own_json_lines
+from tests.support.http import proxy
 from tests.support.scripted_models import ScriptedRuntime
 from tests.support.webhook import receiving
 
@@ -157,3 +161,36 @@ def test_a_reused_training_is_judged_by_the_tmpe_limit_of_today(team):
     assert (strict["stages"]["train"], strict["decision"]["promoted"]) == ("reused", False)
     assert "The median TMPE was 1.100" in strict["decision"]["reasons"][0]
     assert grpo.run(team.recipe(99))["decision"]["promoted"]
+
+
+def test_an_artifact_store_that_cannot_be_written_is_refused_before_any_job(team, bucket, become_reader):
+    team.mlflow.create_experiment("unstored", artifact_location=f"s3://{bucket}/runs")
+    become_reader()
+    team.runtime.jobs.clear()
+    with pytest.raises(UserError, match="artifacts cannot be kept in s3://"):
+        grpo.run(team.recipe(50, "name=unstored"))
+    assert team.runtime.jobs == []
+
+
+def test_no_model_becomes_champion_without_its_scores_and_lost_ones_are_stored_again(
+    team, bucket, monkeypatch
+):
+    def references():
+        return [tag for tag in team.mlflow.get_model_version("stored", "1").tags if REFERENCE_TAG in tag]
+
+    team.mlflow.create_experiment("stored", artifact_location=f"s3://{bucket}/runs")
+    recipe = team.recipe(50, "name=stored")
+
+    def refusing_scores(request):
+        is_score = re.search(r"/scores/\w+/", request.path)
+        return (403, b"<Error><Code>AccessDenied</Code></Error>") if is_score else None
+
+    with proxy(os.environ["AWS_ENDPOINT_URL"], refusing_scores) as s3, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_S3_ENDPOINT_URL", s3.url)
+        with pytest.raises(UserError, match="AccessDenied"):
+            grpo.run(recipe)
+    assert champion("stored") is None
+    assert grpo.run(recipe)["decision"]["promoted"]
+    [tag] = references()
+    team.mlflow.delete_model_version_tag("stored", "1", tag)
+    assert grpo.run(recipe)["decision"]["repeated"] and references() == [tag]
