@@ -98,7 +98,7 @@ def _check_prefect() -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise UserError(
-                f"Cannot reach Prefect at {SERVERS['prefect'].ui_address}: {error}. "
+                f"Cannot reach Prefect at {SERVERS['prefect'].configured}: {error}. "
                 "Check PREFECT_API_URL, or unset it to use an embedded server."
             )
 

@@ -14,6 +14,7 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCre
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.sorting import DeploymentSort
 from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
@@ -26,6 +27,7 @@ from omnigrpo.flows.deployments import entrypoints
 from omnigrpo.flows.deployments.form import Schema, form, nightly_form, verify_form
 from omnigrpo.flows.deployments.schedules import Nightly, Schedules, Verify
 from omnigrpo.infra.environment import NO_TELEMETRY
+from omnigrpo.infra.secrets import redacted
 from omnigrpo.infra.services.servers import SERVERS
 
 TAG = "omnigrpo"
@@ -128,9 +130,13 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
 
 
 def _ours(client: SyncPrefectClient, pool: str) -> list[DeploymentResponse]:
-    tagged = client.read_deployments(
-        deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG]))
-    )
+    tagged: list[DeploymentResponse] = []
+    query = DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG]))
+    # The server sets the size of a page.
+    while page := client.read_deployments(
+        deployment_filter=query, sort=DeploymentSort.CREATED_DESC, offset=len(tagged)
+    ):
+        tagged += page
     # Someone's own deployment may have the tag too.
     return [
         it for it in tagged if it.work_pool_name == pool and str(it.entrypoint).startswith("omnigrpo.flows.")
@@ -166,6 +172,6 @@ def _refusing_errors() -> Iterator[None]:
     except httpx.HTTPError as error:
         cause = error.response.text[:300] if isinstance(error, httpx.HTTPStatusError) else error
         raise UserError(
-            f"Cannot register deployments at {SERVERS['prefect'].ui_address}: {cause}. "
+            f"Cannot register deployments at {redacted(SERVERS['prefect'].configured or '')}: {cause}. "
             "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
         ) from None

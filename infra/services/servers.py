@@ -46,7 +46,7 @@ def _launch_prefect(state: Path, port: int) -> Launch:
         "PREFECT__SERVER_FINAL": "1",
         **{f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in IDLE_PREFECT_SERVICES},
     }
-    command = [*PYTHON, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command = [*PYTHON, "-m", "uvicorn", "--factory", "omnigrpo.infra.services.prefect_app:create_app"]
     command += [f"--host={HOST}", f"--port={port}", "--no-access-log", "--timeout-graceful-shutdown=2"]
     return Launch(command, settings, grace_seconds=10, cwd=state)
 
@@ -59,6 +59,13 @@ def _launch_mlflow(state: Path, port: int) -> Launch:
     ]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
     return Launch(command, settings, cwd=state)
+
+
+def _prefect_ui(api_url: str) -> str:
+    """Prefect Cloud serves its pages from another host than its API, and so may a team's server."""
+    cloud = r"https://api\.prefect\.cloud/api/accounts/([^/]+)/workspaces/"
+    pages = r"https://app.prefect.cloud/account/\1/workspace/"
+    return os.environ.get("PREFECT_UI_URL") or re.sub(cloud, pages, api_url)
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,8 @@ class Server:
     def ui_address(self) -> str | None:
         """Where a browser finds it, if it is there once this process ends."""
         if self.configured:
-            return re.sub(r"//[^/@]+@", "//", self.configured).rstrip("/").removesuffix(self.api_path)
+            address = _prefect_ui(self.configured) if self.name == "prefect" else self.configured
+            return re.sub(r"//[^/@]+@", "//", address).rstrip("/").removesuffix(self.api_path)
         keeper, holder = keeper_of(self.runtime_folder), holder_of(self.runtime_folder)
         return f"http://{HOST}:{keeper.detail('port')}" if holder.find() and keeper.find() else None
 
