@@ -53,6 +53,13 @@ def download(repo: str, commit: str, repo_type: str, patterns: Sequence[str] | N
     return _retrying(PATIENT_ATTEMPTS)(attempt)
 
 
+def download_file(repo: str, name: str, revision: str | None) -> Path:
+    """Return one file of a model. Under a rate limit, the client takes a cached one by itself."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(_retrying(PATIENT_ATTEMPTS)(hf_hub_download, repo, name, revision=revision))
+
+
 def _retrying(attempts: int) -> Retrying:
     return Retrying(
         retry=retry_if_exception(_is_rate_limit),

@@ -72,6 +72,7 @@ def test_every_shard_that_an_index_names_is_fetched_and_serves_under_a_limit(hub
 
 
 def test_a_model_is_not_taken_for_whole_when_only_its_config_arrived(hub):
+    limit(hub, "config.json", OUTLASTING)
     pinned = model()
     limit(hub, "/tree/", OUTLASTING)
     assert (pinned.metadata_folder() / "tokenizer.json").read_text() == NEW

@@ -185,10 +185,8 @@ class _Random:
 
 
 def _pin_hub_model(repo: str, revision: str | None) -> _HubModel:
-    from huggingface_hub import hf_hub_download
-
     try:
-        config = Path(hf_hub_download(repo, "config.json", revision=revision))
+        config = hub_client.download_file(repo, "config.json", revision)
     except (OSError, ValueError) as error:
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UserError(
