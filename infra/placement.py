@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import ray
@@ -35,7 +36,7 @@ class Seat:
 class _Share:
     """What we hold of one node."""
 
-    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; fewer than our devices where ranks share them
     cores: int
 
 
@@ -55,14 +56,15 @@ class Reservation:
             share = self._shares[place.node]
             # NCCL and vLLM's own all-reduce use NVLink only between GPUs that a process can see.
             beside = [other.device for other in instance.places if other.node == place.node]
+            gpus = list(islice(cycle(share.gpus), self.layout.devices[place.node]))
             variables = {
-                "CUDA_VISIBLE_DEVICES": ",".join(share.gpus[device] for device in beside if share.gpus),
+                "CUDA_VISIBLE_DEVICES": ",".join(gpus[device] for device in beside if gpus),
                 "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
                 "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
                 "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
             } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
-            if len(set(share.gpus)) < len(share.gpus):
-                variables |= _on_a_shared_gpu(share.gpus[place.device])
+            if len(share.gpus) < len(gpus):
+                variables |= _on_a_shared_gpu(gpus[place.device])
             seats.append(_seat(place, variables | settings))
         return seats
 

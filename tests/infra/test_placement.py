@@ -128,6 +128,19 @@ class TestH100Nodes:
         assert "strict_topology is on, and 0 of the 4 nodes" in message
 
 
+def test_ranks_that_share_gpus_see_one_each_and_pose_as_hosts(ray_driver):
+    shared = ["cluster.gpus_per_node=4", "cluster.share_gpus=true", "generation.tp=2"]
+    with (
+        added_nodes(only={"num_cpus": 4, "num_gpus": 4, "visible_gpus": "3,5,3,5"}),
+        reserve(load_recipe("smoke", shared)) as reservation,
+    ):
+        trainer = reservation.layout.trainer
+        ranks = [variables(seat) for seat in reservation.seats(trainer, [trainer])]
+    assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["3", "5", "3", "5"]
+    assert {rank["LOCAL_RANK"] for rank in ranks} == {"0"}
+    assert len({rank["NCCL_HOSTID"] for rank in ranks}) == 4
+
+
 class TestInterleavedNvl72Domains:
     @pytest.fixture(scope="class")
     def cluster(self, ray_driver):

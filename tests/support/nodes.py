@@ -1,6 +1,5 @@
 """More nodes for the tests' Ray cluster: real raylets on this machine, with pretend GPUs and domains."""
 
-import os
 import time
 from contextlib import contextmanager
 
@@ -29,7 +28,7 @@ def added_nodes(**described):
     nodes = {}
     try:
         for name, arguments in described.items():
-            nodes[name] = _start(arguments)
+            nodes[name] = _start(**arguments)
         wait_until(lambda: {node.node_id for node in nodes.values()} <= alive())
         yield nodes
     finally:
@@ -43,7 +42,7 @@ def kill_node(node):
     node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
 
 
-def _start(arguments):
+def _start(visible_gpus=None, **arguments):
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         gcs_address=ray.get_runtime_context().gcs_address,
@@ -55,6 +54,6 @@ def _start(arguments):
         max_worker_port=0,
         **arguments,
     )
-    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(arguments.get("num_gpus", 0))))}
-    with environment(FRUGAL | (visible if "CUDA_VISIBLE_DEVICES" in os.environ else {})):
+    every_gpu = ",".join(map(str, range(arguments.get("num_gpus", 0))))
+    with environment(FRUGAL | {"CUDA_VISIBLE_DEVICES": visible_gpus or every_gpu}):
         return Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
