@@ -17,6 +17,7 @@ from tests.support.ranks import LAYOUTS
 
 pytestmark = pytest.mark.gpu
 
+TOLERANCE = 0.002
 SETTINGS = [
     "generation.engine=megatron",
     "train.recompute=true",
@@ -53,7 +54,7 @@ def alone():
 
 
 def test_a_lost_update_would_show_in_the_gradient_norms(alone):
-    assert min(abs(alone[1] / alone[0] - 1), abs(alone[2] / alone[1] - 1)) > 0.02
+    assert min(abs(alone[1] / alone[0] - 1), abs(alone[2] / alone[1] - 1)) > 5 * TOLERANCE
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -68,6 +69,6 @@ def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, alone, 
         requests = [Request(group.prompt, seed=100 * n) for n, group in enumerate(fixed_groups())]
         tmpe = train(trainer, engine.generate(requests, Sampling(4, 20, ignore_stop=True)), 4)["tmpe"]
     print(f"{layout}: gradient norms {norms}, resumed {resumed}, alone {alone}; TMPE {tmpe:.4f}")
-    assert norms == pytest.approx(alone, rel=0.01)
-    assert resumed == pytest.approx(norms[1:], rel=0.002)
+    assert norms == pytest.approx(alone, rel=TOLERANCE)
+    assert resumed == pytest.approx(norms[1:], rel=TOLERANCE)
     assert tmpe < TMPE_LIMIT

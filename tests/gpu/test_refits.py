@@ -23,16 +23,14 @@ SETTINGS = [
     "train.steps=3",
     "train.recompute=true",
     "train.mismatch.limit=1e30",  # so that nothing but our own check can fail
-    "train.optimizer={lr: 1.0e-4, state: compact}",
+    "train.optimizer={lr: 3.0e-6, state: compact}",  # at these widths, 1e-4 collapses the policy in one step
 ]
 CLEVR = ["train.parallel={tp: 8, ep: 8}", "generation.tp=8"]
 MMPR = ["train.parallel={tp: 2, ep: 4}", "generation.tp=2"]
-# Rollouts are a step stale, and that counts in TMPE, so the steps are smaller.
 OVERLAP = [
     "generation.colocated=false",
     "generation.overlap=true",
     "train.loss.importance_cap=2",
-    "train.optimizer.lr=1.0e-6",
 ]
 LAYOUTS = {
     "clevr-colocated": (8, CLEVR),

@@ -30,7 +30,7 @@ def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):
     model = str(write_random_model(config, tmp_path))
     recipe = load_recipe(
         "smoke",
-        [*on_gpus(1), "train.parallel={}", "generation.logprobs=raw", "generation.gpu_memory_fraction=0.3"],
+        [*on_gpus(1), "train.parallel={}", "generation.logprobs=raw", "cluster.share_gpus=true"],
     )
     requests = [Request(processor(model).encode(row), 100 * n) for n, row in enumerate(examples(model))]
     with ray_for(recipe), reserve(recipe) as reservation:
