@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ type HeaderTest = Callable[[Sequence[str]], bool]
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _LINES_ABOVE_HEADER = 30
+_JSON_CHUNK = 2**16
+_ITEM_OVERRUN = 4  # times the row limit: up to this size an array's item is dropped, as a line would be
 _TRAILING_COMMA = re.compile(r",\s*[}\]]")
 _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
 
@@ -47,7 +50,7 @@ def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> Records:
         if suffix in (".csv", ".tsv"):
             yield from _csv_records(file, path.name, max_kib, is_header)
         elif is_json_array(path):
-            yield from json_array_records(file, path.name, "item")
+            yield from json_array_records(file, path.name, "item", max_kib)
         else:
             yield from json_line_records(file, path.name, max_kib)
 
@@ -87,17 +90,42 @@ def json_line_records(file: IO[bytes], name: str, max_kib: int) -> Records:
                 yield number, attempt(_parse_line, line)
 
 
-def json_array_records(file: IO[bytes], name: str, prefix: str) -> Records:
+def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | None = None) -> Records:
+    """The parser builds each item whole, so one far over `max_kib` is refused before it is built."""
+    limit, number = max_kib * 1024 if max_kib else math.inf, 0
+    unparsed = 0  # characters that were read since the last item ended
+
+    def read(size: int) -> bytes:
+        nonlocal unparsed
+        if unparsed > _ITEM_OVERRUN * limit + _JSON_CHUNK:
+            raise UserError(
+                f"{name}, item {number + 1} is far over data.limits.row_kib ({max_kib}). Raise it."
+            )
+        unparsed += len(chunk := text.read(size))
+        return chunk.encode()  # all that ijson takes
+
     with as_text(file, name) as text:
-        utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())  # all that ijson takes
         try:
-            for number, item in enumerate(ijson.items(utf8, prefix, use_float=True), start=1):
-                yield number, attempt(_as_record, item)
+            items = ijson.items(SimpleNamespace(read=read), prefix, use_float=True, buf_size=_JSON_CHUNK)
+            for number, item in enumerate(items, start=1):
+                may_be_large, unparsed = unparsed + _JSON_CHUNK > limit, 0
+                if may_be_large and _length(item) > limit:
+                    yield number, Drop(Reason.ROW_TOO_LARGE, f"over data.limits.row_kib ({max_kib})")
+                else:
+                    yield number, attempt(_as_record, item)
         except ijson.JSONError as error:
             raise UserError(
                 f"{name} is not valid JSON: {' '.join(str(error).split()[:40])}. "
                 "Look for a trailing comma, a comment or a download cut short."
             ) from error
+
+
+def _length(item: object) -> float:
+    """Return the characters that an item would take as a line of JSON Lines."""
+    try:
+        return len(json.dumps(item, ensure_ascii=False))
+    except RecursionError:
+        return math.inf
 
 
 def _bounded_lines(text: IO[str], max_kib: int) -> Iterator[str | None]:

@@ -151,3 +151,17 @@ def test_every_image_gets_exactly_one_placeholder(pieces, count):
     else:
         assert question.count("<image") == question.count("<image>") == count
         assert sorted(images) == list(range(count))
+
+
+@pytest.mark.parametrize("limit", [1, 300])
+def test_an_array_keeps_to_the_row_limit_as_lines_do(limit, tmp_path):
+    rows = [{"question": "é" * size, "answer": "1"} for size in (limit * 1024 - 40, limit * 1024, 5)] * 2
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for name, content in (("a.jsonl", lines), ("a.json", json.dumps(rows, ensure_ascii=False))):
+        found = [it.reason if isinstance(it, Drop) else it for it in read(tmp_path, name, content, limit)]
+        assert found == [rows[0], Reason.ROW_TOO_LARGE, rows[2]] * 2
+
+
+def test_an_item_far_over_the_limit_is_refused_before_its_end_is_read(tmp_path):
+    with pytest.raises(UserError, match=r"item 2 is far over data.limits.row_kib \(64\)"):
+        read(tmp_path, "a.json", '[{"answer": 1}, {"question": "' + "x" * 2**20)
