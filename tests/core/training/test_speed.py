@@ -10,6 +10,7 @@ import torch
 from omnigrpo.core.benchmarks.subject import plan_update
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.kernels import dispatch, logprobs
 from tests.support.models import OMNI, converted, new_trainer, processor, recorded_groups
 from tests.support.ranks import on_ranks
@@ -116,7 +117,10 @@ def test_a_step_reports_how_it_used_the_gpu():
     metrics = new_trainer(converted(OMNI), precision="bf16").train(recorded_groups(OMNI), step=1)
     assert metrics["tokens_per_s_per_gpu"] > 0
     assert metrics["peak_memory_gib"] == torch.cuda.max_memory_allocated() / 2**30
-    assert 0 < metrics.get("mfu", 0.5) < 1  # absent on a GPU whose rate is not in the table
+    if find_gpu(torch.cuda.get_device_name()):
+        assert 0 < metrics["mfu"] < 1
+    else:  # its rate is not in the table
+        assert "mfu" not in metrics
 
 
 @pytest.mark.gpu
