@@ -25,7 +25,7 @@ def convert(
 def export(checkpoint: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:
     recipe, source = load_recipe(name, overrides), preflight.for_export(checkpoint)
     hold(source.weights_folder())
-    return _fill(out, recipe, plans.export_plan(recipe, source.weights_folder(), source.identity))
+    return _fill(out, recipe, plans.export_plan(recipe, source.weights_folder(), source.identity, source.pin))
 
 
 def prepare(source: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:

@@ -61,7 +61,7 @@ def run(recipe: Recipe) -> Summary:
 def monitor(recipe: Recipe) -> Summary:
     """Score the champion anew, add that to its curve, and flag a regression."""
     with planned(recipe, EVALUATION):
-        if (current := champion(recipe.name)) is None:
+        if (current := champion(recipe.name, recipe.publish.uri)) is None:
             with recorded(recipe) as session:
                 return summary(session, champion=None, regression=False, regressions=[])
         inputs = Inputs.resolve(recipe)
@@ -71,7 +71,8 @@ def monitor(recipe: Recipe) -> Summary:
             gate.refuse_leaks(session, inputs, {current.reference: current.lineage})
             weights = gate.champion_weights(inputs, current)
             result = stages.evaluate(session, inputs, weights, "champion", anew=uuid4().hex)
-            found = monitoring.track(session, recipe, current.version, result)
+            earlier = monitoring.earlier_champion(session, inputs, current.version, result)
+            found = monitoring.track(session, recipe, current.version, result, earlier)
             return result_summary(
                 session, result, champion=current.reference, regression=bool(found), regressions=found
             )
@@ -113,7 +114,9 @@ def export(recipe: Recipe, checkpoint: str) -> Summary:
     with planned(recipe, ["export"]):
         source = preflight.for_export(checkpoint)
         with recorded(recipe) as session:
-            exported = stages.export(session, recipe, source.weights_folder(), source.identity)
+            exported = stages.export(
+                session, recipe, source.weights_folder(), source.identity, pin=source.pin
+            )
             return result_summary(session, exported)
 
 

@@ -10,7 +10,7 @@ from omnigrpo.flows.process import Report
 from omnigrpo.infra import retention
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.infra.webhook import notify
-from omnigrpo.tasks.sources import fetch_pinned
+from omnigrpo.tasks.sources import fetch_pinned, find_moved_models
 
 
 def fetch(model: str, out: Path) -> Report:
@@ -21,11 +21,13 @@ def fetch(model: str, out: Path) -> Report:
 
 def rollback(model: str, to: int | None) -> Report:
     is_file = model.endswith((".yaml", ".yml"))
-    name = (load_recipe(model) if is_file else load_recipe(None, [f"name={model}"])).name
+    recipe = load_recipe(model) if is_file else load_recipe(None, [f"name={model}"])
+    name = recipe.name
     with servers("mlflow"):
         from omnigrpo.infra.tracking.alias import roll_back
         from omnigrpo.tasks.champions import published_manifest
 
+        find_moved_models(recipe)
         removed, restored = roll_back(name, to, check=published_manifest)
     undone = f"Version {removed.number} is rolled back. " if removed else ""
     now = f"Version {restored.number} is the champion." if restored else "There was no champion before it."

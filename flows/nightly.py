@@ -89,7 +89,7 @@ def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
 def tonights_recipe(recipe: Recipe) -> Recipe:
     """With the same champion and rows as an unfinished night, this is that night's recipe, and resumes it."""
     model, first_row = recipe.model, max(recipe.train.first_row, nights.next_row(recipe.name))
-    if best := champion(recipe.name):
+    if best := champion(recipe.name, recipe.publish.uri):
         model = model.model_copy(update={"source": best.reference, "revision": None, "hf_config": None})
         first_row = max(first_row, best.next_row)
     return recipe.model_copy(

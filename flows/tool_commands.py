@@ -10,9 +10,12 @@ from omnigrpo.flows.process import Report
 
 
 def grade(file: Path, name: str | None, overrides: Sequence[str]) -> Report:
+    from omnigrpo.core.rewards.failures import FailureWatch
     from omnigrpo.core.rewards.grader import grade_file
 
-    grades = grade_file(file, load_recipe(name, overrides).rewards if name or overrides else None)
+    settings = load_recipe(name, overrides).rewards
+    grades = grade_file(file, settings)
+    FailureWatch(settings).check(grades, f"in {file.name}")
     verdicts = [grade.correct for grade in grades]
     failures = [{"row": row, "reason": grade.failure} for row, grade in enumerate(grades, 1) if grade.failed]
     summary = {

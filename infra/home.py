@@ -12,3 +12,9 @@ def home() -> Path:
 def lock_file(name: str) -> Path:
     (home() / "locks").mkdir(parents=True, exist_ok=True)
     return home() / "locks" / f"{name}.lock"
+
+
+def in_this_home(path: Path) -> Path:
+    """Return where a stored path of a result or a fetched model leads now, if the home has moved since."""
+    tails = (path.parts[index:] for index, part in enumerate(path.parts) if part in ("results", "fetched"))
+    return next((place for tail in tails if (place := home().joinpath(*tail)).exists()), path)

@@ -36,9 +36,9 @@ def uploads(stage: str, job_folder: Path) -> bool:
 
 
 def data_remote(job_folder: Path) -> Remote:
-    """For the job: S3, as the flow's host mirrored it if it did."""
+    """For the job: S3, as the flow's host mirrored it if it did. Each prefix is fetched only once."""
     file = job_folder / MIRRORS
-    return _Mirrors(json.loads(file.read_bytes())["folders"]) if file.exists() else S3Remote()
+    return _Mirrors(json.loads(file.read_bytes())["folders"]) if file.exists() else _Mirrors()
 
 
 def _spec(job_folder: Path) -> dict[str, Any]:
@@ -57,6 +57,10 @@ def _fetch_data(recipe: Recipe, job_folder: Path) -> None:
 @dataclass
 class _Mirrors(S3Remote):
     folders: dict[str, str] = field(default_factory=dict)
+
+    def identity(self, uri: str) -> str:
+        """Return that of the copy that is read, whatever the bucket holds by now. It names the mirror."""
+        return self.fetch(uri).name
 
     def fetch(self, uri: str) -> Path:
         if uri not in self.folders:

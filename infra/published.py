@@ -47,6 +47,9 @@ def _look_up(model: str) -> tuple[str, str]:
     from omnigrpo.infra.services.servers import servers
 
     with servers("mlflow"):
-        from omnigrpo.infra.tracking.registry import look_up
+        from omnigrpo.infra.tracking.moves import follow_moves
+        from omnigrpo.infra.tracking.registry import look_up, pin
 
-        return look_up(model.removeprefix(REGISTRY_SCHEME))
+        version = pin(model.removeprefix(REGISTRY_SCHEME))
+        follow_moves(version.partition("/")[0])
+        return look_up(version)

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from omnigrpo.core.models.source import ModelPin
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.snapshot import Snapshot
 
 type Summary = dict[str, Any]  # JSON values
 
@@ -16,16 +18,18 @@ class Spec(BaseModel):
     recipe: Recipe
     out: Path  # empty at the start, and the result if the job succeeds; `manifest.json` is taken
     work: Path  # on the same file system; outlives a failed job, so that the next can resume
+    pinned_model: ModelPin | None = None  # a local one that the job reads
 
 
 class PrepareSpec(Spec):
-    pass
+    pinned_inputs: dict[str, Any] | None = None  # as the key has them
 
 
 class TrainSpec(Spec):
     checkpoint: Path  # the converted model
     data: Path  # prepared
     checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`
+    reward_code: Snapshot | None = None
 
 
 class ExportSpec(Spec):
@@ -36,6 +40,7 @@ class EvaluateSpec(Spec):
     """Scores `recipe.model`, a Hugging Face folder or hub id."""
 
     data: Path
+    reward_code: Snapshot | None = None
 
 
 class PublishSpec(Spec):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omnigrpo.core.errors import WatchdogError
+from omnigrpo.infra.home import in_this_home
 from omnigrpo.infra.runtimes.runtime import JobPausedError
 
 FORMAT_VERSION = 1
@@ -51,6 +52,6 @@ def _notes(history: Path) -> list[Path]:
 
 def _needs(note: Path) -> list[Path]:
     try:
-        return [Path(path) for path in json.loads(note.read_bytes())["needs"]]
+        return [in_this_home(Path(path)) for path in json.loads(note.read_bytes())["needs"]]
     except (OSError, ValueError, KeyError):  # it is being written, or its run has just finished
         return []

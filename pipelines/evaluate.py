@@ -4,8 +4,10 @@ from functools import partial
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.evaluate import evaluate
+from omnigrpo.core.evaluation.method import prompt_form
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.rewards.failures import FailureWatch
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.training.stalls import StallAlarm
 from omnigrpo.infra.journal import Journal
@@ -23,18 +25,21 @@ def main(spec: EvaluateSpec, journal: Journal) -> Summary:
     with (
         StallAlarm(recipe.train.watchdog.stall_minutes) as alarm,
         start_evaluator(folder, recipe) as engine,
-        Grader(recipe.rewards, processor.opens_thinking) as grader,
+        Grader(recipe.rewards, processor.opens_thinking, spec.reward_code) as grader,
     ):
         report = partial(_report, journal, alarm)
         evaluation = evaluate(
             engine, processor, grader, sets, recipe.evaluate, generation.max_new_tokens, report
         )
+    grades = [grade for result in evaluation.sets.values() for grade in result.grades]
+    FailureWatch(recipe.rewards).check(grades, "to the held-out rows")
     evaluation.save(spec.out)
     return {
         "accuracy": evaluation.accuracy,
         "n": evaluation.n,
         "interval": list(evaluation.interval),
         "engine": generation.chosen_engine,
+        "prompt_form": prompt_form(processor),
         "notes": evaluation.notes,
     }
 

@@ -23,7 +23,10 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
     job = JobFolder(Path(sys.argv[1]))
     try:
         check_same_code()  # first: other code may not be able to read the spec
-        summary = program(_begin(job, kind), job.journal)
+        spec = _begin(job, kind)
+        check_model(spec)
+        summary = program(spec, job.journal)
+        check_model(spec)
     except Paused as pause:
         job.write_outcome(Outcome(paused=str(pause)))
         sys.exit(PAUSED)
@@ -38,6 +41,11 @@ def run_job[S: Spec](program: Callable[[S, Journal], Summary], kind: type[S]) ->
         job.write_outcome(Outcome(crash=f"{type(cause).__name__}: {cause}"))
         raise
     job.write_outcome(Outcome(summary=summary))
+
+
+def check_model(spec: Spec) -> None:
+    if spec.pinned_model:
+        spec.pinned_model.check()
 
 
 def _begin[S: Spec](job: JobFolder, kind: type[S]) -> S:

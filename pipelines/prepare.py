@@ -1,6 +1,7 @@
 """The prepare stage: the library's preparation, with its batches run as Ray tasks."""
 
 import os
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import ray
 
 from omnigrpo.core.data import prepare as library
+from omnigrpo.core.data.inputs import prepare_inputs
 from omnigrpo.core.data.parallel import ParallelMap, bounded_map
+from omnigrpo.core.data.source import Remote
+from omnigrpo.core.errors import UserError
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.offline import data_remote
 from omnigrpo.infra.specs import PrepareSpec, Summary
@@ -22,7 +26,9 @@ def prepare(spec: PrepareSpec, journal: Journal) -> Summary:
     if not ray.is_initialized():
         ray.init()
     remote = data_remote(spec.work.parent)
+    _check_inputs(spec, remote, journal)
     summary = library.prepare(spec.recipe, spec.work, _ray_map(), remote, journal.progress)
+    _check_inputs(spec, remote, journal)
     # The work folder outlives a failed attempt, so the next one resumes there.
     spec.work.replace(spec.out)
     journal.log_metrics(0, summary.metrics())
@@ -33,6 +39,20 @@ def prepare(spec: PrepareSpec, journal: Journal) -> Summary:
         "held_out_rows": summary.held_out_rows,
         "notes": summary.notes,
     }
+
+
+def _check_inputs(spec: PrepareSpec, remote: Remote, journal: Journal) -> None:
+    if spec.pinned_inputs is None:
+        return
+    journal.progress(0, note="checking that the data is unchanged")
+    found = prepare_inputs(spec.recipe, remote)
+    if found != spec.pinned_inputs:
+        shutil.rmtree(spec.work)  # its finished batches may be of the other data
+        what = "The data" if found["data"] != spec.pinned_inputs["data"] else "The model's processor"
+        raise UserError(
+            f"{what} has changed since this run started, so nothing was stored. "
+            "Run the command again to use it as it is now."
+        )
 
 
 def _ray_map() -> ParallelMap:

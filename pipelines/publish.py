@@ -12,13 +12,14 @@ from omnigrpo.core.results.manifest import Manifest
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.published import location
 from omnigrpo.infra.specs import PublishSpec, Summary
-from omnigrpo.pipelines.harness import run_job
+from omnigrpo.pipelines.harness import check_model, run_job
 
 
 def main(spec: PublishSpec, journal: Journal) -> Summary:
     journal.progress(0, note="hashing")
     model = resolve_model(spec.recipe.model).weights_folder()
     files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage, spec.verification)
+    check_model(spec)  # what is copied must then match these hashes
     journal.progress(0, note="copying, then reading back")
     put_patiently(location(spec.uri), files, manifest)
     return {"uri": spec.uri, "key": manifest.key, "content": manifest.content}

@@ -60,7 +60,7 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
         f"starting the trainer and the {recipe.generation.chosen_engine} engine",
     )
     with StallAlarm(recipe.train.watchdog.stall_minutes) as alarm, ExitStack() as stack:
-        grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking))
+        grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking, spec.reward_code))
         save = saves.path(start.step) if start.step else None
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
         engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, save))

@@ -11,6 +11,7 @@ from omnigrpo.infra.home import home
 from omnigrpo.infra.published import location
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.infra.tracking.alias import standing
+from omnigrpo.infra.tracking.moves import follow_moves
 from omnigrpo.infra.tracking.registry import CONTENT_TAG, URI_TAG
 from omnigrpo.infra.tracking.standing import Version
 from omnigrpo.infra.usage import hold
@@ -28,8 +29,10 @@ class Champion:
         return self.lineage.runs[-1].next_row if self.lineage.runs else 0
 
 
-def champion(name: str) -> Champion | None:
+def champion(name: str, publish_uri: str | None = None) -> Champion | None:
+    """Its model is also looked for in this home and under `publish_uri`, in case its folder has moved."""
     with servers("mlflow"):
+        follow_moves(name, publish_uri)
         version = standing(name).champion
     if version is None:
         return None

@@ -13,6 +13,7 @@ from omnigrpo.core.evaluation.pages import comparison_page
 from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.promotion.decision import Decision, decide, passes_where_graded
 from omnigrpo.core.promotion.lineage import Lineage, describe_leaks
+from omnigrpo.core.recipes.keyed import keyed_values
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.tracking.alias import settle
@@ -40,7 +41,7 @@ def check_lineage(session: Session, inputs: Inputs) -> None:
     """Before training: neither the model to be trained nor the champion may have seen a held-out row."""
     prepared = plans.prepare_plan(inputs).slot.folder
     lineages = {"the model to be trained": lineage_of(inputs.model).having_seen(prepared)}
-    if current := champion(inputs.recipe.name):
+    if current := champion(inputs.recipe.name, inputs.recipe.publish.uri):
         lineages[current.reference] = current.lineage
     refuse_leaks(session, inputs, lineages)
 
@@ -78,7 +79,8 @@ def gate(
     comparison = compare(Evaluation.load(theirs.folder), Evaluation.load(candidate.evaluation.folder))
     against = opponent.version if opponent else None
     evaluations = [theirs.manifest.key, candidate.evaluation.manifest.key]
-    trial = digest([*evaluations, against, recipe.gate.model_dump(), *candidate.health_problems])
+    settings = keyed_values(recipe.gate, "gate", recipe.gate.model_dump())
+    trial = digest([*evaluations, against, settings, *candidate.health_problems])
     lineages = {"the candidate": lineage} | ({opponent.reference: opponent.lineage} if opponent else {})
     objections = [f"Its training was not healthy: {problem}" for problem in candidate.health_problems]
     objections += find_leaks(session, inputs, lineages)

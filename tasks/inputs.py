@@ -11,9 +11,13 @@ from omnigrpo.core.data.source import pin_sources
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rewards.custom import reward_identity
+from omnigrpo.core.rewards.custom import reward_snapshot
+from omnigrpo.core.rewards.naming import by_portable_name
+from omnigrpo.core.rewards.snapshot import Snapshot
+from omnigrpo.infra.published import REGISTRY_SCHEME
 from omnigrpo.infra.s3 import S3Remote
-from omnigrpo.tasks.sources import PublishedSource, resolve_source
+from omnigrpo.infra.secrets import redacted
+from omnigrpo.tasks.sources import PublishedSource, find_moved_models, resolve_source
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,24 @@ class Inputs:
     recipe: Recipe  # with every revision pinned, so that jobs see what was hashed
     model: ModelSource
     data: dict[str, Any]
-    rewards: dict[str, Any]
+    rewards: dict[str, Any]  # the hash of each one's code
+    reward_code: Snapshot | None = None
 
     @classmethod
     def resolve(cls, recipe: Recipe) -> "Inputs":
         if (known := _known.get()) and recipe in (known.recipe, known.portable):
             return known
-        model = resolve_source(recipe.model)
+        code, model = reward_snapshot(recipe.rewards), _resolve(recipe, recipe.model)
+        _ = model.fingerprint  # taken now, as hashing the data may be slow
         pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
-        return cls(pinned, model, prepare_inputs(pinned, S3Remote()), reward_identity(recipe.rewards))
+        rewards = by_portable_name(recipe.rewards, {reward.name: reward.identity for reward in code.rewards})
+        return cls(pinned, model, prepare_inputs(pinned, S3Remote()), rewards, code)
+
+    @property
+    def reward_sources(self) -> dict[str, str]:
+        """The text of each of the rewards' files, fit to be stored: known secrets are hidden."""
+        sources = self.reward_code.sources() if self.reward_code else {}
+        return {name: redacted(text) for name, text in sources.items()}
 
     @property
     def portable(self) -> Recipe:
@@ -56,4 +69,10 @@ def resolve_other_model(recipe: Recipe, model: str) -> ModelSource:
     """Any model, prompted as the recipe prompts its own."""
     own = model == recipe.model.source  # its revision belongs to it alone
     changed = {"source": model, "revision": recipe.model.revision if own else None}
-    return resolve_source(ModelSettings(**recipe.model.model_dump() | changed))
+    return _resolve(recipe, ModelSettings(**recipe.model.model_dump() | changed))
+
+
+def _resolve(recipe: Recipe, settings: ModelSettings) -> ModelSource:
+    if recipe.publish.uri and settings.source.startswith(REGISTRY_SCHEME):
+        find_moved_models(recipe)
+    return resolve_source(settings)

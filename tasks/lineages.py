@@ -48,6 +48,7 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
         seed=settings.seed,
         first_row=settings.first_row,
         next_row=trained.summary["next_row"],
+        reward_code=inputs.reward_sources,
         results={
             stage: {"key": it.manifest.key, "content": it.manifest.content, "inputs": it.manifest.inputs}
             for stage, it in results.items()

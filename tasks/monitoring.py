@@ -4,25 +4,51 @@ from collections.abc import Mapping
 
 from prefect import get_run_logger
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.result import Evaluation, SetResult
 from omnigrpo.core.promotion.regression import regression
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.tracking import checks
 from omnigrpo.infra.webhook import notify
+from omnigrpo.tasks.inputs import Inputs, resolve_other_model
+from omnigrpo.tasks.lineages import lineage_of
+from omnigrpo.tasks.plans import Weights, prepare_plan
 from omnigrpo.tasks.session import Session
-from omnigrpo.tasks.stages import stage
+from omnigrpo.tasks.stages import evaluate, stage
 
 CHARTED = ("accuracy", "accuracy_low", "accuracy_high", "n")
 
 
+type Scored = tuple[int, Mapping[str, SetResult]]  # a version, and its results by set
+
+
+def earlier_champion(session: Session, inputs: Inputs, version: int, result: Result) -> Scored | None:
+    """Return the version of the last check, if it was another, scored as `result` was: again, if need be."""
+    name = inputs.recipe.name
+    stored, last = checks.earlier_champion(name, version, result), checks.last_version(session.run, name)
+    if last is None or last == version or (stored and stored[0] == last and stored[1]):
+        return stored
+    try:
+        model = resolve_other_model(inputs.recipe, f"models:/{name}/{last}")
+    except UserError as error:
+        get_run_logger().warning("Version %s cannot be scored again for comparison. %s", last, error)
+        return stored
+    if lineage_of(model).leaks(prepare_plan(inputs).slot.folder):  # its score would flatter it
+        return stored
+    again = evaluate(session, inputs, Weights.of_source(model), "earlier")
+    return last, Evaluation.load(again.folder).sets
+
+
 @stage("track")
-def track(session: Session, recipe: Recipe, version: int, result: Result) -> list[str]:
+def track(
+    session: Session, recipe: Recipe, version: int, result: Result, earlier: Scored | None = None
+) -> list[str]:
     """The regressions, in words."""
     name, rate, now = recipe.name, recipe.gate.false_promotion_rate, Evaluation.load(result.folder).sets
     own = checks.references(name, version, result, list(now))
     found = _regressions(own, now, rate, f"since version {version} was first scored")
-    if earlier := checks.earlier_champion(name, version, result):
+    if earlier := earlier or checks.earlier_champion(name, version, result):
         found += _regressions(earlier[1], now, rate, f"between versions {earlier[0]} and {version}")
     session.run.set_tag("champion", str(version))
     session.run.set_tag("regression", str(bool(found)).lower())

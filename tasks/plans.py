@@ -8,21 +8,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
 from omnigrpo.core.models.registry import prompt_version
-from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.models.source import ModelPin, ModelSource
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
+from omnigrpo.core.recipes.changes import changed
+from omnigrpo.core.recipes.keyed import keyed_values
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
+from omnigrpo.core.rewards.naming import portable_settings, without_folders
 from omnigrpo.infra.home import home
 from omnigrpo.infra.runtimes.runtime import Resources
 from omnigrpo.infra.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
+from omnigrpo.tasks.earlier_keys import EarlierTraining, claimed_by
 from omnigrpo.tasks.engine import with_the_jobs_engine
 from omnigrpo.tasks.inputs import Inputs
 
-# Raise one when a change to that stage's code changes its result.
+# Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
 CODE_VERSIONS = {"convert": 1, "prepare": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
 
 
@@ -36,6 +41,7 @@ class Plan:
     gpus: int = 0
     resources: Resources = Resources()  # noqa: RUF009
     history: Path | None = None  # holds a journal that runs with other keys continue
+    earlier: EarlierTraining | None = None  # the same training, as the first release keyed it
 
     @property
     def key(self) -> str:
@@ -55,6 +61,7 @@ class Weights:
     revision: str | None = None
     name: str = ""  # of the source, if it was not trained here
     metadata: Path | None = None  # has its config; without it, it is taken to be of the recipe's family
+    pin: ModelPin | None = None  # of a folder that is not one of our results
 
     @classmethod
     def of_export(cls, export: Result, name: str = "") -> "Weights":
@@ -62,8 +69,8 @@ class Weights:
 
     @classmethod
     def of_source(cls, model: ModelSource) -> "Weights":
-        settings = model.settings
-        return cls(settings.source, model.identity, settings.revision, model.name, model.metadata_folder())
+        settings, metadata = model.settings, model.metadata_folder()
+        return cls(settings.source, model.identity, settings.revision, model.name, metadata, model.pin)
 
     def put_into(self, recipe: Recipe) -> Recipe:
         model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
@@ -72,11 +79,11 @@ class Weights:
 
 def convert_plan(recipe: Recipe, model: ModelSource) -> Plan:
     recipe = recipe.model_copy(update={"model": model.settings})
-    return _plan("convert", {"model": model.identity}, Spec, {"recipe": recipe})
+    return _plan("convert", {"model": model.identity}, Spec, {"recipe": recipe, "pinned_model": model.pin})
 
 
 def prepare_plan(inputs: Inputs) -> Plan:
-    return _plan("prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe})
+    return _plan("prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe, "pinned_inputs": inputs.data})
 
 
 def train_plan(inputs: Inputs) -> Plan:
@@ -90,20 +97,25 @@ def train_plan(inputs: Inputs) -> Plan:
         "settings": settings,
         **_engine(with_the_jobs_engine(inputs.recipe)),
     }
-    # Keyed without the steps, so that a longer run continues a shorter one.
-    history = home() / "training" / digest([CODE_VERSIONS["train"], lineage])
+    earlier = _earlier_training(inputs, lineage, steps)
+    history = earlier.history if earlier else _history(lineage)
+    if earlier and _has_result(earlier.lineage, steps):
+        lineage = earlier.lineage
     fields = {
-        "recipe": inputs.recipe,
+        "recipe": _with_named_engines(inputs.recipe),
         "checkpoint": converted.slot.folder,
         "data": prepared.slot.folder,
         "checkpoints": history / "checkpoints",
+        "reward_code": inputs.reward_code,
     }
     resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
-    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, resources=resources, history=history)
+    options = {"resources": resources, "history": history, "earlier": earlier}
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
 
 
-def export_plan(recipe: Recipe, checkpoint: Path, identity: str) -> Plan:
-    return _plan("export", {"checkpoint": identity}, ExportSpec, {"recipe": recipe, "checkpoint": checkpoint})
+def export_plan(recipe: Recipe, checkpoint: Path, identity: str, pin: ModelPin | None = None) -> Plan:
+    fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin}
+    return _plan("export", {"checkpoint": identity}, ExportSpec, fields)
 
 
 def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> Plan:
@@ -111,8 +123,9 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
     recipe, prepared = inputs.recipe, prepare_plan(inputs)
     settings: dict[str, Any] = {
         "model": _prompting(recipe),
-        "rewards": recipe.rewards.convergence_settings(),
-        "evaluate": recipe.evaluate.convergence_settings(),
+        "rewards": portable_settings(recipe.rewards),
+        "grader": grader_identity(),
+        "evaluate": keyed_values(recipe.evaluate, "evaluate"),
         "max_new_tokens": recipe.generation.max_new_tokens,
         "precision": weight_precision(recipe.train.precision),
     }
@@ -124,10 +137,17 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
+        # Not among the settings: the monitor is there to notice when an upgrade makes the answers worse.
+        "sampler": sampler_identity(),
         **_engine(with_the_jobs_engine(recipe).for_evaluation()),
         **({"anew": anew} if anew else {}),
     }
-    fields = {"recipe": weights.put_into(recipe), "data": prepared.slot.folder}
+    fields = {
+        "recipe": weights.put_into(_with_named_engines(recipe)),
+        "data": prepared.slot.folder,
+        "reward_code": inputs.reward_code,
+        "pinned_model": weights.pin,
+    }
     gpus = evaluation_gpus(recipe)
     return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
 
@@ -141,7 +161,12 @@ def publish_plan(
     verification: str | None = None,
 ) -> Plan:
     history = digest(checksums(lineage, file_names(lineage))) if lineage else None
-    model = {"model": weights.identity, "card": digest(card), "training": training, "lineage": history}
+    model = {
+        "model": weights.identity,
+        "card": digest(card),
+        "training": without_folders(training),
+        "lineage": history,
+    }
     model |= {"verification": digest(verification)} if verification else {}
     uri = f"{publish_root(recipe)}/{result_key(PUBLISHED, model)}"
     fields = {
@@ -151,8 +176,10 @@ def publish_plan(
         "inputs": model,
         "lineage": lineage,
         "verification": verification,
+        "pinned_model": weights.pin,
     }
-    return _plan("publish", model | {"uri": uri}, PublishSpec, fields)
+    place = uri if recipe.publish.uri else Path(uri).relative_to(home()).as_posix()
+    return _plan("publish", model | {"uri": place}, PublishSpec, fields)
 
 
 def publish_root(recipe: Recipe) -> str:
@@ -165,15 +192,48 @@ def evaluation_gpus(recipe: Recipe) -> int:
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:
-    settings = recipe.convergence_settings()
-    # Stored trainings are keyed without these two. The prepared data's key has the first.
-    del settings["generation"]["max_images"]
-    if not recipe.train.emulate_precision:
-        del settings["train"]["emulate_precision"]
+    generation = keyed_values(recipe.generation, "generation")
+    del generation["max_images"]  # the prepared data's key has it
     return {
         "model": _prompting(recipe),
-        **{name: settings[name] for name in ("rewards", "generation", "train")},
+        "rewards": portable_settings(recipe.rewards),
+        "generation": generation,
+        "train": keyed_values(recipe.train, "train"),
     }
+
+
+def _history(lineage: dict[str, Any]) -> Path:
+    """Keyed without the steps, so that a longer run continues a shorter one."""
+    return home() / "training" / digest([CODE_VERSIONS["train"], lineage])
+
+
+def _has_result(lineage: dict[str, Any], steps: int) -> bool:
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
+
+
+def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> EarlierTraining | None:
+    """Return this training as the first release stored it, if it did so under another key."""
+    history = _history(lineage)
+    if history.exists() or not inputs.reward_code:
+        return None
+    if claimed := claimed_by(history.name):
+        return claimed
+    old = lineage | {
+        "reward_code": {reward.name: reward.modules[0].sha256 for reward in inputs.reward_code.rewards},
+        "settings": lineage["settings"] | {"rewards": keyed_values(inputs.recipe.rewards, "rewards")},
+    }
+    earlier = EarlierTraining(_history(old), old, history.name)
+    is_stored = old != lineage and (earlier.history.exists() or _has_result(old, steps))
+    return earlier if is_stored and not earlier.is_claimed else None
+
+
+def _with_named_engines(recipe: Recipe) -> Recipe:
+    """Replace `auto` with the engines that the keys name, so that no job can settle it otherwise."""
+    recipe = with_the_jobs_engine(recipe)
+    engines = {"generation.engine": recipe.generation.chosen_engine}
+    if recipe.evaluate.engine:
+        engines["evaluate.engine"] = recipe.for_evaluation().generation.chosen_engine
+    return changed(recipe, engines)
 
 
 def _engine(recipe: Recipe) -> dict[str, str]:
@@ -184,7 +244,7 @@ def _engine(recipe: Recipe) -> dict[str, str]:
 
 def _prompting(recipe: Recipe) -> dict[str, Any]:
     """The model's settings, less those that only say where it is."""
-    settings = recipe.model.convergence_settings()
+    settings = keyed_values(recipe.model, "model")
     return {
         name: value for name, value in settings.items() if name not in ("source", "revision", "hf_config")
     }

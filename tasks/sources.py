@@ -8,6 +8,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
 from omnigrpo.core.results.slot import Result
@@ -47,6 +48,14 @@ def resolve_source(settings: ModelSettings) -> ModelSource:
     return _published(model, manifest, model.settings.source)
 
 
+def find_moved_models(recipe: Recipe) -> None:
+    """Tell the registry where the recipe's published models are now, if their folder has moved."""
+    with servers("mlflow"):
+        from omnigrpo.infra.tracking.moves import follow_moves  # MLflow is slow to import
+
+        follow_moves(recipe.name, recipe.publish.uri)
+
+
 def fetch_pinned(model: str, out: Path | None = None) -> tuple[str, Result]:
     """A verified copy, and its name with the version in place of an alias."""
     if not model.startswith(REGISTRY_SCHEME):
@@ -66,4 +75,6 @@ def manifest_in(folder: Path) -> Manifest | None:
 
 
 def _published(model: ModelSource, manifest: Manifest, origin: str) -> PublishedSource:
-    return PublishedSource(**vars(model), manifest=manifest, origin=origin)
+    published = PublishedSource(**vars(model), manifest=manifest, origin=origin)
+    _ = published.fingerprint  # taken now, while the files are known to be those of the manifest
+    return published

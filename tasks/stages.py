@@ -17,7 +17,7 @@ from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.compare import compare as compare_evaluations
 from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
 from omnigrpo.core.evaluation.result import Evaluation
-from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.models.source import ModelPin, ModelSource
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.bundle import CARD, CHECKSUMS, STAGE
 from omnigrpo.core.recipes.recipe import Recipe
@@ -26,6 +26,7 @@ from omnigrpo.core.results.slot import DamagedResultError, Result
 from omnigrpo.infra.commits import commit_tags
 from omnigrpo.infra.published import location
 from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.tracking.moves import follow_moves
 from omnigrpo.infra.tracking.registry import CARD_FOLDER, WEIGHTS_TAG, register
 from omnigrpo.infra.unfinished import training_to
 from omnigrpo.infra.usage import hold
@@ -80,6 +81,9 @@ def train(session: Session, inputs: Inputs) -> Result:
     plan = plans.train_plan(inputs)
     assert plan.history
     hold(plan.history)
+    if plan.earlier:
+        plan.earlier.claim()
+    _log_rewards(session, inputs)
     needs = [plan.fields["checkpoint"], plan.fields["data"], inputs.model.metadata_folder()]
     with training_to(inputs.recipe.train.steps, plan.history, needs):
         trained = _build(session, plan)
@@ -89,10 +93,15 @@ def train(session: Session, inputs: Inputs) -> Result:
 
 @stage("{label}")
 def export(
-    session: Session, recipe: Recipe, checkpoint: Path, identity: str, label: str = "export"
+    session: Session,
+    recipe: Recipe,
+    checkpoint: Path,
+    identity: str,
+    label: str = "export",
+    pin: ModelPin | None = None,
 ) -> Result:
     hold(checkpoint)
-    return _build(session, plans.export_plan(recipe, checkpoint, identity), label)
+    return _build(session, plans.export_plan(recipe, checkpoint, identity, pin), label)
 
 
 def servable(
@@ -101,11 +110,11 @@ def servable(
     """A folder or hub id that either engine can load, by whichever stages that takes."""
     if model.is_servable:
         return Weights.of_source(model)
-    folder, identity = model.weights_folder(), model.identity
+    folder, identity, pin = model.weights_folder(), model.identity, model.pin
     if model.layout != "omnigrpo":
         converted = converted or convert(session, recipe, model, f"convert {role}")
-        folder, identity = converted.folder, converted.manifest.key
-    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}"), model.name)
+        folder, identity, pin = converted.folder, converted.manifest.key, None
+    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}", pin), model.name)
 
 
 @stage("evaluate {role}")
@@ -113,6 +122,7 @@ def evaluate(
     session: Session, inputs: Inputs, weights: Weights, role: str, anew: str | None = None
 ) -> Result:
     """`role` names the model in MLflow: `baseline`, `trained`, `champion`."""
+    _log_rewards(session, inputs)
     result = _build(session, plans.evaluate_plan(inputs, weights, anew), f"evaluate {role}")
     evaluation = Evaluation.load(result.folder)
     figures = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
@@ -164,6 +174,7 @@ def publish(
         session.run.log_file(receipt.folder / name, f"{CARD_FOLDER}/{key}")
     session.run.set_tag("published_uri", uri)
     tags = {WEIGHTS_TAG: weights.identity, **commit_tags(), **_origin_tags(recipe, results)}
+    follow_moves(recipe.name, recipe.publish.uri)
     return Published(uri, register(recipe.name, uri, key, content, session.run.id, tags))
 
 
@@ -183,6 +194,11 @@ def _build(session: Session, plan: Plan, label: str | None = None) -> Result:
     result = session.build(plan, label)
     session.run.set_tag(f"hash.{label or plan.stage}", result.manifest.content)
     return result
+
+
+def _log_rewards(session: Session, inputs: Inputs) -> None:
+    for name, text in inputs.reward_sources.items():
+        session.run.log_text(text, f"rewards/{name}")
 
 
 def engine_of(result: Result) -> str:

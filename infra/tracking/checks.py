@@ -61,6 +61,13 @@ def earlier_champion(name: str, version: int, evaluation: Result) -> tuple[int, 
 
 
 @outlasting_outages
+def last_version(run: TrackedRun, name: str) -> int | None:
+    """Return the version of the last check, whatever its settings were."""
+    curves = mlflow_client().search_runs([run.experiment_id], f"tags.`{CURVE_TAG}` = '{name}'", max_results=1)
+    return int(curves[0].data.metrics.get("version", 0)) or None if curves else None
+
+
+@outlasting_outages
 def record_check(
     run: TrackedRun, name: str, version: int, evaluation: Result, figures: Mapping[str, float]
 ) -> None:
@@ -86,9 +93,9 @@ def _curve(client: MlflowClient, experiment: str, name: str) -> str:
 
 
 def _settings(evaluation: Result) -> str:
-    """Scores under other decoding settings, another grader or another engine are not comparable."""
-    inputs = evaluation.manifest.inputs  # they name every engine but vLLM
-    return digest([inputs[name] for name in ("settings", "reward_code", "engine") if name in inputs])[:12]
+    """Scores under other decoding settings, prompts, graders or engines are not comparable."""
+    facts = evaluation.summary | evaluation.manifest.inputs
+    return digest([facts.get(name) for name in ("settings", "reward_code", "engine", "prompt_form")])[:12]
 
 
 def _reference_tag(evaluation: Result, held_out: str) -> str:

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 from pydantic import BaseModel, ConfigDict
+
+from omnigrpo.infra.home import in_this_home
 
 FORMAT_VERSION = 1
 CHANGED_PARAM = "latest."  # begins the tag that holds a parameter's new value
@@ -48,13 +51,17 @@ def _table(client: MlflowClient, run_id: str, columns: dict[str, list[Any]], pat
         client.set_tag(run_id, MLFLOW_LOGGED_ARTIFACTS, json.dumps([*tables, table]))
 
 
+def _file(client: MlflowClient, run_id: str, file: str, folder: str) -> None:
+    client.log_artifact(run_id, str(in_this_home(Path(file))), folder)
+
+
 _DELIVERIES: dict[str, Callable[..., object]] = {
     "params": _params,
     "metrics": _metrics,
     "table": _table,
     "tag": lambda client, run_id, name, value: client.set_tag(run_id, name, value),
     "text": lambda client, run_id, text, path: client.log_text(run_id, text, path),
-    "file": lambda client, run_id, file, folder: client.log_artifact(run_id, file, folder),
+    "file": _file,
     "reopen": lambda client, run_id: client.update_run(run_id, status="RUNNING"),
     "end": lambda client, run_id, status, time: client.set_terminated(run_id, status, time),
 }

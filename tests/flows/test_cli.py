@@ -114,6 +114,10 @@ def test_grade(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     graded = omnigrpo(tmp_path, "grade", tmp_path / "rows.jsonl", "--json").json
     assert (graded["verdicts"], graded["failed"]) == ([True, False], 0)
+    (tmp_path / "mine.py").write_text("def score(response, example):\n    return example.label\n")
+    broken = ["--set", f"rewards.accuracy={tmp_path}/mine.py:score"]
+    refused = omnigrpo(tmp_path, "grade", tmp_path / "rows.jsonl", *broken, expect=2)
+    assert "has no attribute 'label' (mine.py, line 2)" in refused.stderr.splitlines()[-2]
 
 
 def test_convert_and_export_give_the_source_back_on_an_existing_cluster(tmp_path, ray_cluster):

@@ -12,3 +12,7 @@ def only_with_an_image(response, example):
 
 def crashes(response, example):
     raise ConnectionError("the judge is away")
+
+
+def crashes_on_odd_answers(response, example):
+    return crashes(response, example) if int(example.answer) % 2 else 0.0

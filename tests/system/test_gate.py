@@ -23,7 +23,7 @@ from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
 from omnigrpo.infra.tracking.checks import REFERENCE_TAG
 from omnigrpo.infra.tracking.client import mlflow_client
-from omnigrpo.tasks import builder, gate
+from omnigrpo.tasks import builder, gate, plans
 from omnigrpo.tasks.champions import champion
 from tests.support.data import facts, own_json_lines
 from tests.support.http import proxy
@@ -153,6 +153,37 @@ def test_the_monitor_flags_a_worse_champion_that_was_set_by_hand(team):
     assert not grpo.monitor(team.recipe())["regression"]
     team.mlflow.set_registered_model_alias(NAME, "champion", "1")
     assert "between versions 3 and 1" in grpo.monitor(team.recipe())["regressions"][0]
+
+
+def test_after_the_grader_changes_the_monitor_scores_the_last_champion_again(team, monkeypatch):
+    team.mlflow.set_registered_model_alias(NAME, "champion", "3")
+    grpo.monitor(team.recipe())
+    monkeypatch.setattr(plans, "grader_identity", lambda: "stricter")
+    monkeypatch.setattr(team.runtime, "handicap", 25)
+    team.mlflow.set_registered_model_alias(NAME, "champion", "1")
+    [regression] = grpo.monitor(team.recipe())["regressions"]  # version 1 has not fallen, by a like score
+    assert "between versions 3 and 1: from 75.0% to 25.0%" in regression
+    assert "evaluate earlier" not in grpo.monitor(team.recipe())["stages"]
+
+
+def test_after_the_grader_changes_the_gate_scores_the_champion_again(team, monkeypatch):
+    monkeypatch.setattr(plans, "grader_identity", lambda: "laxer")
+    monkeypatch.setattr(team.runtime, "handicap", -25)
+    same = grpo.run(team.recipe(49))  # other weights, which get the same rows right
+    assert same["stages"]["evaluate champion"] == "built"
+    assert same["decision"]["sets"]["val"]["difference"] == 0
+
+
+def test_a_champion_is_found_again_when_its_project_has_moved(team, tmp_path):
+    def recipe(folder):
+        return team.recipe(50, "name=moving", f"publish.uri={folder}/published")
+
+    first = grpo.run(recipe(tmp_path / "old"))
+    again = grpo.run(recipe((tmp_path / "old").rename(tmp_path / "new")))
+    assert (again["registered_as"], again["decision"]["repeated"]) == (first["registered_as"], True)
+    assert (
+        grpo.monitor(recipe((tmp_path / "new").rename(tmp_path / "newer")))["champion"] == "models:/moving/1"
+    )
 
 
 def test_a_reused_training_is_judged_by_the_tmpe_limit_of_today(team):

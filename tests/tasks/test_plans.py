@@ -1,9 +1,13 @@
+import shutil
+
 import pytest
 
 from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
+from tests.support.data import facts, own_json_lines, write
+from tests.support.models import hub_folder
 
 EXPORT = plans.Weights("/export", "content")
 
@@ -95,15 +99,51 @@ def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
 @pytest.mark.parametrize(
     ("model", "released", "reused"),
     [
-        ("smolvlm", ["48780fc0e3af346f6837", "44cb95ec277bd4f07a2d", "54a6e150987a78ae7b6c"], True),
-        ("nemotron-h", ["ebc1219bcdf2329fd5bd", "3a81d58eba696484b80a", "4d9d7d923df36db07c09"], True),
-        ("omni", ["e2f38457870b4315da3c", "beaacc13d0949a4bdcca", "c18842410f7641d1c6c6"], False),
+        ("smolvlm", ["48780fc0e3af346f6837", "44cb95ec277bd4f07a2d"], True),
+        ("nemotron-h", ["ebc1219bcdf2329fd5bd", "3a81d58eba696484b80a"], True),
+        ("omni", ["e2f38457870b4315da3c", "beaacc13d0949a4bdcca"], False),
     ],
 )
 def test_results_of_the_first_release_are_reused_unless_the_prompt_has_changed(model, released, reused):
     found = keys(f"model.source=random:tiny-{model}")
-    now = [found[stage] for stage in ("prepare", "train", "evaluate")]
-    assert [old == new for old, new in zip(released, now, strict=True)] == [reused] * 3
+    now = [found[stage] for stage in ("prepare", "train")]
+    assert [old == new for old, new in zip(released, now, strict=True)] == [reused] * 2
+
+
+@pytest.mark.parametrize("part", ["grader_identity", "sampler_identity"])
+def test_other_scoring_code_repeats_the_scores_and_nothing_else(part, monkeypatch):
+    before = keys()
+    monkeypatch.setattr(plans, part, lambda: "upgraded")
+    assert [name for name, key in keys().items() if key != before[name]] == ["evaluate"]
+
+
+def test_a_job_is_told_the_engine_that_its_key_names(monkeypatch):
+    monkeypatch.setattr(generation, "_default_engine", lambda: "vllm")
+    *_, train, evaluate, _ = all_plans("evaluate.engine=auto")
+    monkeypatch.setattr(generation, "_default_engine", lambda: "megatron")  # the cluster has no vLLM
+    assert train.fields["recipe"].generation.chosen_engine == "vllm"
+    assert evaluate.fields["recipe"].for_evaluation().generation.chosen_engine == "vllm"
+
+
+def test_no_key_changes_when_the_project_and_the_home_move(tmp_path, monkeypatch):
+    def inputs_at(folder):
+        monkeypatch.setenv("OMNIGRPO_HOME", str(folder / "home"))
+        mine = f"{folder}/mine.py:score"
+        places = [f"model.source={folder}/model", f"data.source={folder}/data", f"rewards.accuracy={mine}"]
+        return [plan.inputs for plan in all_plans(*places, f"rewards.weights={{'{mine}': 1}}")]
+
+    write((old := tmp_path / "old") / "mine.py", "from helper import score")
+    write(old / "helper.py", "def score(response, example): return 0")
+    own_json_lines(old / "data", facts(3))
+    shutil.copytree(hub_folder("random:tiny-smolvlm"), old / "model")
+    before = inputs_at(old)
+    assert inputs_at(old.rename(tmp_path / "new")) == before and str(tmp_path) not in str(before)
+
+
+def test_rewards_of_one_file_name_keep_their_own_weights(tmp_path):
+    a, b = (write(tmp_path / it / "mine.py", f"def score(response, example): return {it}") for it in "01")
+    one, other = (keys(f"rewards.weights={{'{x}:score': 1, '{y}:score': 3}}") for x, y in ((a, b), (b, a)))
+    assert one["train"] != other["train"]
 
 
 def test_a_score_names_the_prompt_form_of_the_model_that_is_scored():

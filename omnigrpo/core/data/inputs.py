@@ -8,6 +8,7 @@ from omnigrpo.core.checkpoints.hf_folder import metadata_files
 from omnigrpo.core.data.source import Remote, data_identity
 from omnigrpo.core.models.registry import prompt_version
 from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.recipes.keyed import keyed_values
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.formats import instruction
 
@@ -18,7 +19,9 @@ def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, An
     """Other weights, reward weights or training settings give the same result here."""
     return {
         "data": data_identity(recipe.data, remote),
-        "settings": recipe.data.model_dump(mode="json", exclude=_IN_THE_IDENTITY),
+        "settings": keyed_values(
+            recipe.data, "data", recipe.data.model_dump(mode="json", exclude=_IN_THE_IDENTITY)
+        ),
         "instruction": instruction(recipe.rewards),
         "max_images": recipe.generation.max_images,
         "processor": processor_identity(resolve_model(recipe.model).metadata_folder(), recipe),

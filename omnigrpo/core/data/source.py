@@ -11,6 +11,7 @@ from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import Drop, NamedImage, attempt
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.data import DataSettings
+from omnigrpo.core.recipes.keyed import keyed_values
 
 
 class Remote(Protocol):
@@ -87,7 +88,8 @@ def _pin(source: str) -> str:
 def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str:
     match _kind(source):
         case "synthetic":
-            return f"{source} {synthetic.VERSION} {settings.synthetic.model_dump_json()}"
+            keys = keyed_values(settings.synthetic, "data.synthetic")
+            return f"{source} {synthetic.VERSION} {settings.synthetic.model_dump_json(include=set(keys))}"
         case "s3":
             prefix, file = _prefix_and_file(source)
             return f"{_needed(remote, source).identity(prefix)} {file}"

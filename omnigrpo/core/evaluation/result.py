@@ -59,6 +59,10 @@ class SetResult:
         return len(self.rows)
 
     @property
+    def grades(self) -> list[Grade]:
+        return [response.grade for row in self.rows for response in row.responses]
+
+    @property
     def images(self) -> int:
         return len({row.image for row in self.rows})
 
@@ -132,7 +136,8 @@ class Evaluation:
     def notes(self) -> list[str]:
         """What makes the figures lower than the model deserves."""
         return [
-            f"A reward timed out or crashed on {count:.0f} responses of {name}, and gave them 0."
+            f"A reward timed out or crashed on {count:.0f} responses of {name}, and gave them 0. "
+            f"The first: {next(grade.failure for grade in result.grades if grade.failed)}"
             for name, result in self.sets.items()
             if (count := result.figures["grader_failures"])
         ]

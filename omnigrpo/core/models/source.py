@@ -51,9 +51,14 @@ class ModelSource:
     def name(self) -> str:
         return self._weights.path.name if isinstance(self._weights, _Folder) else self._asked.source
 
-    @cached_property
+    @property
     def identity(self) -> str:
         """Changes whenever the model does."""
+        return self.fingerprint
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the files as they were when this was first asked for."""
         if self.is_hugging_face:
             return self._weights.identity
         return _digest([self._weights.identity, self._metadata.identity])
@@ -81,12 +86,32 @@ class ModelSource:
             pinned["revision"] = self._metadata.commit
         return self._asked.model_copy(update=pinned)
 
+    @property
+    def pin(self) -> "ModelPin | None":
+        """None for a model that cannot change: a commit of the hub, or a random one."""
+        return ModelPin(self.settings, self.fingerprint) if isinstance(self._weights, _Folder) else None
+
     def metadata_folder(self) -> Path:
         """A folder with the config, tokenizer and processor files."""
         return self._metadata.folder(with_weights=False)
 
     def weights_folder(self) -> Path:
         return self._weights.folder(with_weights=True)
+
+
+@dataclass(frozen=True)
+class ModelPin:
+    """A local model as a run found it, for a job to check before and after it reads the files."""
+
+    settings: ModelSettings
+    fingerprint: str
+
+    def check(self) -> None:
+        if resolve_model(self.settings).fingerprint != self.fingerprint:
+            raise UserError(
+                f"The model in {self.settings.source} has changed since this run started. "
+                "Run the command again to use it as it is now."
+            )
 
 
 def resolve_model(settings: ModelSettings) -> ModelSource:

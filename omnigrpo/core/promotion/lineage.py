@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from omnigrpo.core.data.prepared import PreparedData, RowSet
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.rewards.naming import without_folders
 
 FORMAT_VERSION = 1
 _RUNS = "runs.json"
@@ -28,6 +29,7 @@ class TrainingRun(BaseModel):
     first_row: int
     next_row: int
     results: dict[str, dict[str, Any]]  # by stage: its manifest's `key`, `inputs` and `content`
+    reward_code: dict[str, str] = {}  # the text of the users' rewards and their imports, by file name
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Lineage:
     seen: frozenset[str] = frozenset()  # the marks of their training splits
 
     def after(self, run: TrainingRun, prepared: Path) -> Self:
-        return replace(self.having_seen(prepared), runs=(*self.runs, run))
+        runs = [it.model_copy(update={"results": without_folders(it.results)}) for it in (*self.runs, run)]
+        return replace(self.having_seen(prepared), runs=tuple(runs))
 
     def having_seen(self, prepared: Path) -> Self:
         """The whole training split counts as seen, whichever of its rows a run draws."""

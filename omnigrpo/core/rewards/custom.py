@@ -1,19 +1,18 @@
 """Users' own rewards, named as `package.module:function` or `path/to/file.py:function`."""
 
-import functools
-import hashlib
 import importlib
-import importlib.util
 import math
 import runpy
 from collections.abc import Callable
-from pathlib import Path
 
 from omnigrpo.core.data.example import Example
-from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.rewards import BUILT_IN, RewardSettings
+from omnigrpo.core.rewards.importing import import_from, run_file
+from omnigrpo.core.rewards.snapshot import Snapshot, take_snapshot
 
 type Reward = Callable[[str, Example], float]
+
+_loaded: dict[str, Reward] = {}
 
 
 def custom_names(settings: RewardSettings) -> list[str]:
@@ -21,43 +20,34 @@ def custom_names(settings: RewardSettings) -> list[str]:
     return [name for name in dict.fromkeys(used) if name not in BUILT_IN]
 
 
+def reward_snapshot(settings: RewardSettings) -> Snapshot:
+    return take_snapshot(custom_names(settings))
+
+
 def reward_identity(settings: RewardSettings) -> dict[str, str]:
-    """A hash of the file behind each custom reward, so that editing one is not mistaken for no change."""
-    return {
-        name: hashlib.sha256(_source_file(name).read_bytes()).hexdigest() for name in custom_names(settings)
-    }
+    """Return a hash of each custom reward's code, so that editing it is not mistaken for no change."""
+    return {reward.name: reward.identity for reward in reward_snapshot(settings).rewards}
 
 
-def check_reward(name: str) -> None:
-    _load(name)
+def check_reward(name: str, snapshot: Snapshot | None = None) -> None:
+    """Load a reward into this process: from the snapshot, or else from its files as they are now."""
+    if name in _loaded:
+        return
+    place, _, function = name.rpartition(":")
+    if snapshot:
+        import_from(snapshot)
+    if not place.endswith(".py"):
+        names = vars(importlib.import_module(place))
+    else:
+        names = vars(run_file(snapshot.modules[place])) if snapshot else runpy.run_path(place)
+    if not callable(names.get(function)):
+        raise LookupError(f"{place} has no function {function!r}")
+    _loaded[name] = names[function]
 
 
 def call_reward(name: str, response: str, example: Example) -> float:
-    score = float(_load(name)(response, example))
+    check_reward(name)
+    score = float(_loaded[name](response, example))
     if not math.isfinite(score):
         raise ValueError(f"it returned {score}")
     return score
-
-
-@functools.cache
-def _load(name: str) -> Reward:
-    place, _, function = name.rpartition(":")
-    names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
-    if not callable(names.get(function)):
-        raise LookupError(f"{place} has no function {function!r}")
-    return names[function]
-
-
-def _source_file(name: str) -> Path:
-    place = name.rpartition(":")[0]
-    try:
-        spec = None if place.endswith(".py") else importlib.util.find_spec(place)
-    except (ImportError, ValueError):
-        spec = None
-    path = Path(spec.origin if spec and spec.origin else place)
-    if not path.is_file():
-        raise UserError(
-            f"Cannot find {place!r} for the reward {name}. Install its package, put it on PYTHONPATH, "
-            "or name its file, as in rewards/mine.py:function."
-        )
-    return path

@@ -1,6 +1,9 @@
 """Finding the one answer that a response gives. The expected answer has no say in this."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from operator import itemgetter
 
 from omnigrpo.core.rewards.values import as_words
 
@@ -28,26 +31,29 @@ def final_answer(response: str) -> str | None:
 
 
 def marked_answer(text: str) -> str | None:
-    tags = [(match.end(), match[1]) for match in _TAGGED.finditer(text)]
-    if not (marks := tags + boxes(text)):
+    tags = ((match.end(), slice(*match.span(1))) for match in _TAGGED.finditer(text))
+    if not (last := max(chain(tags, box_spans(text)), key=itemgetter(0), default=None)):
         return None
-    content = max(marks)[1]
-    inner = boxes(content)
-    return (inner[0][1] if len(inner) == 1 else content).strip()
+    content = text[last[1]]
+    inner = list(islice(box_spans(content), 2))
+    return (content[inner[0][1]] if len(inner) == 1 else content).strip()
 
 
 def boxes(text: str) -> list[tuple[int, str]]:
     """Where each closed `\\boxed{}` ends, and what it holds."""
+    return [(end, text[inside]) for end, inside in box_spans(text)]
+
+
+def box_spans(text: str) -> Iterator[tuple[int, slice]]:
+    """Yield where each closed box ends, and where its content is. Copies of nested ones are quadratic."""
     if "\\boxed" not in text:
-        return []
-    found: list[tuple[int, str]] = []
-    opened: list[re.Match[str]] = []
+        return
+    opened: list[int | None] = []  # where a box's content starts; None for a plain brace
     for token in _BRACES.finditer(text):
         if token[0] == "{" or token[0].startswith("\\boxed"):
-            opened.append(token)
-        elif token[0] == "}" and opened and (start := opened.pop())[0] != "{":
-            found.append((token.end(), text[start.end() : token.start()]))
-    return found
+            opened.append(None if token[0] == "{" else token.end())
+        elif token[0] == "}" and opened and (start := opened.pop()) is not None:
+            yield token.end(), slice(start, token.start())
 
 
 def _stated_answer(response: str) -> str | None:

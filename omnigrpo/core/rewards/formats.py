@@ -37,7 +37,7 @@ def is_formatted(response: str, settings: RewardSettings, opens_thinking: bool) 
             inside = text.partition("<answer>")[2].removesuffix("</answer>")
             return tags == ["<answer>", "</answer>"] and text.endswith("</answer>") and bool(inside.strip())
         case "boxed":
-            filled = [content for _, content in boxes(text) if content.strip()]
-            return not tags and text.count("\\boxed") == len(filled) == 1
+            has_one = not tags and text.count("\\boxed") == 1
+            return has_one and any(content.strip() for _, content in boxes(text))
         case "bare":
             return not tags and "\n" not in text and 0 < len(text.split()) <= _LONGEST_BARE_ANSWER

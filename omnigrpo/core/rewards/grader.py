@@ -10,13 +10,14 @@ from omnigrpo.core.data.example import Example
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.choice import is_right_choice
-from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names
+from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names, reward_snapshot
 from omnigrpo.core.rewards.equivalence import are_equivalent, quick_verdict
 from omnigrpo.core.rewards.exact import is_exact, is_readable, is_same_text
 from omnigrpo.core.rewards.extract import final_answer
 from omnigrpo.core.rewards.formats import is_formatted
 from omnigrpo.core.rewards.responses import read_responses
 from omnigrpo.core.rewards.sandbox import CallFailed, Sandbox
+from omnigrpo.core.rewards.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +38,16 @@ class Grade:
 class Grader:
     """Safe to use from any thread. Only expressions and users' rewards start a helper process."""
 
-    def __init__(self, settings: RewardSettings, opens_thinking: bool) -> None:
+    def __init__(self, settings: RewardSettings, opens_thinking: bool, code: Snapshot | None = None) -> None:
+        """With `code`, users' rewards are run from that snapshot rather than from their files."""
+        self._code = code
         self._settings = settings
         self._opens_thinking = opens_thinking
         self._weights = {name: weight for name, weight in settings.weights.items() if weight}
         self._sandbox = Sandbox(settings.timeout_s)
         for name in custom_names(settings):
             try:
-                self._sandbox.prepare(check_reward, name)
+                self._sandbox.prepare(check_reward, name, code)
             except CallFailed as failure:
                 self.close()
                 raise UserError(
@@ -94,7 +97,7 @@ class Grader:
 
     def _score(self, name: str, response: str, answer: str | None, example: Example) -> float:
         if ":" in name:
-            self._sandbox.prepare(check_reward, name)
+            self._sandbox.prepare(check_reward, name, self._code)
             return self._sandbox.call(call_reward, name, response, example)
         if answer is None:
             return 0.0
@@ -114,5 +117,6 @@ class Grader:
 def grade_file(path: Path, settings: RewardSettings | None = None) -> list[Grade]:
     """A grade for each row of a table with `response` and `answer`, and perhaps `question`."""
     rows = list(read_responses(path))  # a bad row is refused before any is graded
-    with Grader(settings or RewardSettings(), opens_thinking=False) as grader:
+    settings = settings or RewardSettings()
+    with Grader(settings, opens_thinking=False, code=reward_snapshot(settings)) as grader:
         return [grader.grade([response], example)[0] for response, example in rows]

@@ -2,9 +2,11 @@
 
 Signals work only on the main thread and cannot stop a long C call; killing a process always works.
 A supervisor imports what the calls need and forks the process that makes them, so replacing a killed
-one takes milliseconds. When its owner goes away, the supervisor ends both.
+one takes milliseconds. When its owner goes away, the supervisor ends both, and all that they started.
 """
 
+import contextlib
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -12,12 +14,19 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+import psutil
+
 _START_TIMEOUT_S = 300
+_KILL_ROUNDS = 20  # a process may start others until it is killed
+_PR_SET_CHILD_SUBREAPER = 36
+_LIBRARIES = (Path(os.__file__).parent, Path(__file__).parent)
 
 
 class CallFailed(Exception):
@@ -93,8 +102,8 @@ class _Caller:
 
     def __init__(self, owner: Connection) -> None:
         self._connection, theirs = multiprocessing.Pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
+        self._older = psutil.Process().children(recursive=True)  # started when a reward was imported
+        if os.fork() == 0:
             try:
                 owner.close()
                 self._connection.close()
@@ -116,16 +125,34 @@ class _Caller:
             raise CallFailed("crashed its process") from error
 
     def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
+        _kill_descendants(spared=self._older)
         self._connection.close()
+
+
+def _kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
+    for _ in range(_KILL_ROUNDS):
+        if not (found := [it for it in psutil.Process().children(recursive=True) if it not in spared]):
+            return
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(found, timeout=1)
 
 
 def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
     try:
         return True, function(*arguments)
     except Exception as error:
-        return False, f"{type(error).__name__}: {error}"
+        return False, f"{type(error).__name__}: {error}{_place_of(error)}"
+
+
+def _place_of(error: Exception) -> str:
+    """Return the innermost line outside any library, or else the outermost line outside this package."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [(Path(it.filename), it.lineno) for it in frames if not it.filename.startswith("<")]
+    called = [it for it in places if not any(map(it[0].is_relative_to, _LIBRARIES))]
+    own = [it for it in called if "site-packages" not in it[0].parts]
+    return "".join(f" ({file.name}, line {line})" for file, line in own[-1:] or called[:1])
 
 
 def _supervise(owner: Connection) -> None:
@@ -148,11 +175,12 @@ def _supervise(owner: Connection) -> None:
     except (EOFError, OSError):
         pass
     finally:
-        if caller:
-            caller.kill()
+        _kill_descendants()
 
 
 if __name__ == "__main__":
+    # Orphans become our children, so even those that a reward has detached can be found.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off

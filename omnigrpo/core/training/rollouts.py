@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from statistics import fmean
 
 import numpy as np
@@ -14,6 +14,7 @@ from omnigrpo.core.generation.engine import Engine, Request, Sampling
 from omnigrpo.core.groups import Group
 from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.failures import FailureWatch
 from omnigrpo.core.rewards.grader import Grade, Grader
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.tracking import SampleRollout
@@ -68,6 +69,10 @@ class Rollouts:
     def last_step(self) -> int:
         return self.recipe.train.steps
 
+    @cached_property
+    def _failures(self) -> FailureWatch:
+        return FailureWatch(self.recipe.rewards)
+
     def draw(self, engine: Engine, step: int, rows_before: int, timer: PhaseTimer) -> Batch:
         """The same step and count of earlier rows always give the same rows and seeds."""
         wanted = self.recipe.train.prompts_per_step
@@ -77,6 +82,7 @@ class Rollouts:
             drawn += self._sample(engine, step, range(first, first + wanted), timer)
             if sum(graded.teaches for graded in drawn) >= wanted:
                 break
+        self._failures.check([grade for graded in drawn for grade in graded.grades], f"of step {step}")
         # If the rounds run out, groups with nothing to teach fill the batch; they cost almost nothing.
         best = sorted(range(len(drawn)), key=lambda index: not drawn[index].teaches)[:wanted]
         groups = [RewardedGroup(drawn[index].group, drawn[index].rewards) for index in sorted(best)]

@@ -1,3 +1,4 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,8 +9,12 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.custom import reward_identity
 from omnigrpo.core.rewards.equivalence import quick_verdict
+from omnigrpo.core.rewards.failures import FailureWatch
 from omnigrpo.core.rewards.grader import Grader
+from tests.support import rewards
+from tests.support.colours import coloured_squares
 from tests.support.data import write
+from tests.support.training import ListSink, tiny_recipe, train_in_process
 
 ROW = Example("row-7", "?", "0.5")
 MINE = """
@@ -98,3 +103,57 @@ def test_editing_a_reward_changes_its_identity(tmp_path):
     first = reward_identity(settings)
     write(tmp_path / "mine.py", MINE.replace("/", "*"))
     assert reward_identity(settings) != first
+
+
+STARTS_CHILDREN = """
+import pathlib, subprocess, time
+
+server = subprocess.Popen(["sleep", "600"])
+
+def slow(response, example):
+    detached = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
+    pids = [server.pid, subprocess.Popen(["sleep", "600"]).pid, int(detached)]
+    pathlib.Path(response).write_text(" ".join(map(str, pids)))
+    time.sleep(600)
+"""
+
+
+def test_what_a_timed_out_call_has_started_is_killed_with_it(tmp_path):
+    name, note = f"{write(tmp_path / 'mine.py', STARTS_CHILDREN)}:slow", tmp_path / "pids"
+    with Grader(RewardSettings(weights={name: 1}), False) as grader:
+        assert "timed out" in grader.grade([str(note)], ROW)[0].failure
+        pids = list(map(int, note.read_text().split()))
+        assert list(map(psutil.pid_exists, pids)) == [True, False, False]  # later calls need the server
+    assert not psutil.pid_exists(pids[0])
+
+
+@pytest.mark.parametrize("answer_format", ["tags", "boxed"])
+def test_nested_boxes_take_memory_in_proportion_to_their_text(answer_format):
+    response = "\\boxed{" * 5000 + "0.5" + "}" * 5000
+    with Grader(RewardSettings(answer_format=answer_format), False) as grader:
+        tracemalloc.start()
+        (grade,) = grader.grade([response], ROW)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert not grade.formatted and peak < 100 * len(response)
+
+
+def test_training_stops_at_its_first_step_if_a_reward_always_raises(tmp_path):
+    settings = {"weights": {"exact": 1, f"{rewards.__file__}:crashes": 1}}
+    recipe, sink = tiny_recipe(rewards=settings, generation={"engine": "megatron"}, steps=2), ListSink()
+    line = rewards.crashes.__code__.co_firstlineno + 1
+    cause = rf"(?s)every response of step 1 .*ConnectionError: the judge is away \(rewards.py, line {line}\)"
+    with pytest.raises(UserError, match=cause):
+        train_in_process(recipe, coloured_squares(False), tmp_path, sink=sink)
+    assert sink.metrics == {}
+
+
+def test_a_reward_that_has_worked_is_given_up_on_its_third_failed_batch_in_a_row(tmp_path):
+    settings = RewardSettings(weights={f"{write(tmp_path / 'mine.py', MINE)}:moody": 1})
+    with Grader(settings, False) as grader:
+        good, bad = grader.grade(["0.5", "words"], ROW)
+    watch = FailureWatch(settings)
+    for batch in ([bad, good], [bad], [bad], [good], [bad], [bad]):
+        watch.check(batch, "of a step")
+    with pytest.raises(UserError, match=r"ValueError: .* \(mine.py, line 10\)"):
+        watch.check([bad], "of a step")
