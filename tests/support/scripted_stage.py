@@ -9,7 +9,7 @@ from omnigrpo.pipelines.harness import run_job
 
 
 class ScriptedSpec(Spec):
-    control: Path  # a folder; files in it named `crash`, `leak`, `refuse` or `hold` say what to do
+    control: Path  # a folder; files in it named `crash`, `save`, `leak`, `refuse` or `hold` say what to do
 
 
 def refuse(kind):
@@ -26,6 +26,9 @@ def main(spec, journal):
     print("working")
     while (spec.control / "hold").exists():
         time.sleep(0.1)
+    if (spec.control / "save").exists():
+        step = min(attempts, int((spec.control / "save").read_text()))
+        (spec.control / f"checkpoints/step-{step:06}").mkdir(parents=True, exist_ok=True)
     if (spec.control / "crash").exists():
         raise ZeroDivisionError("a fault of ours")
     if (spec.control / "leak").exists():

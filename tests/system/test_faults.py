@@ -43,7 +43,7 @@ def test_training_ends_with_the_weights_of_an_unbroken_run(mlflow, tmp_path, req
         broken.start("train")
         broken.await_step(12)
         kill_and_resume(broken, "trainer", until_step=16)
-        fill_the_disk(broken, disk)  # the stage has had its retry
+        fill_the_disk(broken, disk)
         assert "is damaged. Making it again" in broken.command.stderr
 
         *_, sound, damaged = broken.saves

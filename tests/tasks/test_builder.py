@@ -1,6 +1,7 @@
 """Real jobs, on the shared cluster taken as an existing one."""
 
 import dataclasses
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -68,6 +69,22 @@ def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan
     assert [file.name for file in result.folder.glob("made-by-*")] == ["made-by-2"]
     assert "".join(log).splitlines().count("working") == 1
     assert "ZeroDivisionError" not in "".join(log)
+
+
+def test_a_job_is_resumed_for_as_long_as_each_crash_leaves_a_later_save(cluster, plan, tmp_path):
+    (tmp_path / "crash").touch()
+    (tmp_path / "save").write_text("2")
+    (tmp_path / "checkpoints/step-999999").mkdir(parents=True)  # of a longer run
+    log, launches = [], []
+    with pytest.raises(JobError, match="a fault of ours"):
+        build(
+            cluster,
+            dataclasses.replace(plan, history=tmp_path),
+            log=log.append,
+            launching=lambda: launches.append(1),
+        )
+    assert runs(tmp_path) == len(launches) == 3  # the night's budget is asked before each
+    assert re.findall(r"It has saved step (\d+)", "".join(log)) == ["1", "2"]
 
 
 def test_a_crash_on_a_full_disk_says_so_whatever_the_job_said(cluster, plan, tmp_path):
