@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint, check_small_files
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
@@ -17,6 +17,7 @@ def for_export(checkpoint: str) -> ModelSource:
             f"There is no folder {checkpoint}. Give the one that `omnigrpo train` or `convert` printed. "
             "A published model is exported already: `omnigrpo fetch` downloads it."
         )
+    check_small_files(folder)
     return resolve_model(ModelSettings(source=str(Checkpoint(folder).folder)))
 
 

@@ -1,6 +1,5 @@
 """The files through which a task and its job talk."""
 
-import json
 import shutil
 import time
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from omnigrpo.core.results.files import write_whole
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import Spec, Summary
 
@@ -83,18 +83,21 @@ class JobFolder:
         return kind.model_validate_json((self.path / "spec.json").read_bytes())
 
     def write_provenance(self, provenance: dict[str, str]) -> None:
-        self._write("provenance.json", json.dumps(provenance))
+        self._write("provenance.json", sealed(provenance))
 
     def read_provenance(self) -> dict[str, str]:
-        return dict(json.loads(self._read("provenance.json") or "{}"))
+        try:
+            return unsealed(self._read("provenance.json"))
+        except ValueError:
+            return {}
 
     def write_outcome(self, outcome: Outcome) -> None:
-        self._write("outcome.json", outcome.model_dump_json(indent=2))
+        self._write("outcome.json", sealed(outcome.model_dump(mode="json"), indent=2))
 
     def read_outcome(self) -> Outcome:
         try:
-            return Outcome.model_validate_json((self.path / "outcome.json").read_bytes())
-        except (FileNotFoundError, ValueError):  # a damaged one proves no more than none
+            return Outcome.model_validate(unsealed(self._read("outcome.json")))
+        except ValueError:  # a damaged one proves no more than none
             return Outcome()
 
     def forget_outcome(self) -> None:
@@ -103,7 +106,7 @@ class JobFolder:
 
     def _read(self, name: str) -> str:
         try:
-            return (self.path / name).read_text(encoding="utf-8").strip()
+            return (self.path / name).read_text(encoding="utf-8", errors="replace").strip()
         except FileNotFoundError:
             return ""
 

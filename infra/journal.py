@@ -6,13 +6,14 @@ a node's reach, cannot hurt training, and a reused result can tell its curves ag
 
 import hashlib
 import io
-import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omnigrpo.core.results.files import write_whole
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.core.tracking import SampleRollout
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ THUMBNAIL_SIZE = (512, 512)
 RESTART_MARK = b"\n\n"
 
 type Entry = dict[str, Any]  # `step`, and `metrics` or `samples`
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Journal:
 
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
         """Move the stage's bar. Leave `total` out where it is unknown."""
-        write_whole(self.progress_file, json.dumps(asdict(Progress(done, total, note))))
+        write_whole(self.progress_file, sealed(asdict(Progress(done, total, note))))
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append({"step": step, "metrics": {name: float(value) for name, value in metrics.items()}})
@@ -69,8 +72,8 @@ class Journal:
 
     def read_progress(self) -> Progress:
         try:
-            return Progress(**json.loads(self.progress_file.read_text()))
-        except (OSError, ValueError):  # a shared file system may show it as it is replaced
+            return Progress(**unsealed(self.progress_file.read_bytes()))
+        except (OSError, ValueError, TypeError):  # a shared file system may show it as it is replaced
             return Progress()
 
     def read_entries(self, offset: int = 0) -> tuple[list[Entry], int]:
@@ -83,13 +86,26 @@ class Journal:
         text = text[: text.rfind(b"\n") + 1]
         entries: list[Entry] = []
         for attempt in text.split(RESTART_MARK):
-            if fresh := [entry for line in attempt.splitlines() if (entry := _parse(line))]:
+            if fresh := [entry for line in attempt.splitlines() if (entry := self._parse(line))]:
                 entries = [entry for entry in entries if entry["step"] < fresh[0]["step"]] + fresh
         return entries, offset + len(text)
 
+    def read_image(self, name: str) -> bytes | None:
+        """Return a sample's thumbnail, unless it is missing or damaged."""
+        content = file.read_bytes() if (file := self.folder / name).is_file() else b""
+        return content if _image_name(content) == name else None
+
+    def _parse(self, line: bytes) -> Entry | None:
+        try:
+            entry = unsealed(line) if line else {}
+        except ValueError:
+            logger.warning("Leaving out a line of %s that is damaged or was cut short", self.entries_file)
+            return None
+        return entry if "step" in entry else None
+
     def _append(self, entry: Entry) -> None:
         with self.entries_file.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
+            file.write(sealed(entry) + "\n")
 
     def _describe(self, sample: SampleRollout) -> dict[str, Any]:
         return {
@@ -105,13 +121,10 @@ class Journal:
         thumbnail, encoded = image.convert("RGB"), io.BytesIO()
         thumbnail.thumbnail(THUMBNAIL_SIZE)
         thumbnail.save(encoded, "JPEG", quality=85)
-        name = hashlib.sha256(encoded.getvalue()).hexdigest()[:16] + ".jpg"
+        name = _image_name(encoded.getvalue())
         (self.folder / name).write_bytes(encoded.getvalue())
         return name
 
 
-def _parse(line: bytes) -> Entry | None:
-    try:
-        return json.loads(line)
-    except ValueError:  # cut short by a kill
-        return None
+def _image_name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16] + ".jpg"

@@ -92,7 +92,7 @@ def _needed(items: list[Path], settings: RetentionSettings) -> dict[str, str]:
     for item in items:
         try:
             if _is_job(item) and not _expired(item, settings):
-                needed[(item / "spec.json").read_text(encoding="utf-8")] = "an unfinished job needs it"
+                needed[(item / "spec.json").read_text("utf-8", "replace")] = "an unfinished job needs it"
             elif item.parent.name == "training":
                 note = unfinished(item)
                 paths = "\n".join(map(str, [item, *(note.needs if note else [])]))

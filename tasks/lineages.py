@@ -1,12 +1,14 @@
 """Where lineages are kept: in each published model, and under OMNIGRPO_HOME for what is not published."""
 
 import contextlib
+import logging
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from omnigrpo.core.models.source import ModelSource, resolve_model
-from omnigrpo.core.promotion.lineage import Lineage, TrainingRun
+from omnigrpo.core.promotion.lineage import DamagedLineageError, Lineage, TrainingRun
 from omnigrpo.core.publishing.bundle import LINEAGE
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.manifest import digest
@@ -15,6 +17,8 @@ from omnigrpo.infra.home import home
 from omnigrpo.tasks.inputs import Inputs
 from omnigrpo.tasks.plans import train_plan
 from omnigrpo.tasks.sources import manifest_in
+
+logger = logging.getLogger(__name__)
 
 
 def lineage_of(model: ModelSource) -> Lineage:
@@ -37,11 +41,9 @@ def lineage_folder(model: ModelSource) -> Path | None:
 
 
 def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
-    """The trained model's lineage. It is written once, so the model is always published with the same."""
+    """The trained model's lineage. Only damage has it written again, so it is always published alike."""
     trained, settings = results["train"], inputs.recipe.train
     record = _record(trained.manifest.content)
-    if record.is_dir():
-        return record
     run = TrainingRun(
         started_from=inputs.model.identity,
         data=digest(inputs.data["data"]),
@@ -54,6 +56,12 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
             for stage, it in results.items()
         },
     )
+    lineage = lineage_of(inputs.model).after(run, results["prepare"].folder)
+    if record.is_dir():
+        if _is_intact(record, lineage):
+            return record
+        logger.warning("The stored lineage %s is damaged. Writing it again.", record)
+        shutil.rmtree(record)
     record.parent.mkdir(parents=True, exist_ok=True)
     # `omnigrpo export` knows the checkpoint by its identity, and a save is known by its training's folder.
     history = train_plan(inputs).history
@@ -62,13 +70,25 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
         with contextlib.suppress(FileExistsError):
             _record(name).symlink_to(record.name)
     with tempfile.TemporaryDirectory(prefix=".", dir=record.parent) as staging:
-        lineage_of(inputs.model).after(run, results["prepare"].folder).save(built := Path(staging, LINEAGE))
+        lineage.save(built := Path(staging, LINEAGE))
         try:
             built.rename(record)
         except OSError:
             if not record.is_dir():  # else another run of the same training was first
                 raise
     return record
+
+
+def _is_intact(record: Path, expected: Lineage) -> bool:
+    try:
+        stored = Lineage.load(record)
+    except DamagedLineageError:
+        return False
+    # The first release kept no checksum of the images. Other data may also have led to the same weights.
+    stored_data, expected_data = (
+        [run.results.get("prepare", {}).get("key") for run in it.runs] for it in (stored, expected)
+    )
+    return stored_data != expected_data or stored.seen == expected.seen
 
 
 def _record(name: str) -> Path:

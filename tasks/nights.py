@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import write_whole
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.infra.home import home
 
 FORMAT_VERSION = 1
@@ -41,14 +42,18 @@ class Record(BaseModel):
         if not file.exists():
             return cls()
         try:
-            if Record.model_validate_json(file.read_bytes()).format_version > FORMAT_VERSION:
+            values = unsealed(file.read_bytes())
+            if Record.model_validate(values).format_version > FORMAT_VERSION:
                 raise UserError(f"{file} was written by a newer omnigrpo. Upgrade omnigrpo.")
-            return cls.model_validate_json(file.read_bytes())
-        except ValidationError as error:
-            raise UserError(f"{file} is damaged: {error.errors()[0]['msg']}. Mend or remove it.") from None
+            return cls.model_validate(values)
+        except ValueError as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise UserError(
+                f"{file} is damaged: {cause}. Remove it, or mend it and take out its `seal`."
+            ) from None
 
     def write(self, file: Path) -> None:
-        write_whole(file, self.model_dump_json(indent=2), durable=True)
+        write_whole(file, sealed(self.model_dump(mode="json"), indent=2), durable=True)
 
 
 class _Rows(Record):

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from omnigrpo.core.checkpoints.checkpoint import LISTING, check_small_files
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
@@ -29,7 +30,7 @@ class PublishedSource(ModelSource):
 
 
 def resolve_source(settings: ModelSettings) -> ModelSource:
-    """A remote model is fetched first. A published one is verified."""
+    """A remote model is fetched first. A published one, or a checkpoint of ours, is verified."""
     if is_remote(settings.source):
         origin, copy = fetch_pinned(settings.source)
         hold(copy.folder)
@@ -37,14 +38,16 @@ def resolve_source(settings: ModelSettings) -> ModelSource:
         return _published(local, copy.manifest, origin)
     folder = Path(settings.source).expanduser()
     hold(folder)
-    model = resolve_model(settings)
+    if (folder / LISTING).exists():
+        check_small_files(folder)
     if (manifest := manifest_in(folder)) is None or manifest.stage != PUBLISHED:
-        return model
+        return resolve_model(settings)
     if damaged := damaged_files(folder, manifest.files):
         raise UserError(
             f"{folder} is no longer the model that was published: {', '.join(damaged[:3])} changed or went "
             f"missing. Fetch it again, or remove its {MANIFEST} if you changed it on purpose."
         )
+    model = resolve_model(settings)
     return _published(model, manifest, model.settings.source)
 
 

@@ -53,7 +53,7 @@ class KnownProcess:
         self.file.write_text(json.dumps({"pid": pid, "started": _start_ticks(pid), **details}))
 
     def find(self) -> psutil.Process | None:
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError, ValueError, psutil.NoSuchProcess):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, psutil.NoSuchProcess):
             noted = json.loads(self.file.read_text())
             process = psutil.Process(noted["pid"])
             if _start_ticks(process.pid) == noted["started"] and process.status() != psutil.STATUS_ZOMBIE:

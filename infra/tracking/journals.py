@@ -37,9 +37,9 @@ def samples_page(entry: Entry, images: Path) -> str:
 
 def _group(sample: dict[str, Any], images: Path) -> str:
     pictures = "".join(
-        f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode((images / name).read_bytes()).decode()}">'
-        for name in sample["images"]
-        if (images / name).is_file()
+        f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(image).decode()}">'
+        for image in map(Journal(images).read_image, sample["images"])
+        if image
     )
     rows = "".join(
         f"<tr><td>{reward:.2f}</td><td>{escape(response)}</td></tr>"

@@ -1,6 +1,5 @@
 """Runs that earlier flows left: the one that a training goes on in, and those that were cut off."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from omnigrpo.core.results.manifest import digest
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.infra.tracking.records import FORMAT_VERSION, Record
 from omnigrpo.infra.tracking.spool import Spool, handover
 
@@ -28,12 +28,12 @@ class Training:
     def note_run(self, experiment: str, experiment_id: str, run_id: str) -> None:
         noted = {"format_version": FORMAT_VERSION, "experiment_id": experiment_id, "run_id": run_id}
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._note(experiment).write_text(json.dumps(noted))
+        self._note(experiment).write_text(sealed(noted))
 
     def claim_run(self, client: MlflowClient, experiment: str) -> tuple[str, Spool] | None:
         """The experiment's id and the run, if this training continues one that no living flow has."""
         try:
-            noted = json.loads(self._note(experiment).read_bytes())
+            noted = unsealed(self._note(experiment).read_bytes())
             experiment_id, spool = noted["experiment_id"], Spool(noted["run_id"])
         except (FileNotFoundError, ValueError, KeyError):
             return None

@@ -5,14 +5,20 @@ So they outlive an outage, and the flow itself. A full disk costs only that: it 
 
 import contextlib
 import json
+import logging
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.infra.home import home, lock_file
 from omnigrpo.infra.tracking.records import FORMAT_VERSION, Record
+
+ENDINGS = ("FINISHED", "FAILED", "KILLED")
+
+logger = logging.getLogger(__name__)
 
 
 class Spool:
@@ -49,7 +55,8 @@ class Spool:
     def status(self) -> str | None:
         """How the run ended. None while it goes on, and if its flow was killed."""
         with contextlib.suppress(FileNotFoundError):
-            return (self._folder / "status").read_text() or None
+            if (status := (self._folder / "status").read_text(errors="replace")) in ENDINGS:
+                return status
         return None
 
     def note_status(self, status: str | None) -> None:
@@ -66,30 +73,33 @@ class Spool:
             file = self._waiting / f"{self._count:09}.json"
         with contextlib.suppress(OSError):
             self._waiting.mkdir(exist_ok=True)
-            file.write_text(json.dumps(record.model_dump()))
+            file.write_text(sealed(record.model_dump()))
         return file
 
     def settle(self, file: Path, record: Record) -> None:
         with contextlib.suppress(OSError):
             if record.facts:
                 with (self._folder / "delivered").open("a") as delivered:
-                    delivered.write("\n" + json.dumps(record.facts))  # also ends a line that was cut short
+                    # The newline also ends a line that was cut short.
+                    delivered.write("\n" + sealed({"facts": record.facts}))
             file.unlink()
 
     def waiting(self) -> Iterator[tuple[Path, Record]]:
         for file in sorted(self._waiting.glob("*.json")):
             try:
-                values = json.loads(file.read_bytes())
+                values = unsealed(file.read_bytes())
                 if values["format_version"] <= FORMAT_VERSION:  # else it waits for a newer omnigrpo
                     yield file, Record(**values)
-            except (ValueError, KeyError, TypeError):  # cut short by a kill or a full disk
+            except (ValueError, KeyError, TypeError):
+                logger.warning("Leaving out the MLflow record %s, which is damaged or was cut short", file)
                 file.unlink()
 
     def _delivered(self) -> Iterator[str]:
         with contextlib.suppress(FileNotFoundError):
             for line in (self._folder / "delivered").read_bytes().splitlines():
                 with contextlib.suppress(ValueError):
-                    yield from json.loads(line)
+                    # The first release wrote bare lists.
+                    yield from json.loads(line) if line.startswith(b"[") else unsealed(line)["facts"]
 
 
 def handover() -> FileLock:

@@ -3,6 +3,7 @@
 test_promotion.py does the same with models that really train.
 """
 
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.results.manifest import read_manifest
 from omnigrpo.flows import grpo, model_commands, reports
 from omnigrpo.flows.recipe_commands import drain_prefect
 from omnigrpo.infra.retention import clean
@@ -184,6 +186,19 @@ def test_a_champion_is_found_again_when_its_project_has_moved(team, tmp_path):
     assert (
         grpo.monitor(recipe((tmp_path / "new").rename(tmp_path / "newer")))["champion"] == "models:/moving/1"
     )
+
+
+@pytest.mark.parametrize("is_sealed", [True, False])
+def test_a_truncated_lineage_is_written_again_and_not_published(team, is_sealed):
+    recipe = team.recipe(60 + is_sealed, f"name=truncated-{is_sealed:d}")
+    record = team.home / "lineage" / read_manifest(Path(grpo.train(recipe)["folder"])).content
+    whole = (record / "seen.txt").read_text()
+    (record / "seen.txt").write_text(whole.splitlines(keepends=True)[0])
+    if not is_sealed:  # as the first release wrote it
+        runs = json.loads((record / "runs.json").read_text())
+        del runs["seal"], runs["seen_sha256"]
+        (record / "runs.json").write_text(json.dumps(runs))
+    assert Path(grpo.run(recipe)["published_uri"], "lineage/seen.txt").read_text() == whole
 
 
 def test_a_reused_training_is_judged_by_the_tmpe_limit_of_today(team):

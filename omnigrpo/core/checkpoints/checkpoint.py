@@ -11,9 +11,13 @@ from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.family import Family
 from omnigrpo.core.models.registry import load_family
+from omnigrpo.core.results.files import damaged_files
+from omnigrpo.core.results.manifest import MANIFEST, read_manifest
 
 FORMAT_VERSION = 1
 LISTING = "checkpoint.json"  # written last
+CHECKSUMS_FILE = "checksums.json"  # a save has this, where a stage's result has a manifest
+OPTIMIZER_FOLDER = "optimizer"  # inside a save, which is a whole checkpoint without it
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,32 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> list[HubTensor]:
         return [self.family.locate(name, tensor.shape) for name, tensor in self.source_tensors.items()]
+
+
+def damaged_small_files(folder: Path) -> list[str]:
+    """Return the listed files that have changed. Tensors are left out: each is checked as it is read."""
+    listing = _checksums_file(folder)
+    try:
+        if listing.name == CHECKSUMS_FILE:
+            listed = json.loads(listing.read_bytes())
+        else:
+            listed = manifest.files if (manifest := read_manifest(folder)) else {}
+    except ValueError:
+        return [listing.name]
+    return damaged_files(folder, {name: listed[name] for name in listed if not name.endswith(".distcp")})
+
+
+def check_small_files(folder: Path) -> None:
+    """Refuse a checkpoint whose index, listing, config or tokenizer has changed since it was written."""
+    if damaged := [name for name in damaged_small_files(folder) if not name.startswith(OPTIMIZER_FOLDER)]:
+        raise UserError(
+            f"The checkpoint {folder} is damaged: {', '.join(damaged[:3])} changed or went missing. Make or "
+            f"copy it again, or remove its {_checksums_file(folder).name} if you changed it on purpose."
+        )
+
+
+def _checksums_file(folder: Path) -> Path:
+    return folder / (CHECKSUMS_FILE if (folder / CHECKSUMS_FILE).exists() else MANIFEST)
 
 
 def finish_checkpoint(folder: Path, metadata_folder: Path, tensors: Mapping[str, SourceTensor]) -> None:

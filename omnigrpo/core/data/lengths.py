@@ -13,7 +13,7 @@ from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.data.rows import Drop, Reason, attempt
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.results.files import write_whole
+from omnigrpo.core.results.files import write_unless_intact, write_whole
 
 if TYPE_CHECKING:
     from omnigrpo.core.models.processor import Processor
@@ -62,10 +62,9 @@ class PromptBatch:
 def measure_prompts(batch: PromptBatch) -> list[tuple[int, Measured]]:
     inputs = json.dumps([batch.ruler.identity, batch.ruler.max_tokens, batch.prompts])
     path = batch.folder / f"lengths-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
-    if not path.exists():
-        results = (attempt(batch.ruler.measure, *prompt) for prompt in batch.prompts)
-        rows = [(None, it.reason, it.detail) if isinstance(it, Drop) else (it, None, None) for it in results]
-        write_whole(path, json.dumps(rows))
+    results = (attempt(batch.ruler.measure, *prompt) for prompt in batch.prompts)
+    rows = ((None, it.reason, it.detail) if isinstance(it, Drop) else (it, None, None) for it in results)
+    write_unless_intact(path, lambda file: write_whole(file, json.dumps(list(rows))))
     return list(zip(batch.positions, json.loads(path.read_text()), strict=True))
 
 

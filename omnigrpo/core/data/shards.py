@@ -16,7 +16,7 @@ from omnigrpo.core.data.images import content_key, decode_image, pixel_count
 from omnigrpo.core.data.root import StoredFile
 from omnigrpo.core.data.rows import Drop, Reason, attempt
 from omnigrpo.core.recipes.data import LimitSettings
-from omnigrpo.core.results.files import written_whole
+from omnigrpo.core.results.files import write_unless_intact, written_whole
 
 _SCHEMA = pa.schema(
     [
@@ -63,8 +63,8 @@ class ImageBatch:
 def store_images(batch: ImageBatch) -> tuple[str, list[tuple[int, Checked]]]:
     """Decode each image once and keep its file as it is. Gives the shard's name and a result per image."""
     shard = batch.shard
-    if not shard.exists():
-        _write(shard, (_row_group(image, batch.limits) for image in batch.images))
+    row_groups = (_row_group(image, batch.limits) for image in batch.images)
+    write_unless_intact(shard, lambda file: _write(file, row_groups))
     table = pq.ParquetFile(shard).read(columns=list(Checked._fields), use_threads=False)
     return shard.name, list(zip(batch.numbers, (Checked(**row) for row in table.to_pylist()), strict=True))
 

@@ -4,7 +4,6 @@ A lineage includes those of its ancestors, so it needs nothing else to still exi
 """
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +14,16 @@ from pydantic import BaseModel
 
 from omnigrpo.core.data.prepared import PreparedData, RowSet
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.results.seals import sealed, unsealed
 from omnigrpo.core.rewards.naming import without_folders
 
 FORMAT_VERSION = 1
 _RUNS = "runs.json"
 _SEEN = "seen.txt"
+
+
+class DamagedLineageError(UserError):
+    pass
 
 
 class TrainingRun(BaseModel):
@@ -61,18 +65,26 @@ class Lineage:
         folder.mkdir(parents=True, exist_ok=True)
         runs = [run.model_dump() for run in self.runs]
         record = {"format_version": FORMAT_VERSION, "base": self.base, "runs": runs}
-        (folder / _RUNS).write_text(json.dumps(record, indent=1), encoding="utf-8")
-        (folder / _SEEN).write_text("".join(f"{mark}\n" for mark in sorted(self.seen)), encoding="ascii")
+        seen = "".join(f"{mark}\n" for mark in sorted(self.seen)).encode("ascii")
+        record["seen_sha256"] = hashlib.sha256(seen).hexdigest()
+        (folder / _RUNS).write_text(sealed(record, indent=1), encoding="utf-8")
+        (folder / _SEEN).write_bytes(seen)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         try:
-            record = json.loads((folder / _RUNS).read_bytes())
+            record = unsealed((folder / _RUNS).read_bytes())
             if record["format_version"] <= FORMAT_VERSION:
-                seen = frozenset((folder / _SEEN).read_text(encoding="ascii").split())
+                text = (folder / _SEEN).read_bytes()
+                if record.get("seen_sha256") not in (None, hashlib.sha256(text).hexdigest()):
+                    raise ValueError(f"{_SEEN} was changed after it was written")
+                seen = frozenset(text.decode("ascii").split())
                 return cls(record["base"], tuple(map(TrainingRun.model_validate, record["runs"])), seen)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"Cannot read the lineage in {folder}: {error}. Fetch the model again.") from None
+            raise DamagedLineageError(
+                f"Cannot read the lineage in {folder}: {error}. Fetch the model again, "
+                "or repeat the `omnigrpo train` or `run` that made it."
+            ) from None
         raise UserError(f"The lineage in {folder} was written by a newer omnigrpo. Upgrade omnigrpo.")
 
 

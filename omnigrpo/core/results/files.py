@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -52,6 +52,16 @@ def write_whole(file: Path, text: str, *, durable: bool = False) -> None:
         if durable:
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def write_unless_intact(file: Path, write: Callable[[Path], object], note: Path | None = None) -> None:
+    """Call `write(file)`, unless the file has the checksum that an earlier call left in `note`."""
+    note = note or file.with_name(f"{file.name}.sha256")
+    if file.is_file() and note.is_file() and note.read_bytes() == _sha256(file).encode():
+        return
+    write(file)
+    note.parent.mkdir(parents=True, exist_ok=True)
+    note.write_text(_sha256(file))
 
 
 def _sha256(file: Path) -> str:

@@ -11,18 +11,21 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.checkpoint import (
+    CHECKSUMS_FILE,
+    OPTIMIZER_FOLDER,
+    Checkpoint,
+    damaged_small_files,
+)
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.results.files import checksums, damaged_files, file_names
+from omnigrpo.core.results.files import checksums, file_names
 
 FORMAT_VERSION = 1
-OPTIMIZER_FOLDER = "optimizer"  # inside a save, which is a whole checkpoint without it
 VALIDATION_SCORE = "validation/accuracy"
 _PROGRESS_FILE = "progress.json"
-_CHECKSUMS_FILE = "checksums.json"
 _NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
 log = logging.getLogger(__name__)
@@ -122,7 +125,7 @@ class Saves:
         return None
 
     def copy_weights(self, step: int, out: Path) -> None:
-        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, _CHECKSUMS_FILE)
+        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, CHECKSUMS_FILE)
         shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
 
     def best_steps(self, progress: Progress) -> list[int]:
@@ -163,7 +166,8 @@ def _reading_a_save() -> Iterator[None]:
 
 def _read_progress(folder: Path) -> Progress:
     with _reading_a_save():
-        _check_small_files(folder)
+        if damaged := damaged_small_files(folder):
+            raise ValueError(f"{', '.join(damaged)} changed after it was written")
         saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
         if saved["format_version"] <= FORMAT_VERSION:
             Checkpoint(folder)
@@ -176,13 +180,7 @@ def _read_progress(folder: Path) -> Progress:
 def _write_checksums(folder: Path) -> None:
     """The tensors' files are left out: they are large, and each chunk has a CRC of its own."""
     names = [name for name in file_names(folder) if not name.endswith(".distcp")]
-    (folder / _CHECKSUMS_FILE).write_text(json.dumps(checksums(folder, names)))
-
-
-def _check_small_files(folder: Path) -> None:
-    listed = folder / _CHECKSUMS_FILE  # older saves have none
-    if listed.exists() and (damaged := damaged_files(folder, json.loads(listed.read_bytes()))):
-        raise ValueError(f"{', '.join(damaged)} changed after it was written")
+    (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums(folder, names)))
 
 
 def _flush(folder: Path) -> None:
