@@ -41,7 +41,8 @@ def resolve_source(settings: ModelSettings) -> ModelSource:
     if (folder / LISTING).exists():
         check_small_files(folder)
     if (manifest := manifest_in(folder)) is None or manifest.stage != PUBLISHED:
-        return resolve_model(settings)
+        (model := resolve_model(settings)).check_files()
+        return model
     if damaged := damaged_files(folder, manifest.files):
         raise UserError(
             f"{folder} is no longer the model that was published: {', '.join(damaged[:3])} changed or went "

@@ -85,7 +85,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
 def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
     probes = [machine.runtime_probe(recipe, stages), network.rdma_probe(recipe.cluster, stages)]
     if {"convert", "prepare", "train"} & set(stages):
-        probes.append(sources.model_probe(recipe.model))
+        probes.append(sources.model_probe(recipe.model, is_prompted="prepare" in stages))
     if "prepare" in stages:
         probes += sources.data_probes(recipe.data)
     if "publish" in stages:

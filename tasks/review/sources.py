@@ -13,6 +13,7 @@ from omnigrpo.core.data import hub, synthetic
 from omnigrpo.core.data.layouts.detect import Layout
 from omnigrpo.core.data.source import open_source, pin_sources
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.processor_files import chat_template, check_processor_files
 from omnigrpo.core.models.random_configs import RANDOM_PREFIX, random_config
 from omnigrpo.core.models.registry import read_config
 from omnigrpo.core.models.source import resolve_model
@@ -46,9 +47,10 @@ def secrets_probe() -> Probe:
     return Probe("prefect", ask, Findings(warnings=["Prefect's Secret blocks were not read in time."]))
 
 
-def model_probe(settings: ModelSettings) -> Probe:
+def model_probe(settings: ModelSettings, is_prompted: bool = True) -> Probe:
     silence = f"model.source: {settings.source} did not answer in time. Check the connection."
-    return Probe(_lane(settings.source), partial(_ask_model, settings), _without_model(settings, silence))
+    ask = partial(_ask_model, settings, is_prompted)
+    return Probe(_lane(settings.source), ask, _without_model(settings, silence))
 
 
 def data_probes(data: DataSettings) -> list[Probe]:
@@ -87,12 +89,12 @@ def _is_hub_id(source: str) -> bool:
     return bool(hub.HUB_ID.fullmatch(source))  # a path that exists was made absolute as the recipe loaded
 
 
-def _ask_model(settings: ModelSettings) -> Findings:
+def _ask_model(settings: ModelSettings, is_prompted: bool) -> Findings:
     if settings.source.startswith(REGISTRY_SCHEME) and not SERVERS["mlflow"].ui_address:
         return Findings(warnings=[f"{settings.source} was not looked up, as MLflow is not running."])
     found, failures = Findings(), list[str]()
     with noting(failures), _briefly_if_released(settings.source):
-        found.model = read_dimensions(_config(settings, found))
+        found.model = read_dimensions(_config(settings, is_prompted, found))
     if failures:
         found.add(_without_model(settings, failures[0]))
     return found
@@ -116,7 +118,7 @@ def _briefly_if_released(source: str) -> Iterator[None]:
         raise UserError(f"The hub did not give {source} ({words}). Check the network and HF_TOKEN.") from None
 
 
-def _config(settings: ModelSettings, found: Findings) -> dict[str, Any]:
+def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict[str, Any]:
     if settings.source.startswith(RANDOM_PREFIX):
         return random_config(settings.source.removeprefix(RANDOM_PREFIX))
     if is_remote(settings.source):
@@ -128,8 +130,18 @@ def _config(settings: ModelSettings, found: Findings) -> dict[str, Any]:
             weight_files(folder)
             with noting(found.problems):
                 HubWeights(folder)
+                _check_files(folder, is_prompted)
         return config
-    return read_config(resolve_model(settings).metadata_folder())
+    folder = resolve_model(settings).metadata_folder()
+    with noting(found.problems):
+        _check_files(folder, is_prompted)
+    return read_config(folder)
+
+
+def _check_files(folder: Path, is_prompted: bool) -> None:
+    check_processor_files(folder)
+    if is_prompted:
+        chat_template(folder)
 
 
 def _published_config(model: str) -> dict[str, Any]:

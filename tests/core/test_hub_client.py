@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from omnigrpo.core.checkpoints.hf_folder import HubWeights, write_weights
+from omnigrpo.core.checkpoints.hf_folder import HubWeights, has_stray_weights, write_weights
 from omnigrpo.core.data import hub as data_sets
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.random_configs import random_config
@@ -69,6 +69,14 @@ def test_every_shard_that_an_index_names_is_fetched_and_serves_under_a_limit(hub
     assert not (folder / "consolidated.safetensors").exists()
     hub.is_limited = lambda path: True
     assert model().weights_folder() == folder
+
+
+def test_an_index_that_an_earlier_save_left_is_not_fetched(hub):
+    source = hub.commits / NEW
+    write_weights([("later", torch.ones(4))], source)
+    (source / "config.json").write_text(json.dumps(random_config("tiny-omni")))
+    folder = model().weights_folder()
+    assert HubWeights(folder).shapes == {"later": (4,)} and not has_stray_weights(folder)
 
 
 def test_a_model_is_not_taken_for_whole_when_only_its_config_arrived(hub):

@@ -8,7 +8,7 @@ import torch
 from omnigrpo.core.cards.card import Metrics
 from omnigrpo.core.cards.verification import CPU
 from omnigrpo.core.checkpoints.hf_folder import HubWeights
-from omnigrpo.core.checkpoints.native_names import RenamedWeights
+from omnigrpo.core.checkpoints.tied_head import hub_weights
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.registry import load_family
 from omnigrpo.core.recipes.recipe import Recipe
@@ -22,8 +22,8 @@ def describe_machine(recipe: Recipe) -> dict[str, str]:
 
 def check_round_trip(source: Path, exported: Path) -> Metrics:
     """Both are Hugging Face folders. Every tensor must have come back, bit for bit."""
-    renames = load_family(source).native_renames()
-    before, after = (RenamedWeights(HubWeights(folder), renames) for folder in (source, exported))
+    family = load_family(source)
+    before, after = (hub_weights(HubWeights(folder), family) for folder in (source, exported))
     differing = sorted(before.shapes.keys() ^ after.shapes.keys()) or [
         name for name in before.shapes if not _same_bits(before.read(name), after.read(name))
     ]

@@ -10,7 +10,7 @@ from omnigrpo.core.checkpoints.hf_folder import copy_metadata
 from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.registry import load_family
+from omnigrpo.core.models.registry import load_family, read_config
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, read_manifest
 
@@ -81,11 +81,13 @@ def _checksums_file(folder: Path) -> Path:
     return folder / (CHECKSUMS_FILE if (folder / CHECKSUMS_FILE).exists() else MANIFEST)
 
 
-def finish_checkpoint(folder: Path, metadata_folder: Path, tensors: Mapping[str, SourceTensor]) -> None:
-    """Turn a `torch_dist` folder into our checkpoint."""
+def finish_checkpoint(
+    folder: Path, metadata_folder: Path, tensors: Mapping[str, SourceTensor], family: Family | None = None
+) -> None:
+    """Turn a `torch_dist` folder into our checkpoint. It gets the config of `family`, if that is given."""
     copy_metadata(metadata_folder, folder / "hf")
-    family = load_family(metadata_folder)
-    if (portable := family.portable_config()) != family.source_config:
+    portable = (family or load_family(metadata_folder)).portable_config()
+    if portable != read_config(metadata_folder):
         (folder / "hf" / "config.json").write_text(json.dumps(portable, indent=2))
     listed = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     (folder / LISTING).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": listed}))

@@ -9,8 +9,8 @@ from torch import Tensor
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, SourceTensor, finish_checkpoint
 from omnigrpo.core.checkpoints.export import exported_tensors
 from omnigrpo.core.checkpoints.hf_folder import HubWeights
-from omnigrpo.core.checkpoints.native_names import RenamedWeights
 from omnigrpo.core.checkpoints.tensor_map import Region, cut, require_tensors
+from omnigrpo.core.checkpoints.tied_head import hub_weights, untied_if_different
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
 from omnigrpo.core.generation.engine import NamedTensors
 from omnigrpo.core.models.family import Family
@@ -24,10 +24,12 @@ _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\..*|rng_state.*|rerun_s
 def convert(source: ModelSource, out: Path) -> int:
     """Write our checkpoint into `out`, and return the number of hub tensors in it."""
     family = load_family(source.metadata_folder())
+    if source.is_hugging_face:
+        family = untied_if_different(HubWeights(source.weights_folder()), family)
     tensors = _READERS[source.layout](source.weights_folder(), family)
     listed: dict[str, SourceTensor] = {}
     write_index([write_regions(_stored_regions(tensors, family, listed), out)], out)
-    finish_checkpoint(out, source.metadata_folder(), listed)
+    finish_checkpoint(out, source.metadata_folder(), listed, family)
     return len(listed)
 
 
@@ -41,7 +43,7 @@ def _stored_regions(
 
 
 def read_hub(folder: Path, family: Family) -> NamedTensors:
-    weights = RenamedWeights(HubWeights(folder), family.native_renames())
+    weights = hub_weights(HubWeights(folder), family)
     expected = {tensor.name: tensor.shape for tensor in family.model_tensors + family.unused_tensors()}
     optional = re.compile(family.optional_tensors)
     expected |= {name: shape for name, shape in weights.shapes.items() if optional.fullmatch(name)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -17,9 +17,10 @@ from omnigrpo.core.generation.engine import NamedTensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _WHOLE_INDEX = "whole.safetensors.index.json"
-INDEXES = (_INDEX, _WHOLE_INDEX)
+INDEXES = (INDEX, _WHOLE_INDEX)
 WEIGHTS_KEY = "transformers_weights"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written
 # What a model needs beside its weights: config, tokenizer, chat template, processor and licence.
@@ -47,17 +48,41 @@ def copy_metadata(source: Path, out: Path) -> None:
         shutil.copyfile(path, out / path.name)
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    """Read a file of a model as strictly as transformers does: UTF-8, with no byte order mark."""
+    try:
+        values = json.loads(file.read_text(encoding="utf-8"))
+        if not isinstance(values, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {file}: {error}. Download it again, or save it as plain UTF-8."
+        ) from None
+    return values
+
+
+def weights_entry(folder: Path) -> str:
+    """Name the file or index that transformers loads. An earlier save may have left the other behind."""
+    config = read_json(file) if (file := folder / "config.json").exists() else {}
+    if named := config.get(WEIGHTS_KEY):
+        return Path(named).name
+    return INDEX if (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists() else SINGLE_FILE
+
+
 def weight_names(folder: Path) -> list[str]:
-    """The files that hold the weights, according to the folder's index."""
-    index = folder / (_WHOLE_INDEX if (folder / _WHOLE_INDEX).exists() else _INDEX)
-    if index.exists():
-        try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-        except (ValueError, KeyError) as error:
-            raise UserError(f"Cannot read {index}: {error}. Download it again.") from None
-    else:
-        names = {"model.safetensors"}
-    return [Path(name).name for name in sorted(names)]
+    """The files that hold the weights."""
+    if (entry := folder / weights_entry(folder)).suffix != ".json":
+        return [entry.name]
+    if not isinstance(files := read_json(entry).get("weight_map"), dict):
+        raise UserError(f"{entry} has no weight_map. Download it again.")
+    return sorted({Path(name).name for name in files.values()})
+
+
+def has_stray_weights(folder: Path) -> bool:
+    """Whether vLLM, which follows the usual index or else takes every file, would read other weights."""
+    if weights_entry(folder) in INDEXES:
+        return False
+    return (folder / INDEX).exists() or [it.name for it in folder.glob("*.safetensors")] != [SINGLE_FILE]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -96,9 +121,9 @@ def write_weights(tensors: NamedTensors, out: Path, aside: NamedTensors = ()) ->
     """
     shards, other_shards = _write_shards(tensors, out, "model"), _write_shards(aside, out, "aside")
     if len(shards) == 1 and not other_shards:
-        next(iter(shards)).rename(out / "model.safetensors")
+        next(iter(shards)).rename(out / SINGLE_FILE)
         return
-    _write_index(shards, out / _INDEX)
+    _write_index(shards, out / INDEX)
     if other_shards:
         _write_index(shards | other_shards, out / _WHOLE_INDEX)
         config = json.loads((out / "config.json").read_bytes()) | {WEIGHTS_KEY: _WHOLE_INDEX}

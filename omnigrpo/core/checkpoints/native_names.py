@@ -39,6 +39,9 @@ class RenamedWeights:
         parts = [self._weights.read(name, expert) for name, expert in self._parts[hub_name]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def move(self, hub_name: str, new_name: str) -> None:
+        self._parts[new_name], self.shapes[new_name] = self._parts.pop(hub_name), self.shapes.pop(hub_name)
+
     def _shape(self, parts: Sequence[tuple[str, int | None]]) -> Shape:
         shapes = [self._weights.shapes[name][0 if expert is None else 1 :] for name, expert in parts]
         return shapes[0] if len(shapes) == 1 else (sum(shape[0] for shape in shapes), *shapes[0][1:])

@@ -6,6 +6,7 @@ from typing import Any
 
 from omnigrpo.core.checkpoints.hf_folder import metadata_files
 from omnigrpo.core.data.source import Remote, data_identity
+from omnigrpo.core.models.processor_files import cuts_or_pads
 from omnigrpo.core.models.registry import prompt_version
 from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.keyed import keyed_values
@@ -34,4 +35,6 @@ def processor_identity(folder: Path, recipe: Recipe) -> str:
         digest.update(file.name.encode() + file.read_bytes())
     if (version := prompt_version(folder)) > 1:
         digest.update(f"prompt version {version}".encode())
+    if cuts_or_pads(folder):  # the first release cut or padded this model's prompts
+        digest.update(b"whole prompts")
     return digest.hexdigest()

@@ -36,7 +36,7 @@ class Ruler:
         text = question.replace(IMAGE_PLACEHOLDER, " ")
         if reserved := [token for token in processor.reserved_tokens if token in text]:
             raise Drop(Reason.RESERVED_TOKEN, reserved[0])
-        if "<" in text and (stops := set(processor.stop_token_ids).intersection(processor.tokenize(text))):
+        if stops := [index for token, index in processor.stop_tokens.items() if token in text]:
             raise Drop(Reason.RESERVED_TOKEN, f"it would end the turn (token {min(stops)})")
         try:
             tokens = processor.prompt_length(question, sizes)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from omnigrpo.core.checkpoints.hf_folder import WEIGHTS_KEY
 from omnigrpo.core.checkpoints.language_names import LanguageNames, language_tensors
 from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape, whole_tensor
 from omnigrpo.core.errors import UserError
@@ -95,7 +97,7 @@ class Family(ABC):
 
     def portable_config(self) -> dict[str, Any]:
         """The config.json under which transformers and vLLM both load the model with no remote code."""
-        return dict(self.source_config)
+        return {key: deepcopy(value) for key, value in self.source_config.items() if key != WEIGHTS_KEY}
 
     def processor_files(self) -> dict[str, dict[str, Any]]:
         """The JSON files that a model made from this config alone needs for its images, by name."""

@@ -1,7 +1,7 @@
 """From a config.json to its family. Looking a family up loads no torch; building one does."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -43,9 +43,18 @@ def prompt_version(folder: Path) -> int:
     return _PROMPT_VERSIONS.get(_FAMILY_BY_MODEL_TYPE[read_config(folder)["model_type"]], 1)
 
 
-def suits_vllm(config: Mapping[str, Any], tensor_names: Iterable[str]) -> bool:
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's part of a config, which for a text model is all of it."""
+    return config.get("llm_config") or config.get("text_config") or config
+
+
+def suits_vllm(config: dict[str, Any], tensor_names: Collection[str]) -> bool:
     """vLLM needs Omni's config in our portable form, and silently skips its tensors under native names."""
-    if _FAMILY_BY_MODEL_TYPE[config["model_type"]] != _OMNI:
+    is_omni = _FAMILY_BY_MODEL_TYPE[config["model_type"]] == _OMNI
+    is_tied = (text_config(config) if is_omni else config).get("tie_word_embeddings")
+    if is_tied and any(name.endswith("lm_head.weight") for name in tensor_names):
+        return False  # only its values say whether it is still tied
+    if not is_omni:
         return "auto_map" not in config
     unreadable = ("multi_modal_projector.",) + (() if WEIGHTS_KEY in config else ("sound_",))
     return "attribute_map" in config and not any(name.startswith(unreadable) for name in tensor_names)

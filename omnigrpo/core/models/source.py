@@ -12,15 +12,18 @@ from omnigrpo.core import hub_client
 from omnigrpo.core.checkpoints.checkpoint import LISTING, Checkpoint
 from omnigrpo.core.checkpoints.foreign import find_iteration, refuse_legacy
 from omnigrpo.core.checkpoints.hf_folder import (
-    INDEXES,
+    INDEX,
     METADATA_PATTERNS,
     HubWeights,
+    has_stray_weights,
     metadata_files,
     weight_files,
     weight_names,
+    weights_entry,
 )
 from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, read_index
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.models.processor_files import check_processor_files
 from omnigrpo.core.models.random_configs import RANDOM_PREFIX, random_config
 from omnigrpo.core.models.registry import read_config, suits_vllm
 from omnigrpo.core.recipes.model import ModelSettings
@@ -69,10 +72,12 @@ class ModelSource:
 
     @property
     def is_servable(self) -> bool:
-        """Whether vLLM loads the source rightly as it stands. If not, convert and export it first."""
+        """Whether both engines load the source rightly as it stands. If not, convert and export it first."""
         if not self.is_hugging_face:
             return False
         weights = self._weights
+        if isinstance(weights, _Folder) and has_stray_weights(weights.path):
+            return False
         names = HubWeights(weights.path).shapes if isinstance(weights, _Folder) else ()
         return suits_vllm(read_config(self.metadata_folder()), names)
 
@@ -90,6 +95,11 @@ class ModelSource:
     def pin(self) -> "ModelPin | None":
         """None for a model that cannot change: a commit of the hub, or a random one."""
         return ModelPin(self.settings, self.fingerprint) if isinstance(self._weights, _Folder) else None
+
+    def check_files(self) -> None:
+        """Refuse a model whose tokenizer or processor is missing or unreadable."""
+        if not isinstance(self._metadata, _Random):
+            check_processor_files(self.metadata_folder())
 
     def metadata_folder(self) -> Path:
         """A folder with the config, tokenizer and processor files."""
@@ -188,7 +198,10 @@ class _HubModel:
         download = partial(hub_client.download, self.address, self.commit, "model")
         if not with_weights:
             return download(METADATA_PATTERNS)
-        return download(weight_names(download([*METADATA_PATTERNS, *INDEXES])))
+        entry = weights_entry(download(METADATA_PATTERNS))
+        if not ((folder := download([entry])) / entry).exists() or entry.endswith(".json"):
+            download([INDEX])  # never beside a single file: vLLM would follow one that is out of date
+        return download(weight_names(folder))
 
 
 @dataclass(frozen=True)
