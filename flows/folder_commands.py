@@ -11,6 +11,7 @@ from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.builder import open_builder
 from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.lineages import trained_as
 from omnigrpo.tasks.sources import resolve_source
 
 
@@ -25,7 +26,8 @@ def convert(
 def export(checkpoint: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:
     recipe, source = load_recipe(name, overrides), preflight.for_export(checkpoint)
     hold(source.weights_folder())
-    return _fill(out, recipe, plans.export_plan(recipe, source.weights_folder(), source.identity, source.pin))
+    plan = plans.export_plan(recipe, source.weights_folder(), source.identity, source.pin, trained_as(source))
+    return _fill(out, recipe, plan)
 
 
 def prepare(source: str, out: Path, name: str | None, overrides: Sequence[str]) -> Report:

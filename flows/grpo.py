@@ -5,10 +5,15 @@ from uuid import uuid4
 
 from prefect import flow
 
+from omnigrpo.core.models.registry import read_config
+from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.card import model_card
+from omnigrpo.core.publishing.usage import Prompting, trained_prompting
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
+from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.core.training.health import under_tmpe_limit
 from omnigrpo.flows import preflight
 from omnigrpo.flows.frame import planned, recorded, result_summary, summary
@@ -18,7 +23,7 @@ from omnigrpo.tasks import gate, monitoring, stages
 from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
-from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training
+from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training, trained_as
 from omnigrpo.tasks.plans import Weights, train_plan, training_settings
 from omnigrpo.tasks.session import Session
 from omnigrpo.tasks.sources import resolve_source
@@ -36,12 +41,18 @@ def run(recipe: Recipe) -> Summary:
             baseline = stages.evaluate(session, inputs, base, "baseline")
             trained = results["train"] = stages.train(session, inputs)
             lineage = record_training(inputs, results)
-            exported = stages.export(session, inputs.recipe, trained.folder, trained.manifest.content)
+            exported = stages.export(
+                session,
+                inputs.recipe,
+                trained.folder,
+                trained.manifest.content,
+                prompted_as=inputs.recipe.model,
+            )
             weights = Weights.of_export(exported)
             final = stages.evaluate(session, inputs, weights, "trained")
             comparison = stages.compare(session, inputs, baseline, final)
             scores = {"baseline": _score(baseline), "trained": _score(final)}
-            card = _card(inputs, Lineage.load(lineage), scores)
+            card = _card(recipe, inputs.model, Lineage.load(lineage), scores, _training(inputs.recipe))
             published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
             training = _judged(trained, recipe)
             candidate = gate.Candidate(published.version, final, lineage, training["health_problems"])
@@ -115,7 +126,12 @@ def export(recipe: Recipe, checkpoint: str) -> Summary:
         source = preflight.for_export(checkpoint)
         with recorded(recipe) as session:
             exported = stages.export(
-                session, recipe, source.weights_folder(), source.identity, pin=source.pin
+                session,
+                recipe,
+                source.weights_folder(),
+                source.identity,
+                pin=source.pin,
+                prompted_as=trained_as(source),
             )
             return result_summary(session, exported)
 
@@ -144,12 +160,12 @@ def evaluate(recipe: Recipe, model: str | None = None, against: str | None = Non
 
 @flow(name="omnigrpo-publish")
 def publish(recipe: Recipe, model: str) -> Summary:
-    """Publish any model under the recipe's name, as it is. It is neither evaluated nor promoted."""
+    """Publish any model under the recipe's name. It is neither evaluated nor promoted."""
     with planned(recipe, PUBLISHING):
         source = resolve_other_model(recipe, model)
         with recorded(recipe) as session:
-            weights, lineage = stages.servable(session, recipe, source, "model"), lineage_of(source)
-            card = model_card(recipe.name, lineage.base, {}, None, len(lineage.runs))
+            weights, lineage = stages.publishable(session, recipe, source), lineage_of(source)
+            card = _card(recipe, source, lineage, {}, None)
             published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
             return summary(session, **_where(recipe, published))
 
@@ -174,11 +190,26 @@ def _score(evaluation: Result) -> Summary:
     return {name: evaluation.summary[name] for name in ("accuracy", "n", "interval")}
 
 
-def _card(inputs: Inputs, lineage: Lineage, scores: Summary) -> str:
-    recipe, data = inputs.recipe, inputs.recipe.data.source
+def _training(recipe: Recipe) -> Summary:
+    data = recipe.data.source
     # A card is read by others, to whom a local path means nothing.
-    training = {"data": Path(data).name if Path(data).is_absolute() else data, **training_settings(recipe)}
-    return model_card(recipe.name, lineage.base, scores, training, len(lineage.runs))
+    return {"data": Path(data).name if Path(data).is_absolute() else data, **training_settings(recipe)}
+
+
+def _card(
+    recipe: Recipe, model: ModelSource, lineage: Lineage, scores: Summary, training: Summary | None
+) -> str:
+    as_scored = Prompting(recipe.model, instruction(recipe.rewards), recipe.generation.max_new_tokens)
+    return model_card(
+        recipe.name,
+        lineage.base,
+        scores,
+        training,
+        len(lineage.runs),
+        takes_images=read_dimensions(read_config(model.metadata_folder())).vision is not None,
+        prompting=as_scored if scores else trained_prompting(lineage),
+        temperature=recipe.evaluate.temperature,
+    )
 
 
 def _where(recipe: Recipe, published: stages.Published) -> Summary:

@@ -100,7 +100,9 @@ class _Runs:
             afterwards.callback(self._read, "convert", session.run.id)  # what came before a failure counts
             converted = stages.convert(session, recipe, self._inputs.model)
             if probes := self._verification.wanted("round_trip", "serve"):
-                exported = stages.export(session, recipe, converted.folder, converted.manifest.key)
+                exported = stages.export(
+                    session, recipe, converted.folder, converted.manifest.key, prompted_as=recipe.model
+                )
                 for name in probes:
                     probe(session, recipe, name, exported.folder)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from omnigrpo.core.models.source import ModelPin
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.snapshot import Snapshot
 
@@ -34,6 +35,7 @@ class TrainSpec(Spec):
 
 class ExportSpec(Spec):
     checkpoint: Path
+    prompted_as: ModelSettings | None = None  # these become the export's defaults
 
 
 class EvaluateSpec(Spec):

@@ -1,6 +1,7 @@
 """Exports our checkpoint as a Hugging Face folder."""
 
 from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.publishing.defaults import write_defaults
 from omnigrpo.infra.journal import Journal
 from omnigrpo.infra.specs import ExportSpec, Summary
 from omnigrpo.pipelines.harness import run_job
@@ -8,7 +9,10 @@ from omnigrpo.pipelines.harness import run_job
 
 def main(spec: ExportSpec, journal: Journal) -> Summary:
     journal.progress(0, note="writing safetensors")
-    return {"tensors": export(spec.checkpoint, spec.out)}
+    tensors = export(spec.checkpoint, spec.out)
+    if spec.prompted_as:
+        write_defaults(spec.out, spec.prompted_as)
+    return {"tensors": tensors}
 
 
 if __name__ == "__main__":

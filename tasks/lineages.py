@@ -10,6 +10,7 @@ from pathlib import Path
 from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.promotion.lineage import DamagedLineageError, Lineage, TrainingRun
 from omnigrpo.core.publishing.bundle import LINEAGE
+from omnigrpo.core.publishing.usage import trained_prompting
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
@@ -24,6 +25,12 @@ logger = logging.getLogger(__name__)
 def lineage_of(model: ModelSource) -> Lineage:
     folder = lineage_folder(model)
     return Lineage.load(folder) if folder else Lineage(model.name)
+
+
+def trained_as(model: ModelSource) -> ModelSettings | None:
+    """Return the settings under which omnigrpo last trained this model, if it did."""
+    prompting = trained_prompting(lineage_of(model))
+    return prompting.model if prompting else None
 
 
 def lineage_folder(model: ModelSource) -> Path | None:

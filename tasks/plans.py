@@ -14,6 +14,7 @@ from omnigrpo.core.models.source import ModelPin, ModelSource
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.keyed import keyed_values
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.results.files import checksums, file_names
@@ -113,16 +114,24 @@ def train_plan(inputs: Inputs) -> Plan:
     return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
 
 
-def export_plan(recipe: Recipe, checkpoint: Path, identity: str, pin: ModelPin | None = None) -> Plan:
-    fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin}
-    return _plan("export", {"checkpoint": identity}, ExportSpec, fields)
+def export_plan(
+    recipe: Recipe,
+    checkpoint: Path,
+    identity: str,
+    pin: ModelPin | None = None,
+    prompted_as: ModelSettings | None = None,
+) -> Plan:
+    """With `prompted_as`, transformers and vLLM prompt the export in that way by default."""
+    fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin, "prompted_as": prompted_as}
+    depends_on = {"checkpoint": identity, **({"model": _prompting(prompted_as)} if prompted_as else {})}
+    return _plan("export", depends_on, ExportSpec, fields)
 
 
 def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> Plan:
     """`anew` names an occasion, which no stored result of another can serve."""
     recipe, prepared = inputs.recipe, prepare_plan(inputs)
     settings: dict[str, Any] = {
-        "model": _prompting(recipe),
+        "model": _prompting(recipe.model),
         "rewards": portable_settings(recipe.rewards),
         "grader": grader_identity(),
         "evaluate": keyed_values(recipe.evaluate, "evaluate"),
@@ -195,7 +204,7 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
     generation = keyed_values(recipe.generation, "generation")
     del generation["max_images"]  # the prepared data's key has it
     return {
-        "model": _prompting(recipe),
+        "model": _prompting(recipe.model),
         "rewards": portable_settings(recipe.rewards),
         "generation": generation,
         "train": keyed_values(recipe.train, "train"),
@@ -242,9 +251,9 @@ def _engine(recipe: Recipe) -> dict[str, str]:
     return {} if engine == "vllm" else {"engine": engine}
 
 
-def _prompting(recipe: Recipe) -> dict[str, Any]:
+def _prompting(model: ModelSettings) -> dict[str, Any]:
     """The model's settings, less those that only say where it is."""
-    settings = keyed_values(recipe.model, "model")
+    settings = keyed_values(model, "model")
     return {
         name: value for name, value in settings.items() if name not in ("source", "revision", "hf_config")
     }

@@ -20,6 +20,7 @@ from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.models.source import ModelPin, ModelSource
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.bundle import CARD, CHECKSUMS, STAGE
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import DamagedResultError, Result
@@ -32,6 +33,7 @@ from omnigrpo.infra.unfinished import training_to
 from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
 from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.lineages import trained_as
 from omnigrpo.tasks.plans import Plan, Weights
 from omnigrpo.tasks.session import Session
 
@@ -99,9 +101,10 @@ def export(
     identity: str,
     label: str = "export",
     pin: ModelPin | None = None,
+    prompted_as: ModelSettings | None = None,
 ) -> Result:
     hold(checkpoint)
-    return _build(session, plans.export_plan(recipe, checkpoint, identity, pin), label)
+    return _build(session, plans.export_plan(recipe, checkpoint, identity, pin, prompted_as), label)
 
 
 def servable(
@@ -110,11 +113,28 @@ def servable(
     """A folder or hub id that either engine can load, by whichever stages that takes."""
     if model.is_servable:
         return Weights.of_source(model)
+    return _exported(session, recipe, model, role, converted)
+
+
+def publishable(session: Session, recipe: Recipe, model: ModelSource) -> Weights:
+    """As `servable`, but a model whose defaults are not those of its training is exported again."""
+    if model.is_servable and (settings := trained_as(model)):
+        from omnigrpo.core.publishing.defaults import changed_files  # loads torch
+
+        if changed_files(model.metadata_folder(), settings):
+            return _exported(session, recipe, model, "model")
+    return servable(session, recipe, model, "model")
+
+
+def _exported(
+    session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
+) -> Weights:
     folder, identity, pin = model.weights_folder(), model.identity, model.pin
     if model.layout != "omnigrpo":
         converted = converted or convert(session, recipe, model, f"convert {role}")
         folder, identity, pin = converted.folder, converted.manifest.key, None
-    return Weights.of_export(export(session, recipe, folder, identity, f"export {role}", pin), model.name)
+    exported = export(session, recipe, folder, identity, f"export {role}", pin, trained_as(model))
+    return Weights.of_export(exported, model.name)
 
 
 @stage("evaluate {role}")

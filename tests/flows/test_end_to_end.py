@@ -1,5 +1,6 @@
 """`omnigrpo run smoke` from an empty home, and what a user does next."""
 
+import io
 import json
 import os
 import signal
@@ -12,10 +13,13 @@ import pytest
 from mlflow import MlflowClient
 from safetensors import safe_open
 
+from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.loading import load_recipe
 from tests.support.command import Command, omnigrpo
 from tests.support.processes import alive, eventually
+from tests.support.published import cards_program
 
 STAGES = ["convert", "prepare", "evaluate baseline", "train", "export", "evaluate trained", "publish"]
 RAY_HEAD = "omnigrpo.infra.ray_node"
@@ -83,6 +87,19 @@ def test_a_model_is_trained_and_published(first):
     assert {"config.json", "tokenizer.json", "README.md", "manifest.json", "lineage"} <= {
         file.name for file in published.iterdir()
     }
+
+
+def test_the_cards_program_sends_the_prompts_that_were_scored(first, tracking, monkeypatch):
+    tags = tracking.get_run(first.json["mlflow_run_id"]).data.tags
+    rows = Evaluation.load(Path(tags["result.evaluate trained"])).sets["val"].rows
+    examples = PreparedData(Path(tags["result.prepare"])).held_out["val"]
+    program = cards_program(Path(first.json["published_uri"]), monkeypatch)
+    processor = Processor(Path(first.json["published_uri"]), load_recipe("smoke").model)
+    for row in rows[:4]:
+        example = examples[row.index]
+        question = example.question.removeprefix("<image>").rpartition("\n")[0]
+        program.ask(question, io.BytesIO(example.images[0].data))
+        assert program.inputs["input_ids"][0].tolist() == list(processor.encode(example).token_ids)
 
 
 def test_it_stays_on_loopback_and_leaves_no_process(first):

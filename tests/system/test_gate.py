@@ -18,6 +18,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.results.manifest import read_manifest
+from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.flows import grpo, model_commands, reports
 from omnigrpo.flows.recipe_commands import drain_prefect
 from omnigrpo.infra.retention import clean
@@ -102,6 +103,14 @@ def test_a_night_from_the_alias_pins_it_and_goes_on_from_its_lineage(team):
     assert (champion(NAME).next_row, len(champion(NAME).lineage.runs)) == (16, 2)
     assert "It took 2 runs" in Path(second["published_uri"], "README.md").read_text()
     assert events(team) == ["promotion"]
+
+
+def test_a_model_that_lacks_its_trainings_defaults_is_exported_before_it_is_published_again(team):
+    team.runtime.jobs.clear()  # a scripted export, like one of the first release, has the base model's
+    copied = grpo.publish(team.recipe(0, "name=copied", "rewards.answer_format=boxed"), CHAMPION)
+    assert team.runtime.jobs == ["convert", "export", "publish"]
+    card = Path(copied["published_uri"], "README.md").read_text()
+    assert f"    {instruction(team.recipe().rewards)}\n" in card and "boxed" not in card
 
 
 def test_an_unhealthy_run_is_registered_and_not_promoted(team, monkeypatch):

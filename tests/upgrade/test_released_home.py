@@ -17,17 +17,21 @@ from prefect.flows import load_flow_from_entrypoint
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.models.processor_files import image_config
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.slot import Slot
 from omnigrpo.flows import model_commands
 from omnigrpo.flows.nightly import tonights_recipe
+from omnigrpo.flows.preflight import for_export
 from omnigrpo.infra.retention import clean
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.tracking.client import mlflow_client
 from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.inputs import Inputs
 from omnigrpo.tasks.ledger import Ledger
+from omnigrpo.tasks.lineages import trained_as
 from omnigrpo.tasks.plans import train_plan
 from tests.support.command import Command
 from tests.upgrade.write_fixture import ARCHIVE, PLACE, PROJECT
@@ -146,6 +150,17 @@ def test_the_new_version_has_its_rewards_source_and_no_local_path(site, night):
     )
     for file in filter(Path.is_file, folder.rglob("*")):
         assert not any(str(path).encode() in file.read_bytes() for path in (PLACE, site.home)), file
+
+
+def test_the_new_version_has_the_image_settings_and_the_prompt_of_its_training(night):
+    folder = Path(night.run.data.tags["published_uri"])
+    assert image_config(folder)["do_image_splitting"] is False
+    assert "\n    Give a very brief answer.\n" in (folder / "README.md").read_text()
+
+
+def test_an_export_of_a_finished_training_is_told_how_that_was_prompted(site):
+    trained = train_plan(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.folder
+    assert trained_as(for_export(str(trained))) == ModelSettings(context=128, split_images=False)
 
 
 def test_the_training_is_still_found_when_its_project_moves_and_not_when_its_reward_changes(night, tmp_path):

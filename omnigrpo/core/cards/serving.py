@@ -40,8 +40,7 @@ def check_serving(folder: Path, recipe: Recipe) -> Metrics:
         reply = client.post("/v1/chat/completions", json=_request(picture))
     if reply.is_error:
         raise UserError(f"`vllm serve` refused a question about an image: {reply.text[:300]}")
-    # A server that is told nothing cuts images into tiles, where the model's processor does.
-    processor = Processor(folder, recipe.model.model_copy(update={"split_images": True}))
+    processor = Processor(folder, recipe.model)
     prompt = processor.encode(Example("serve", IMAGE_PLACEHOLDER + QUESTION, "", (ImageFile("", picture),)))
     if tuple(reply.json()["prompt_token_ids"]) != prompt.token_ids:
         raise UserError("`vllm serve` makes other tokens of a prompt than the trainer does.")

@@ -38,6 +38,8 @@ class ImageProcessing(Protocol):
 
     image_token_id: int
     reserved_tokens: tuple[str, ...]  # never sampled, and never part of a question
+    settings: dict[str, Any]  # under which transformers' image processor makes the same pixels
+    template_preamble: str  # Jinja that turns a message's parts into what `message_content` gives
 
     def message_content(self, question: str) -> Any:
         """A user turn, in the form that the chat template wants."""

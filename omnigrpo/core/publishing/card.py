@@ -6,16 +6,7 @@ from typing import Any
 
 import yaml
 
-USE = """\
-## Use
-
-```sh
-sha256sum --check SHA256SUMS
-vllm serve .
-```
-
-transformers and vLLM load this folder as they load the base model.
-The licences of the base model and of the training data apply."""
+from omnigrpo.core.publishing.usage import Prompting, use_section
 
 
 def model_card(
@@ -24,6 +15,10 @@ def model_card(
     scores: Mapping[str, Mapping[str, Any]],
     training: Mapping[str, Any] | None,
     runs: int = 0,
+    *,
+    takes_images: bool = True,
+    prompting: Prompting | None = None,
+    temperature: float = 0,
 ) -> str:
     """`scores` holds `accuracy`, `interval` and `n` by model; `training` holds the last run's settings."""
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["omnigrpo"]}
@@ -37,14 +32,14 @@ def model_card(
         f"---\n{yaml.safe_dump(metadata)}---",
         f"# {as_text(name)}",
         f"{origin} {as_text(base_model)} by omnigrpo.{history}",
-        _scores_section(scores),
-        USE,
+        _scores_section(scores, temperature),
+        use_section(takes_images, prompting),
         _training_section(training) if training else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _scores_section(scores: Mapping[str, Mapping[str, Any]]) -> str:
+def _scores_section(scores: Mapping[str, Mapping[str, Any]], temperature: float) -> str:
     if not scores:
         return "It was not evaluated when it was published."
     rows = [
@@ -53,7 +48,8 @@ def _scores_section(scores: Mapping[str, Mapping[str, Any]]) -> str:
         for label, score in scores.items()
     ]
     header = ["## Held-out accuracy", "", "| Model | Accuracy | 95% interval | Rows |", "|---|---|---|---|"]
-    return "\n".join(header + rows)
+    decoding = f"sampled at temperature {temperature:g}" if temperature else "decoded greedily"
+    return "\n".join([*header, *rows, "", f"The answers were {decoding}, from the prompt below."])
 
 
 def _training_section(training: Mapping[str, Any]) -> str:

@@ -14,7 +14,9 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixe
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omnigrpo.core.checkpoints.export import export
-from tests.support.models import SMOLVLM, converted, image_file
+from omnigrpo.core.data.example import Example
+from omnigrpo.core.publishing.defaults import write_defaults
+from tests.support.models import SMOLVLM, converted, image_file, model_settings, processor
 
 IMAGE_URL = "data:image/png;base64," + base64.b64encode(image_file(90, 60).data).decode()
 QUESTION = {"type": "text", "text": "How many?"}
@@ -39,11 +41,13 @@ def served_answer(server, socket):
     request = {"messages": turn, "max_tokens": 5, "temperature": 0, "return_token_ids": True}
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), timeout=300, trust_env=False) as client:
         reply = client.post("http://localhost/v1/chat/completions", json=request).raise_for_status()
-    return reply.json()["choices"][0]["token_ids"]
+    return reply.json()["prompt_token_ids"], reply.json()["choices"][0]["token_ids"]
 
 
-def test_vllm_serve_and_transformers_give_the_same_answer_about_an_image(tmp_path):
+def test_vllm_serve_and_transformers_see_the_scored_prompt_and_give_the_same_answer(tmp_path):
     export(converted(SMOLVLM).folder, folder := tmp_path / "model")
+    write_defaults(folder, model_settings(SMOLVLM))
+    scored = processor(SMOLVLM).encode(Example("row", "<image>How many?", "", (image_file(90, 60),)))
     # The CPU build is installed under another name, and its command looks its version up under this one.
     (alias := tmp_path / "vllm-0.dist-info").mkdir()
     (alias / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
@@ -54,7 +58,7 @@ def test_vllm_serve_and_transformers_give_the_same_answer_about_an_image(tmp_pat
         start_new_session=True,
     )
     try:
-        assert served_answer(server, tmp_path / "s") == transformers_answer(folder)
+        assert served_answer(server, tmp_path / "s") == (list(scored.token_ids), transformers_answer(folder))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)

@@ -15,9 +15,28 @@ from omnigrpo.core.errors import UserError
 
 MERGE = 2  # each MERGE x MERGE block of patches becomes one token
 _VLLM_RESERVE = 4  # tokens of the context that vLLM keeps from an image, whatever text the prompt has
+_IMAGES_ON_OWN_LINES = """\
+{#- Each image goes on a line of its own, as in training. -#}
+{%- set joined = namespace(messages=[], lines=[]) -%}
+{%- for message in messages -%}
+  {%- if message.content and message.content is not string
+        and not message.content | rejectattr('type', 'in', ['image', 'image_url', 'text']) | list -%}
+    {%- set joined.lines = [] -%}
+    {%- for part in message.content -%}
+      {%- set joined.lines = joined.lines + [part.text | trim if part.type == 'text' else '<image>'] -%}
+    {%- endfor -%}
+    {%- set content = joined.lines | select | join('\\n') -%}
+    {%- set joined.messages = joined.messages + [dict(message, content=content)] -%}
+  {%- else -%}
+    {%- set joined.messages = joined.messages + [message] -%}
+  {%- endif -%}
+{%- endfor -%}
+{%- set messages = joined.messages %}
+"""
 
 
 class DynamicImages:
+    template_preamble = _IMAGES_ON_OWN_LINES
     reserved_tokens: tuple[str, ...] = (
         "<image>",
         "<img>",
@@ -31,13 +50,14 @@ class DynamicImages:
         self.image_token_id: int = config.image_token_id
         # From config.json, where vLLM takes them too, and not from the processor's own file.
         limits = config.vision_config.args
-        self._processor = NemotronH_Omni_Reasoning_V3ImageProcessor(
-            patch_size=config.patch_size,
-            image_mean=config.norm_mean,
-            image_std=config.norm_std,
-            min_num_patches=limits["min_num_patches"],
-            max_num_patches=limits["max_num_patches"],
-        )
+        self.settings: dict[str, Any] = {
+            "patch_size": config.patch_size,
+            "image_mean": list(config.norm_mean),
+            "image_std": list(config.norm_std),
+            "min_num_patches": limits["min_num_patches"],
+            "max_num_patches": limits["max_num_patches"],
+        }
+        self._processor = NemotronH_Omni_Reasoning_V3ImageProcessor(**self.settings)
 
     def message_content(self, question: str) -> Any:
         """Put each image on a line of its own, as NeMo-RL's recipes for this model do."""

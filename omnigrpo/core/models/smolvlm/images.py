@@ -11,8 +11,11 @@ from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 
 
 class TiledImages:
+    template_preamble = ""
+
     def __init__(self, folder: Path, split: bool) -> None:
-        self._processor = Idefics3Processor.from_pretrained(folder, do_image_splitting=split)
+        self.settings: dict[str, Any] = {"do_image_splitting": split}
+        self._processor = Idefics3Processor.from_pretrained(folder, **self.settings)
         self.image_token_id: int = self._processor.image_token_id
         self.reserved_tokens: tuple[str, ...] = (
             self._processor.image_token,
