@@ -20,12 +20,15 @@ import psutil
 from omnigrpo.infra.descendants import end_descendants
 
 PR_SET_CHILD_SUBREAPER = 36
+LOG_BYTES = 5 * 2**20
+LOG_CHECK_SECONDS = 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--lease", type=Path, required=True)
     parser.add_argument("--grace", type=float, required=True, help="seconds between SIGTERM and SIGKILL")
+    parser.add_argument("--log", type=Path, required=True, help="the file that standard output appends to")
     parser.add_argument("--scratch", type=Path, help="a folder to remove at the end")
     parser.add_argument("command", nargs="+")
     arguments = parser.parse_args()
@@ -40,11 +43,22 @@ def main() -> None:
     server = subprocess.Popen(arguments.command)
     threading.Thread(target=_await_last_user, args=(lease, over), daemon=True).start()
     threading.Thread(target=_reap_until_exit, args=(server.pid, over), daemon=True).start()
-    over.wait()
+    while not over.wait(LOG_CHECK_SECONDS):
+        _rotate(arguments.log)
     _let_finish(server.pid, arguments.grace)
     end_descendants(arguments.grace)
     if arguments.scratch:
         shutil.rmtree(arguments.scratch, ignore_errors=True)
+
+
+def _rotate(log: Path) -> None:
+    """Move the end of a full log to `NAME.1`. The file is emptied in place, as the server keeps it open."""
+    with contextlib.suppress(OSError), log.open("r+b") as file:
+        if file.seek(0, os.SEEK_END) > LOG_BYTES:
+            file.seek(-LOG_BYTES, os.SEEK_END)
+            end = file.read(LOG_BYTES)
+            file.truncate(0)
+            log.with_name(f"{log.name}.1").write_bytes(end)
 
 
 def _await_last_user(lease: int, over: threading.Event) -> None:

@@ -6,12 +6,13 @@ import shutil
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from omnigrpo.infra.environment import environment, no_proxy_for_loopback
 from omnigrpo.infra.home import home
+from omnigrpo.infra.services import ownership
 from omnigrpo.infra.services.service import (
     HOST,
     PYTHON,
@@ -108,13 +109,16 @@ class Server:
         self._unfinished.unlink(missing_ok=True)
 
     def _launch_on_sound_state(self, port: int) -> Launch:
-        # A first start that was interrupted leaves half a schema, from which neither server recovers.
-        if self._unfinished.exists():
-            shutil.rmtree(self.state)
-        if not self.state.exists():
-            self.state.mkdir(parents=True)
-            self._unfinished.touch()
-        return self.launch(self.state, port)
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, owner := ownership.claim(self.state, self.variable))
+            # A first start that was interrupted leaves half a schema, from which neither server recovers.
+            if self._unfinished.exists():
+                shutil.rmtree(self.state)
+            if not self.state.exists():
+                self.state.mkdir(parents=True)
+                self._unfinished.touch()
+            on_failure.pop_all()
+        return replace(self.launch(self.state, port), locks=[owner])
 
 
 SERVERS: dict[Name, Server] = {

@@ -31,6 +31,7 @@ class Launch:
     grace_seconds: float = 5
     scratch: Path | None = None  # removed when the server ends
     cwd: Path | None = None  # uvicorn imports from it, whatever -P says
+    locks: Sequence[int] = ()  # locked descriptors, which the keeper takes over until the server has ended
 
 
 def free_port(preferred: int = 0) -> int:
@@ -87,7 +88,11 @@ class Service:
         with FileLock(folder / "start.lock"):
             if not self._keeper.find():
                 port = free_port(preferred_port)
-                self._keeper.note(self._start(launch(port)), port=port)
+                try:
+                    self._keeper.note(self._start(launch(port)), port=port)
+                except BaseException:
+                    os.close(self.lease)
+                    raise
             self.port = self._keeper.detail("port")
             # Kept open, as a keeper removes its scratch folder when the server dies.
             self._log = self.log_file.open(errors="replace")
@@ -133,9 +138,13 @@ class Service:
         keeper = [*PYTHON, "-m", "omnigrpo.infra.services.keeper", f"--lease={self._lease_file}"]
         keeper += [
             f"--grace={launch.grace_seconds}",
+            f"--log={self.log_file}",
             *([f"--scratch={launch.scratch}"] if launch.scratch else []),
         ]
-        with self.log_file.open("w") as log:
+        with self.log_file.open("a") as log, contextlib.ExitStack() as handed_over:
+            for descriptor in launch.locks:
+                handed_over.callback(os.close, descriptor)
+            log.truncate(0)
             # In a session of its own, Ctrl-C spares it, and the run can still record how it ended.
             return subprocess.Popen(
                 [*keeper, "--", *launch.command],
@@ -144,6 +153,7 @@ class Service:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=launch.locks,
                 start_new_session=True,
             ).pid
 

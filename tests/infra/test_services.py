@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.services import keeper, ownership
 from omnigrpo.infra.services.local_ray import LocalRay
+from omnigrpo.infra.services.servers import Server
 from omnigrpo.infra.services.service import Launch, Service, keeper_of, release
 from tests.support.processes import addresses, alive, descendants, eventually
 
@@ -75,6 +78,44 @@ def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
     with pytest.raises(OSError, match=r"no database\nIt ended with code 1"):
         service.wait_until(lambda: False)
     release(service)
+
+
+def test_a_servers_log_is_bounded_and_keeps_its_end(tmp_path):
+    flood = f"yes locked | head -c {3 * keeper.LOG_BYTES}; echo before; read _ < go; echo after; sleep 600"
+    os.mkfifo(tmp_path / "go")
+    service = Service("loud", tmp_path, lambda port: Launch(["sh", "-c", flood], {}, 0.2, cwd=tmp_path))
+    older = tmp_path / "server.log.1"
+    try:
+        eventually(lambda: older.exists() and older.read_text().endswith("before\n"), 30)
+        (tmp_path / "go").write_text("\n")
+        eventually(lambda: service.log_file.read_text() == "after\n", 10)
+    finally:
+        release(service)
+    assert older.stat().st_size == keeper.LOG_BYTES
+
+
+def test_a_second_host_of_a_home_is_refused_its_server_until_the_first_has_ended(tmp_path, monkeypatch):
+    def launch(state, port):
+        return Launch([sys.executable, "-m", "http.server", "--bind=127.0.0.1", str(port)], cwd=state)
+
+    def join_on(host):
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        return server.join()
+
+    monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path))
+    monkeypatch.setattr(ownership, "WAIT_SECONDS", 0.3)
+    server = Server("mlflow", "MLFLOW_TRACKING_URI", "", launch)
+    first = join_on("login-1")
+    try:
+        (server.state / "health").touch()  # the first start is under way
+        with pytest.raises(UserError, match=r"running on login-1.*MLFLOW_TRACKING_URI"):
+            join_on("login-2")
+        server.wait(first)
+    finally:
+        release(first)
+    second = join_on("login-2")
+    server.wait(second)
+    release(second)
 
 
 def test_an_embedded_ray_that_cannot_start_gives_rays_own_error(monkeypatch):
