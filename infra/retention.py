@@ -51,7 +51,7 @@ def clean(recipe: Recipe, dry_run: bool = False) -> Cleaning:
             cleaning.kept[item] = str(error)
     for log in home().glob("logs/*.log"):
         if _idle_days(log) >= settings.days:
-            _remove(log, cleaning)
+            _clear_log(log, cleaning)
     for trash in found:
         if trash.name.startswith(_TRASH) and not dry_run:  # from a cleaning that was interrupted
             shutil.rmtree(trash, ignore_errors=True)
@@ -73,6 +73,14 @@ def _clear(item: Path, settings: RetentionSettings, needed: dict[str, str], clea
             _keep_manifest(item, cleaning.dry_run)
         for part in parts:
             _remove(part, cleaning, trash=item.parent)
+
+
+def _clear_log(log: Path, cleaning: Cleaning) -> None:
+    with unless_held(log) as free:
+        if free:
+            _remove(log, cleaning)
+        else:
+            cleaning.kept[log] = "a run is using it"
 
 
 def _expired(item: Path, settings: RetentionSettings) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Which stored folders are in use, and when each last was. Retention leaves a held one alone."""
+"""Which stored folders and logs are in use, and when each last was. Retention leaves a held one alone."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.home import home, lock_file
 
 # How many parts of a path below the home name one thing that is cleared as a whole.
-DEPTHS = {"results": 3, "training": 2, "fetched": 2, "mirrors": 2}
+DEPTHS = {"results": 3, "training": 2, "fetched": 2, "mirrors": 2, "logs": 2}
 
 _held: dict[Path, int] = {}
 

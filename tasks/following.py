@@ -13,6 +13,7 @@ from omnigrpo.infra.job_folder import JobFolder
 from omnigrpo.infra.journal import RESTART_MARK, Entry, Journal, Progress
 from omnigrpo.infra.runtimes.runtime import UNFINISHED, Job, JobError, JobRequest, Runtime, Status
 from omnigrpo.infra.secrets import redacted
+from omnigrpo.infra.usage import hold
 
 POLL_SECONDS = 0.5
 TAIL_LINES = 25
@@ -44,6 +45,7 @@ class Follower:
     """Create it before the job is submitted."""
 
     def __init__(self, folder: JobFolder, log_file: Path, bar: Bar, listener: Listener, attached: bool):
+        hold(log_file)
         self.log_file = log_file
         self.tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
         self.job_ended = False  # known for certain

@@ -12,8 +12,10 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.job_folder import JobFolder, Outcome
 from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.retention import clean
 from omnigrpo.infra.runtimes.choice import open_runtime
 from omnigrpo.infra.runtimes.runtime import JobError
+from omnigrpo.infra.usage import holding
 from omnigrpo.tasks.builder import job_request, open_builder
 from omnigrpo.tasks.following import Listener
 from omnigrpo.tasks.plans import Plan
@@ -55,6 +57,16 @@ def test_builders_at_once_run_one_job_and_damage_is_made_good(cluster, plan, tmp
     (plan.slot.folder / "made-by-1").write_text("rot")
     assert not build(cluster, plan).reused
     assert (plan.slot.folder / "made-by-1").read_text() == "data"
+
+
+def test_a_jobs_log_is_not_cleaned_until_its_flow_has_ended(cluster, plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path / "home"))
+    everything = Recipe(retention={"days": 0})
+    with holding():
+        build(cluster, plan)
+        [log] = tmp_path.glob("home/logs/*.log")
+        assert clean(everything).kept == {log: "a run is using it"} and "working" in log.read_text()
+    assert list(clean(everything).removed) == [log]
 
 
 def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, plan, tmp_path):
