@@ -50,6 +50,8 @@ def _with_error(values: dict[str, Any]) -> dict[str, Any]:
 def _exit_code(values: dict[str, Any], failure: int, as_json: bool) -> int:
     if values["ok"]:
         return 0
-    if as_json or not sys.stderr.isatty():  # else the report has just said it
+    if as_json:
         print(f"Error: {_with_error(values)['error']}", file=sys.stderr)
+    elif not sys.stderr.isatty():  # the report may have gone elsewhere
+        print("Error: the check failed. The report on standard output lists the problems.", file=sys.stderr)
     return failure

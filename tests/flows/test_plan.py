@@ -45,6 +45,11 @@ def test_a_run_is_refused_for_what_the_plan_found_missing(tmp_path):
     assert "needs 8 GPUs" in error and "The hub did not give MMInstruction/" in error
 
 
+def test_a_problem_is_printed_once(tmp_path):
+    command = omnigrpo(tmp_path, "plan", "smoke", "--set", "train.stpes=3", expect=2)
+    assert (command.stdout + command.stderr).count("stpes") == 1 and "Error" in command.stderr
+
+
 def test_a_recipe_that_cannot_fit_exits_2_and_its_suggestion_passes(tmp_path):
     arguments = ["plan", "omni-clevr-1n8g", "--set", "train.optimizer.state=fp32"]
     command = offline(tmp_path, *arguments, expect=2)
