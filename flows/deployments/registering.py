@@ -12,6 +12,7 @@ from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
+from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import DeploymentSort
@@ -62,7 +63,7 @@ def register(schedules: Schedules | None, pool: str, suffix: str) -> dict[str, A
         wanted = list(_stages(list(dict.fromkeys([*offered, DEFAULT_RECIPE, *shipped_recipes()]))))
         wanted += [it for entry in (schedules.nightly if schedules else ()) for it in _nights(entry)]
         wanted += [_verification(entry) for entry in (schedules.verify if schedules else ())]
-        ids = [_create(client, deployment, pool, suffix) for deployment in wanted]
+        ids = [_create(client, deployment, pool, suffix, before) for deployment in wanted]
         removed = [old for old in before if schedules and str(old.id) not in ids]
         for old in removed:
             client.delete_deployment(old.id)
@@ -101,11 +102,21 @@ def _verification(entry: Verify) -> Deployment:
     return Deployment(verify.nightly, entry.name, verify_form(entry.card, entry.setup), parameters, schedule)
 
 
-def _create(client: SyncPrefectClient, deployment: Deployment, pool: str, suffix: str) -> str:
-    flow, schedule = deployment.flow, deployment.schedule
+def _create(
+    client: SyncPrefectClient,
+    deployment: Deployment,
+    pool: str,
+    suffix: str,
+    before: Sequence[DeploymentResponse],
+) -> str:
+    """Create or replace a deployment. What somebody paused in the UI stays paused."""
+    flow, name = deployment.flow, deployment.name + suffix
+    flow_id = client.create_flow_from_name(flow.name)
+    old = next((it for it in before if (it.flow_id, it.name) == (flow_id, name)), None)
     created = client.create_deployment(
-        flow_id=client.create_flow_from_name(flow.name),
-        name=deployment.name + suffix,
+        flow_id=flow_id,
+        name=name,
+        paused=bool(old and old.paused),
         description=flow.description,
         version=version("omnigrpo"),
         tags=[TAG],
@@ -113,11 +124,21 @@ def _create(client: SyncPrefectClient, deployment: Deployment, pool: str, suffix
         parameters=deployment.parameters,
         parameter_openapi_schema=deployment.schema,
         enforce_parameter_schema=True,
-        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
+        schedules=_schedules(deployment.schedule, old.schedules if old else []),
         work_pool_name=pool,
         job_variables=JOB_VARIABLES,
     )
     return str(created)
+
+
+def _schedules(
+    wanted: CronSchedule | None, old: Sequence[DeploymentSchedule]
+) -> list[DeploymentScheduleCreate]:
+    """A stage has no schedule of ours, so any that it has were added in the UI, and stay."""
+    if wanted is None:
+        kept = {"schedule", "active", "parameters", "slug"}
+        return [DeploymentScheduleCreate(**it.model_dump(include=kept)) for it in old]
+    return [DeploymentScheduleCreate(schedule=wanted, active=all(it.active for it in old))]
 
 
 def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
@@ -170,8 +191,15 @@ def _refusing_errors() -> Iterator[None]:
         problem = error.errors()[0]
         raise UserError(f"Prefect does not take {problem['input']!r}: {problem['msg']}") from None
     except httpx.HTTPError as error:
-        cause = error.response.text[:300] if isinstance(error, httpx.HTTPStatusError) else error
+        answer = error.response if isinstance(error, httpx.HTTPStatusError) else None
+        cause = answer.text[:300] if answer else str(error) or type(error).__name__
+        message = f"Cannot register deployments at {redacted(SERVERS['prefect'].configured or '')}: {cause}."
+        if isinstance(error, httpx.ReadTimeout) or (answer and answer.is_server_error):
+            raise OSError(
+                f"{message} The server is busy or failing, and some deployments may have changed already. "
+                "The same command completes them."
+            ) from None
         raise UserError(
-            f"Cannot register deployments at {redacted(SERVERS['prefect'].configured or '')}: {cause}. "
-            "Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
+            f"{message} Check PREFECT_API_URL, which ends in /api, and PREFECT_API_AUTH_STRING or "
+            "PREFECT_API_KEY."
         ) from None

@@ -8,8 +8,10 @@ from prefect.settings import PREFECT_API_URL, Settings, temporary_settings
 
 from omnigrpo.flows.deployments import commands
 from omnigrpo.infra.services.servers import SERVERS
+from tests.support.http import proxy
 
 NIGHT = "{recipe: smoke, timezone: UTC, train: 30 1 1 1 *}"
+BOTH = NIGHT.replace("}", ", evaluate: 0 6 1 1 *}")
 PAGE = 200  # the server's default
 
 
@@ -33,6 +35,34 @@ def test_a_schedule_behind_a_page_of_other_deployments_is_found_and_removed(depl
         theirs = {"name": f"a-{number}", "flow_id": flow, "tags": ["omnigrpo"]}
         prefect.post("/deployments/", json=theirs).raise_for_status()
     assert deploy()["removed"] == [night]
+
+
+def test_what_was_paused_or_scheduled_in_the_ui_stays_so(deploy, prefect):
+    ids = deploy(BOTH)["deployments"]
+    training, evaluation, stage = (f"/deployments/{ids[name]}" for name in [*list(ids)[-2:], next(iter(ids))])
+    [schedule] = prefect.get(f"{training}/schedules").json()
+    prefect.patch(f"{training}/schedules/{schedule['id']}", json={"active": False}).raise_for_status()
+    prefect.post(f"{evaluation}/pause_deployment").raise_for_status()
+    weekly = {"schedule": {"cron": "0 3 1 1 *", "timezone": "UTC"}, "parameters": {"recipe": "smoke"}}
+    prefect.post(f"{stage}/schedules", json=[weekly]).raise_for_status()
+    assert sorted(deploy(BOTH.replace("30 1", "45 1"))["schedules"].values()) == [
+        "0 3 1 1 * (UTC)",
+        "0 6 1 1 * (UTC), paused",
+        "45 1 1 1 * (UTC), paused",
+    ]
+    assert prefect.get(f"{stage}/schedules").json()[0]["parameters"] == weekly["parameters"]
+
+
+def test_a_failing_server_is_not_taken_for_a_wrong_address(deploy, prefect):
+    def failing(request):
+        return (500, b"Internal Server Error") if request.path.endswith("/deployments/") else None
+
+    with (
+        proxy(str(prefect.base_url).removesuffix("/api/"), failing) as server,
+        temporary_settings({PREFECT_API_URL: f"{server.url}/api"}),
+        pytest.raises(OSError, match="The same command completes them"),
+    ):
+        deploy()
 
 
 @pytest.mark.parametrize(
