@@ -22,7 +22,10 @@ def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Seq
         "recipe": {
             "type": "string",
             "enum": list(recipes),
-            "description": "Read when the run starts. It runs as it stands unless you change it below.",
+            "description": (
+                "To open this list, or any below, press the down arrow key in it. The recipe is read when "
+                "the run starts, and runs as it stands unless you change it below."
+            ),
         },
         **own_fields,
         "changes": {
@@ -41,7 +44,8 @@ def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Seq
 def nightly_form(recipe: str, fields: Mapping[str, Schema]) -> Schema:
     """One recipe only: a night's rows and budget are kept under its name."""
     only = {"type": "string", "enum": [recipe], "description": "It is read when the run starts."}
-    return _object({"recipe": only, **fields}) | {"title": "Parameters", "required": ["recipe", "timezone"]}
+    own = {name: _value(field) for name, field in fields.items()}
+    return _object({"recipe": only, **own}) | {"title": "Parameters", "required": ["recipe", "timezone"]}
 
 
 def verify_form(card: str, setup: str) -> Schema:
@@ -89,6 +93,9 @@ def _value(field: Schema) -> Schema:
         return value | {"type": "string", "enum": ["true", "false"]}
     # The UI leaves a limit out of its own check unless it is inside an `allOf`.
     limits = {key: value.pop(key) for key in LIMITS if key in value}
+    if value.get("type") in ("number", "integer"):
+        # The UI's box for numbers drops the `e` of 1e-5. Where it sees no type it shows a box for JSON.
+        limits = {"allOf": [{"type": value.pop("type"), **limits}]}
     return value | {"allOf": [limits]} if limits else value
 
 

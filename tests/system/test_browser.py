@@ -22,6 +22,7 @@ from omnigrpo.flows.deployments.entrypoints import resolve
 from tests.support.browser import browser_page, screenshot
 from tests.support.command import omnigrpo
 from tests.support.prefect_api import PrefectApi
+from tests.support.run_form import field, open_form, submit, type_into
 from tests.support.uv import ROOT, uv
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
@@ -67,28 +68,6 @@ def picture(project, tmp_path):
     folder = ROOT / os.environ.get("SCREENSHOTS", tmp_path)
     folder.mkdir(exist_ok=True)
     return lambda page, name: screenshot(page, folder / f"{name}.png", {str(project / "home"): "~/.omnigrpo"})
-
-
-def open_form(page, served, recipe):
-    page.goto(f"{served['prefect_url']}/deployments/deployment/{served['deployments']['run']}/run")
-    page.get_by_role("button", name="quickstart").press("ArrowDown")
-    page.get_by_role("option", name=recipe, exact=True).click()
-
-
-def submit(page):
-    page.wait_for_timeout(1000)  # what is typed takes a few timers to reach the top of the form
-    page.get_by_role("button", name="Submit").click()
-
-
-def field(page, key):
-    """The form's field for a dotted key, with the sections on the way to it unfolded."""
-    found = page
-    for name in ["changes", *key.split(".")]:
-        if found is not page and "any-of" in found.get_attribute("class"):
-            found.get_by_role("button", name="Change").first.click()
-        label = found.locator(".schema-form-property__label", has_text=re.compile(rf"^{name} \(")).first
-        found = label.locator("xpath=ancestor::div[contains(@class, 'p-label ')][1]")
-    return found
 
 
 def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
