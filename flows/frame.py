@@ -33,9 +33,10 @@ def recorded(recipe: Recipe, training: Plan | None = None) -> Iterator[Session]:
 
 
 def summary(session: Session, **values: Any) -> Summary:
-    """What a flow returns, which its page in Prefect shows too."""
+    """What a flow returns, which its pages in Prefect and MLflow show too."""
     run = session.run
-    session.report(reports.as_markdown(values))
+    session.report(findings := reports.as_markdown(values))
+    session.conclude(*reports.verdict_of(values), findings)
     return values | {
         "stages": session.stages,
         "mlflow_experiment_id": run.experiment_id,

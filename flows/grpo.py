@@ -3,8 +3,6 @@
 from pathlib import Path
 from uuid import uuid4
 
-from prefect import flow
-
 from omnigrpo.core.models.registry import read_config
 from omnigrpo.core.models.source import ModelSource
 from omnigrpo.core.planning.dimensions import read_dimensions
@@ -22,6 +20,7 @@ from omnigrpo.infra.tracking.artifacts import check_artifact_store
 from omnigrpo.tasks import gate, monitoring, stages
 from omnigrpo.tasks.champions import champion
 from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING
+from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.inputs import Inputs, resolve_other_model
 from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training, trained_as
 from omnigrpo.tasks.plans import Weights, train_plan, training_settings
@@ -50,7 +49,8 @@ def run(recipe: Recipe) -> Summary:
             )
             weights = Weights.of_export(exported)
             final = stages.evaluate(session, inputs, weights, "trained")
-            comparison = stages.compare(session, inputs, baseline, final)
+            names = inputs.portable.model.source, f"{recipe.name} at step {recipe.train.steps}"
+            comparison = stages.compare(session, inputs, baseline, final, names)
             scores = {"baseline": _score(baseline), "trained": _score(final)}
             card = _card(recipe, inputs.model, Lineage.load(lineage), scores, _training(inputs.recipe))
             published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
@@ -154,7 +154,9 @@ def evaluate(recipe: Recipe, model: str | None = None, against: str | None = Non
             }
             if against:
                 values["baseline"] = _score(results["baseline"])
-                values["comparison"] = stages.compare(session, inputs, results["baseline"], results["model"])
+                before, after = results["baseline"], results["model"]
+                names = against, model or inputs.portable.model.source
+                values["comparison"] = stages.compare(session, inputs, before, after, names)
             return result_summary(session, results["model"], **values)
 
 

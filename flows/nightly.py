@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from prefect import State, flow, get_run_logger
+from prefect import State, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
@@ -19,6 +19,7 @@ from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks import nights
 from omnigrpo.tasks.budget import Budget
 from omnigrpo.tasks.champions import champion
+from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.recipes import load_for_this_machine
 from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
 from omnigrpo.tasks.session import open_session

@@ -29,6 +29,26 @@ def as_markdown(summary: Mapping[str, Any]) -> str:
     )
 
 
+def verdict_of(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """Return a word or two for a run's name, and the reason. Both are empty if nothing was judged."""
+    if decision := summary.get("decision"):
+        return "promoted" if decision["promoted"] else "not promoted", " ".join(decision["reasons"])
+    if "regression" in summary:
+        if summary["champion"] is None:
+            return "no champion", "Nothing was scored."
+        if summary["regression"]:
+            return "regression", " ".join(summary["regressions"])
+        return "no regression", f"{summary['champion']} scores {_score(summary)}."
+    if problems := summary.get("health_problems"):
+        return "unhealthy", " ".join(problems)
+    if "accuracy" in summary and "interval" in summary:
+        against = (
+            f" The difference is {_difference(summary['comparison'])}." if "comparison" in summary else ""
+        )
+        return f"{summary['accuracy']:.1%}", f"It scores {_score(summary)}.{against}"
+    return "", ""
+
+
 def _findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Labelled lines. One without a label goes on from the line before."""
     return _training(summary) + _scores(summary) + _places(summary) + _verdict(summary)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from prefect import State, flow
+from prefect import State
 from prefect.states import Completed
 
 from omnigrpo.core.cards.card import Workflow
@@ -20,6 +20,7 @@ from omnigrpo.infra.secrets import load_secret_blocks, redacted
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks import stages
+from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.inputs import Inputs
 from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
 from omnigrpo.tasks.verifying import LoggedRun, empty_home, lose_the_last_save, probe

@@ -99,7 +99,11 @@ def gate(
         get_run_logger().info("The champion changed meanwhile. Comparing with the new one.")
         return None
     if decision.against == against:
-        session.run.log_text(comparison_page(comparison, stages.held_out(inputs)), "gate/comparison.html")
+        theirs_is = opponent.reference if opponent else inputs.portable.model.source
+        names = theirs_is, f"models:/{recipe.name}/{candidate.version}"
+        session.run.log_text(
+            comparison_page(comparison, stages.held_out(inputs), names), "gate/comparison.html"
+        )
     _record(session, decision)
     if decision.promoted and not decision.repeated:
         _announce(session, recipe.name, decision)

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
-from prefect import get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from prefect import get_run_logger
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.tasks.clearance import reviewed
+from omnigrpo.tasks.decorators import task
 from omnigrpo.tasks.review.report import as_text
 from omnigrpo.tasks.review.review import STAGES
 
 
-@task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
+@task("plan")
 def plan(recipe: Recipe, stages: Collection[str] = STAGES) -> None:
     """A flow is refused only for what its own `stages` need."""
     get_run_logger().info("%s", as_text(reviewed(recipe, stages)))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cached_property, partial
 from importlib.metadata import version
 
@@ -12,6 +13,7 @@ from prefect import get_run_logger
 from prefect.runtime import flow_run
 from prefect.utilities.urls import url_for
 
+from omnigrpo.core.publishing.card import as_text
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.job_folder import JOURNAL, JobFolder
@@ -25,10 +27,13 @@ from omnigrpo.infra.tracking.resuming import Training
 from omnigrpo.infra.tracking.run import TrackedRun, tracked_run
 from omnigrpo.tasks.board import Board, open_board
 from omnigrpo.tasks.builder import Builder, ending, open_builder
+from omnigrpo.tasks.decorators import cause_of
 from omnigrpo.tasks.following import Listener
 from omnigrpo.tasks.plans import Plan
 
 LOG_CHARACTERS = 100_000  # Prefect drops a larger record
+NOTE_CHARACTERS = 5000  # and MLflow a longer tag
+NAME_TAG, NOTE_TAG = "mlflow.runName", "mlflow.note.content"
 
 type JobWatcher = Callable[[Plan, JobFolder, float], None]
 
@@ -42,15 +47,18 @@ class Session:
         self._builder, self._board, self._stack = builder, board, stack
         self._watchers: list[JobWatcher] = []
         self._checks: list[Callable[[Plan], None]] = []
-        self._name = flow_run.name
+        kind = str(flow_run.flow_name).removeprefix("omnigrpo-")
+        self._name = f"{kind} {datetime.now().astimezone():%Y-%m-%d %H:%M}"
+        page = without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
+        self._link = f"[Open the flow run in Prefect]({page})"
         self._tags = {
             "omnigrpo.version": version("omnigrpo"),
             "prefect.flow": flow_run.flow_name,
             "prefect.flow_run_id": flow_run.id,
-            "prefect.flow_run_url": (
-                page := without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
-            ),
-            "mlflow.note.content": f"[Open the flow run in Prefect]({page})",
+            "prefect.flow_run_name": flow_run.name,
+            "prefect.flow_run_url": page,
+            NAME_TAG: self._name,
+            NOTE_TAG: self._link,
         }
 
     @cached_property
@@ -74,6 +82,19 @@ class Session:
     def report(self, markdown: str) -> None:
         """Add a section to the flow run's summary in Prefect's UI."""
         self._board.add_section(markdown)
+
+    def conclude(self, verdict: str, why: str, details: str = "") -> None:
+        """Begin the MLflow run's name with a short verdict, and its description with `why`, a plain text.
+
+        `details` is Markdown. A flow that has opened no run gets none for this.
+        """
+        if "run" not in vars(self):
+            return
+        if verdict:
+            self.run.set_tag(NAME_TAG, f"{verdict}: {self._name}")
+        headline = f"**{verdict.capitalize()}.** {as_text(why)[: NOTE_CHARACTERS // 2]}" if why else ""
+        note = "\n\n".join(filter(None, [headline, self._link, details]))
+        self.run.set_tag(NOTE_TAG, note[:NOTE_CHARACTERS])
 
     def check_jobs(self, check: Callable[[Plan], None]) -> None:
         """Call `check(plan)` before a job is submitted or attached to. It raises to prevent that."""
@@ -152,6 +173,9 @@ def open_session(recipe: Recipe, training: Plan | None = None) -> Iterator[Sessi
         stack.callback(_open.reset, _open.set(session))
         try:
             yield session
+        except BaseException as error:
+            session.conclude(ending(error), cause_of(error) if isinstance(error, Exception) else "")
+            raise
         finally:
             builder.close_runtime()  # the cluster is freed before MLflow is waited for
 

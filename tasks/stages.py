@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect import State, Task, task
-from prefect.cache_policies import NO_CACHE
+from prefect import Task
 
 from omnigrpo.core.cards.checkout import Checkout
 from omnigrpo.core.cards.pages import for_published_model
@@ -29,29 +28,20 @@ from omnigrpo.infra.published import location
 from omnigrpo.infra.runtimes.runtime import JobError
 from omnigrpo.infra.tracking.moves import follow_moves
 from omnigrpo.infra.tracking.registry import CARD_FOLDER, WEIGHTS_TAG, register
+from omnigrpo.infra.tracking.resuming import PUBLISHED_TAG
 from omnigrpo.infra.unfinished import training_to
 from omnigrpo.infra.usage import hold
 from omnigrpo.tasks import plans
+from omnigrpo.tasks.decorators import task
 from omnigrpo.tasks.inputs import Inputs
 from omnigrpo.tasks.lineages import trained_as
 from omnigrpo.tasks.plans import Plan, Weights
 from omnigrpo.tasks.session import Session
 
 
-def _job_crashed(_task: Any, _run: Any, state: State) -> bool:
-    """A refusal would only be repeated, and a job that somebody stopped should stay stopped."""
-    return type(state.data) is JobError
-
-
 def stage[**P, R](run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """Results are stored and reused by their own keys, so Prefect's cache stays out of it."""
-    return task(
-        task_run_name=run_name,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        retries=1,
-        retry_condition_fn=_job_crashed,
-    )
+    """Retry only a job's crash: a refusal would be repeated, and a stopped job should stay stopped."""
+    return task(run_name, retry_on=JobError)
 
 
 @dataclass(frozen=True)
@@ -154,11 +144,13 @@ def evaluate(
 
 
 @stage("compare")
-def compare(session: Session, inputs: Inputs, before: Result, after: Result) -> dict[str, Any]:
+def compare(
+    session: Session, inputs: Inputs, before: Result, after: Result, names: tuple[str, str] | None = None
+) -> dict[str, Any]:
     """The paired comparison on the main set. It is light, so it runs here rather than as a job."""
     comparison = compare_evaluations(Evaluation.load(before.folder), Evaluation.load(after.folder))
     session.run.log_metrics({0: comparison.metrics()}, "comparison/")
-    session.run.log_text(comparison_page(comparison, held_out(inputs)), "evaluation/comparison.html")
+    session.run.log_text(comparison_page(comparison, held_out(inputs), names), "evaluation/comparison.html")
     main = comparison.main
     return {
         "difference": main.difference,
@@ -192,7 +184,7 @@ def publish(
     key, content = receipt.summary["key"], receipt.summary["content"]
     for name in (CARD, CHECKSUMS):
         session.run.log_file(receipt.folder / name, f"{CARD_FOLDER}/{key}")
-    session.run.set_tag("published_uri", uri)
+    session.run.set_tag(PUBLISHED_TAG, uri)
     tags = {WEIGHTS_TAG: weights.identity, **commit_tags(), **_origin_tags(recipe, results)}
     follow_moves(recipe.name, recipe.publish.uri)
     return Published(uri, register(recipe.name, uri, key, content, session.run.id, tags))

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from prefect import Flow, flow
+from prefect import Flow
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
 from omnigrpo.infra.home import home
 from omnigrpo.infra.specs import Summary
+from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.recipes import load_for_this_machine
 
 type Changes = dict[str, Any] | None

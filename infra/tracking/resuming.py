@@ -14,6 +14,7 @@ from omnigrpo.infra.tracking.records import FORMAT_VERSION, Record
 from omnigrpo.infra.tracking.spool import Spool, handover
 
 ENDING_TAG = "omnigrpo.ending"
+PUBLISHED_TAG = "published_uri"
 
 
 def step_fact(step: int) -> str:
@@ -40,11 +41,18 @@ class Training:
         with handover():
             if not spool.claim():
                 return None
-        repeats = spool.status == "FINISHED" and spool.knows(step_fact(self.steps))
-        if repeats or spool.knows(step_fact(self.steps + 1)) or _is_gone(client, spool.run_id):
+        if not self._continues(client, spool) or _is_gone(client, spool.run_id):
             spool.release()
             return None
         return experiment_id, spool
+
+    def _continues(self, client: MlflowClient, spool: Spool) -> bool:
+        if spool.knows(step_fact(self.steps + 1)):
+            return False
+        if spool.knows(step_fact(self.steps)):
+            return spool.status != "FINISHED"  # else this only repeats it
+        # More steps make another model, whose scores and decision would replace those of the run's version.
+        return not _has_published(client, spool)
 
     def _note(self, experiment: str) -> Path:
         return self.folder / f"mlflow-{digest(experiment)}.json"
@@ -82,6 +90,16 @@ def _settle(client: MlflowClient, spool: Spool, warn: Callable[[str], None]) -> 
             client.get_run(spool.run_id)  # raises in an outage, and the record goes on waiting
             warn(f"MLflow refused a record of the earlier run {spool.run_id}, which is left out: {error}")
         spool.settle(file, record)
+
+
+def _has_published(client: MlflowClient, spool: Spool) -> bool:
+    """If the server does not answer, a run that finished is taken to have."""
+    if any(record.values.get("name") == PUBLISHED_TAG for _, record in spool.waiting()):
+        return True
+    try:
+        return PUBLISHED_TAG in client.get_run(spool.run_id).data.tags
+    except MlflowException:
+        return spool.status == "FINISHED"
 
 
 def _is_gone(client: MlflowClient, run_id: str) -> bool:

@@ -193,7 +193,8 @@ def test_a_jobs_refusal_is_shown_bare_and_not_retried(home, served, tracking):
     )
     assert "Traceback" not in command.stderr
     [run] = tracking.search_runs([tracking.get_experiment_by_name("refused").experiment_id])
-    assert run.info.status == "FAILED"
+    assert run.info.status == "FAILED" and run.info.run_name.startswith("refused: train 20")
+    assert "max\\_prompt\\_tokens" in run.data.tags["mlflow.note.content"].partition("\n")[0]
     eventually(
         lambda: task_states(served, run) == [("convert", "COMPLETED", 1), ("prepare", "FAILED", 1)], 30
     )

@@ -166,6 +166,25 @@ def test_a_run_is_not_reopened_for_a_repeat_a_shorter_training_a_rival_or_once_d
     assert len({run.id for run in runs}) == 5
 
 
+@pytest.mark.parametrize("delivered", [True, False])
+def test_a_run_that_published_goes_on_to_its_gate_but_not_to_more_steps(
+    delivered, mlflow, link, tmp_path, monkeypatch
+):
+    def publish_and_stop():
+        with open_run(training=Training(tmp_path, 3)) as run:
+            run.log_curves({3: {"reward": 0}})
+            if not delivered:
+                link.cut()
+            run.set_tag("published_uri", "s3://models/first")
+            run.paused = "before the gate"
+        link.mend()
+        return run.id
+
+    monkeypatch.setitem(PATIENCE_SECONDS, "KILLED", 5 if delivered else 0.2)
+    assert publish_and_stop() == (first := publish_and_stop())
+    assert train(tmp_path, 4).id != first
+
+
 def test_a_training_is_relaunched_in_an_outage(mlflow, link, tmp_path):
     first = train(tmp_path, 2, until=1)
     link.cut()

@@ -4,11 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from prefect import flow
-
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import guard
 from omnigrpo.infra.home import home
+from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.plans import Plan
 from omnigrpo.tasks.session import open_session
 from omnigrpo.tasks.stages import stage
@@ -27,7 +26,7 @@ def counting(recipe, control, number):
     return Plan("train", inputs, "tests.support.scripted_training", CountingSpec, fields, history=history)
 
 
-@flow
+@flow()
 def scripted(name: str, control: Path, steps: int, stages: int = 1):
     def pause_if_told(plan, folder, seconds):
         if (control / "pause").exists() and folder.journal.read_progress().done == HELD_STEP:

@@ -249,3 +249,16 @@ def test_no_model_becomes_champion_without_its_scores_and_lost_ones_are_stored_a
     [tag] = references()
     team.mlflow.delete_model_version_tag("stored", "1", tag)
     assert grpo.run(recipe)["decision"]["repeated"] and references() == [tag]
+
+
+def test_more_steps_on_a_promoted_training_leave_each_version_its_own_evidence(team):
+    runs = [grpo.run(team.recipe(50, "name=longer", f"train.steps={steps}")) for steps in (2, 3)]
+    for version, promoted, opponent in (("1", True, "random:tiny-smolvlm"), ("2", False, "models:/longer/1")):
+        run = team.mlflow.get_run(team.mlflow.get_model_version("longer", version).run_id)
+        assert run.info.run_id == runs[int(version) - 1]["mlflow_run_id"]
+        assert run.data.tags["gate.promoted"] == str(promoted).lower()
+        verdict = "promoted" if promoted else "not promoted"
+        assert re.fullmatch(rf"{verdict}: run \d{{4}}-\d\d-\d\d \d\d:\d\d", run.info.run_name)
+        assert run.data.tags["mlflow.note.content"].startswith(f"**{verdict.capitalize()}.** It ")
+        page = Path(team.mlflow.download_artifacts(run.info.run_id, "gate/comparison.html")).read_text()
+        assert f"Before is <b>{opponent}</b>. After is <b>models:/longer/{version}</b>." in page

@@ -14,5 +14,6 @@ def test_the_job_of_a_killed_flow_is_taken_over_in_the_same_mlflow_run(flows):
     shown, tags = flows.artifacts(), flows.run.data.tags
     assert f"/runs/{flows.run.info.run_id}" in shown["mlflow-run"]
     assert tags["prefect.flow_run_id"] in tags["mlflow.note.content"]
+    assert flows.run.info.run_name.startswith("scripted 20")
     assert shown["progress"] == 100
     assert "| train | built |" in shown["summary"] and "steps 6" in shown["summary"]

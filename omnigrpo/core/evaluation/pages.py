@@ -14,5 +14,9 @@ def evaluation_page(evaluation: Evaluation, sets: Mapping[str, Sequence[Example]
     return render("evaluation/templates/evaluation.html", evaluation=evaluation, examples=sets, cards=_CARDS)
 
 
-def comparison_page(comparison: Comparison, sets: Mapping[str, Sequence[Example]]) -> str:
-    return render("evaluation/templates/comparison.html", comparison=comparison, examples=sets, cards=_CARDS)
+def comparison_page(
+    comparison: Comparison, sets: Mapping[str, Sequence[Example]], names: tuple[str, str] | None = None
+) -> str:
+    """`names` are those of the models before and after."""
+    template = "evaluation/templates/comparison.html"
+    return render(template, comparison=comparison, examples=sets, cards=_CARDS, names=names)
