@@ -53,8 +53,10 @@ def _launch_prefect(state: Path, port: int) -> Launch:
 
 
 def _launch_mlflow(state: Path, port: int) -> Launch:
-    command = [*PYTHON, "-m", "mlflow", "server", f"--host={HOST}", f"--port={port}", "--workers=1"]
+    command = [*PYTHON, "-m", "omnigrpo.infra.services.mlflow_app", "server", "--workers=1"]
     command += [
+        f"--host={HOST}",
+        f"--port={port}",
         f"--backend-store-uri=sqlite:///{state}/mlflow.db",
         f"--artifacts-destination={state}/artifacts",
     ]

@@ -103,7 +103,8 @@ def test_the_cards_program_sends_the_prompts_that_were_scored(first, tracking, m
 
 
 def test_it_stays_on_loopback_and_leaves_no_process(first):
-    assert {RAY_HEAD, "mlflow", "prefect.server.api.server:create_app"} <= first.programs
+    servers = {f"omnigrpo.infra.services.{name}_app:create_app" for name in ("mlflow", "prefect")}
+    assert {RAY_HEAD, *servers} <= first.programs
     assert first.addresses == {"127.0.0.1"}
     assert first.left_behind == []
 

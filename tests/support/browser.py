@@ -9,8 +9,6 @@ from playwright.sync_api import sync_playwright
 QUIET = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"]
 # For these, Prefect's server would fetch a catalogue from the internet.
 CATALOGUES = re.compile(r"/api/collections/")
-# Else MLflow opens a chat panel over a quarter of its pages.
-NO_ASSISTANT = "try { localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = 'true' } catch {}"
 SHORTEN_TEXTS = """(pairs) => {
     const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
     while (texts.nextNode())
@@ -28,7 +26,6 @@ def browser_page():
         context = browser.new_context(viewport={"width": 1280, "height": 860})
         context.set_default_timeout(60_000)
         context.route(CATALOGUES, lambda route: route.abort())
-        context.add_init_script(NO_ASSISTANT)
         try:
             yield context.new_page()
         finally:

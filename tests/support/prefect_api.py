@@ -41,6 +41,14 @@ class PrefectApi:
     def ending(self, run):
         return slowly(lambda: (state := self.state(run))["type"] in FINAL and state)
 
+    def log(self, run):
+        query = {"logs": {"flow_run_id": {"any_": [run]}}, "sort": "TIMESTAMP_ASC"}
+        return "\n".join(line["message"] for line in self.call("POST", "/logs/filter", query))
+
+    def task_states(self, run):
+        tasks = self.call("POST", "/task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
+        return {task["name"]: task["state_name"] for task in tasks}
+
     def cancel(self, run):
         self.call("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}, "force": True})
 

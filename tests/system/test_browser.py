@@ -21,14 +21,16 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows.deployments.entrypoints import resolve
 from tests.support.browser import browser_page, screenshot
 from tests.support.command import omnigrpo
-from tests.support.prefect_api import PrefectApi
+from tests.support.prefect_api import PrefectApi, slowly
 from tests.support.run_form import field, open_form, submit, type_into
 from tests.support.uv import ROOT, uv
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 expect.set_options(timeout=45_000)
 
-CHANGES = {"train.steps": 4, "train.parallel.tp": 1, "train.parallel.ep": 1, "cluster.cpu_ranks": 1}
+ONE_RANK = {"train.parallel.tp": 1, "train.parallel.ep": 1, "cluster.cpu_ranks": 1}
+CHANGES = {"train.steps": 4, "train.optimizer.lr": "1e-5", **ONE_RANK}
+SCHEDULES = "version: 1\nnightly: [{recipe: smoke, timezone: UTC, train: 30 1 1 1 *}]"
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +72,19 @@ def picture(project, tmp_path):
     return lambda page, name: screenshot(page, folder / f"{name}.png", {str(project / "home"): "~/.omnigrpo"})
 
 
+def start_run(page, changes):
+    """Return the id of the run that the open form starts."""
+    for key, value in changes.items():
+        type_into(page, key, value)
+    with page.expect_response("**/create_flow_run") as created:
+        submit(page)
+    page.goto("about:blank")  # its polling would slow the run
+    return created.value.json()["id"]
+
+
 def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
     open_form(page, served, "omni-clevr-1n8g")
+    expect(page.get_by_text("press the down arrow key")).to_be_visible()
     folded = page.locator("button[aria-selected=false]", has_text=re.compile("^Change$"))
     expect(folded.first).to_be_visible()
     while folded.count():
@@ -88,26 +101,71 @@ def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
     assert resolve(**parameters) == load_recipe("omni-clevr-1n8g")
 
 
+def test_a_schedule_that_was_paused_stays_paused(page, served, project):
+    (file := project / "schedules.yaml").write_text(SCHEDULES)
+    [*_, night] = omnigrpo(project / "home", "up", file, "--json").json["deployments"].values()
+    page.goto(f"{served['prefect_url']}/deployments/deployment/{night}")
+    switch = page.locator(".deployment-schedule-card").get_by_role("switch").locator("visible=true")
+    with page.expect_response("**/schedules/*"):
+        switch.click()
+    assert "(UTC), paused" in omnigrpo(project / "home", "up", file).stdout
+    page.reload()
+    expect(switch).not_to_be_checked()
+
+
+def test_a_refused_run_opens_on_its_cause_and_remedy(page, served, picture):
+    open_form(page, served, "smoke")
+    run, api = start_run(page, {"train.parallel.tp": 3}), PrefectApi(served["prefect_url"])
+    ending = api.ending(run)
+    assert ending["name"] == "Failed"
+    page.goto(f"{served['prefect_url']}/runs/flow-run/{run}")
+    expect(page.get_by_text(ending["message"].partition("\n")[0]).first).to_be_visible()
+    picture(page, "prefect-refusal")
+    slowly(lambda: "exited" in (log := api.log(run)) or "Traceback" in log, 60)
+    assert "Traceback" not in (log := api.log(run)) and len(log) < 4000
+
+
+def test_cancel_ends_the_run_and_its_task_as_cancelled(page, served):
+    open_form(page, served, "smoke")
+    run, api = start_run(page, ONE_RANK | {"name": "cancelled"}), PrefectApi(served["prefect_url"])
+    slowly(lambda: api.task_states(run).get("convert") == "Running")
+    page.goto(f"{served['prefect_url']}/runs/flow-run/{run}")
+    page.get_by_role("button", name="Cancel").first.click()
+    page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
+    assert api.ending(run)["name"] == "Cancelled"
+    slowly(lambda: "Running" not in api.task_states(run).values(), 60)
+    assert set(api.task_states(run).values()) == {"Completed", "Cancelled"}
+
+
 def test_a_run_from_the_form_leads_to_its_curves_samples_and_model(page, served, picture):
     open_form(page, served, "smoke")
     steps = field(page, "train.steps")
     expect(steps).to_contain_text("Rollout steps.")
-    steps.locator("input").fill("0")
+    type_into(page, "train.steps", 0)
     submit(page)
     expect(steps).to_contain_text("0 is less than the minimum of 1")
     page.set_viewport_size({"width": 1280, "height": 1500})
     page.get_by_text("Run Name").scroll_into_view_if_needed()
     picture(page, "prefect-form")
     page.set_viewport_size({"width": 1280, "height": 860})
-    for key, value in CHANGES.items():
-        field(page, key).locator("input").fill(str(value))
-    with page.expect_response("**/create_flow_run") as created:
-        submit(page)
-    run = created.value.json()["id"]
-    page.goto("about:blank")  # its polling would slow the run
+    run = start_run(page, CHANGES)
     assert (ending := PrefectApi(served["prefect_url"]).ending(run))["name"] == "Completed", ending
 
+    find_the_verdict(page, served, picture)
     follow_to_mlflow(page, served, run, picture)
+
+
+def find_the_verdict(page, served, picture):
+    """From MLflow's bare address, in a browser that has never been there."""
+    page.goto(served["mlflow_url"])
+    page.get_by_role("link", name="smoke", exact=True).first.click()
+    run = page.get_by_role("link", name=re.compile(r"^not promoted: run \d{4}-\d\d-\d\d"))
+    expect(run).to_be_in_viewport()
+    picture(page, "mlflow-runs")
+    run.click()
+    for text in ("Not promoted.", "Accuracy before:", "Accuracy after:"):
+        expect(page.get_by_text(text, exact=True).first).to_be_in_viewport()
+    picture(page, "mlflow-verdict")
 
 
 def follow_to_mlflow(page, served, run, picture):
