@@ -16,10 +16,15 @@ _LOSSES = {
 _NOTHING_LEARNT = "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
 
 
-def check_agreement(figures: Mapping[str, float], settings: MismatchSettings, step: int) -> None:
-    """Masking suits a stray completion. When most disagree, the sampler has another model."""
+def check_agreement(
+    figures: Mapping[str, float], settings: MismatchSettings, step: int, group_size: int = 2
+) -> None:
+    """Stop the run if most completions disagree: the sampler has another model. A stray one is masked.
+
+    An update may pack very few, of which a stray one would be most, so it counts as at least one group.
+    """
     mismatched, measured = figures["mismatched"], figures["completions"]
-    if mismatched and (settings.action == "stop" or mismatched > measured / 2):
+    if mismatched and (settings.action == "stop" or mismatched > max(measured, group_size) / 2):
         raise WatchdogError(
             f"The watchdog stopped training at step {step}: "
             f"sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "

@@ -83,7 +83,7 @@ class Trainer:
         figures, norms = [], []
         for update, own_old, reference in zip(updates, old, references, strict=True):
             figures.append(self.forward_backward(update, own_old, reference))
-            check_agreement(figures[-1], self.settings.mismatch, step)
+            check_agreement(figures[-1], self.settings.mismatch, step, self.settings.group_size)
             norms.append(self.optimizer.step(lr))
         check_gradients(norms, step)
         return _step_metrics(combine(figures), norms) | throughput.metrics(updates) | {"lr": lr}

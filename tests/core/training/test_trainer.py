@@ -140,6 +140,16 @@ def test_one_completion_far_from_the_sampler_is_shown_and_masked():
     assert_same_gradients(ours, expected, 1e-4)
 
 
+def test_a_stray_completion_is_masked_though_it_is_all_that_an_update_packs():
+    [rewarded] = sixty_four_with_the_first_changed(shifted)
+    stray, *others = rewarded.group.completions
+    truncated = [replace(other, finish_reason="length") for other in others]
+    groups = [with_completions(rewarded, [replace(stray, finish_reason="stop"), *truncated])]
+    trainer = new_trainer(converted(OMNI), mismatch={"limit": 2}, loss={"mask_truncated": True})
+    metrics = trainer.train(groups, 1)
+    assert (metrics["mismatched_completions"], metrics["grad_norm"]) == (1, 0)
+
+
 @pytest.mark.parametrize("action", ["stop", "mask"])
 def test_a_mismatch_stops_the_run_when_asked_to_or_when_it_is_the_rule(action):
     groups = sixty_four_with_the_first_changed(shifted)
