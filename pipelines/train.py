@@ -49,7 +49,7 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
     """Train from `start`. The ranks check its save as they load it, before anything is logged."""
     if start.step == spec.recipe.train.steps:
         saves.verify(start.step, optimizer=False)  # its weights become the result, and no rank reads them
-        _log_earlier_steps(start, journal)
+        _log_earlier_steps(start, journal, is_last=True)
         return start
     recipe, checkpoint, data = spec.recipe, Checkpoint(spec.checkpoint), PreparedData(spec.data)
     check_layout(checkpoint.family, recipe.train.parallel, recipe.trainer_ranks)
@@ -65,14 +65,17 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
         engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, save))
         alarm.reset("the trainer and the engine started")
-        _log_earlier_steps(start, journal)
+        _log_earlier_steps(start, journal, is_last=False)
         rollouts = Rollouts(recipe, data.train, data.held_out, processor, grader)
         reporter = _Reporter(journal, alarm, recipe.train.steps)
         return run_grpo(engine, trainer, rollouts, saves, reporter, start, lambda: bool(job.pause_reason()))
 
 
-def _log_earlier_steps(start: Progress, journal: Journal) -> None:
-    if not journal.size:  # an extended run tells its earlier steps too
+def _log_earlier_steps(start: Progress, journal: Journal, is_last: bool) -> None:
+    """Make the journal tell the save's steps. Runs of other lengths share it, and may have rewritten it."""
+    told = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
+    # Later steps go when the next one is logged, if there is a next.
+    if (told if is_last else told[: start.step]) != list(start.history):
         for step, metrics in enumerate(start.history, start=1):
             journal.log_metrics(step, metrics)
 

@@ -76,3 +76,18 @@ def test_a_last_save_that_no_rank_reads_is_checked_before_it_becomes_the_result(
     damage(saves / "step-000002")
     with pytest.raises(InterruptedError, match="step-000001"):
         train.main(spec, journal)
+
+
+def test_a_shorter_run_in_between_leaves_no_hole_in_the_curves(journal, tmp_path):
+    def rewards_told(steps):
+        recipe = smoke(steps, *settings)
+        journal.begin_attempt()
+        train.main(TrainSpec(recipe=recipe, checkpoint=converted(OMNI).folder, **folders), journal)
+        return [(entry["step"], entry["metrics"]["reward"]) for entry in journal.read_entries()[0]]
+
+    settings = ["train.parallel.ep=1", EVERY_STEP, "generation.engine=megatron"]
+    prepare(recipe := smoke(3, *settings), data := tmp_path / "data")
+    history = train_in_process(recipe, PreparedData(data).train, saves := tmp_path / "saves").history
+    folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
+    curve = [(step, metrics["reward"]) for step, metrics in enumerate(history, start=1)]
+    assert [rewards_told(steps) for steps in (3, 2, 3)] == [curve, curve[:2], curve]
