@@ -107,6 +107,10 @@ def _point_cuda_at_the_cpu() -> None:
     replace_attribute(megatron_random, "_set_cuda_rng_state", lambda *_, **__: None)
     replace_attribute(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     replace_attribute(torch.Tensor, "type", _with_cuda_type_names(torch.Tensor.type))
+    # At its first use, `with torch.device(...)` notes for good which functions make tensors. It must note
+    # torch's own, which are the ones that it is shown, and not our wrappers.
+    with torch.device("meta"):
+        torch.empty(0)
     for name in ("zeros", "empty", "tensor"):
         replace_attribute(torch, name, _on_the_cpu(getattr(torch, name)))
 

@@ -1,0 +1,27 @@
+"""Every family through the whole flow, by the real command: no stage finds a process that a test prepared."""
+
+import json
+
+import pytest
+
+from omnigrpo.core.models.random_configs import _CONFIGS, random_config
+from omnigrpo.core.models.registry import family_of
+from tests.support.command import omnigrpo
+from tests.support.real_runs import ONE_RANK
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
+
+
+@pytest.mark.parametrize("name", [name for name in _CONFIGS if name.startswith("tiny-")])
+def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
+    settings = [f"model.source=random:{name}", *ONE_RANK, "train.steps=2"]
+    if not family_of(random_config(name)).capabilities.images:
+        rows = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(24)]
+        (table := tmp_path / "sums.jsonl").write_text("\n".join(rows))
+        settings.append(f"data.source={table}")
+    options = [word for setting in settings for word in ("--set", setting)]
+    summary = omnigrpo(tmp_path / "home", "run", "smoke", *options, "--json").json
+    assert set(summary["stages"].values()) == {"built"} and "publish" in summary["stages"]
+    assert summary["training"]["median_tmpe"] < 1.001
+    [converted] = tmp_path.glob("home/results/convert/*/manifest.json")
+    assert json.loads(converted.read_text())["summary"]["logprob_gap"] < 1e-3
