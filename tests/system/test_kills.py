@@ -1,5 +1,6 @@
-"""Twenty times `kill -9` in one `omnigrpo run`, at seeded random moments. KILLS_SEED chooses others."""
+"""A hundred times `kill -9` in one `omnigrpo run`, at seeded random moments. KILLS_SEED chooses others."""
 
+import itertools
 import os
 import random
 import signal
@@ -17,9 +18,9 @@ from tests.support.processes import alive, descendants, eventually
 from tests.support.real_runs import ONE_RANK, RealRun, fingerprints, weights_of
 from tests.support.servers import running_prefect, variables_for
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(4 * 3600)]
 
-STEPS = 54
+KILLS, STEPS = 100, 300
 SETTINGS = [*ONE_RANK, f"train.steps={STEPS}", "train.checkpoints.every=3"]
 VICTIMS = ["trainer", "engine", "node", "flow"]
 
@@ -38,15 +39,16 @@ def draw_kills(chance):
         return [Kill(stage, chance.choice(["node", "flow"]), chance.uniform(0, longest)) for stage in stages]
 
     starting = [Kill("train", victim, chance.uniform(0, 10)) for victim in chance.sample(VICTIMS, 2)]
-    # Each kind of victim once in a save and once in a step.
-    kinds = [(victim, in_save) for victim in VICTIMS for in_save in (False, True)] + [("trainer", False)]
+    before = during(["convert", "convert", "prepare", "prepare"], 1) + during(["evaluate"], 10)
+    after = during(["export", "export"], 1) + during(["evaluate"], 10) + during(["publish"], 0.3)
+    # Each kind of victim as often in a save as in a step.
+    every_kind = itertools.cycle(itertools.product(VICTIMS, (False, True)))
+    kinds = list(itertools.islice(every_kind, KILLS - len(starting + before + after)))
     steps = sorted(chance.sample(range(2, STEPS - 25), len(kinds)))
     training = [
         Kill("train", victim, chance.uniform(0, 0.5), step, in_save)
         for step, (victim, in_save) in zip(steps, chance.sample(kinds, len(kinds)), strict=True)
     ]
-    before = during(["convert", "convert", "prepare", "prepare"], 1) + during(["evaluate"], 10)
-    after = during(["export", "export"], 1) + during(["evaluate"], 10) + during(["publish"], 0.3)
     return before + starting + training + after
 
 
@@ -102,10 +104,10 @@ class Storm:
         self._seen: set[psutil.Process] = set()
 
 
-def test_nothing_is_lost_to_twenty_kills(mlflow, tmp_path, request):
+def test_nothing_is_lost_to_a_hundred_kills(mlflow, tmp_path, request):
     chance = random.Random(int(os.environ.get("KILLS_SEED", 0)))
     kills = draw_kills(chance)
-    assert len(kills) == 20
+    assert len(kills) == KILLS
     with running_prefect() as prefect:
         variables = variables_for(prefect, mlflow.tracking_uri)
         unbroken, broken = (
