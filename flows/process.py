@@ -69,7 +69,8 @@ def guard(command: Callable[[], int | None], as_json: bool) -> int:
     except (JobError, OSError) as error:
         code, message = FAILED, str(error)
     except Interrupted as interruption:
-        code, message = SIGNALLED + interruption.args[0], "Stopped. Run the same command to continue."
+        kept = " ".join(["Finished stages are kept.", *getattr(interruption, "__notes__", [])])
+        code, message = SIGNALLED + interruption.args[0], f"Stopped. {kept} Run the same command to continue."
     except Exception as error:
         print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         code, message = FAILED, f"{type(error).__name__}: {error}"

@@ -30,6 +30,7 @@ from omnigrpo.infra.secrets import redacted
 from omnigrpo.infra.specs import Summary
 from omnigrpo.tasks.following import POLL_SECONDS, Follower, Listener, in_contact
 from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.stopping import saving_at_ctrl_c
 
 
 class Builder:
@@ -96,17 +97,18 @@ class Builder:
     def _run_job(self, plan: Plan, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
         """Run the job, and again after each crash that left a later save. Other crashes are the caller's."""
         while True:
-            saved = _newest_save(plan)
+            saved = plan.saved_step()
             listener.launching()
             bar.update(Progress(note="starting"))
             try:
-                return self._attempt(plan, folder, bar, listener)
+                with saving_at_ctrl_c(plan, folder, listener, self.display.say) as watching:
+                    return self._attempt(plan, folder, bar, watching)
             except JobError as error:
                 if type(error) is not JobError:
                     raise
                 # A crash may have taken a node with it, or left workers behind. The retry starts clean.
                 self.close_runtime()
-                if (step := _newest_save(plan)) <= saved:
+                if (step := plan.saved_step()) <= saved:
                     raise
                 self.display.say(notice := f"{error}\nIt has saved step {step}, and resumes from there.")
                 listener.log(f"{notice}\n")
@@ -168,13 +170,6 @@ def job_request(plan: Plan, folder: JobFolder) -> JobRequest:
     """Keyed by its folder, because runs with different homes may share a cluster."""
     key = f"omnigrpo-{plan.stage}-{digest(str(folder.path))}"
     return JobRequest(key, plan.module, folder.path, plan.gpus, plan.resources)
-
-
-def _newest_save(plan: Plan) -> int:
-    """Return its step, or 0. Saves past the last step belong to a longer run."""
-    saves = plan.history.glob("checkpoints/step-" + "[0-9]" * 6) if plan.history else ()
-    steps = (int(save.name.removeprefix("step-")) for save in saves)
-    return max((step for step in steps if step <= plan.fields["recipe"].train.steps), default=0)
 
 
 def _intact(slot: Slot) -> Result | None:

@@ -52,6 +52,12 @@ class Plan:
     def slot(self) -> Slot:
         return Slot(home() / "results" / self.stage / self.key, self.key)
 
+    def saved_step(self) -> int:
+        """Return the step of its newest save, or 0. Saves past the last step belong to a longer run."""
+        saves = self.history.glob("checkpoints/step-" + "[0-9]" * 6) if self.history else ()
+        steps = (int(save.name.removeprefix("step-")) for save in saves)
+        return max((step for step in steps if step <= self.fields["recipe"].train.steps), default=0)
+
 
 @dataclass(frozen=True)
 class Weights:

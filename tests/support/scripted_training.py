@@ -14,6 +14,7 @@ HELD_STEP = 3
 class CountingSpec(Spec):
     control: Path  # a folder; while it has a file `hold`, the job waits after HELD_STEP
     save: Path
+    checkpoints: Path | None = None  # gets a folder for each save, and one at a pause
 
 
 def main(spec, journal):
@@ -26,6 +27,10 @@ def main(spec, journal):
         journal.progress(step, steps, "counting")
         while step == HELD_STEP and (spec.control / "hold").exists() and not job.pause_reason():
             time.sleep(0.05)
+        while (spec.control / "slow-save").exists() and job.pause_reason():
+            time.sleep(0.05)
+        if spec.checkpoints and (step % 2 == 0 or job.pause_reason()):
+            (spec.checkpoints / f"step-{step:06}").mkdir(parents=True)
         if step % 2 == 0:
             spec.save.write_text(str(step))
         if reason := job.pause_reason():

@@ -76,6 +76,7 @@ def press_ctrl_c(run):
     assert (run.command.finish().code, alive(processes)) == (128 + signal.SIGINT, []), run.command.stderr
     assert run.mlflow_run.info.status == "KILLED"
     assert steps_told(run.mlflow, run.name)[:7] == list(range(1, 8))
+    assert f"Training is saved at step {steps_told(run.mlflow, run.name)[-1]}." in run.command.stderr
     note("stopped by Ctrl-C")
 
 

@@ -1,0 +1,65 @@
+"""Ctrl-C during a training's job, on a real Ray."""
+
+import signal
+
+import pytest
+
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.flows.process import guard
+from omnigrpo.tasks.builder import open_builder
+from omnigrpo.tasks.following import Listener
+from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.stopping import SAVING
+from tests.support.scripted_training import HELD_STEP, CountingSpec
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@pytest.fixture
+def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
+    """Train, pressing Ctrl-C so often at the held step. Returns what the terminal showed."""
+
+    def train(presses):
+        def press(progress):
+            looks.extend([progress] * (progress.done == HELD_STEP))
+            if progress.done == HELD_STEP and 1 < len(looks) <= presses + 1:
+                signal.raise_signal(signal.SIGINT)
+
+        def command():
+            with open_builder(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as builder:
+                builder.build(plan, "train", Listener(progress=press))
+
+        looks = []
+        assert guard(command, as_json=False) == 128 + signal.SIGINT
+        assert not plan.slot.folder.exists()
+        return capsys.readouterr().err
+
+    monkeypatch.delenv("RAY_ADDRESS")
+    (tmp_path / "hold").touch()
+    recipe = load_recipe(None, ["train.steps=6"])
+    folders = {"control": tmp_path, "save": tmp_path / "save", "checkpoints": tmp_path / "checkpoints"}
+    fields = {"recipe": recipe, **folders}
+    plan = Plan(
+        "train",
+        {"test": str(tmp_path)},
+        "tests.support.scripted_training",
+        CountingSpec,
+        fields,
+        history=tmp_path,
+    )
+    handlers = [signal.signal(number, signal.default_int_handler) for number in SIGNALS]
+    yield train
+    for number, handler in zip(SIGNALS, handlers, strict=True):
+        signal.signal(number, handler)
+
+
+def test_the_first_ctrl_c_saves_the_step(interrupted):
+    shown = interrupted(presses=1)
+    assert SAVING in shown and f"Training is saved at step {HELD_STEP}." in shown
+
+
+def test_the_second_stops_at_once_and_names_the_last_save(interrupted, tmp_path):
+    (tmp_path / "slow-save").touch()
+    shown = interrupted(presses=2)
+    assert SAVING in shown and "Training is saved at step 2." in shown
