@@ -9,7 +9,7 @@ import functools
 import logging
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import prefect
 from prefect import Flow, State, Task, get_run_logger
@@ -17,6 +17,7 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import TerminationSignal
+from prefect.results import ResultRecord
 from prefect.states import Cancelled, Failed
 
 from omnigrpo.core.errors import UserError
@@ -97,7 +98,7 @@ class _RaisingTask[**P, R](Task[P, R]):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         outcome = super().__call__(*arguments, **keywords)
         if isinstance(outcome, State) and not keywords.get("return_state"):
-            raise outcome.data.result
+            raise cast("ResultRecord[BaseException]", outcome.data).result
         return outcome
 
 

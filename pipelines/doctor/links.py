@@ -92,7 +92,7 @@ def _in(fleet: Fleet, groups: Iterable[Sequence[int]]) -> list[Members]:
 
 def _measure_all(groups: Sequence[Members], size: int) -> list[Link]:
     """All groups of a kind at once, as they share the network in training."""
-    calls = {}
+    calls: dict[Any, str] = {}
     for members in groups:
         leader, first = members[0]
         (address,) = results(leader.start_call(first, "listen"))
