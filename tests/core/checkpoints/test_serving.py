@@ -11,15 +11,18 @@ from pathlib import Path
 import httpx
 import torch
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from omnigrpo.core.checkpoints.export import export
 from omnigrpo.core.data.example import Example
+from omnigrpo.core.generation.vllm.options import import_vllm
 from omnigrpo.core.publishing.defaults import write_defaults
-from tests.support.models import SMOLVLM, converted, image_file, model_settings, processor
+from tests.support.models import OMNI, SMOLVLM, converted, hub_folder, image_file, model_settings, processor
+from tests.support.saved_models import copy_of
 
 IMAGE_URL = "data:image/png;base64," + base64.b64encode(image_file(90, 60).data).decode()
 QUESTION = {"type": "text", "text": "How many?"}
+TURN = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE_URL}}, QUESTION]}]
 
 
 def transformers_answer(folder):
@@ -37,8 +40,7 @@ def transformers_answer(folder):
 @retry(retry=retry_if_exception_type(httpx.ConnectError), stop=stop_after_delay(600), wait=wait_fixed(1))
 def served_answer(server, socket):
     assert server.poll() is None, "vllm serve exited"
-    turn = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE_URL}}, QUESTION]}]
-    request = {"messages": turn, "max_tokens": 5, "temperature": 0, "return_token_ids": True}
+    request = {"messages": TURN, "max_tokens": 5, "temperature": 0, "return_token_ids": True}
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), timeout=300, trust_env=False) as client:
         reply = client.post("http://localhost/v1/chat/completions", json=request).raise_for_status()
     return reply.json()["prompt_token_ids"], reply.json()["choices"][0]["token_ids"]
@@ -63,3 +65,19 @@ def test_vllm_serve_and_transformers_see_the_scored_prompt_and_give_the_same_ans
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def test_vllm_writes_a_chat_about_an_image_as_omni_was_trained_on_it(tmp_path):
+    def vllms_prompt(folder):
+        config = import_vllm().EngineArgs(model=str(folder), max_model_len=512).create_model_config()
+        from vllm.renderers.chat_utils import parse_chat_messages
+        from vllm.renderers.hf import resolve_chat_template_content_format, safe_apply_chat_template
+
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        form = resolve_chat_template_content_format(None, None, "auto", tokenizer, model_config=config)
+        chat, *_ = parse_chat_messages(TURN, config, content_format=form)
+        return safe_apply_chat_template(config, tokenizer, chat, tokenize=False, add_generation_prompt=True)
+
+    ours = processor(OMNI).render_chat(["<image>\nHow many?"])
+    write_defaults(published := copy_of(OMNI, tmp_path), model_settings(OMNI))
+    assert vllms_prompt(published) == ours != vllms_prompt(hub_folder(OMNI))
