@@ -3,7 +3,8 @@ format_version: 1
 title: Nemotron 3 Nano Omni 30B
 model: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
 summary: The released model. Each setup takes the first 12 steps of its recipe, which shows that it runs and how
-  fast, not what it learns.
+  fast, not what it learns. The layouts of CLEVR and MMPR have run in small, with random weights and their ranks sharing
+  one H200 on torch 2.11. That verifies no item here.
 setups:
   clevr:
     title: CLEVR, 8 GPUs
