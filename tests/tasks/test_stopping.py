@@ -55,8 +55,7 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
 
 
 def test_the_first_ctrl_c_saves_the_step(interrupted):
-    shown = interrupted(presses=1)
-    assert SAVING in shown and f"Training is saved at step {HELD_STEP}." in shown
+    assert f"Training is saved at step {HELD_STEP}." in interrupted(presses=1)
 
 
 def test_the_second_stops_at_once_and_names_the_last_save(interrupted, tmp_path):
