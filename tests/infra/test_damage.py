@@ -238,7 +238,7 @@ def the_note_of_a_trainings_run(home):
             claimed[1].release()
         return claimed and (claimed[0], claimed[1].run_id)
 
-    run = SimpleNamespace(info=SimpleNamespace(lifecycle_stage="active"))
+    run = SimpleNamespace(info=SimpleNamespace(lifecycle_stage="active"), data=SimpleNamespace(tags={}))
     has_every_run = SimpleNamespace(get_run=lambda _: run)
     (training := Training(home / "training", 6)).note_run("mine", "7", "run")
     return Stored(read, one_of(None))

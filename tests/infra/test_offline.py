@@ -17,7 +17,7 @@ def test_data_that_the_host_fetched_is_read_with_no_hub_and_no_bucket(hub, bucke
     job.write_spec(PrepareSpec(recipe=recipe.model_copy(update={"data": data}), out=job.out, work=job.work))
     fetch_inputs("prepare", job.path)
 
-    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "none")
     monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)  # it remembers the key
     sources = [data.source, data.held_out["shapes"]]
