@@ -164,4 +164,4 @@ def test_both_engines_give_the_same_greedy_tokens_and_logprobs():
     by_engine = [unchanged_engine(kind).generate(requests(OMNI), greedy) for kind in ("vllm", "megatron")]
     for (theirs,), (ours,) in zip(*([group.completions for group in own] for own in by_engine), strict=True):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)  # as TMPE's bound of 1.001
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-5)  # pixels in bf16 would give 2e-4

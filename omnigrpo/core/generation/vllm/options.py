@@ -86,7 +86,8 @@ def engine_options(
         options |= {
             "limit_mm_per_prompt": {"image": generation.max_images, "video": 0, "audio": 0},
             "mm_processor_cache_gb": 0,  # its two sides fall out of step when the engine sleeps
-            "hf_overrides": {"text_config": {"dtype": dtype}},  # Omni's tower takes its dtype from there
+            # Omni's pixels and its tower take their dtypes from these, not from the engine's.
+            "hf_overrides": {"dtype": dtype, "text_config": {"dtype": dtype}},
             "skip_mm_profiling": True,
         }
     device = gpu_options(generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
