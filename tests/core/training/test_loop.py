@@ -31,14 +31,18 @@ def test_reward_rises_only_when_the_image_tells_the_answer(shuffled, tmp_path):
     assert fmean(rewards[-5:]) < 0.65 if shuffled else fmean(rewards[-5:]) > 0.85
 
 
-def test_a_bf16_run_resumed_in_the_middle_shows_no_tmpe_spike(tmp_path):
-    for steps in (12, 25):
+def test_a_bf16_run_resumed_in_the_middle_has_the_tmpe_of_an_unbroken_one(tmp_path):
+    def tmpes(folder, steps):
         keys = {"precision": "bf16", "prompts_per_step": 4, "optimizer": {"lr": 3e-4}}
         recipe = tiny_recipe(steps=steps, generation={"max_new_tokens": 16}, **keys)
-        tmpes = [m["tmpe"] for m in train_in_process(recipe, examples(OMNI), tmp_path).history]
-    print(f"bf16 TMPE: first {tmpes[0]:.3f}, after the resume {tmpes[12]:.3f}, worst {max(tmpes):.3f}")
-    # Rounding flips this random router's near ties, which sets the usual level.
-    assert len(tmpes) == 25 and median(tmpes) < 1.1 and max(tmpes) < median(tmpes) + 0.1
+        return [m["tmpe"] for m in train_in_process(recipe, examples(OMNI), tmp_path / folder).history]
+
+    tmpes("resumed", 12)
+    resumed = tmpes("resumed", 25)
+    print(f"bf16 TMPE: first {resumed[0]:.3f}, after the resume {resumed[12]:.3f}, worst {max(resumed):.3f}")
+    # Rounding flips this random router's near ties, which sets the usual level and now and then a peak.
+    assert resumed == tmpes("unbroken", 25)
+    assert median(resumed) < 1.1 and resumed[12] < median(resumed) + 0.1
 
 
 def test_dynamic_sampling_replaces_groups_whose_rewards_agree(tmp_path):
