@@ -259,6 +259,7 @@ def test_more_steps_on_a_promoted_training_leave_each_version_its_own_evidence(t
         assert run.data.tags["gate.promoted"] == str(promoted).lower()
         verdict = "promoted" if promoted else "not promoted"
         assert re.fullmatch(rf"{verdict}: run \d{{4}}-\d\d-\d\d \d\d:\d\d", run.info.run_name)
-        assert run.data.tags["mlflow.note.content"].startswith(f"**{verdict.capitalize()}.** It ")
+        note = run.data.tags["mlflow.note.content"]
+        assert note.startswith(f"**{verdict.capitalize()}.** ") and "points on 80 rows" in note
         page = Path(team.mlflow.download_artifacts(run.info.run_id, "gate/comparison.html")).read_text()
         assert f"Before is <b>{opponent}</b>. After is <b>models:/longer/{version}</b>." in page
