@@ -5,7 +5,8 @@ import re
 
 def open_form(page, served, recipe):
     page.goto(f"{served['prefect_url']}/deployments/deployment/{served['deployments']['run']}/run")
-    page.get_by_role("button", name="quickstart").press("ArrowDown")
+    # The list starts at the first recipe of a file of schedules, if one was given.
+    page.get_by_role("button", name=re.compile("quickstart|smoke")).press("ArrowDown")
     page.get_by_role("option", name=recipe, exact=True).click()
 
 
