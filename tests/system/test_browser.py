@@ -78,8 +78,9 @@ def start_run(page, changes):
         type_into(page, key, value)
     with page.expect_response("**/create_flow_run") as created:
         submit(page)
+    run = created.value.json()["id"]  # the body goes with the page
     page.goto("about:blank")  # its polling would slow the run
-    return created.value.json()["id"]
+    return run
 
 
 def test_f22_the_form_changes_nothing_that_was_not_typed(page, served):
