@@ -120,7 +120,8 @@ def test_a_refused_run_opens_on_its_cause_and_remedy(page, served, picture):
     ending = api.ending(run)
     assert ending["name"] == "Failed"
     page.goto(f"{served['prefect_url']}/runs/flow-run/{run}")
-    expect(page.get_by_text(ending["message"].partition("\n")[0]).first).to_be_visible()
+    expect(cause := page.get_by_text(ending["message"].partition("\n")[0]).first).to_be_visible()
+    cause.scroll_into_view_if_needed()
     picture(page, "prefect-refusal")
     slowly(lambda: "exited" in (log := api.log(run)) or "Traceback" in log, 60)
     assert "Traceback" not in (log := api.log(run)) and len(log) < 4000

@@ -18,7 +18,7 @@ def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
     if not family_of(random_config(name)).capabilities.images:
         rows = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(24)]
         (table := tmp_path / "sums.jsonl").write_text("\n".join(rows))
-        settings.append(f"data.source={table}")
+        settings += [f"data.source={table}", "data.text_only_rows=true"]
     options = [word for setting in settings for word in ("--set", setting)]
     summary = omnigrpo(tmp_path / "home", "run", "smoke", *options, "--json").json
     assert set(summary["stages"].values()) == {"built"} and "publish" in summary["stages"]
