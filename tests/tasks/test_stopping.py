@@ -25,6 +25,8 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
             looks.extend([progress] * (progress.done == HELD_STEP))
             if progress.done == HELD_STEP and 1 < len(looks) <= presses + 1:
                 signal.raise_signal(signal.SIGINT)
+            elif len(looks) > presses + 1:  # the save outlasts a poll, so that its notice is due
+                (tmp_path / "slow-save").unlink(missing_ok=True)
 
         def command():
             with open_builder(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as builder:
@@ -37,6 +39,7 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
 
     monkeypatch.delenv("RAY_ADDRESS")
     (tmp_path / "hold").touch()
+    (tmp_path / "slow-save").touch()
     recipe = load_recipe(None, ["train.steps=6"])
     folders = {"control": tmp_path, "save": tmp_path / "save", "checkpoints": tmp_path / "checkpoints"}
     fields = {"recipe": recipe, **folders}
@@ -55,10 +58,10 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
 
 
 def test_the_first_ctrl_c_saves_the_step(interrupted):
-    assert f"Training is saved at step {HELD_STEP}." in interrupted(presses=1)
+    shown = interrupted(presses=1)
+    assert SAVING in shown and f"Training is saved at step {HELD_STEP}." in shown
 
 
-def test_the_second_stops_at_once_and_names_the_last_save(interrupted, tmp_path):
-    (tmp_path / "slow-save").touch()
+def test_the_second_stops_at_once_and_names_the_last_save(interrupted):
     shown = interrupted(presses=2)
     assert SAVING in shown and "Training is saved at step 2." in shown

@@ -41,7 +41,7 @@ def test_a_bf16_run_resumed_in_the_middle_has_the_tmpe_of_an_unbroken_one(tmp_pa
     resumed = tmpes("resumed", 25)
     print(f"bf16 TMPE: first {resumed[0]:.3f}, after the resume {resumed[12]:.3f}, worst {max(resumed):.3f}")
     # Rounding flips this random router's near ties, which sets the usual level and now and then a peak.
-    assert resumed == tmpes("unbroken", 25)
+    assert len(resumed) == 25 and resumed == tmpes("unbroken", 25)
     assert median(resumed) < 1.1 and resumed[12] < median(resumed) + 0.1
 
 
