@@ -15,7 +15,7 @@ from omnigrpo.tasks.inputs import Inputs
 from omnigrpo.tasks.plans import train_plan
 from omnigrpo.tasks.review.review import require_runnable
 from tests.flows.test_cli import imported_by
-from tests.support.command import omnigrpo
+from tests.support.command import as_flags, omnigrpo
 
 
 def offline(home, *arguments, expect=0):
@@ -56,7 +56,7 @@ def test_a_recipe_that_cannot_fit_exits_2_and_its_suggestion_passes(tmp_path):
     found = command.json
     assert (found["ok"], found["gpus"]) == (False, 8) and found["memory_gib_per_gpu"] > 79
     assert "does not fit in GPU memory" in command.stderr and "Traceback" not in command.stderr
-    flags = [word for override in found["suggestion"] for word in ("--set", override)]
+    flags = as_flags(found["suggestion"])
     assert offline(tmp_path, *arguments, *flags).json["needed_gib_per_gpu"] < 79
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from omnigrpo.core.cards.serving import check_serving
 from omnigrpo.core.recipes.loading import load_recipe
-from tests.support.command import omnigrpo
+from tests.support.command import as_flags, omnigrpo
 from tests.support.data import SHARED, needs_shared_data
-from tests.support.gpus import TMPE_LIMIT, as_flags, needs_cuda_vllm, on_gpus, wide_omni
+from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, wide_omni
 
 pytestmark = [pytest.mark.gpu, needs_cuda_vllm, pytest.mark.timeout(1800)]
 

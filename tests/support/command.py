@@ -66,3 +66,7 @@ def _words(process):
         return Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")
     except OSError:  # it has just ended
         return []
+
+
+def as_flags(overrides):
+    return [word for override in overrides for word in ("--set", override)]

@@ -35,10 +35,6 @@ def on_gpus(count):
     ]
 
 
-def as_flags(overrides):
-    return [word for override in overrides for word in ("--set", override)]
-
-
 @contextmanager
 def ray_for(recipe):
     cluster = LocalRay(gpus_for(recipe.cluster.gpus_per_node))

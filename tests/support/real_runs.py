@@ -11,7 +11,7 @@ import torch
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.export import exported_tensors
 from omnigrpo.infra.journal import Journal
-from tests.support.command import Command
+from tests.support.command import Command, as_flags
 from tests.support.processes import alive, descendants, eventually
 from tests.support.servers import runs_of, steps_told
 
@@ -35,7 +35,7 @@ class RealRun:
         self.command = None
 
     def start(self, command, *settings):
-        options = [word for setting in [*self._settings, *settings] for word in ("--set", setting)]
+        options = as_flags([*self._settings, *settings])
         self.command = Command(self.home, command, "smoke", *options, "--json", **self._variables)
         return self.command
 

@@ -6,7 +6,7 @@ import pytest
 
 from omnigrpo.core.models.random_configs import _CONFIGS, random_config
 from omnigrpo.core.models.registry import family_of
-from tests.support.command import omnigrpo
+from tests.support.command import as_flags, omnigrpo
 from tests.support.real_runs import ONE_RANK
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
@@ -19,8 +19,7 @@ def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
         rows = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(24)]
         (table := tmp_path / "sums.jsonl").write_text("\n".join(rows))
         settings += [f"data.source={table}", "data.text_only_rows=true"]
-    options = [word for setting in settings for word in ("--set", setting)]
-    summary = omnigrpo(tmp_path / "home", "run", "smoke", *options, "--json").json
+    summary = omnigrpo(tmp_path / "home", "run", "smoke", *as_flags(settings), "--json").json
     assert set(summary["stages"].values()) == {"built"} and "publish" in summary["stages"]
     assert summary["training"]["median_tmpe"] < 1.001
     [converted] = tmp_path.glob("home/results/convert/*/manifest.json")
