@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes.runtime import JobError, JobPausedError, JobStoppedError
-from omnigrpo.infra.webhook import notify
+from omnigrpo.infra.host.webhook import notify
+from omnigrpo.infra.jobs.runtime import JobError, JobPausedError, JobStoppedError
 
 _inside: ContextVar[bool] = ContextVar("reporting", default=False)
 

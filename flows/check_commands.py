@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.planning.rehearsal import on_one_gpu, on_this_machines_cpus
+from omnigrpo.core.planning.tiny_recipe import on_one_gpu, on_this_machines_cpus
 from omnigrpo.core.recipes.changes import as_overrides
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import Report
-from omnigrpo.infra.doctor_spec import Check
-from omnigrpo.infra.environment import environment
-from omnigrpo.infra.runtimes.gpus import gpus_for
-from omnigrpo.tasks.engine import with_the_jobs_engine
-from omnigrpo.tasks.recipes import load_for_this_machine
-from omnigrpo.tasks.review import report
-from omnigrpo.tasks.review.review import STAGES, review
+from omnigrpo.infra.host.environment import environment
+from omnigrpo.infra.host.gpus import gpus_for
+from omnigrpo.infra.jobs.specs import Check
+from omnigrpo.tasks.preflight import report
+from omnigrpo.tasks.preflight.review import STAGES, review
+from omnigrpo.tasks.stages.inputs import load_for_this_machine, with_the_jobs_engine
 
 ANSWER_SECONDS = 6  # for the hub, buckets and the runtime, so that the whole takes under ten
 _NO_CLUSTER = {"RAY_ADDRESS": "", "RAY_API_SERVER_ADDRESS": ""}
@@ -32,7 +31,7 @@ def plan(name: str, overrides: Sequence[str]) -> Report:
 
 def doctor(name: str, overrides: Sequence[str], on_cpus: bool, one_gpu: bool = False) -> Report:
     """With no `checks`, the recipe was refused before anything ran."""
-    from omnigrpo.tasks.doctor import examine  # `plan` should not wait for what starts jobs
+    from omnigrpo.tasks.preflight.doctor import examine  # `plan` should not wait for what starts jobs
 
     if on_cpus and one_gpu:
         raise UserError("--cpu and --one-gpu each say where to rehearse. Give one of them.")

@@ -8,12 +8,12 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.flows import reports
 from omnigrpo.flows.alerts import reporting_failure
-from omnigrpo.infra.commits import commit_tags
-from omnigrpo.infra.specs import Summary
-from omnigrpo.infra.usage import holding
-from omnigrpo.tasks import planning
-from omnigrpo.tasks.plans import Plan
-from omnigrpo.tasks.session import Session, open_session
+from omnigrpo.infra.host.code_fingerprint import commit_tags
+from omnigrpo.infra.jobs.specs import Summary
+from omnigrpo.infra.storage.in_use_locks import holding
+from omnigrpo.tasks.preflight import task as planning
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.session import Session, open_session
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def planned(recipe: Recipe, stages: Collection[str] = planning.STAGES) -> Iterat
 
 
 @contextmanager
-def recorded(recipe: Recipe, training: Plan | None = None) -> Iterator[Session]:
+def recorded(recipe: Recipe, training: StageJob | None = None) -> Iterator[Session]:
     with open_session(recipe, training) as session:
         for name, value in commit_tags().items():
             session.run.set_tag(name, value)

@@ -3,29 +3,28 @@
 from pathlib import Path
 from uuid import uuid4
 
-from omnigrpo.core.models.registry import read_config
-from omnigrpo.core.models.source import ModelSource
+from omnigrpo.core.checkpoints.source import ModelSource
+from omnigrpo.core.families.registry import read_config
 from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.promotion.lineage import Lineage
-from omnigrpo.core.publishing.card import model_card
-from omnigrpo.core.publishing.usage import Prompting, trained_prompting
+from omnigrpo.core.publishing.card import Prompting, model_card, trained_prompting
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.core.rewards.formats import instruction
-from omnigrpo.core.training.health import under_tmpe_limit
+from omnigrpo.core.training.guards import under_tmpe_limit
 from omnigrpo.flows import preflight
 from omnigrpo.flows.frame import planned, recorded, result_summary, summary
-from omnigrpo.infra.specs import Summary
-from omnigrpo.infra.tracking.artifacts import check_artifact_store
-from omnigrpo.tasks import gate, monitoring, stages
-from omnigrpo.tasks.champions import champion
-from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING
+from omnigrpo.infra.jobs.specs import Summary
+from omnigrpo.infra.mlflow.artifacts import check_artifact_store
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.inputs import Inputs, resolve_other_model
-from omnigrpo.tasks.lineages import lineage_folder, lineage_of, record_training, trained_as
-from omnigrpo.tasks.plans import Weights, train_plan, training_settings
-from omnigrpo.tasks.session import Session
-from omnigrpo.tasks.sources import resolve_source
+from omnigrpo.tasks.preflight.clearance import EVALUATION, PUBLISHING, TRAINING
+from omnigrpo.tasks.promotion import gate, monitoring
+from omnigrpo.tasks.promotion.gate import champion
+from omnigrpo.tasks.stages import tasks as stages
+from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model, resolve_source
+from omnigrpo.tasks.stages.keys import Weights, train_plan, training_settings
+from omnigrpo.tasks.stages.lineage import lineage_folder, lineage_of, record_training, trained_as
+from omnigrpo.tasks.stages.session import Session
 
 
 @flow(name="omnigrpo-run")

@@ -7,10 +7,10 @@ from rich.filesize import decimal
 
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import Report
-from omnigrpo.infra import retention
+from omnigrpo.infra.host.webhook import notify
 from omnigrpo.infra.services.servers import servers
-from omnigrpo.infra.webhook import notify
-from omnigrpo.tasks.sources import fetch_pinned, find_moved_models
+from omnigrpo.infra.storage import retention
+from omnigrpo.tasks.stages.inputs import fetch_pinned, find_moved_models
 
 
 def fetch(model: str, out: Path) -> Report:
@@ -24,8 +24,8 @@ def rollback(model: str, to: int | None) -> Report:
     recipe = load_recipe(model) if is_file else load_recipe(None, [f"name={model}"])
     name = recipe.name
     with servers("mlflow"):
-        from omnigrpo.infra.tracking.alias import roll_back
-        from omnigrpo.tasks.champions import published_manifest
+        from omnigrpo.infra.mlflow.champion import roll_back
+        from omnigrpo.tasks.promotion.gate import published_manifest
 
         find_moved_models(recipe)
         removed, restored = roll_back(name, to, check=published_manifest)

@@ -12,17 +12,17 @@ from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
-from omnigrpo.infra.retention import clean
-from omnigrpo.infra.runtimes.runtime import JobPausedError
-from omnigrpo.infra.secrets import load_secret_blocks
-from omnigrpo.infra.specs import Summary
-from omnigrpo.tasks import nights
-from omnigrpo.tasks.budget import Budget
-from omnigrpo.tasks.champions import champion
+from omnigrpo.infra.host.secrets import load_secret_blocks
+from omnigrpo.infra.jobs.runtime import JobPausedError
+from omnigrpo.infra.jobs.specs import Summary
+from omnigrpo.infra.storage import nights
+from omnigrpo.infra.storage.retention import clean
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.recipes import load_for_this_machine
-from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
-from omnigrpo.tasks.session import open_session
+from omnigrpo.tasks.nightly.budget import Budget
+from omnigrpo.tasks.nightly.locking import SkipError, take_turn
+from omnigrpo.tasks.promotion.gate import champion
+from omnigrpo.tasks.stages.inputs import load_for_this_machine
+from omnigrpo.tasks.stages.session import open_session
 
 
 @flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])

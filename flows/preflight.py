@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, check_small_files
+from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.source import ModelSource, resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import train_plan
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.keys import train_plan
 
 
 def for_export(checkpoint: str) -> ModelSource:

@@ -15,10 +15,10 @@ from typing import Any, Self
 from typer import TyperException
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.environment import VERBOSE, turn_telemetry_off
-from omnigrpo.infra.interruption import Interrupted
-from omnigrpo.infra.runtimes.runtime import JobError
-from omnigrpo.infra.secrets import redacted
+from omnigrpo.infra.host.environment import VERBOSE, turn_telemetry_off
+from omnigrpo.infra.host.interruption import Interrupted
+from omnigrpo.infra.host.secrets import redacted
+from omnigrpo.infra.jobs.runtime import JobError
 
 type Report = tuple[dict[str, Any], str]  # the same outcome for a script and for a person
 

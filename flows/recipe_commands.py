@@ -11,12 +11,11 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import preflight, reports
 from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.flows.process import Report
-from omnigrpo.infra.published import REGISTRY_SCHEME, is_remote
+from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
-from omnigrpo.tasks.clearance import EVALUATION, PUBLISHING, TRAINING, clear
-from omnigrpo.tasks.inputs import Inputs, resolve_other_model
-from omnigrpo.tasks.recipes import load_for_this_machine
-from omnigrpo.tasks.review.review import STAGES
+from omnigrpo.tasks.preflight.clearance import EVALUATION, PUBLISHING, TRAINING, clear
+from omnigrpo.tasks.preflight.review import STAGES
+from omnigrpo.tasks.stages.inputs import Inputs, load_for_this_machine, resolve_other_model
 
 FLOWS = "omnigrpo.flows.grpo"
 DRAIN_SECONDS = 10

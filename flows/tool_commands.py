@@ -10,8 +10,8 @@ from omnigrpo.flows.process import Report
 
 
 def grade(file: Path, name: str | None, overrides: Sequence[str]) -> Report:
-    from omnigrpo.core.rewards.failures import FailureWatch
-    from omnigrpo.core.rewards.grader import grade_file
+    from omnigrpo.core.data.responses import grade_file
+    from omnigrpo.core.rewards.grader import FailureWatch
 
     settings = load_recipe(name, overrides).rewards
     grades = grade_file(file, settings)

@@ -6,24 +6,24 @@ from contextlib import ExitStack
 from prefect import State
 from prefect.states import Completed
 
-from omnigrpo.core.cards.card import Workflow
-from omnigrpo.core.cards.checkout import Checkout
-from omnigrpo.core.cards.filling import fill
-from omnigrpo.core.cards.record import Record
-from omnigrpo.core.cards.verification import TRAINING, Verification, require_hardware
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.verification.card import Workflow
+from omnigrpo.core.verification.checkout import Checkout
+from omnigrpo.core.verification.filling import fill
+from omnigrpo.core.verification.record import Record
+from omnigrpo.core.verification.setup import TRAINING, Verification, require_hardware
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
 from omnigrpo.flows.frame import planned, recorded
-from omnigrpo.infra.runtimes.runtime import JobError, JobPausedError, JobStoppedError
-from omnigrpo.infra.secrets import load_secret_blocks, redacted
+from omnigrpo.infra.host.secrets import load_secret_blocks, redacted
+from omnigrpo.infra.jobs.runtime import JobError, JobPausedError, JobStoppedError
+from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.services.servers import servers
-from omnigrpo.infra.specs import Summary
-from omnigrpo.tasks import stages
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
-from omnigrpo.tasks.verifying import LoggedRun, empty_home, lose_the_last_save, probe
+from omnigrpo.tasks.nightly.locking import SkipError, take_turn
+from omnigrpo.tasks.stages import tasks as stages
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.verification import LoggedRun, empty_home, lose_the_last_save, probe
 
 
 @flow(name="omnigrpo-verify")

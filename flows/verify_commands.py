@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from omnigrpo.core.cards.checkout import Checkout
-from omnigrpo.core.cards.checks import check_cards
-from omnigrpo.core.cards.filling import fill_from_library
-from omnigrpo.core.cards.pages import write_pages
-from omnigrpo.core.cards.record import read_record
-from omnigrpo.core.cards.verification import Verification
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.verification.checkout import Checkout
+from omnigrpo.core.verification.checks import check_cards
+from omnigrpo.core.verification.filling import fill_from_library
+from omnigrpo.core.verification.pages import write_pages
+from omnigrpo.core.verification.record import read_record
+from omnigrpo.core.verification.setup import Verification
 from omnigrpo.flows.process import Report
 
 FLOW = "omnigrpo.flows.verify"
@@ -21,7 +21,7 @@ def verify(card: str, setup: str, overrides: Sequence[str]) -> Report:
     verification.require_the_flow()
     checkout.clean_commit()
     from omnigrpo.flows.recipe_commands import call_flow  # slow
-    from omnigrpo.tasks.clearance import TRAINING, clear
+    from omnigrpo.tasks.preflight.clearance import TRAINING, clear
 
     clear(verification.recipe, TRAINING)
     summary = call_flow(FLOW, "verify", card, setup, list(overrides))

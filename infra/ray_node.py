@@ -16,9 +16,9 @@ from typing import Any
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import write_whole
-from omnigrpo.infra.environment import LOOPBACK_ONLY
-from omnigrpo.infra.ray_start import NodeSettings, joined_hosts, last_words, private_ray, start_node
-from omnigrpo.infra.runtimes.programs import is_there
+from omnigrpo.infra.host.environment import LOOPBACK_ONLY
+from omnigrpo.infra.host.processes import is_there
+from omnigrpo.infra.ray.start import NodeSettings, joined_hosts, last_words, private_ray, start_node
 
 POLL_SECONDS = 0.25
 

@@ -1,10 +1,10 @@
 """Converts `recipe.model` to our checkpoint."""
 
 from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.parity import check_parity
-from omnigrpo.core.models.source import resolve_model
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import Spec, Summary
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.verification.parity import check_parity
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import Spec, Summary
 from omnigrpo.pipelines.harness import run_job
 
 

@@ -2,18 +2,17 @@
 
 from functools import partial
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.evaluation.method import prompt_form
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.models.source import resolve_model
-from omnigrpo.core.rewards.failures import FailureWatch
-from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.training.stalls import StallAlarm
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import EvaluateSpec, Summary
-from omnigrpo.pipelines.actors.fleets import start_evaluator
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.rewards.grader import FailureWatch, Grader
+from omnigrpo.core.training.guards import StallAlarm
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import EvaluateSpec, Summary
 from omnigrpo.pipelines.harness import run_job
+from omnigrpo.pipelines.workers.launch import start_evaluator
 
 
 def main(spec: EvaluateSpec, journal: Journal) -> Summary:

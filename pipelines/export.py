@@ -1,9 +1,9 @@
 """Exports our checkpoint as a Hugging Face folder."""
 
-from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.publishing.defaults import write_defaults
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import ExportSpec, Summary
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import ExportSpec, Summary
 from omnigrpo.pipelines.harness import run_job
 
 

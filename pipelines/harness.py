@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError, WatchdogError
-from omnigrpo.infra.code import check_same_code
-from omnigrpo.infra.job_folder import JobFolder, Outcome
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import Spec, Summary
+from omnigrpo.infra.host.code_fingerprint import check_same_code
+from omnigrpo.infra.jobs.folder import JobFolder, Outcome
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import Spec, Summary
 
 REFUSED, PAUSED = 2, 75
 

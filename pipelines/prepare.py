@@ -10,12 +10,12 @@ import ray
 
 from omnigrpo.core.data import prepare as library
 from omnigrpo.core.data.inputs import prepare_inputs
-from omnigrpo.core.data.parallel import ParallelMap, bounded_map
 from omnigrpo.core.data.source import Remote
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.offline import data_remote
-from omnigrpo.infra.specs import PrepareSpec, Summary
+from omnigrpo.core.parallel import ParallelMap, bounded_map
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import PrepareSpec, Summary
+from omnigrpo.infra.storage.offline import data_remote
 from omnigrpo.pipelines.harness import run_job
 
 # One process reads the rows, and it cannot keep more workers than this busy.

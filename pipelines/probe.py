@@ -1,9 +1,9 @@
 """Looks, where the recipe's jobs run, at what a verification card asks and no stage shows."""
 
-from omnigrpo.core.cards.probes import check_round_trip, describe_machine
-from omnigrpo.core.models.source import resolve_model
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import ProbeSpec, Summary
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.verification.probes import check_round_trip, describe_machine
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import ProbeSpec, Summary
 from omnigrpo.pipelines.harness import run_job
 
 
@@ -15,7 +15,7 @@ def main(spec: ProbeSpec, journal: Journal) -> Summary:
         journal.progress(0, note="comparing every tensor")
         figures = check_round_trip(resolve_model(spec.recipe.model).weights_folder(), spec.checkpoint)
     else:
-        from omnigrpo.core.cards.serving import check_serving  # slow
+        from omnigrpo.core.verification.serving import check_serving  # slow
 
         journal.progress(0, note="asking `vllm serve`, then transformers")
         figures = check_serving(spec.checkpoint, spec.recipe)

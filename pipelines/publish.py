@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.publishing.bundle import bundle
 from omnigrpo.core.publishing.location import Location
 from omnigrpo.core.results.manifest import Manifest
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.published import location
-from omnigrpo.infra.specs import PublishSpec, Summary
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import PublishSpec, Summary
+from omnigrpo.infra.mlflow.model_uris import location
 from omnigrpo.pipelines.harness import check_model, run_job
 
 

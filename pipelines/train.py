@@ -6,21 +6,20 @@ from dataclasses import dataclass
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.core.models.layout import check_layout
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.precision.coverage import precision_notes
+from omnigrpo.core.families.layout import check_layout
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.layers.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.health import health_problems, median_tmpe, training_notes
+from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.guards import StallAlarm, health_problems, median_tmpe, training_notes
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
-from omnigrpo.core.training.saves import Progress, Saves
-from omnigrpo.core.training.stalls import StallAlarm
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.specs import Summary, TrainSpec
-from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import Summary, TrainSpec
 from omnigrpo.pipelines.harness import Paused, run_job
+from omnigrpo.pipelines.workers.launch import start_fleets
 
 
 def main(spec: TrainSpec, journal: Journal) -> Summary:

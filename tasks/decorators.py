@@ -22,9 +22,9 @@ from prefect.states import Cancelled, Failed
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.card import as_text
-from omnigrpo.infra.interruption import Interrupted
-from omnigrpo.infra.runtimes.runtime import JobError, JobStoppedError
-from omnigrpo.infra.secrets import redacted
+from omnigrpo.infra.host.interruption import Interrupted
+from omnigrpo.infra.host.secrets import redacted
+from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
 
 STOPS = (JobStoppedError, TerminationSignal, Interrupted, KeyboardInterrupt)
 _LOGGED = "_omnigrpo_logged"  # an attribute of exceptions

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from omnigrpo.infra.environment import LOOPBACK_ONLY, NO_TELEMETRY
+from omnigrpo.infra.host.environment import LOOPBACK_ONLY, NO_TELEMETRY
 
 ROOT = Path(__file__).parent.parent
 
@@ -66,7 +66,7 @@ def ray_driver(ray_cluster):
 @pytest.fixture
 def journal(tmp_path):
     """A real journal, for calling a stage's program directly."""
-    from omnigrpo.infra.journal import Journal
+    from omnigrpo.infra.jobs.journal import Journal
 
     journal = Journal(tmp_path / "journal")
     journal.begin_attempt()
@@ -127,7 +127,7 @@ def mlflow_server(session_home):
 
 @pytest.fixture
 def mlflow(mlflow_server, monkeypatch):
-    from omnigrpo.infra.tracking.client import mlflow_client
+    from omnigrpo.infra.mlflow.client import mlflow_client
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
     return mlflow_client()

@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A hub id, a Hugging Face folder, a checkpoint, s3://..., or models:/NAME@ALIAS."
-
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
 OptionalRecipe = Annotated[str | None, typer.Option("--recipe", help="Take the other settings from this.")]
 Set = Annotated[

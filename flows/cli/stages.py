@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from omnigrpo.flows.cli.options import MODEL_HELP, Json, OptionalRecipe, Out, Recipe, Set, Verbose
+from omnigrpo.core.recipes.model import MODEL_HELP
+from omnigrpo.flows.cli.options import Json, OptionalRecipe, Out, Recipe, Set, Verbose
 from omnigrpo.flows.process import Output
 
 app = typer.Typer()

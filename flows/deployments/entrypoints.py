@@ -9,10 +9,10 @@ from prefect import Flow
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
-from omnigrpo.infra.home import home
-from omnigrpo.infra.specs import Summary
+from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.recipes import load_for_this_machine
+from omnigrpo.tasks.stages.inputs import load_for_this_machine
 
 type Changes = dict[str, Any] | None
 type Overrides = list[str] | None

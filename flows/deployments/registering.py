@@ -22,13 +22,13 @@ from pydantic import ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import shipped_recipes
+from omnigrpo.core.recipes.model import MODEL_HELP
 from omnigrpo.flows import nightly, verify
-from omnigrpo.flows.cli.options import MODEL_HELP
 from omnigrpo.flows.deployments import entrypoints
 from omnigrpo.flows.deployments.form import Schema, form, nightly_form, verify_form
 from omnigrpo.flows.deployments.schedules import Nightly, Schedules, Verify
-from omnigrpo.infra.environment import NO_TELEMETRY
-from omnigrpo.infra.secrets import redacted
+from omnigrpo.infra.host.environment import NO_TELEMETRY
+from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.services.servers import SERVERS
 
 TAG = "omnigrpo"

@@ -9,13 +9,13 @@ from typing import Annotated, Self
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from omnigrpo.core.cards.checkout import Checkout
-from omnigrpo.core.cards.verification import Verification
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.explaining import explain
+from omnigrpo.core.recipes.keys import explain
 from omnigrpo.core.recipes.loading import load_recipe, shipped_recipes
 from omnigrpo.core.recipes.section import Section
 from omnigrpo.core.recipes.yaml_text import parse_yaml
+from omnigrpo.core.verification.checkout import Checkout
+from omnigrpo.core.verification.setup import Verification
 
 FORMAT_VERSION = 1
 

@@ -9,12 +9,12 @@ from types import ModuleType
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.infra.host.secrets import note_hub_login
+from omnigrpo.infra.jobs.runtime import Runtime
 from omnigrpo.infra.runtimes import local
-from omnigrpo.infra.runtimes.runtime import Runtime
-from omnigrpo.infra.secrets import note_hub_login
 
-# Those that start a Ray cluster for each job. Each module has `open_MODULE` and `problems`.
-LAUNCHERS = {"container": "containers", "slurm": "slurm", "kuberay": "kuberay"}
+# Those that start a Ray cluster for each job. Each has a `runtime` module with `open_NAME` and `problems`.
+LAUNCHERS = ("container", "slurm", "kuberay")
 
 
 def ray_address(cluster: ClusterSettings) -> str | None:
@@ -29,7 +29,7 @@ def open_runtime(cluster: ClusterSettings) -> Iterator[Runtime]:
     _refuse(settings_problems(cluster))
     note_hub_login()  # a job may read it itself, or have it from an earlier flow
     if cluster.runtime in LAUNCHERS:
-        with getattr(_launcher(cluster), f"open_{LAUNCHERS[cluster.runtime]}")(cluster) as runtime:
+        with getattr(_launcher(cluster), f"open_{cluster.runtime}")(cluster) as runtime:
             yield runtime
     elif address := ray_address(cluster):
         from omnigrpo.infra.runtimes.ray_jobs import RayJobs
@@ -70,7 +70,7 @@ def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
 
 def _launcher(cluster: ClusterSettings) -> ModuleType:
     """Imported late: each has a slow client library."""
-    return importlib.import_module(f"omnigrpo.infra.runtimes.{LAUNCHERS[cluster.runtime]}")
+    return importlib.import_module(f"omnigrpo.infra.runtimes.{cluster.runtime}.runtime")
 
 
 def _missing_address(cluster: ClusterSettings) -> list[str]:

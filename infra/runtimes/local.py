@@ -9,11 +9,11 @@ from typing import Literal
 from omnigrpo.core.recipes.changes import Changes
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.code import check_not_shadowed
-from omnigrpo.infra.environment import environment, no_proxy_for_loopback
-from omnigrpo.infra.runtimes.gpus import gpus_for, visible_gpus
-from omnigrpo.infra.runtimes.runtime import Runtime
-from omnigrpo.infra.secrets import load_secret_blocks
+from omnigrpo.infra.host.code_fingerprint import check_not_shadowed
+from omnigrpo.infra.host.environment import environment, no_proxy_for_loopback
+from omnigrpo.infra.host.gpus import gpus_for, visible_gpus
+from omnigrpo.infra.host.secrets import load_secret_blocks
+from omnigrpo.infra.jobs.runtime import Runtime
 from omnigrpo.infra.services.local_ray import LocalRay
 
 

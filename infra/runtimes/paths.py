@@ -6,8 +6,8 @@ from pathlib import Path
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
-from omnigrpo.infra.home import home
-from omnigrpo.infra.runtimes.runtime import JobRequest
+from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.runtime import JobRequest
 
 TEMPORARY = Path("/tmp")
 

@@ -20,12 +20,11 @@ from ray.job_submission import JobSubmissionClient
 from tenacity import retry_if_exception_type
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.code import EXPECTED, code_fingerprint
-from omnigrpo.infra.environment import NO_TELEMETRY
-from omnigrpo.infra.home import home, lock_file
-from omnigrpo.infra.runtimes.patience import patiently
-from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobError, JobRequest, Status
-from omnigrpo.infra.secrets import redacted, secret
+from omnigrpo.infra.host.code_fingerprint import EXPECTED, code_fingerprint
+from omnigrpo.infra.host.environment import NO_TELEMETRY
+from omnigrpo.infra.host.home import home, lock_file
+from omnigrpo.infra.host.secrets import redacted, secret
+from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Status, patiently
 
 # It announces the end of every log stream.
 logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)

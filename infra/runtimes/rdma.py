@@ -1,7 +1,7 @@
 """Which jobs get their hosts' RDMA devices. Without them NCCL crosses nodes over TCP, and says nothing."""
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
-from omnigrpo.infra.runtimes.runtime import Resources
+from omnigrpo.infra.jobs.runtime import Resources
 
 DEVICES = "/dev/infiniband"
 

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from omnigrpo.infra.runtimes.runtime import JobError
-from omnigrpo.infra.secrets import new_token, redacted
+from omnigrpo.infra.host.secrets import new_token, redacted
+from omnigrpo.infra.jobs.runtime import JobError
 from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, keeper_of, release
 
 

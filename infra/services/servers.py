@@ -1,18 +1,19 @@
-"""Prefect and MLflow: the configured servers, or embedded ones on the state under OMNIGRPO_HOME."""
+"""Finds the configured Prefect and MLflow servers, or starts embedded ones on the state in OMNIGRPO_HOME."""
 
 import os
 import re
 import shutil
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from omnigrpo.infra.environment import environment, no_proxy_for_loopback
-from omnigrpo.infra.home import home
-from omnigrpo.infra.services import ownership
+from omnigrpo.core.errors import UserError
+from omnigrpo.infra.host.environment import environment, no_proxy_for_loopback
+from omnigrpo.infra.host.home import home
 from omnigrpo.infra.services.service import (
     HOST,
     PYTHON,
@@ -22,6 +23,32 @@ from omnigrpo.infra.services.service import (
     keeper_of,
     release,
 )
+from omnigrpo.infra.storage.in_use_locks import try_lock
+
+WAIT_SECONDS = 3  # for a server that is just ending
+
+
+def claim(state: Path, variable: str) -> int:
+    """Return a descriptor that owns the folder `state` until it is closed, or refuse and name the owner."""
+    lock = state.with_name(f"{state.name}.owner")  # beside it, as a half-made state is removed
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not try_lock(descriptor):
+        if time.monotonic() > deadline:
+            os.close(descriptor)
+            owner = lock.read_text(errors="replace") or "another machine"
+            raise UserError(
+                f"The embedded {state.name} server of this OMNIGRPO_HOME is running on {owner}, and its "
+                f"database in {state} takes one server at a time. Work on {owner}, or run `omnigrpo down` "
+                f"there and let its runs end. To work on both, set {variable} to a server that both reach."
+            )
+        time.sleep(0.1)
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, socket.gethostname().encode())
+    os.fsync(descriptor)
+    return descriptor
+
 
 type Name = Literal["prefect", "mlflow"]
 
@@ -112,7 +139,7 @@ class Server:
 
     def _launch_on_sound_state(self, port: int) -> Launch:
         with ExitStack() as on_failure:
-            on_failure.callback(os.close, owner := ownership.claim(self.state, self.variable))
+            on_failure.callback(os.close, owner := claim(self.state, self.variable))
             # A first start that was interrupted leaves half a schema, from which neither server recovers.
             if self._unfinished.exists():
                 shutil.rmtree(self.state)

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from omnigrpo.infra.environment import NO_TELEMETRY
+from omnigrpo.infra.host.environment import NO_TELEMETRY
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -135,7 +135,7 @@ class Service:
             holder_of(self.folder).note(sleeper.pid)
 
     def _start(self, launch: Launch) -> int:
-        keeper = [*PYTHON, "-m", "omnigrpo.infra.services.keeper", f"--lease={self._lease_file}"]
+        keeper = [*PYTHON, "-m", "omnigrpo.infra.services.supervisor", f"--lease={self._lease_file}"]
         keeper += [
             f"--grace={launch.grace_seconds}",
             f"--log={self.log_file}",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from omnigrpo.infra.home import home
+from omnigrpo.infra.host.home import home
 from omnigrpo.infra.services.servers import runtime_folder
 from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, release
 

@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from omnigrpo.infra.descendants import signal_and_wait
+from omnigrpo.infra.host.processes import signal_and_wait
 from omnigrpo.infra.services.service import PYTHON
 
 START = (*PYTHON, "-m", "prefect", "worker", "start", "--type=process", "--install-policy=never")

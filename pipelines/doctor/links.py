@@ -16,20 +16,20 @@ from typing import Any
 import torch
 
 from omnigrpo.core.devices import compute_device
-from omnigrpo.core.generation.transports import Meeting
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.doctor_spec import Check
-from omnigrpo.pipelines.actors.engine import EngineFleet
-from omnigrpo.pipelines.actors.fleet import Fleet, results
-from omnigrpo.pipelines.actors.fleets import RolloutEngine
-from omnigrpo.pipelines.actors.trainer import TrainerFleet
+from omnigrpo.core.rollouts.weight_sync import Rendezvous
+from omnigrpo.infra.jobs.specs import Check
 from omnigrpo.pipelines.doctor import on_ranks
+from omnigrpo.pipelines.workers.engine import EngineWorkers
+from omnigrpo.pipelines.workers.launch import RolloutEngine
+from omnigrpo.pipelines.workers.trainer import TrainerWorkers
+from omnigrpo.pipelines.workers.worker_group import WorkerGroup, results
 
 TCP = "NET/Socket"
 _FAST_BYTES, _SLOW_BYTES = 2**28, 2**22  # of an all-reduce between GPUs of their own, and of any other
 _TRANSPORT = re.compile(r"NCCL INFO Channel .* via (P2P|SHM|NET/[^/\n]+)")
 
-type Members = Sequence[tuple[Fleet, int]]  # a group's actors, by their rank in it
+type Members = Sequence[tuple[WorkerGroup, int]]  # a group's actors, by their rank in it
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def nccl_logging(folder: Path) -> dict[str, str]:
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": f"{folder}/nccl-%h-%p.log"}
 
 
-def check_links(recipe: Recipe, engine: RolloutEngine, trainer: TrainerFleet) -> Iterator[Check]:
+def check_links(recipe: Recipe, engine: RolloutEngine, trainer: TrainerWorkers) -> Iterator[Check]:
     cluster = recipe.cluster
     size = _FAST_BYTES if cluster.gpus_per_node and not cluster.share_gpus else _SLOW_BYTES
     for name, groups in _groups(recipe, engine, trainer).items():
@@ -75,10 +75,10 @@ def transports_in(log: str) -> set[str]:
     return set(_TRANSPORT.findall(log))
 
 
-def _groups(recipe: Recipe, engine: RolloutEngine, trainer: TrainerFleet) -> dict[str, list[Members]]:
+def _groups(recipe: Recipe, engine: RolloutEngine, trainer: TrainerWorkers) -> dict[str, list[Members]]:
     by_rank = trainer.on_ranks(on_ranks.group_ranks)
     groups = {name: _in(trainer, sorted({own[name] for own in by_rank})) for name in by_rank[0]}
-    if isinstance(engine, EngineFleet):
+    if isinstance(engine, EngineWorkers):
         actors = range(len(engine.actors))
         groups["the engine"] = _in(engine, batched(actors, recipe.generation.replica_size))
         if not recipe.generation.colocated:
@@ -86,7 +86,7 @@ def _groups(recipe: Recipe, engine: RolloutEngine, trainer: TrainerFleet) -> dic
     return groups
 
 
-def _in(fleet: Fleet, groups: Iterable[Sequence[int]]) -> list[Members]:
+def _in(fleet: WorkerGroup, groups: Iterable[Sequence[int]]) -> list[Members]:
     return [[(fleet, index) for index in group] for group in groups]
 
 
@@ -98,21 +98,21 @@ def _measure_all(groups: Sequence[Members], size: int) -> list[Link]:
         (address,) = results(leader.start_call(first, "listen"))
         for rank, (fleet, index) in enumerate(members):
             calls |= fleet.start_call(
-                index, "__ray_call__", _measure, Meeting(address, rank, len(members)), size
+                index, "__ray_call__", _measure, Rendezvous(address, rank, len(members)), size
             )
     return results(calls)
 
 
-def _measure(actor: Any, meeting: Meeting, size: int) -> Link:
+def _measure(actor: Any, rendezvous: Rendezvous, size: int) -> Link:
     """Runs in each actor of a group."""
     logged = len(_nccl_log())
-    group, data = actor.join(meeting), torch.zeros(size // 4, device=compute_device())
+    group, data = actor.join(rendezvous), torch.zeros(size // 4, device=compute_device())
     _all_reduce_seconds(group, data[:1])  # a large one may go through the switch, and connect no ring
     seconds = min(_all_reduce_seconds(group, data) for _ in range(3))
     transports = transports_in(_nccl_log()[logged:]) if data.is_cuda else {"gloo"}
     group.shutdown()
     asked = os.environ.get("NCCL_IB_DISABLE") == "1" or os.environ.get("NCCL_NET", "").lower() == "socket"
-    return Link(transports, 2 * (meeting.size - 1) / meeting.size * size / seconds / 1e9, asked)
+    return Link(transports, 2 * (rendezvous.size - 1) / rendezvous.size * size / seconds / 1e9, asked)
 
 
 def _all_reduce_seconds(group: Any, data: torch.Tensor) -> float:

@@ -10,10 +10,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.placement.nodes import Node
-from omnigrpo.infra.doctor_spec import Check, DoctorSpec
-from omnigrpo.infra.published import location
-from omnigrpo.infra.tracking.reach import mlflow_problem
+from omnigrpo.core.planning.placement import Node
+from omnigrpo.infra.jobs.specs import Check, DoctorSpec
+from omnigrpo.infra.mlflow.model_uris import location
+from omnigrpo.infra.mlflow.reach import mlflow_problem
 
 
 def probe_nodes(spec: DoctorSpec, nodes: Sequence[Node], seconds: float) -> Iterator[Check]:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from omnigrpo.core.devices import compute_device
-from omnigrpo.core.rows import Row
+from omnigrpo.core.model.rows import Row
 
 VALUES = 2**16  # for each peer: past the size at which NCCL leaves its path for small messages
 

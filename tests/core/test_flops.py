@@ -6,12 +6,12 @@ import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from omnigrpo.core import flops
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.reference import reference_logprobs
+from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hardware import find_gpu
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.reference import reference_logprobs
-from omnigrpo.core.models.registry import family_of
-from omnigrpo.core.training.updates import Planner
+from omnigrpo.core.layers import flops
+from omnigrpo.core.training.packing import BatchBuilder
 from tests.support.models import (
     HYBRID,
     OMNI,
@@ -83,7 +83,7 @@ def test_omnis_published_figure_without_the_usual_overcount():
 
 def test_repeats_padding_and_recompute_add_no_flops_and_skipped_work_counts_for_none():
     def needed(groups, **keys):
-        return Planner(train_settings(**keys), 1, processor(OMNI).family).plan(groups)[0][0].needed_flops
+        return BatchBuilder(train_settings(**keys), 1, processor(OMNI).family).plan(groups)[0][0].needed_flops
 
     groups = recorded_groups(OMNI)
     wasteful = {"share_prompts": False, "recompute": True, "row_tokens": 40, "parallel": {"tp": 8}}

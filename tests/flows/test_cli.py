@@ -11,7 +11,7 @@ import torch
 import typer
 from safetensors.torch import load_file
 
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.flows.cli import app
 from omnigrpo.infra.services.service import free_port
@@ -124,7 +124,7 @@ def test_convert_and_export_give_the_source_back_on_an_existing_cluster(tmp_path
     def run(*arguments):
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": ray_cluster.token}
         command = omnigrpo(tmp_path / "home", *arguments, "--json", RAY_ADDRESS=ray_cluster.jobs_url, **token)
-        assert "omnigrpo.infra.services.keeper" not in command.programs
+        assert "omnigrpo.infra.services.supervisor" not in command.programs
         return command.json
 
     source = resolve_model(ModelSettings(source=TINY)).weights_folder()

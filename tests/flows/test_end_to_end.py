@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.result import Evaluation
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.loading import load_recipe
 from tests.support.command import Command, omnigrpo
 from tests.support.processes import alive, eventually

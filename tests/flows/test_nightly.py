@@ -2,10 +2,10 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.core.training.saves import Progress, Saves
-from omnigrpo.core.training.watchdog import watch
+from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.loop import watch
 from omnigrpo.flows.nightly import giving_up_if_unsound, tonights_recipe
-from omnigrpo.tasks.nights import use_rows
+from omnigrpo.infra.storage.nights import use_rows
 
 
 @pytest.fixture

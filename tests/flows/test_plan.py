@@ -8,12 +8,12 @@ import time
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import check_commands
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import train_plan
-from omnigrpo.tasks.review.review import require_runnable
+from omnigrpo.tasks.preflight.review import require_runnable
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.keys import train_plan
 from tests.flows.test_cli import imported_by
 from tests.support.command import as_flags, omnigrpo
 

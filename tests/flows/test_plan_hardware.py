@@ -8,12 +8,12 @@ import pytest
 
 from omnigrpo.core.hardware import GPUS
 from omnigrpo.core.planning.dimensions import read_dimensions
-from omnigrpo.core.planning.rehearsal import shrunken_config
 from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.flows import check_commands
-from omnigrpo.tasks.review import review
-from omnigrpo.tasks.review.findings import Findings
+from omnigrpo.tasks.preflight import review
+from omnigrpo.tasks.preflight.findings import Findings
 from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
 
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}

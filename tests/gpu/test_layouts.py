@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import pytest
 
 from omnigrpo.core.benchmarks.workload import make_groups
-from omnigrpo.core.generation.engine import Request, Sampling
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.core.training.updates import RewardedGroup
-from omnigrpo.pipelines.actors.fleet import results
-from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.training.packing import RewardedGroup
+from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, on_gpus, ray_for, wide_omni
 from tests.support.models import converted, processor
 from tests.support.ranks import LAYOUTS

@@ -5,11 +5,11 @@ import pytest
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
-from omnigrpo.core.training.saves import Saves
-from omnigrpo.pipelines.actors.fleet import results
-from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
 from tests.support.models import converted, examples, processor
 

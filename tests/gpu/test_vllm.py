@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.random_models import write_random_model
-from omnigrpo.core.models.reference import reference_logprobs
+from omnigrpo.core.checkpoints.random_models import write_random_model
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.placement import reserve
-from omnigrpo.pipelines.actors.engine import EngineFleet
-from omnigrpo.pipelines.actors.fleet import results
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.infra.ray.placement import reserve
+from omnigrpo.pipelines.workers.engine import EngineWorkers
+from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for
 from tests.support.models import examples, processor, reference_model
 
@@ -35,7 +35,7 @@ def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):
     requests = [Request(processor(model).encode(row), 100 * n) for n, row in enumerate(examples(model))]
     with ray_for(recipe), reserve(recipe) as reservation:
         replicas = reservation.layout.replicas
-        engine = EngineFleet([reservation.seats(replicas[0], replicas)], recipe)
+        engine = EngineWorkers([reservation.seats(replicas[0], replicas)], recipe)
         engine.on_ranks(always_pad)
         results(engine.begin_start(tmp_path, load_weights=True))
         groups = engine.generate(requests, Sampling(4, 16, ignore_stop=True))

@@ -1,7 +1,7 @@
 import subprocess
 
 import omnigrpo
-from omnigrpo.infra.commits import commit_tags
+from omnigrpo.infra.host.code_fingerprint import commit_tags
 
 
 def test_the_working_directorys_commit_is_recorded_with_whether_it_was_changed(tmp_path, monkeypatch):

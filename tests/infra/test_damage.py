@@ -16,12 +16,12 @@ import torch
 from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER, Checkpoint, finish_checkpoint
-from omnigrpo.core.checkpoints.tensor_map import Box, Region
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
 from omnigrpo.core.data.lengths import PromptBatch, measure_prompts
 from omnigrpo.core.data.prepare import make_ruler
 from omnigrpo.core.data.shards import ImageBatch, store_images
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hub.tensors import Box, Region
 from omnigrpo.core.promotion.lineage import Lineage, TrainingRun
 from omnigrpo.core.publishing.bundle import bundle
 from omnigrpo.core.recipes.loading import load_recipe
@@ -29,22 +29,21 @@ from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.manifest import describe
 from omnigrpo.core.results.slot import Slot
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.saves import Progress, Saves
+from omnigrpo.core.training.checkpointing import Progress, Saves
 from omnigrpo.flows.preflight import for_export
-from omnigrpo.infra.job_folder import JobFolder, Outcome
-from omnigrpo.infra.journal import Journal
-from omnigrpo.infra.published import fetch, location
-from omnigrpo.infra.retention import clean
+from omnigrpo.infra.jobs.folder import JobFolder, Outcome
+from omnigrpo.infra.jobs.journal import Journal
+from omnigrpo.infra.jobs.specs import Spec
+from omnigrpo.infra.mlflow.durable_queue import Record, Spool
+from omnigrpo.infra.mlflow.model_uris import fetch, location
+from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.services.service import KnownProcess
-from omnigrpo.infra.specs import Spec
-from omnigrpo.infra.tracking.records import Record
-from omnigrpo.infra.tracking.resuming import Training
-from omnigrpo.infra.tracking.spool import Spool
-from omnigrpo.infra.unfinished import training_to
-from omnigrpo.tasks import nights
-from omnigrpo.tasks.earlier_keys import EarlierTraining, claimed_by
-from omnigrpo.tasks.ledger import Ledger, OpenJob, Pace
-from omnigrpo.tasks.sources import resolve_source
+from omnigrpo.infra.storage import nights
+from omnigrpo.infra.storage.retention import clean
+from omnigrpo.infra.storage.unfinished import training_to
+from omnigrpo.tasks.nightly.budget import Ledger, OpenJob, Pace
+from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
+from omnigrpo.tasks.stages.inputs import resolve_source
 from tests.support.data import encoded, picture, write
 from tests.support.models import hub_folder
 

@@ -1,7 +1,7 @@
 from PIL import Image
 
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.infra.tracking.journals import samples_page
+from omnigrpo.infra.mlflow.run import samples_page
 
 
 def curve(entries):

@@ -1,9 +1,9 @@
 import boto3
 
 from omnigrpo.core.data.source import open_source, pin_sources
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.offline import data_remote, fetch_inputs
-from omnigrpo.infra.specs import PrepareSpec
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.specs import PrepareSpec
+from omnigrpo.infra.storage.offline import data_remote, fetch_inputs
 from tests.core.data.test_source import hub  # noqa: F401
 from tests.support.data import facts, own_json_lines, recipe_for
 

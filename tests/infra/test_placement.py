@@ -11,8 +11,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.placement import reserve
-from omnigrpo.pipelines.actors.fleet import ActorError, Fleet, Member
+from omnigrpo.infra.ray.placement import reserve
+from omnigrpo.pipelines.workers.worker_group import ActorError, Worker, WorkerGroup
 from tests.support.nodes import added_nodes, kill_node, wait_until
 
 
@@ -208,4 +208,4 @@ class TestInterleavedNvl72Domains:
             seat = reservation.seats(trainer, [trainer])[-1]
             kill_node(cluster.nodes[cluster.names[seat.place.node.id]])
             with pytest.raises(ActorError, match=r"The last rank on .* died"):
-                Fleet(Member, [seat], ["last rank"]).on_ranks(os.getpid)
+                WorkerGroup(Worker, [seat], ["last rank"]).on_ranks(os.getpid)

@@ -18,11 +18,10 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import bundle
 from omnigrpo.core.publishing.location import copy_verified
-from omnigrpo.infra import s3_location
-from omnigrpo.infra.published import fetch, location
-from omnigrpo.infra.s3 import Prefix, S3Remote
-from omnigrpo.infra.s3_location import S3Location
-from omnigrpo.infra.s3_upload import PART_BYTES
+from omnigrpo.infra.mlflow.model_uris import fetch, location
+from omnigrpo.infra.storage import s3_models as s3_location
+from omnigrpo.infra.storage.s3 import Prefix, S3Remote
+from omnigrpo.infra.storage.s3_models import PART_BYTES, S3Location
 from omnigrpo.pipelines.publish import put_patiently
 from tests.support.disks import small_disk
 from tests.support.http import proxy

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.infra.jobs.runtime import JobRequest
 from omnigrpo.infra.runtimes.ray_jobs import RayJobs
-from omnigrpo.infra.runtimes.runtime import JobRequest
 from omnigrpo.infra.services.local_ray import LocalRay
 from tests.support.processes import alive
 

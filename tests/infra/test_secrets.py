@@ -2,9 +2,9 @@ import pytest
 from huggingface_hub import constants
 from pydantic import ValidationError
 
-from omnigrpo.core.recipes.container import ContainerSettings
-from omnigrpo.infra.environment import job_settings
-from omnigrpo.infra.secrets import job_secrets, new_token, redacted
+from omnigrpo.core.recipes.runtimes import ContainerSettings
+from omnigrpo.infra.host.environment import job_settings
+from omnigrpo.infra.host.secrets import job_secrets, new_token, redacted
 
 
 def test_jobs_get_their_own_secrets_and_not_the_flows(monkeypatch):

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes.runtime import JobError
-from omnigrpo.infra.services import keeper, ownership
+from omnigrpo.infra.jobs.runtime import JobError
+from omnigrpo.infra.services import servers as ownership
+from omnigrpo.infra.services import supervisor as keeper
 from omnigrpo.infra.services.local_ray import LocalRay
 from omnigrpo.infra.services.servers import Server
 from omnigrpo.infra.services.service import Launch, Service, keeper_of, release

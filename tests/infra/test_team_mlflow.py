@@ -12,11 +12,11 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.tracking import artifacts
-from omnigrpo.infra.tracking.client import mlflow_client
-from omnigrpo.infra.tracking.reach import mlflow_problem
-from omnigrpo.infra.tracking.run import tracked_run
-from omnigrpo.tasks.review.review import require_runnable
+from omnigrpo.infra.mlflow import artifacts
+from omnigrpo.infra.mlflow.client import mlflow_client
+from omnigrpo.infra.mlflow.reach import mlflow_problem
+from omnigrpo.infra.mlflow.run import tracked_run
+from omnigrpo.tasks.preflight.review import require_runnable
 from tests.support.http import Handler, serving
 
 

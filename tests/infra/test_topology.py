@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from omnigrpo.infra.topology import KUBERNETES_NODE, RANK, node_resources
+from omnigrpo.infra.ray.topology import KUBERNETES_NODE, RANK, node_resources
 
 UUID = "7c1f0e52-9a3b-4d6e-8f21-5b0c4a9d3e17"
 NO_UUID = "00000000-0000-0000-0000-000000000000"

@@ -11,21 +11,20 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import bundle
-from omnigrpo.infra.published import fetch, location
-from omnigrpo.infra.runtimes.runtime import JobStoppedError
+from omnigrpo.infra.jobs.runtime import JobStoppedError
+from omnigrpo.infra.mlflow.client import legal_name
+from omnigrpo.infra.mlflow.durable_queue import Spool
+from omnigrpo.infra.mlflow.model_uris import fetch, location
+from omnigrpo.infra.mlflow.registry import register
+from omnigrpo.infra.mlflow.resuming import Training
+from omnigrpo.infra.mlflow.run import PATIENCE_SECONDS, relay, tracked_run
 from omnigrpo.infra.services.service import free_port
-from omnigrpo.infra.tracking.journals import relay
-from omnigrpo.infra.tracking.limits import legal_name
-from omnigrpo.infra.tracking.registry import register
-from omnigrpo.infra.tracking.resuming import Training
-from omnigrpo.infra.tracking.run import PATIENCE_SECONDS, tracked_run
-from omnigrpo.infra.tracking.spool import Spool
 from tests.support.link import Link
 from tests.support.processes import eventually
 
 KILLED_WITH_RECORDS_WAITING = """
 import os, signal, sys
-from omnigrpo.infra.tracking.run import tracked_run
+from omnigrpo.infra.mlflow.run import tracked_run
 with tracked_run("tests", "killed", {}, lambda warning: None) as run:
     print(run.id, flush=True)
     sys.stdin.readline()

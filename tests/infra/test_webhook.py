@@ -4,8 +4,8 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.flows.alerts import reporting_failure
-from omnigrpo.infra import webhook
-from omnigrpo.infra.runtimes.runtime import JobPausedError
+from omnigrpo.infra.host import webhook
+from omnigrpo.infra.jobs.runtime import JobPausedError
 from omnigrpo.infra.services.service import free_port
 from tests.support.webhook import TOKEN, receiving
 

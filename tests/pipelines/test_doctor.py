@@ -6,24 +6,24 @@ from dataclasses import replace
 
 import pytest
 
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.placement.layout import lay_out
+from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.planning.problems import fit_problems
-from omnigrpo.core.planning.rehearsal import (
+from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.planning.tiny_recipe import (
     on_one_gpu,
     on_this_machines_cpus,
     shrunken_config,
     shrunken_recipe,
 )
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import check_commands
 from omnigrpo.infra.services.service import free_port
-from omnigrpo.pipelines.doctor import examination
-from omnigrpo.pipelines.doctor.chart import Chart
+from omnigrpo.pipelines.doctor import main as examination
 from omnigrpo.pipelines.doctor.links import Link, judge, transports_in
+from omnigrpo.pipelines.doctor.report import Chart
 from tests.support.doctor import doctor_spec
 
 

@@ -10,8 +10,8 @@ from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.snapshot import take_snapshot
-from omnigrpo.core.training.stalls import StallError
-from omnigrpo.infra.specs import EvaluateSpec
+from omnigrpo.core.training.guards import StallError
+from omnigrpo.infra.jobs.specs import EvaluateSpec
 from omnigrpo.pipelines import evaluate
 from tests.support import rewards
 from tests.support.data import write

@@ -9,11 +9,11 @@ import pytest
 from omnigrpo.core.data import prepare as library
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.pipelines import prepare, publish
 from omnigrpo.pipelines.harness import run_job
-from omnigrpo.tasks import plans
-from omnigrpo.tasks.inputs import Inputs
+from omnigrpo.tasks.stages import keys as plans
+from omnigrpo.tasks.stages.inputs import Inputs
 from tests.support import data as sets
 from tests.support.models import OMNI, converted, hub_folder
 

@@ -2,7 +2,7 @@ import pytest
 
 from omnigrpo.core.data import prepare as library
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.infra.specs import PrepareSpec
+from omnigrpo.infra.jobs.specs import PrepareSpec
 from omnigrpo.pipelines.prepare import prepare
 from tests.support import data as sets
 

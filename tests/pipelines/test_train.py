@@ -7,7 +7,7 @@ from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.specs import TrainSpec
+from omnigrpo.infra.jobs.specs import TrainSpec
 from omnigrpo.pipelines import train
 from tests.support.models import OMNI, converted
 from tests.support.training import train_in_process

@@ -7,11 +7,11 @@ import subprocess
 
 import yaml
 
-from omnigrpo.core.cards.card import WORKFLOWS
-from omnigrpo.core.cards.checkout import CARDS, RECIPES, Checkout
-from omnigrpo.core.cards.pages import write_pages
-from omnigrpo.core.cards.verification import Verification
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.verification.card import WORKFLOWS
+from omnigrpo.core.verification.checkout import CARDS, RECIPES, Checkout
+from omnigrpo.core.verification.pages import write_pages
+from omnigrpo.core.verification.setup import Verification
 
 ROOT = Checkout().root
 RECIPE = """\

@@ -5,7 +5,7 @@ import random
 
 from PIL import Image
 
-from omnigrpo.core.data.example import Example, ImageFile
+from omnigrpo.core.example import Example, ImageFile
 
 
 def coloured_squares(shuffled):

@@ -1,10 +1,10 @@
 """The doctor's job, as its task would describe it."""
 
-from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.planning.dimensions import read_dimensions
-from omnigrpo.core.planning.rehearsal import shrunken_config, shrunken_recipe
+from omnigrpo.core.planning.tiny_recipe import shrunken_config, shrunken_recipe
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.doctor_spec import DoctorSpec
+from omnigrpo.infra.jobs.specs import DoctorSpec
 
 
 def doctor_spec(folder, *overrides, **fields):

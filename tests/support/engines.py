@@ -2,8 +2,8 @@
 
 import functools
 
-from omnigrpo.core.generation.engines import start_engine
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rollouts.engines.start import start_engine
 from tests.support.models import OMNI, converted, hub_folder, model_settings
 
 # A vLLM that is closed or collected takes down process groups that the others share.

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from omnigrpo.core.generation.engine import Request, Sampling
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.core.training.updates import RewardedGroup
-from omnigrpo.pipelines.actors.fleets import start_fleets
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.training.packing import RewardedGroup
+from omnigrpo.pipelines.workers.launch import start_fleets
 from tests.support.engines import refit_engine
 from tests.support.models import OMNI, converted, examples, processor
 

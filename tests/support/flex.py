@@ -6,7 +6,7 @@ from unittest import mock
 
 from megatron.core.transformer.moe import fused_a2a, token_dispatcher
 
-from omnigrpo.core.dispatchers import flex
+from omnigrpo.core.layers.moe import dispatchers as flex
 from tests.support import deep_ep
 from tests.support.rank_programs import train_steps
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import ray
 
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.random_models import write_random_model
-from omnigrpo.core.planning.rehearsal import shrunken_config
+from omnigrpo.core.checkpoints.random_models import write_random_model
+from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.runtimes.gpus import gpus_for, visible_gpus
+from omnigrpo.infra.host.gpus import gpus_for, visible_gpus
 from omnigrpo.infra.services.local_ray import LocalRay
 
 TMPE_LIMIT = 1.1

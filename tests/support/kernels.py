@@ -2,7 +2,7 @@
 
 import torch
 
-from omnigrpo.core.kernels.adamw import AdamSlice
+from omnigrpo.core.kernels.adam_state import AdamSlice
 
 _generator = torch.Generator().manual_seed(0)
 

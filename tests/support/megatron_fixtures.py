@@ -82,8 +82,8 @@ def save_with_megatron(root, tensors, model_config=CANONICAL):
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
-    from omnigrpo.core.models.megatron.patches import patch_megatron
-    from omnigrpo.core.models.megatron.ranks import join_world
+    from omnigrpo.core.model.patches import patch_megatron
+    from omnigrpo.core.model.process_groups import join_world
 
     join_world()
     patch_megatron()

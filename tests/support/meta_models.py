@@ -7,9 +7,9 @@ import torch
 from transformers import NemotronH_Omni_Reasoning_V3
 from transformers.core_model_loading import revert_weight_conversion
 
-from omnigrpo.core.models.megatron.policy import Distribution, Policy
-from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world
-from omnigrpo.core.models.megatron.shards import ModelShards
+from omnigrpo.core.model.policy import Distribution, Policy
+from omnigrpo.core.model.process_groups import arrange_ranks, join_world
+from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import TrainSettings
 
 
@@ -34,7 +34,7 @@ def megatron_regions(family):
     join_world()
     arrange_ranks(settings.parallel)
     with (
-        patch("omnigrpo.core.models.megatron.policy.compute_device", lambda: torch.device("meta")),
+        patch("omnigrpo.core.model.policy.compute_device", lambda: torch.device("meta")),
         _AllOnMeta(),
     ):
         policy = Policy(family, settings, Distribution())

@@ -12,14 +12,14 @@ from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.data.example import Example, ImageFile
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.example import Example, ImageFile
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.families.random_configs import SPECIAL_TOKENS
 from omnigrpo.core.groups import Completion, Group
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.models.random_configs import SPECIAL_TOKENS
-from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.core.training.packing import RewardedGroup
 
 OMNI, SMOLVLM, HYBRID = "random:tiny-omni", "random:tiny-smolvlm", "random:tiny-nemotron-h"
 _scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
@@ -67,7 +67,7 @@ def examples(name):
 @functools.cache
 def recorded_groups(name):
     """Ragged completions, whose sampler logprobs are transformers' in fp32."""
-    from omnigrpo.core.models.reference import reference_logprobs
+    from omnigrpo.core.families.reference import reference_logprobs
 
     model, draw = reference_model(name), random.Random(0)
     groups = []
@@ -99,7 +99,7 @@ def train_settings(**keys):
 
 
 def new_trainer(checkpoint, distribution=None, **keys):
-    from omnigrpo.core.models.megatron.policy import Distribution
+    from omnigrpo.core.model.policy import Distribution
     from omnigrpo.core.training.checkpoint_trainer import CheckpointTrainer
 
     return CheckpointTrainer(checkpoint, train_settings(**keys), distribution or Distribution())

@@ -7,8 +7,8 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from omnigrpo.infra.environment import environment
-from omnigrpo.infra.ray_start import FRUGAL
+from omnigrpo.infra.host.environment import environment
+from omnigrpo.infra.ray.start import FRUGAL
 
 
 def alive():

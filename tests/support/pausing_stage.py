@@ -7,8 +7,8 @@ from pathlib import Path
 
 import ray
 
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.specs import Spec
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.pipelines.harness import Paused, run_job
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.flows import check_commands
-from omnigrpo.tasks.review import review
-from omnigrpo.tasks.review.findings import Findings
+from omnigrpo.tasks.preflight import review
+from omnigrpo.tasks.preflight.findings import Findings
 
 CLEVR, MMPR = "omni-clevr-1n8g", "omni-mmpr-4n8g"
 

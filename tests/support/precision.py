@@ -36,8 +36,8 @@ class _Lossless(Arithmetic):
 
 def _train_without_rounding(*arguments, **keys):
     with (
-        patch("omnigrpo.core.precision.choice.Arithmetic", _Lossless),
-        patch("omnigrpo.core.models.megatron.policy.resolve_dtype", lambda _: torch.float32),
+        patch("omnigrpo.core.layers.choice.Arithmetic", _Lossless),
+        patch("omnigrpo.core.model.policy.resolve_dtype", lambda _: torch.float32),
     ):
         return train_steps(*arguments, **keys)
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import omnigrpo.core.models.omni.vision
-import omnigrpo.core.models.smolvlm.vision  # noqa: F401
+import omnigrpo.core.families.omni.vision
+import omnigrpo.core.families.smolvlm.vision  # noqa: F401
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.generation.engine import Sampling
-from omnigrpo.core.generation.megatron.engine import engine_over
-from omnigrpo.core.models.megatron.policy import Distribution
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.model.policy import Distribution
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.rollouts.engine import Sampling
 from omnigrpo.core.training import checkpoint_trainer
-from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.core.training.checkpoint_trainer import engine_on
+from omnigrpo.core.training.packing import RewardedGroup
 from tests.support.models import OMNI, model_settings, new_trainer
 
 
@@ -58,7 +58,7 @@ def sample_and_train(folder, pickled_requests, cache_gib=0.1, **keys):
     checkpoint, requests = Checkpoint(folder), pickle.loads(pickled_requests)
     processor = Processor(checkpoint.metadata_folder, model_settings(OMNI))
     trainer = new_trainer(checkpoint, Distribution(banned=processor.banned_token_ids), **keys)
-    engine = engine_over(trainer, processor, GenerationSettings(cpu_cache_gib=cache_gib))
+    engine = engine_on(trainer, processor, GenerationSettings(cpu_cache_gib=cache_gib))
     found = {"greedy": [group.completions[0].token_ids for group in engine.generate(requests, GREEDY)]}
     processor.stop_token_ids = EARLY_STOPS
     # One group the second time, so that some lanes have nothing but their experts to offer.

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.checkpoints.export import exported_tensors
-from omnigrpo.infra.journal import Journal
+from omnigrpo.core.checkpoints.convert import exported_tensors
+from omnigrpo.infra.jobs.journal import Journal
 from tests.support.command import Command, as_flags
 from tests.support.processes import alive, descendants, eventually
 from tests.support.servers import runs_of, steps_told
@@ -67,7 +67,7 @@ class RealRun:
         return [
             process
             for process, title in sorted(found, key=lambda item: item[1])
-            if any(part in title for part in TITLES[role]) and "services.keeper" not in title
+            if any(part in title for part in TITLES[role]) and "services.supervisor" not in title
         ]
 
     def kill(self, victim, in_save):

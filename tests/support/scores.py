@@ -5,7 +5,7 @@ import functools
 from omnigrpo.core.evaluation.compare import compare
 from omnigrpo.core.evaluation.result import Evaluation, Response, ScoredRow, SetResult
 from omnigrpo.core.promotion.decision import decide
-from omnigrpo.core.recipes.gate import GateSettings
+from omnigrpo.core.recipes.release import GateSettings
 from omnigrpo.core.rewards.grader import Grade
 
 RESPONSES = {right: (Response("", 1, False, Grade(float(right), right, True)),) for right in (False, True)}

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import guard
-from omnigrpo.infra.home import home
+from omnigrpo.infra.host.home import home
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.plans import Plan
-from omnigrpo.tasks.session import open_session
-from omnigrpo.tasks.stages import stage
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.session import open_session
+from omnigrpo.tasks.stages.tasks import stage
 from tests.support.scripted_training import HELD_STEP, CountingSpec
 
 
@@ -23,7 +23,7 @@ def counting(recipe, control, number):
     history = home() / "training" / f"{recipe.name}-{number}"
     inputs = {"name": recipe.name, "steps": recipe.train.steps, "number": number}
     fields = {"recipe": recipe, "control": control, "save": history / "save"}
-    return Plan("train", inputs, "tests.support.scripted_training", CountingSpec, fields, history=history)
+    return StageJob("train", inputs, "tests.support.scripted_training", CountingSpec, fields, history=history)
 
 
 @flow()

@@ -7,12 +7,12 @@ that to `train.seed` percent, and it answers that share of the rows.
 import shutil
 from pathlib import Path
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.result import Evaluation, ScoredRow, SetResult
-from omnigrpo.core.models.source import resolve_model
-from omnigrpo.infra import specs
-from omnigrpo.infra.job_folder import JobFolder, Outcome
+from omnigrpo.infra.jobs import specs
+from omnigrpo.infra.jobs.folder import JobFolder, Outcome
 from omnigrpo.pipelines import publish
 from tests.support.scores import RESPONSES
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError, WatchdogError
-from omnigrpo.infra.specs import Spec
+from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.pipelines.harness import run_job
 
 

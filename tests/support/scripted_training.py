@@ -4,8 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.specs import Spec
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.pipelines.harness import Paused, run_job
 
 HELD_STEP = 3

@@ -8,8 +8,8 @@ from prefect import flow
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import grpo
-from omnigrpo.infra.runtimes.runtime import JobError, JobStoppedError
-from omnigrpo.tasks.stages import stage
+from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
+from omnigrpo.tasks.stages.tasks import stage
 
 attempts = Counter()
 

@@ -4,13 +4,13 @@ import tempfile
 from pathlib import Path
 
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.core.generation.engines import engine_on
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.training.checkpoint_trainer import start_trainer
+from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
+from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
-from omnigrpo.core.training.saves import Saves
 from tests.support.engines import refit_engine
 from tests.support.models import OMNI, converted, model_settings
 
@@ -49,7 +49,7 @@ def train_in_process(recipe, rows, folder, held_out=None, sink=None, should_paus
     checkpoint = converted(recipe.model.source)
     if recipe.generation.shares_weights:
         trainer = start_trainer(recipe, checkpoint.folder)
-        engine = engine_on(trainer, checkpoint.metadata_folder, recipe)
+        engine = engine_on(trainer, Processor(checkpoint.metadata_folder, recipe.model), recipe.generation)
     else:
         engine = refit_engine(recipe.model.source, recipe.train.precision, recipe.generation.logprobs)
         trainer = start_trainer(recipe, checkpoint.folder)

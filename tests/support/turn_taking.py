@@ -6,7 +6,7 @@ from prefect import flow
 from prefect.flow_engine import load_flow_run, run_flow
 from prefect.states import Completed
 
-from omnigrpo.tasks.scheduled_runs import SkipError, take_turn
+from omnigrpo.tasks.nightly.locking import SkipError, take_turn
 
 
 @flow

@@ -13,8 +13,10 @@ from tests.support.models import new_trainer
 def compare_windows(folder, pickled_groups, **keys):
     trainer = new_trainer(Checkpoint(folder), row_tokens=300, **keys)
     # Rows far shorter than a window, with every group split among them.
-    planner = replace(trainer.planner, settings=trainer.settings.model_copy(update={"row_tokens": 60}))
-    update = planner.plan(pickle.loads(pickled_groups))[0][0]
+    batch_builder = replace(
+        trainer.batch_builder, settings=trainer.settings.model_copy(update={"row_tokens": 60})
+    )
+    update = batch_builder.plan(pickle.loads(pickled_groups))[0][0]
     calls, gradients, backward_passes = [], [], []
     if trainer.policy.vision:
         trainer.policy.vision.projector.register_forward_hook(
@@ -22,7 +24,7 @@ def compare_windows(folder, pickled_groups, **keys):
         )
     for together in (False, True):
         calls.clear()
-        with patch("omnigrpo.core.models.megatron.policy._batches_images", return_value=together):
+        with patch("omnigrpo.core.model.policy._batches_images", return_value=together):
             trainer.forward_backward(update)
         trained = (parameter for parameter in trainer.policy.parameters() if parameter.requires_grad)
         gradients.append(torch.cat([parameter.main_grad.flatten() for parameter in trained]))

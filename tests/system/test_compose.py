@@ -121,7 +121,7 @@ def test_no_secret_is_in_a_log_a_database_a_job_record_or_a_command(stack, smoke
 def test_a_secret_block_stands_in_for_a_missing_variable_only(stack):
     printed = stack.in_worker(
         "from prefect.blocks.system import Secret\n"
-        "from omnigrpo.infra.secrets import job_secrets, redacted\n"
+        "from omnigrpo.infra.host.secrets import job_secrets, redacted\n"
         "Secret(value='from-a-block').save('omnigrpo-hf-token')\n"
         "Secret(value='from-a-block').save('omnigrpo-aws-access-key-id')\n"
         "found = job_secrets()\n"

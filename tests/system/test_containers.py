@@ -10,12 +10,12 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError, Resources
 from omnigrpo.infra.runtimes.choice import open_runtime, runtime_problems
-from omnigrpo.infra.runtimes.runtime import JobError, JobStoppedError, Resources
-from omnigrpo.tasks.builder import job_request, open_builder
-from omnigrpo.tasks.following import Listener
-from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.runner import job_request, open_runner
 from tests.support import podman
 from tests.support.canary import commands_holding, files_holding
 from tests.support.scripted_stage import ScriptedSpec
@@ -50,7 +50,7 @@ def cluster_of(tmp_path, nodes=1, **container):
 
 def plan_of(tmp_path, nodes=1):
     fields = {"recipe": Recipe(), "control": tmp_path}
-    return Plan(
+    return StageJob(
         "looking", {}, "tests.support.looking_stage", ScriptedSpec, fields, resources=Resources(nodes)
     )
 
@@ -63,7 +63,7 @@ def build(tmp_path, nodes=1, once_working=lambda: None, **container):
             (tmp_path / "hold").unlink()
 
     (tmp_path / "hold").touch()
-    with open_builder(cluster_of(tmp_path, nodes, **container)) as builder:
+    with open_runner(cluster_of(tmp_path, nodes, **container)) as builder:
         return builder.build(plan_of(tmp_path, nodes), "looking", Listener(log=log))
 
 
@@ -159,7 +159,7 @@ def test_an_image_with_other_code_is_refused(tmp_path):
     )
     image = podman.build("other", "omnigrpo:other", tmp_path, tmp_path / "Dockerfile")
     cluster = cluster_of(tmp_path).model_copy(update={"image": image})
-    with open_builder(cluster) as builder, pytest.raises(UserError, match="is not the flow's"):
+    with open_runner(cluster) as builder, pytest.raises(UserError, match="is not the flow's"):
         builder.build(plan_of(tmp_path), "looking", Listener())
     podman.podman("rmi", image)
 

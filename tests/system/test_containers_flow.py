@@ -13,8 +13,8 @@ import pytest
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.results.manifest import MANIFEST
-from omnigrpo.infra.environment import environment
-from omnigrpo.infra.journal import Journal
+from omnigrpo.infra.host.environment import environment
+from omnigrpo.infra.jobs.journal import Journal
 from tests.support import podman
 from tests.support.canary import files_holding
 from tests.support.command import Command

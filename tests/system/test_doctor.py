@@ -8,12 +8,12 @@ import sys
 import pytest
 import ray
 
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.pipelines.actors.fleet import ActorError
-from omnigrpo.pipelines.actors.fleets import start_fleets
-from omnigrpo.pipelines.doctor.chart import Fault
-from omnigrpo.pipelines.doctor.examination import shrunken_checkpoint
-from omnigrpo.pipelines.doctor.patient import Patient
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.pipelines.doctor.checks import DoctorChecks
+from omnigrpo.pipelines.doctor.main import shrunken_checkpoint
+from omnigrpo.pipelines.doctor.report import Fault
+from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.worker_group import ActorError
 from tests.support.command import omnigrpo
 from tests.support.doctor import doctor_spec
 
@@ -90,7 +90,7 @@ def test_each_check_finds_its_fault(ray_driver, tmp_path):
     spec = doctor_spec(tmp_path, "train.parallel.tp=1", "train.parallel.ep=1", "train.precision=bf16")
     recipe, checkpoint = spec.rehearsal, shrunken_checkpoint(spec)
     with start_fleets(recipe, checkpoint, None) as (engine, trainer):
-        patient = Patient(recipe, Processor(checkpoint.metadata_folder, recipe.model), engine, trainer)
+        patient = DoctorChecks(recipe, Processor(checkpoint.metadata_folder, recipe.model), engine, trainer)
         patient.refit(0)
         print(patient.check_agreement(groups := patient.generate(0)))
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from omnigrpo.core.models.random_configs import _CONFIGS, random_config
-from omnigrpo.core.models.registry import family_of
+from omnigrpo.core.families.random_configs import _CONFIGS, random_config
+from omnigrpo.core.families.registry import family_of
 from tests.support.command import as_flags, omnigrpo
 from tests.support.real_runs import ONE_RANK
 

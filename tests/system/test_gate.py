@@ -21,13 +21,15 @@ from omnigrpo.core.results.manifest import read_manifest
 from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.flows import grpo, model_commands, reports
 from omnigrpo.flows.recipe_commands import drain_prefect
-from omnigrpo.infra.retention import clean
+from omnigrpo.infra.mlflow.champion_history import REFERENCE_TAG
+from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
-from omnigrpo.infra.tracking.checks import REFERENCE_TAG
-from omnigrpo.infra.tracking.client import mlflow_client
-from omnigrpo.tasks import builder, gate, plans
-from omnigrpo.tasks.champions import champion
+from omnigrpo.infra.storage.retention import clean
+from omnigrpo.tasks.promotion import gate
+from omnigrpo.tasks.promotion.gate import champion
+from omnigrpo.tasks.stages import keys as plans
+from omnigrpo.tasks.stages import runner as builder
 from tests.support.data import facts, own_json_lines
 from tests.support.http import proxy
 from tests.support.scripted_models import ScriptedRuntime

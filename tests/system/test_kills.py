@@ -13,7 +13,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from omnigrpo.infra.published import fetch
+from omnigrpo.infra.mlflow.model_uris import fetch
 from tests.support.processes import alive, descendants, eventually
 from tests.support.real_runs import ONE_RANK, RealRun, fingerprints, weights_of
 from tests.support.servers import running_prefect, variables_for

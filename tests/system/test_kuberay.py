@@ -11,12 +11,12 @@ import yaml
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.runtimes.kuberay import open_kuberay, problems
-from omnigrpo.infra.runtimes.runtime import JobError, JobRequest, JobStoppedError, Resources
+from omnigrpo.infra.jobs.runtime import JobError, JobRequest, JobStoppedError, Resources
+from omnigrpo.infra.runtimes.kuberay.runtime import open_kuberay, problems
 from omnigrpo.infra.services.service import HOST, free_port
-from omnigrpo.tasks.builder import open_builder
-from omnigrpo.tasks.following import Listener
-from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.kubernetes import ROOT, control_plane, manual
 from tests.support.processes import eventually
 from tests.support.scripted_stage import ScriptedSpec
@@ -64,11 +64,11 @@ def build(plane, tmp_path):
     """Starts a stage as a flow does, and gives its future and its log."""
     fields = {"recipe": Recipe(), "control": tmp_path}
     module, needs = "tests.support.scripted_stage", Resources(4, 8)
-    plan = Plan("scripted", {"test": str(tmp_path)}, module, ScriptedSpec, fields, resources=needs)
+    plan = StageJob("scripted", {"test": str(tmp_path)}, module, ScriptedSpec, fields, resources=needs)
     log = []
 
     def run(cluster):
-        with open_builder(cluster) as builder:
+        with open_runner(cluster) as builder:
             return builder.build(plan, "scripted", Listener(log=log.append))
 
     with ThreadPoolExecutor() as pool:

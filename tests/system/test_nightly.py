@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 
 import omnigrpo.infra
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.mlflow.registry import URI_TAG
 from omnigrpo.infra.services.service import keeper_of
-from omnigrpo.infra.tracking.registry import URI_TAG
 from tests.support.command import Command
 from tests.support.command import omnigrpo as command
 from tests.support.prefect_api import FINAL, PrefectApi, slowly

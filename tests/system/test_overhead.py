@@ -10,10 +10,9 @@ import pytest
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.tracking import SampleRollout
+from omnigrpo.infra.mlflow.run import relay, tracked_run
 from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import keeper_of
-from omnigrpo.infra.tracking.journals import relay
-from omnigrpo.infra.tracking.run import tracked_run
 from tests.support.command import Command
 from tests.support.processes import descendants
 from tests.support.servers import variables_for

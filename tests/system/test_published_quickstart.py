@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.grader import Grader
 from tests.support.command import omnigrpo

@@ -3,7 +3,7 @@
 import pytest
 import ray
 
-from omnigrpo.pipelines.actors.fleet import ActorError
+from omnigrpo.pipelines.workers.worker_group import ActorError
 from tests.support.fleets import check_refits, fleets
 from tests.support.nodes import added_nodes, kill_node
 

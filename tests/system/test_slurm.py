@@ -12,10 +12,10 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.environment import LOOPBACK_ONLY
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobRequest, Resources
-from omnigrpo.infra.runtimes.slurm import open_slurm, problems
+from omnigrpo.infra.host.environment import LOOPBACK_ONLY
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import UNFINISHED, JobRequest, Resources
+from omnigrpo.infra.runtimes.slurm.runtime import open_slurm, problems
 from tests.support.pausing_stage import PausingSpec
 from tests.support.processes import eventually
 from tests.support.slurm import HOSTS, slurm_cluster

@@ -8,14 +8,14 @@ import boto3
 import pytest
 
 from omnigrpo.core.benchmarks.convert import same_bits
-from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.environment import LOOPBACK_ONLY
-from omnigrpo.infra.published import fetch
-from omnigrpo.tasks.builder import open_builder
-from omnigrpo.tasks.following import Listener
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.plans import train_plan
+from omnigrpo.infra.host.environment import LOOPBACK_ONLY
+from omnigrpo.infra.mlflow.model_uris import fetch
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.command import Command
 from tests.support.data import facts, own_json_lines
 from tests.support.processes import eventually
@@ -86,7 +86,7 @@ def test_the_flow_trains_past_a_time_limit_to_an_unbroken_runs_weights(slurm, bu
 
     for folder in (plan.slot.folder, plan.history):
         shutil.rmtree(folder)
-    with open_builder(recipe.cluster) as builder:
+    with open_runner(recipe.cluster) as builder:
         unbroken = builder.build(plan, "train", Listener())
     assert unbroken.summary["resumed_from"] == 0
     export(unbroken.folder, tmp_path / "unbroken")

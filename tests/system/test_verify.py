@@ -4,8 +4,8 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from omnigrpo.core.cards.checkout import CARDS, Checkout
-from omnigrpo.core.cards.checks import check_cards
+from omnigrpo.core.verification.checkout import CARDS, Checkout
+from omnigrpo.core.verification.checks import check_cards
 from tests.support.cards import commit_all, copy_of_the_project, edit_card, git
 from tests.support.command import omnigrpo
 from tests.support.prefect_api import PrefectApi

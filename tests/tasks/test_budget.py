@@ -8,12 +8,12 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.job_folder import JobFolder
-from omnigrpo.infra.runtimes.runtime import Resources
-from omnigrpo.infra.specs import Spec
-from omnigrpo.tasks.budget import Budget, OverBudgetError
-from omnigrpo.tasks.nights import night_of, nights_folder
-from omnigrpo.tasks.plans import Plan
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import Resources
+from omnigrpo.infra.jobs.specs import Spec
+from omnigrpo.infra.storage.nights import night_of, nights_folder
+from omnigrpo.tasks.nightly.budget import Budget, OverBudgetError
+from omnigrpo.tasks.stages.keys import StageJob
 
 GPUS, START, STEP, SAVE = 8, 60, 20, 10
 RECIPE = load_recipe("smoke", [f"cluster.gpus_per_node={GPUS}"])
@@ -24,7 +24,7 @@ class Cluster:
         self.now, self.held, self.folder = 1e9, 0, folder
 
     def launch(self, budget, stage, gpus=GPUS):
-        self.plan = Plan(
+        self.plan = StageJob(
             stage, {}, "", Spec, {"checkpoint": self.folder / "model"}, resources=Resources(1, gpus)
         )
         budget.check(self.plan)
@@ -62,7 +62,7 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path / "home"))
     cluster = Cluster(tmp_path)
     clock = SimpleNamespace(time=lambda: cluster.now, monotonic=lambda: cluster.now)
-    for module in ("tasks.budget", "infra.job_folder"):
+    for module in ("tasks.nightly.budget", "infra.jobs.folder"):
         monkeypatch.setattr(f"omnigrpo.{module}.time", clock)
     return cluster
 

@@ -2,7 +2,7 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.tasks.clearance import PUBLISHING, TRAINING, clear, reviewed
+from omnigrpo.tasks.preflight.clearance import PUBLISHING, TRAINING, clear, reviewed
 
 
 def test_a_clearance_covers_only_its_recipe_and_its_stages():

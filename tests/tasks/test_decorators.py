@@ -9,10 +9,10 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.recipe_commands import drain_prefect
-from omnigrpo.infra.interruption import Interrupted
-from omnigrpo.infra.runtimes.runtime import JobError, JobStoppedError
+from omnigrpo.infra.host.interruption import Interrupted
+from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
 from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.stages import stage
+from omnigrpo.tasks.stages.tasks import stage
 from tests.support.processes import eventually
 
 

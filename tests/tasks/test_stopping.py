@@ -7,10 +7,10 @@ import pytest
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.process import guard
-from omnigrpo.tasks.builder import open_builder
-from omnigrpo.tasks.following import Listener
-from omnigrpo.tasks.plans import Plan
-from omnigrpo.tasks.stopping import SAVING
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.runner import open_runner
+from omnigrpo.tasks.stages.stopping import SAVING
 from tests.support.scripted_training import HELD_STEP, CountingSpec
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -29,7 +29,7 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
                 (tmp_path / "slow-save").unlink(missing_ok=True)
 
         def command():
-            with open_builder(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as builder:
+            with open_runner(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as builder:
                 builder.build(plan, "train", Listener(progress=press))
 
         looks = []
@@ -43,7 +43,7 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
     recipe = load_recipe(None, ["train.steps=6"])
     folders = {"control": tmp_path, "save": tmp_path / "save", "checkpoints": tmp_path / "checkpoints"}
     fields = {"recipe": recipe, **folders}
-    plan = Plan(
+    plan = StageJob(
         "train",
         {"test": str(tmp_path)},
         "tests.support.scripted_training",

@@ -17,7 +17,7 @@ from prefect.flows import load_flow_from_entrypoint
 
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.evaluation.result import Evaluation
-from omnigrpo.core.models.processor_files import image_config
+from omnigrpo.core.families.processor_files import image_config
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
@@ -25,14 +25,14 @@ from omnigrpo.core.results.slot import Slot
 from omnigrpo.flows import model_commands
 from omnigrpo.flows.nightly import tonights_recipe
 from omnigrpo.flows.preflight import for_export
-from omnigrpo.infra.retention import clean
+from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS, servers
-from omnigrpo.infra.tracking.client import mlflow_client
-from omnigrpo.tasks.champions import champion
-from omnigrpo.tasks.inputs import Inputs
-from omnigrpo.tasks.ledger import Ledger
-from omnigrpo.tasks.lineages import trained_as
-from omnigrpo.tasks.plans import train_plan
+from omnigrpo.infra.storage.retention import clean
+from omnigrpo.tasks.nightly.budget import Ledger
+from omnigrpo.tasks.promotion.gate import champion
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.lineage import trained_as
 from tests.support.command import Command
 from tests.upgrade.write_fixture import ARCHIVE, PLACE, PROJECT
 

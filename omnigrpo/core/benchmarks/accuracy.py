@@ -13,8 +13,8 @@ from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_proc
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.family import Family
 
 
 def run(

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from omnigrpo.core.benchmarks.isolated import run_isolated
-from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.export import export
-from omnigrpo.core.checkpoints.hf_folder import HubWeights, weight_files
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.random_models import write_random_model
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.benchmarks.measuring import run_isolated
+from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.random_models import write_random_model
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.hub.folder import HubWeights, weight_files
 from omnigrpo.core.recipes.model import ModelSettings
 
 

@@ -14,16 +14,16 @@ from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_proc
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.generation.megatron.engine import engine_over
-from omnigrpo.core.generation.megatron.sizes import STATE_BYTES, TOKENS_PER_STATE_WRITE, CacheSizes
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import find_gpu
-from omnigrpo.core.models.language import MAMBA
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.layers.spec import MAMBA
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.rollouts.engines.megatron.sizes import STATE_BYTES, TOKENS_PER_STATE_WRITE, CacheSizes
 from omnigrpo.core.seeds import derive_seed
-from omnigrpo.core.training.packing import Piece, Sample
+from omnigrpo.core.training.checkpoint_trainer import engine_on
+from omnigrpo.core.training.packing import GroupChunk, Sample
 from omnigrpo.core.training.trainer import Trainer
 
 
@@ -51,7 +51,7 @@ def _time_ours(
     processor: Processor, workload: Sequence[Group], steps: int, trace: Path | None
 ) -> dict[str, Any]:
     trainer = build_trainer(processor.family, optimizer={"state": "compact"})
-    engine = engine_over(trainer, processor, GenerationSettings(logprobs="raw"))
+    engine = engine_on(trainer, processor, GenerationSettings(logprobs="raw"))
     requests = [Request(group.prompt, derive_seed(group.prompt.id)) for group in workload]
     completions = workload[0].completions
     sampling = Sampling(len(completions), len(completions[0].token_ids), ignore_stop=True)
@@ -93,8 +93,10 @@ def _tmpe(gaps: torch.Tensor) -> dict[str, float]:
 
 
 def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
-    pieces = [Piece(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups]
-    (rows,) = trainer.planner.packer.pack(pieces)
+    pieces = [
+        GroupChunk(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups
+    ]
+    (rows,) = trainer.batch_builder.packer.pack(pieces)
     found = torch.cat([logprobs for logprobs in trainer.logprobs(rows) if logprobs is not None]).cpu()
     return found - torch.cat([row.targets.sampler_logprobs for row in rows])
 

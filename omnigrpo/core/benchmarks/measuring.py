@@ -2,11 +2,17 @@
 
 import gc
 import json
+import multiprocessing
+import os
+import re
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -86,3 +92,17 @@ def release_memory() -> None:
 def _wait_for_device() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def run_isolated[T](function: Callable[..., T], *args: Any) -> tuple[T, float]:
+    """The function's result, and the most resident memory that its process held, in GiB."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, function, *args).result()
+
+
+def _measured[T](function: Callable[..., T], *args: Any) -> tuple[T, float]:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the benchmark's result
+    result = function(*args)
+    # Not getrusage, whose peak a new process inherits from its parent.
+    peak_kib = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+    return result, int(peak_kib) / 2**20

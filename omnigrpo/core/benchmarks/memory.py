@@ -8,11 +8,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from omnigrpo.core.benchmarks.measuring import GpuMemory, device_name, release_memory, seconds_of, summarise
 from omnigrpo.core.benchmarks.subject import GroupSize, build_trainer, load_processor, plan_update
 from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.models.family import Family
+from omnigrpo.core.training.packing import Update
 from omnigrpo.core.training.trainer import Trainer
-from omnigrpo.core.training.updates import Update
 
 
 def run(

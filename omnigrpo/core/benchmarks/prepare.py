@@ -19,11 +19,11 @@ from pydantic import PositiveInt
 
 from omnigrpo.core.benchmarks.prepare_workload import IMAGES, QUESTIONS, QUESTIONS_PER_IMAGE, write_workload
 from omnigrpo.core.data.holdout import draw
-from omnigrpo.core.data.images import content_key, decode_image, pixel_count
-from omnigrpo.core.data.parallel import bounded_map
 from omnigrpo.core.data.prepare import make_ruler, prepare
 from omnigrpo.core.data.prompts import place_images
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.images import content_key, decode_image, pixel_count
+from omnigrpo.core.parallel import bounded_map
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.formats import instruction

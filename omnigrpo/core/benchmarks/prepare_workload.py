@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from omnigrpo.core.data.parallel import ParallelMap
 from omnigrpo.core.data.synthetic import draw_scene
+from omnigrpo.core.parallel import ParallelMap
 
 QUESTIONS_PER_IMAGE = 10
 QUESTIONS = "questions/CLEVR_train_questions.json"

@@ -11,18 +11,19 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from omnigrpo.core.benchmarks.isolated import run_isolated
-from omnigrpo.core.benchmarks.measuring import device_name, summarise
+from omnigrpo.core.benchmarks.measuring import device_name, run_isolated, summarise
 from omnigrpo.core.benchmarks.step_workload import StepWorkload
 from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.engine import Engine, Request, Sampling
-from omnigrpo.core.generation.engines import engine_on, start_engine
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
+from omnigrpo.core.rollouts.engines.start import start_engine
+from omnigrpo.core.training.checkpoint_trainer import engine_on
 from omnigrpo.core.training.rollouts import Rollouts
 
 _WARMUP_STEPS = 1
@@ -109,8 +110,8 @@ class _History:
 def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     """The train stage's own loop, trainer and engine, in one process."""
     from omnigrpo.core.training.checkpoint_trainer import start_trainer
+    from omnigrpo.core.training.checkpointing import Progress, Saves
     from omnigrpo.core.training.loop import run_grpo
-    from omnigrpo.core.training.saves import Progress, Saves
 
     torch.set_num_threads(workload.threads)
     recipe, history = workload.recipe(), _History(workload.steps)
@@ -118,7 +119,7 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     if own_engine:
         own_engine.sleep()
     trainer = start_trainer(recipe, scratch / "model")
-    engine = own_engine or engine_on(trainer, workload.folder, recipe)
+    engine = own_engine or engine_on(trainer, Processor(workload.folder, recipe.model), recipe.generation)
     with Grader(recipe.rewards, False) as grader, Saves(scratch / "saves", recipe.train).locked() as saves:
         rollouts = Rollouts(recipe, workload.examples(), {}, engine.processor, grader)
         with suppress(_Enough):

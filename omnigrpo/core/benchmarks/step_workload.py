@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import OptimizerState

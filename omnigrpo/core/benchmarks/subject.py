@@ -7,19 +7,19 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from omnigrpo.core.benchmarks.measuring import release_memory
+from omnigrpo.core.checkpoints.random_models import random_tensors
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.megatron.ranks import join_world
-from omnigrpo.core.models.megatron.shards import ModelShards
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.models.random_models import random_tensors
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.model.process_groups import join_world
+from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
+from omnigrpo.core.training.packing import RewardedGroup, Update
 from omnigrpo.core.training.trainer import Trainer
-from omnigrpo.core.training.updates import RewardedGroup, Update
 
 MODELS = ("random:omni-slice", "random:tiny-omni")
 GroupSize = Annotated[int, Field(ge=2)]
@@ -55,4 +55,4 @@ def plan_update(trainer: Trainer, groups: Sequence[Group]) -> Update:
     rewarded = [
         RewardedGroup(group, [index % 2 for index in range(len(group.completions))]) for group in groups
     ]
-    return trainer.planner.plan(rewarded)[0][0]
+    return trainer.batch_builder.plan(rewarded)[0][0]

@@ -9,14 +9,13 @@ from torch import Tensor
 from omnigrpo.core.benchmarks.measuring import device_name, release_memory
 from omnigrpo.core.benchmarks.subject import GroupSize, load_processor, load_random_weights
 from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.megatron.policy import Distribution, Policy
-from omnigrpo.core.models.megatron.ranks import arrange_ranks
-from omnigrpo.core.models.megatron.shards import ModelShards
+from omnigrpo.core.model.policy import Distribution, Policy
+from omnigrpo.core.model.process_groups import arrange_ranks
+from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import LowPrecision, TrainSettings
-from omnigrpo.core.training.packing import Piece, Sample
-from omnigrpo.core.training.updates import Planner
+from omnigrpo.core.training.packing import BatchBuilder, GroupChunk, Sample
 
 
 def run(
@@ -45,8 +44,8 @@ def _logprobs(family: Family, group: Group, settings: TrainSettings) -> Tensor:
     arrange_ranks(settings.parallel)
     policy = Policy(family, settings, Distribution())
     load_random_weights(family, ModelShards(policy))
-    piece = Piece(group.prompt, tuple(Sample(completion, 1.0) for completion in group.completions))
-    return policy(Planner(settings, 1, family).packer.row([piece]))
+    piece = GroupChunk(group.prompt, tuple(Sample(completion, 1.0) for completion in group.completions))
+    return policy(BatchBuilder(settings, 1, family).packer.row([piece]))
 
 
 def _gap(logprobs: Tensor, reference: Tensor) -> dict[str, float]:

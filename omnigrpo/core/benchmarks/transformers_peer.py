@@ -15,11 +15,11 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from omnigrpo.core.benchmarks.measuring import GpuMemory, release_memory, seconds_of
+from omnigrpo.core.checkpoints.random_models import random_tensors
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.reference import model_inputs
 from omnigrpo.core.groups import Completion, Group, Prompt
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.random_models import random_tensors
-from omnigrpo.core.models.reference import model_inputs
 
 _PADDING = -100
 _PROBE_COMPLETIONS = 8  # a micro-batch is judged on at least this many

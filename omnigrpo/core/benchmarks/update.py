@@ -23,11 +23,11 @@ from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.family import Family
 from omnigrpo.core.recipes.train import LowPrecision, OptimizerState
-from omnigrpo.core.training.packing import Piece, Sample
-from omnigrpo.core.training.throughput import utilisation
+from omnigrpo.core.training.metrics import utilisation
+from omnigrpo.core.training.packing import GroupChunk, Sample
 
 _CASE = re.compile(r"([1-9]\d*)((?:-(?:unshared|ragged|recompute))*)")
 
@@ -166,7 +166,7 @@ def _beside_peer(
 ) -> dict[str, Any]:
     """Activation memory is compared on one row that has the tokens of the peer's micro-batch."""
     trainer = build_trainer(family, **settings)
-    row = trainer.planner.packer.row(_fill_row(case, peer["tokens"]))
+    row = trainer.batch_builder.packer.row(_fill_row(case, peer["tokens"]))
     update = replace(plan_update(trainer, case.groups[:1]), rows=[row])
     memory = GpuMemory()
     trainer.forward_backward(update)
@@ -177,14 +177,14 @@ def _beside_peer(
     }
 
 
-def _fill_row(case: _Case, tokens: int) -> list[Piece]:
+def _fill_row(case: _Case, tokens: int) -> list[GroupChunk]:
     """Completions in order, until the row has at least this many tokens or none is left."""
-    pieces: list[Piece] = []
+    pieces: list[GroupChunk] = []
     for group in case.groups:
         for completion in group.completions:
             if sum(piece.length for piece in pieces) >= tokens:
                 return pieces
             joins = case.share_prompts and pieces and pieces[-1].prompt is group.prompt
             earlier = pieces.pop().samples if joins else ()
-            pieces.append(Piece(group.prompt, (*earlier, Sample(completion, advantage=1.0))))
+            pieces.append(GroupChunk(group.prompt, (*earlier, Sample(completion, advantage=1.0))))
     return pieces

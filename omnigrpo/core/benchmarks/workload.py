@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Completion, Group, Prompt
-from omnigrpo.core.models.processor import Processor
 
 IMAGE_SHAPE = (320, 480, 3)  # 280 tokens for Omni
 TEXT_TOKENS = 80

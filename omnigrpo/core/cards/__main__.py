@@ -7,12 +7,12 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from omnigrpo.core.cards.checkout import Checkout
-from omnigrpo.core.cards.filling import Outcome, judge
-from omnigrpo.core.cards.record import Record
-from omnigrpo.core.cards.verification import Verification
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import write_whole
+from omnigrpo.core.verification.checkout import Checkout
+from omnigrpo.core.verification.filling import Outcome, judge
+from omnigrpo.core.verification.record import Record
+from omnigrpo.core.verification.setup import Verification
 
 
 def main() -> None:
@@ -46,7 +46,7 @@ def run(verification: Verification, out: Path) -> Outcome:
         print(f"This is only a rehearsal, and its record will be refused. {error}")
     if not verification.recipe.cluster.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from omnigrpo.core.cards.runner import Runner  # slow
+    from omnigrpo.core.verification.runner import Runner  # slow
 
     def keep(record: Record) -> None:
         write_whole(out, record.model_dump_json() + "\n")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from omnigrpo.core.checkpoints.hf_folder import copy_metadata
-from omnigrpo.core.checkpoints.tensor_map import HubTensor, Shape
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.registry import load_family, read_config
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.registry import load_family, read_config
+from omnigrpo.core.hub.folder import copy_metadata
+from omnigrpo.core.hub.tensors import HubTensor, Shape
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, read_manifest
 

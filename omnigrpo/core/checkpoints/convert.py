@@ -1,21 +1,64 @@
-"""From any supported source to our checkpoint, one hub tensor at a time."""
+"""Converts any supported source to our checkpoint, and exports that again, one hub tensor at a time."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, SourceTensor, finish_checkpoint
-from omnigrpo.core.checkpoints.export import exported_tensors
-from omnigrpo.core.checkpoints.hf_folder import HubWeights
-from omnigrpo.core.checkpoints.tensor_map import Region, cut, require_tensors
-from omnigrpo.core.checkpoints.tied_head import hub_weights, untied_if_different
+from omnigrpo.core.checkpoints.source import Layout, ModelSource
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
-from omnigrpo.core.generation.engine import NamedTensors
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.registry import load_family
-from omnigrpo.core.models.source import Layout, ModelSource
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.registry import family_of, load_family, text_config
+from omnigrpo.core.hub.folder import HubWeights, copy_metadata, write_weights
+from omnigrpo.core.hub.renames import RenamedWeights
+from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, cut, require_tensors
+
+
+def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
+    """Return the tensors under their hub names, with a tied one only as the embedding."""
+    named, names = RenamedWeights(weights, family.native_renames()), family.names
+    if family.language.tied_head and names.head in named.shapes and not _has_own_head(named, family):
+        named.move(names.head, names.embedding)
+    return named
+
+
+def untied_if_different(weights: HubWeights, family: Family) -> Family:
+    """Untie a head that was saved with values of its own, as transformers and vLLM do."""
+    named = RenamedWeights(weights, family.native_renames())
+    if not (family.language.tied_head and _has_own_head(named, family)):
+        return family
+    config = family.portable_config()
+    config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
+    return family_of(config)
+
+
+def _has_own_head(named: RenamedWeights, family: Family) -> bool:
+    both = (family.names.head, family.names.embedding)
+    return all(name in named.shapes for name in both) and not torch.equal(*map(named.read, both))
+
+
+def export(checkpoint: Path, out: Path) -> int:
+    """Write a Hugging Face folder into `out`, and return the number of tensors in it."""
+    opened = Checkpoint(checkpoint)
+    copy_metadata(opened.metadata_folder, out)
+    aside = [tensor for tensor in opened.tensors if tensor.name.startswith(opened.family.breaks_vllm)]
+    rest = [tensor for tensor in opened.tensors if not tensor.name.startswith(opened.family.breaks_vllm)]
+    write_weights(exported_tensors(opened, rest), out, exported_tensors(opened, aside))
+    return len(opened.tensors)
+
+
+def exported_tensors(
+    checkpoint: Checkpoint, tensors: Sequence[HubTensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor under the source's name and in the source's dtype."""
+    reader = TorchDistReader(checkpoint.folder)
+    for tensor in tensors:
+        dtype = getattr(torch, checkpoint.source_tensors[tensor.name].dtype)
+        yield tensor.name, tensor.assemble(reader).to(dtype)
+
 
 # A training run's own state, which Megatron saves among the weights.
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\..*|rng_state.*|rerun_state.*|.*\._extra_state.*")

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from omnigrpo.core.checkpoints.tensor_map import Region
 from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, Chunk, StoredTensor, read_index
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hub.tensors import Region
 
 type Index = dict[str, StoredTensor]
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from omnigrpo.core.checkpoints.tensor_map import Box, Shape
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hub.tensors import Box, Shape
 
 INDEX_FILE = ".metadata"
 

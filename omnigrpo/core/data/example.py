@@ -1,20 +1,5 @@
-"""A prepared row, as training and evaluation read it."""
+"""The released import path of `Example`, which rewards receive."""
 
-from dataclasses import dataclass
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
 
-IMAGE_PLACEHOLDER = "<image>"
-
-
-@dataclass(frozen=True)
-class ImageFile:
-    key: str  # a hash of the content
-    data: bytes  # encoded; `images.decode_image` is the one way to its pixels
-
-
-@dataclass(frozen=True)
-class Example:
-    id: str
-    question: str  # the whole user turn, with one IMAGE_PLACEHOLDER per image, in order
-    answer: str
-    images: tuple[ImageFile, ...] = ()
-    question_type: str = ""
+__all__ = ["IMAGE_PLACEHOLDER", "Example", "ImageFile"]

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from omnigrpo.core.data.ledger import Ledger
+from omnigrpo.core.data.row_index import Ledger
 from omnigrpo.core.data.rows import TRAIN, Reason
 
 _KEYS_IN = "SELECT key FROM kept JOIN shown USING (position) WHERE {}"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from omnigrpo.core.data.example import ImageFile
-from omnigrpo.core.data.images import decode_image
+from omnigrpo.core.example import ImageFile
+from omnigrpo.core.images import decode_image
 
 _THUMBNAIL_SIZE = (240, 240)
 

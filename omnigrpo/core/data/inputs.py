@@ -4,11 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.checkpoints.hf_folder import metadata_files
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.source import Remote, data_identity
-from omnigrpo.core.models.processor_files import cuts_or_pads
-from omnigrpo.core.models.registry import prompt_version
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.families.processor_files import cuts_or_pads
+from omnigrpo.core.families.registry import prompt_version
+from omnigrpo.core.hub.folder import metadata_files
 from omnigrpo.core.recipes.keyed import keyed_values
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.formats import instruction

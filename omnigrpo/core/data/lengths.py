@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.data.rows import Drop, Reason, attempt
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.files import write_unless_intact, write_whole
 
 if TYPE_CHECKING:
-    from omnigrpo.core.models.processor import Processor
+    from omnigrpo.core.families.processor import Processor
 
 type Sizes = list[tuple[int, int]]
 type Measured = tuple[int | None, str | None, str | None]  # tokens, or the reason and detail of a drop
 
 
 @dataclass(frozen=True)
-class Ruler:
+class PromptLengthFilter:
     """What a worker needs to build the processor, which it then keeps."""
 
     folder: Path
@@ -55,7 +55,7 @@ class Ruler:
 class PromptBatch:
     positions: list[int]
     prompts: list[tuple[str, Sizes]]
-    ruler: Ruler
+    ruler: PromptLengthFilter
     folder: Path
 
 
@@ -69,7 +69,7 @@ def measure_prompts(batch: PromptBatch) -> list[tuple[int, Measured]]:
 
 
 @functools.lru_cache(maxsize=1)
-def _processor(ruler: Ruler) -> Processor:
-    from omnigrpo.core.models.processor import Processor  # loads torch, which only these workers need
+def _processor(ruler: PromptLengthFilter) -> Processor:
+    from omnigrpo.core.families.processor import Processor  # loads torch, which only these workers need
 
     return Processor(ruler.folder, ruler.model)

@@ -10,21 +10,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import holdout
-from omnigrpo.core.data.drops import DROPPED, list_drops, refuse_heavy_losses
+from omnigrpo.core.data.ingest import Source, take_in
 from omnigrpo.core.data.inputs import processor_identity
-from omnigrpo.core.data.intake import Source, take_in
-from omnigrpo.core.data.ledger import Ledger
-from omnigrpo.core.data.lengths import PromptBatch, Ruler, measure_prompts
-from omnigrpo.core.data.parallel import ParallelMap
+from omnigrpo.core.data.lengths import PromptBatch, PromptLengthFilter, measure_prompts
 from omnigrpo.core.data.prepared import INDEX, PreparedData, RowSet, Summary
-from omnigrpo.core.data.report import REPORT, report_page
+from omnigrpo.core.data.report import DROPPED, REPORT, list_drops, refuse_heavy_losses, report_page
+from omnigrpo.core.data.row_index import Ledger
 from omnigrpo.core.data.rows import TRAIN
 from omnigrpo.core.data.shards import ImageBatch, store_images
 from omnigrpo.core.data.source import Remote, open_source
 from omnigrpo.core.data.writing import write_images, write_rows
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.parallel import ParallelMap
 from omnigrpo.core.recipes.recipe import Recipe
 
 type OnProgress = Callable[[int, int | None, str], None]  # done, total where known, what is counted
@@ -67,11 +66,11 @@ def prepare(
     return summary
 
 
-def make_ruler(recipe: Recipe) -> Ruler:
+def make_ruler(recipe: Recipe) -> PromptLengthFilter:
     folder = resolve_model(recipe.model).metadata_folder()
     room = recipe.model.context - 1
     max_tokens = min(recipe.data.max_prompt_tokens or room, room)
-    return Ruler(folder, processor_identity(folder, recipe), recipe.model, max_tokens)
+    return PromptLengthFilter(folder, processor_identity(folder, recipe), recipe.model, max_tokens)
 
 
 def _start(out: Path) -> Path:
@@ -112,7 +111,7 @@ def _image_batches(sources: list[Source], ledger: Ledger, recipe: Recipe, work: 
         yield batch
 
 
-def _prompt_batches(ledger: Ledger, ruler: Ruler, work: Path) -> Iterator[PromptBatch]:
+def _prompt_batches(ledger: Ledger, ruler: PromptLengthFilter, work: Path) -> Iterator[PromptBatch]:
     for rows in itertools.batched(ledger.prompts(), _BATCH_PROMPTS):
         yield PromptBatch([row[0] for row in rows], [row[1:] for row in rows], ruler, work)
 

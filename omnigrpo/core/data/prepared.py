@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from omnigrpo.core.data.example import Example, ImageFile
 from omnigrpo.core.data.shards import read_image
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Example, ImageFile
 
 FORMAT_VERSION = 1
 INDEX = "prepared.json"

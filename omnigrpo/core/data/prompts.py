@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.data.rows import Drop, Reason
+from omnigrpo.core.example import IMAGE_PLACEHOLDER
 
 _NUMBERED = re.compile(r"<image[_ ]?(\d{1,4})>")
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL.Image import DecompressionBombError, UnidentifiedImageError
 
-from omnigrpo.core.data.images import content_key, decode_image, pixel_count
-from omnigrpo.core.data.root import StoredFile
 from omnigrpo.core.data.rows import Drop, Reason, attempt
+from omnigrpo.core.data.safe_paths import StoredFile
+from omnigrpo.core.images import content_key, decode_image, pixel_count
 from omnigrpo.core.recipes.data import LimitSettings
 from omnigrpo.core.results.files import write_unless_intact, written_whole
 

@@ -1,17 +1,58 @@
-"""What a source names: a path, `s3://`, a hub data set or the generator. Nothing here loads torch."""
+"""Resolves what a data source names: a path, `s3://`, a commit of a hub data set or the generator."""
 
 import hashlib
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Protocol
 
-from omnigrpo.core.data import hub, synthetic
+from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.layouts.detect import Layout, detect_layout
 from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import Drop, NamedImage, attempt
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hub import client as hub_client
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.keyed import keyed_values
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
+
+
+def pin(source: str) -> str:
+    """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
+    repo, _, revision = source.partition("@")
+    with _explained(source):
+        return f"{repo}@{hub_client.resolve_commit(repo, revision or None, 'dataset')}"
+
+
+def download(source: str) -> Path:
+    repo, _, commit = pin(source).partition("@")
+    with _explained(source):
+        return hub_client.download(repo, commit, "dataset")
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.RevisionNotFoundError as error:
+        raise UserError(
+            f"The hub has no revision {source}. Name a branch, tag or commit that it has."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"{source} is neither a path here nor a data set that the hub shows you. "
+            "Check the spelling; for a private or gated one, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise UserError(
+            f"{source} is not a path here, and getting it from the hub failed: {error}\n"
+            "Check the path and the connection."
+        ) from error
 
 
 class Remote(Protocol):
@@ -52,7 +93,7 @@ def open_source(source: str, settings: DataSettings, remote: Remote | None, scra
             if not (path := _needed(remote, source).fetch(prefix) / file).exists():
                 raise UserError(f"There is no object {source}. Check the key.")
         case "hub":
-            path = hub.download(hub.pin(source))
+            path = download(pin(source))
         case "path":
             path = Path(source).expanduser().absolute()
     return detect_layout(path, settings)
@@ -66,11 +107,7 @@ def _kind(source: str) -> Literal["synthetic", "s3", "hub", "path"]:
     path = Path(source).expanduser()
     if path.exists():
         return "path"
-    if (
-        hub.HUB_ID.fullmatch(source)
-        and path.suffix not in TABLE_SUFFIXES
-        and not Path(path.parts[0]).exists()
-    ):
+    if HUB_ID.fullmatch(source) and path.suffix not in TABLE_SUFFIXES and not Path(path.parts[0]).exists():
         return "hub"
     raise UserError(
         f"There is no data at {source}. Give an existing folder or file, s3://bucket/prefix, "
@@ -82,7 +119,7 @@ def _pin(source: str) -> str:
     kind = _kind(source)
     if kind == "path":
         return str(Path(source).expanduser().absolute())
-    return hub.pin(source) if kind == "hub" else source
+    return pin(source) if kind == "hub" else source
 
 
 def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str:
@@ -94,7 +131,7 @@ def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str
             prefix, file = _prefix_and_file(source)
             return f"{_needed(remote, source).identity(prefix)} {file}"
         case "hub":
-            return hub.pin(source)
+            return pin(source)
         case "path":
             return _content_hash(detect_layout(Path(_pin(source)), settings))
 

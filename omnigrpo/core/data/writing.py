@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from omnigrpo.core.data.ledger import Ledger
-from omnigrpo.core.data.parallel import ParallelMap
 from omnigrpo.core.data.prepared import GROUP_ROWS, ROW_SCHEMA, SHARD_ROWS, image_shard, row_shard
+from omnigrpo.core.data.row_index import Ledger
 from omnigrpo.core.data.shards import publish_shard
+from omnigrpo.core.parallel import ParallelMap
 
 
 def write_images(ledger: Ledger, work: Path, out: Path, parallel_map: ParallelMap) -> int:

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from omnigrpo.core.data.example import Example
-from omnigrpo.core.data.parallel import bounded_map
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.result import Evaluation, Response, ScoredRow, SetResult
-from omnigrpo.core.generation.engine import Engine, Request, Sampling
+from omnigrpo.core.example import Example
 from omnigrpo.core.groups import Group
+from omnigrpo.core.parallel import bounded_map
 from omnigrpo.core.recipes.evaluate import EvaluateSettings
 from omnigrpo.core.rewards.exact import answer_kind
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from omnigrpo.core.models.processor import Processor
+    from omnigrpo.core.families.processor import Processor
 
 BATCH_PIXEL_BYTES = 8 * 2**30  # a batch ends early once its processed images take this much host memory
 _ENCODED_AHEAD = 32

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from omnigrpo.core.data.example import Example
 from omnigrpo.core.data.html import render
 from omnigrpo.core.evaluation.compare import Comparison
 from omnigrpo.core.evaluation.result import Evaluation
+from omnigrpo.core.example import Example
 
 _CARDS = 24  # in each list; the table has every row
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 ROOT = -1
+IDLE = -1  # the slot of a row that only fills the batch
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class Segments:
     @cached_property
     def _plans(self) -> dict[Hashable, Any]:
         return {}
+
+
+class Cursors(NamedTuple):
+    """For each row of a decoding batch."""
+
+    slots: torch.Tensor
+    prompt_lengths: torch.Tensor
+    own_lengths: torch.Tensor  # tokens already in the slot
 
 
 def index_tensor(

@@ -7,8 +7,8 @@ among bf16 ones counts twice. When a kernel keeps something else, change it here
 from dataclasses import dataclass
 from itertools import accumulate
 
-from omnigrpo.core.flops import TowerShape
-from omnigrpo.core.models.language import MAMBA, MLP, MOE, LanguageShape, MambaShape, MoeShape
+from omnigrpo.core.layers.flops import TowerShape
+from omnigrpo.core.layers.spec import MAMBA, MLP, MOE, LanguageShape, MambaShape, MoeShape
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.parameters import stage_layers, value_bytes
 from omnigrpo.core.recipes.train import ParallelSettings, TrainSettings

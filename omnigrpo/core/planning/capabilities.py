@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from omnigrpo.core.hardware import Gpu
-from omnigrpo.core.placement.demand import placement_problems
-from omnigrpo.core.placement.layout import lay_out
+from omnigrpo.core.layers.coverage import precision_notes, quantised_layers
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.precision.coverage import precision_notes, quantised_layers
+from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.recipes.changes import as_flags, as_overrides, changed
+from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.flops import TowerShape
-from omnigrpo.core.models.language import ATTENTION, MAMBA, MLP, MOE, LanguageShape, MambaShape, MoeShape
-from omnigrpo.core.models.registry import family_of
+from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.layers.flops import TowerShape
+from omnigrpo.core.layers.spec import ATTENTION, MAMBA, MLP, MOE, LanguageShape, MambaShape, MoeShape
 
 type Config = Mapping[str, Any]
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import batched
 
-from omnigrpo.core.placement.layout import Layout
+from omnigrpo.core.planning.placement import Layout
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
 

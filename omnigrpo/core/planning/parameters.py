@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from omnigrpo.core.models.language import MAMBA, MLP, MOE, LanguageShape
+from omnigrpo.core.layers.spec import MAMBA, MLP, MOE, LanguageShape
 from omnigrpo.core.planning.dimensions import Dimensions, Vision
 from omnigrpo.core.recipes.train import ParallelSettings, Part, TrainSettings
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from omnigrpo.core.data import synthetic
-from omnigrpo.core.models.layout import shape_problems
-from omnigrpo.core.placement.demand import placement_problems
+from omnigrpo.core.families.layout import shape_problems
+from omnigrpo.core.layers.coverage import precision_problems
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.engine_problems import engine_problems
+from omnigrpo.core.planning.engines import engine_problems
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import usual_workload
-from omnigrpo.core.precision.coverage import precision_problems
+from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 
 

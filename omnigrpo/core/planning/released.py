@@ -1,7 +1,7 @@
 """What the shipped recipes name on the hub, so that they can be planned offline."""
 
-from omnigrpo.core.flops import TowerShape
-from omnigrpo.core.models.language import LanguageShape, MambaShape, MoeShape
+from omnigrpo.core.layers.flops import TowerShape
+from omnigrpo.core.layers.spec import LanguageShape, MambaShape, MoeShape
 from omnigrpo.core.planning.dimensions import Dimensions, Vision
 
 OMNI_30B = Dimensions(

@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from omnigrpo.core.generation.vllm.sizes import pinning_waste
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.placement.layout import Layout
 from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import trainer_phases
 from omnigrpo.core.planning.parameters import FP32, Block, held_bytes, rank_blocks, value_bytes, whole_model
+from omnigrpo.core.planning.placement import Layout
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.rollouts.engines.vllm.sizes import pinning_waste
 
 PROCESS_GIB = {"gpu": 3.0, "cpu": 0.5}  # an allowance for Python and the libraries
 STORED_BYTES = 2  # a parameter of a released model

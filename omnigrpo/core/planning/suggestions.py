@@ -8,7 +8,7 @@ from operator import attrgetter
 from omnigrpo.core.hardware import Gpu
 from omnigrpo.core.planning.capabilities import link_problems, tp_crosses_nodes
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.engine_problems import engine_problems, evaluation_problems
+from omnigrpo.core.planning.engines import engine_problems, evaluation_problems
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import fit_problems, layout_problems
 from omnigrpo.core.planning.workload import usual_workload

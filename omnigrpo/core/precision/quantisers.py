@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from omnigrpo.core.kernels.adamw import HASH_FACTORS
+from omnigrpo.core.kernels.adam_state import HASH_FACTORS
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 TOP_EXPONENTS = {E4M3: 8, E5M2: 15}  # the largest value of each is 1.75 x 2 to this power

@@ -1,14 +1,53 @@
-"""Whether a candidate has earned the champion's place, and why."""
+"""Decides whether a candidate beats the champion, what gain could be detected, and what is a regression."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from omnigrpo.core.evaluation.compare import Comparison, SetComparison, compare
+from omnigrpo.core.evaluation.compare import Comparison, SetComparison, compare, compare_set, same_rows
 from omnigrpo.core.evaluation.result import Evaluation, SetResult
-from omnigrpo.core.promotion.power import smallest_detectable_gain
-from omnigrpo.core.recipes.gate import GateSettings
+from omnigrpo.core.evaluation.statistics import gap_interval, share_interval
+from omnigrpo.core.recipes.release import GateSettings
+
+POWER = 0.8
+
+
+def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | None:
+    """The true gain in accuracy that passes the test with the chance POWER. None if no possible gain would.
+
+    The gain is taken to come on top of as much disagreement as these two models show, and to cluster by
+    image as that does. This is the normal approximation of the sign-flip test, with a continuity correction.
+    """
+    from scipy import optimize
+
+    noise, step = _disagreement(comparison)
+    needed = NormalDist().inv_cdf(1 - rate) + NormalDist().inv_cdf(POWER)
+
+    def surplus(rows: float) -> float:
+        return rows - step / 2 - needed * math.sqrt(noise + step * rows)
+
+    room = comparison.n * (1 - comparison.before)
+    return optimize.brentq(surplus, 0, room) / comparison.n if surplus(room) > 0 else None
+
+
+def _disagreement(comparison: SetComparison) -> tuple[float, float]:
+    """The variance of the changes that cancel out, and how many rows of an image change together."""
+    changes: dict[str, float] = defaultdict(float)
+    for before, after in comparison.pairs:
+        changes[after.image] += after.accuracy - before.accuracy
+    moved = sum(map(abs, changes.values()))
+    if moved < 1e-9:  # nothing to learn from, so assume the worst: whole images
+        sizes = Counter(after.image for _, after in comparison.pairs).values()
+        return 0.0, sum(size**2 for size in sizes) / comparison.n
+    squares = sum(change**2 for change in changes.values())
+    # Chance alone gives a net change whose square is about `squares`. Only the rest is a real difference.
+    real = math.sqrt(max(sum(changes.values()) ** 2 - squares, 0))
+    return squares * (1 - real / moved), squares / moved
+
 
 FORMAT_VERSION = 1
 
@@ -108,3 +147,17 @@ def passes_where_graded(comparison: Comparison, settings: GateSettings) -> bool:
     before = Evaluation({name: SetResult([old for old, _ in pairs]) for name, pairs in graded.items()})
     after = Evaluation({name: SetResult([new for _, new in pairs]) for name, pairs in graded.items()})
     return decide(compare(before, after), settings, version=0, against=None).promoted
+
+
+def regression(earlier: SetResult, now: SetResult, rate: float) -> str | None:
+    """A loss that chance would give at most `rate` of the time, in words."""
+    fall = f"from {earlier.accuracy:.1%} to {now.accuracy:.1%}"
+    if same_rows(earlier, now):
+        change = Change.of(compare_set(earlier, now))
+        return f"{fall} on the same rows (p = {change.p_value:.2g})" if change.is_loss(rate) else None
+    intervals = [
+        share_interval([row.accuracy for row in it.rows], [row.image for row in it.rows], 1 - 2 * rate)
+        for it in (now, earlier)
+    ]
+    _, highest = gap_interval(now.accuracy, intervals[0], earlier.accuracy, intervals[1])
+    return f"{fall}, on rows that have changed since" if highest < 0 else None

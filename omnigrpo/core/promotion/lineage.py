@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from omnigrpo.core.data.prepared import PreparedData, RowSet
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.results.seals import sealed, unsealed
+from omnigrpo.core.results.manifest import sealed, unsealed
 from omnigrpo.core.rewards.naming import without_folders
 
 FORMAT_VERSION = 1

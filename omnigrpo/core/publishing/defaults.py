@@ -4,10 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.data.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models import processor_files as files
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.families import processor_files as files
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
 
 # These change even a greedy answer, and no score is made with them.

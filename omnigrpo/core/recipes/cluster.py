@@ -2,10 +2,8 @@
 
 from typing import Literal
 
-from omnigrpo.core.recipes.container import ContainerSettings
-from omnigrpo.core.recipes.kuberay import KubeRaySettings
+from omnigrpo.core.recipes.runtimes import ContainerSettings, KubeRaySettings, SlurmSettings
 from omnigrpo.core.recipes.section import Section, execution, section
-from omnigrpo.core.recipes.slurm import SlurmSettings
 
 type GpuName = Literal["A100", "H100", "H200", "B200", "B300", "GB200", "GB300"]
 

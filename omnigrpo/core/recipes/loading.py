@@ -10,8 +10,7 @@ from pydantic import ValidationError
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.changes import Changes, changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
-from omnigrpo.core.recipes.explaining import did_you_mean, explain
-from omnigrpo.core.recipes.keys import recipe_keys, section_keys
+from omnigrpo.core.recipes.keys import did_you_mean, explain, recipe_keys, section_keys
 from omnigrpo.core.recipes.paths import anchor_paths
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe

@@ -7,9 +7,9 @@ import math
 from collections.abc import Collection
 
 from omnigrpo.core.hardware import GPUS, Gpu
-from omnigrpo.core.placement.demand import Demand
 from omnigrpo.core.recipes.changes import Changes, changed, differing
 from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.demand import Demand
 from omnigrpo.core.recipes.recipe import Recipe
 
 ROOM_FOR_ACTIVATIONS = 1.5  # times the memory that a layout needed with recomputation

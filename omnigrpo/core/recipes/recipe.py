@@ -7,11 +7,9 @@ from pydantic import model_validator
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.evaluate import CPU_BATCH_SIZE, EvaluateSettings
-from omnigrpo.core.recipes.gate import GateSettings
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.recipes.publish import PublishSettings
-from omnigrpo.core.recipes.retention import RetentionSettings
+from omnigrpo.core.recipes.release import GateSettings, PublishSettings, RetentionSettings
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.recipes.section import Section, execution, section
 from omnigrpo.core.recipes.train import TrainSettings

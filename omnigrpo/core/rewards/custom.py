@@ -5,7 +5,7 @@ import math
 import runpy
 from collections.abc import Callable
 
-from omnigrpo.core.data.example import Example
+from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import BUILT_IN, RewardSettings
 from omnigrpo.core.rewards.importing import import_from, run_file
 from omnigrpo.core.rewards.snapshot import Snapshot, take_snapshot

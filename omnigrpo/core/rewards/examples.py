@@ -1,6 +1,6 @@
 """What a reward of your own looks like. Name one in `rewards.weights` by its import path."""
 
-from omnigrpo.core.data.example import Example
+from omnigrpo.core.example import Example
 
 
 def letter_share(response: str, example: Example) -> float:

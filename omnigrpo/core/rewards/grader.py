@@ -3,19 +3,17 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
-from omnigrpo.core.data.example import Example
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.choice import is_right_choice
-from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names, reward_snapshot
+from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names
 from omnigrpo.core.rewards.equivalence import are_equivalent, quick_verdict
 from omnigrpo.core.rewards.exact import is_exact, is_readable, is_same_text
 from omnigrpo.core.rewards.extract import final_answer
 from omnigrpo.core.rewards.formats import is_formatted
-from omnigrpo.core.rewards.responses import read_responses
 from omnigrpo.core.rewards.sandbox import CallFailed, Sandbox
 from omnigrpo.core.rewards.snapshot import Snapshot
 
@@ -114,9 +112,21 @@ class Grader:
         return self._sandbox.call(are_equivalent, *verdict)
 
 
-def grade_file(path: Path, settings: RewardSettings | None = None) -> list[Grade]:
-    """A grade for each row of a table with `response` and `answer`, and perhaps `question`."""
-    rows = list(read_responses(path))  # a bad row is refused before any is graded
-    settings = settings or RewardSettings()
-    with Grader(settings, opens_thinking=False, code=reward_snapshot(settings)) as grader:
-        return [grader.grade([response], example)[0] for response, example in rows]
+TOLERATED_BATCHES = 2  # in a row, once a reward has been seen to work: a small batch can fail by chance
+
+
+class FailureWatch:
+    def __init__(self, settings: RewardSettings) -> None:
+        self._failed_batches = dict.fromkeys(custom_names(settings), TOLERATED_BATCHES)
+
+    def check(self, grades: Sequence[Grade], what: str) -> None:
+        """Refuse a user's reward that failed on all of the first batch, or on all of several in a row."""
+        for name in self._failed_batches:
+            has_failed = bool(grades) and all(f"; {name}: " in f"; {grade.failure}" for grade in grades)
+            self._failed_batches[name] = self._failed_batches[name] + 1 if has_failed else 0
+            if self._failed_batches[name] > TOLERATED_BATCHES:
+                raise UserError(
+                    f"A reward failed on every response {what} ({len(grades)}). The first failure was "
+                    f"{grades[0].failure}\nMend it, and return 0 for a response that it cannot read. "
+                    "If it is only slow, raise rewards.timeout_s."
+                )

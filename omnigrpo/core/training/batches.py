@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Self
 
-from omnigrpo.core.generation.engine import Engine
+from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.training.phases import PhaseTimer
 from omnigrpo.core.training.rollouts import Batch, Rollouts
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, finish_checkpoint
-from omnigrpo.core.checkpoints.tensor_map import Region, cut
 from omnigrpo.core.checkpoints.torch_dist import (
     DamagedChunkError,
     Index,
@@ -19,13 +18,16 @@ from omnigrpo.core.checkpoints.torch_dist import (
     write_index,
     write_regions,
 )
-from omnigrpo.core.models.megatron.policy import Distribution
-from omnigrpo.core.models.megatron.ranks import wait_for_ranks
-from omnigrpo.core.models.megatron.shards import gather_objects
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.hub.tensors import Region, cut
+from omnigrpo.core.model.policy import Distribution
+from omnigrpo.core.model.process_groups import wait_for_ranks
+from omnigrpo.core.model.shards import gather_objects
+from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.saves import OPTIMIZER_FOLDER, DamagedSaveError
+from omnigrpo.core.rollouts.engines.megatron.engine import MegatronEngine
+from omnigrpo.core.training.checkpointing import OPTIMIZER_FOLDER, DamagedSaveError
 from omnigrpo.core.training.trainer import Trainer
 
 type Regions = Iterator[tuple[Region, Tensor]]
@@ -106,6 +108,11 @@ def start_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
         banned = Processor(start.metadata_folder, recipe.model).banned_token_ids
         distribution = Distribution(recipe.generation.temperature, banned)
     return CheckpointTrainer(start, recipe.train, distribution)
+
+
+def engine_on(trainer: Trainer, processor: Processor, settings: GenerationSettings) -> MegatronEngine:
+    """Return an engine that samples from this trainer's own weights, and may offload its optimizer."""
+    return MegatronEngine(trainer.policy, processor, settings, partial(trainer.offload, weights=False))
 
 
 def _copied(regions: Regions) -> Regions:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from omnigrpo.core.generation.engine import NamedTensors
-from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.core.hub.tensors import NamedTensors
+from omnigrpo.core.training.packing import RewardedGroup
 
 
 class Learner(Protocol):

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from omnigrpo.core.generation.engine import Engine
+from omnigrpo.core.errors import WatchdogError
+from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.tracking import MetricsSink
 from omnigrpo.core.training.batches import Batches
+from omnigrpo.core.training.checkpointing import CheckpointManager, Progress, Saves
+from omnigrpo.core.training.guards import find_alarm
 from omnigrpo.core.training.learner import Learner
 from omnigrpo.core.training.phases import PhaseTimer
 from omnigrpo.core.training.rollouts import Rollouts
-from omnigrpo.core.training.saver import Saver
-from omnigrpo.core.training.saves import Progress, Saves
-from omnigrpo.core.training.watchdog import watch
 
 
 def run_grpo(
@@ -27,8 +27,8 @@ def run_grpo(
     The engine starts asleep.
     """
     progress = start
-    hand_over(trainer, engine, progress.step, trained_only=False)
-    with Batches(rollouts, engine) as batches, Saver(trainer, saves) as saver:
+    sync_weights(trainer, engine, progress.step, trained_only=False)
+    with Batches(rollouts, engine) as batches, CheckpointManager(trainer, saves) as saver:
         for step in range(start.step + 1, rollouts.last_step + 1):
             timer = PhaseTimer()
             with batches.take(step, progress.rows_drawn, timer) as batch, timer("train"):
@@ -39,7 +39,7 @@ def run_grpo(
             with timer("save"):
                 saver.advance(step, force=pausing)
             with timer("refit"):
-                hand_over(trainer, engine, step, trained_only=True)
+                sync_weights(trainer, engine, step, trained_only=True)
             metrics |= rollouts.validate_if_due(engine, step, timer)
             progress = progress.after(batch.rows_drawn, metrics | timer.metrics())
             sink.log_metrics(step, progress.history[-1])
@@ -51,7 +51,7 @@ def run_grpo(
     return progress
 
 
-def hand_over(trainer: Learner, engine: Engine, version: int, trained_only: bool) -> None:
+def sync_weights(trainer: Learner, engine: Engine, version: int, trained_only: bool) -> None:
     """Give the engine the new weights and the devices' memory. Only the weights are ever held twice."""
     if engine.shares_weights:
         engine.refit((), version)
@@ -60,3 +60,10 @@ def hand_over(trainer: Learner, engine: Engine, version: int, trained_only: bool
     engine.wake()
     engine.refit(trainer.weights(trained_only), version)
     trainer.offload(weights=True)
+
+
+def watch(progress: Progress, saves: Saves) -> None:
+    if alarm := find_alarm(progress.history, saves.settings.watchdog):
+        good = saves.fall_back(progress.step - alarm.bad_steps, progress.step)
+        kept = f"The last good save is {good}." if good else "No save is older than the fault."
+        raise WatchdogError(f"The watchdog stopped training at step {progress.step}: {alarm.reason} {kept}")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from omnigrpo.core.kernels.segments import to_device
+from omnigrpo.core.model.rows import Targets
 from omnigrpo.core.recipes.train import LossSettings
-from omnigrpo.core.rows import Targets
 
 _MAX_LOG_RATIO = 20.0  # keeps every exponential, and its gradient, finite
 _MAX_TOKEN_KL = 10.0

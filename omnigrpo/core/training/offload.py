@@ -1,7 +1,8 @@
-"""Lending a trainer's GPU memory to an engine on the same GPUs."""
+"""Keeps tensors on the host: the trainer's while an engine has its GPU, and the KL term's reference."""
 
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -68,3 +69,24 @@ class Offloadable:
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class ReferenceWeights:
+    def __init__(self, trained: Sequence[Tensor]) -> None:
+        """Remembers the present values of the tensors that training will change."""
+        self._trained = trained
+        self._waiting = [tensor.detach().to("cpu", copy=True) for tensor in trained]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, tensor in enumerate(self._trained):
+            leaving = tensor.detach().to("cpu", copy=True)
+            tensor.data.copy_(self._waiting[index])
+            self._waiting[index] = leaving

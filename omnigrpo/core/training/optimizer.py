@@ -17,12 +17,13 @@ from megatron.core import parallel_state
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from omnigrpo.core.checkpoints.tensor_map import Region, cut
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.devices import compute_device
-from omnigrpo.core.kernels.adamw import AdamSlice, AdamStep, adamw_step
-from omnigrpo.core.models.megatron.ranks import wait_for_ranks
-from omnigrpo.core.models.megatron.shards import Shard
+from omnigrpo.core.hub.tensors import Region, cut
+from omnigrpo.core.kernels.adam_state import AdamSlice, AdamStep
+from omnigrpo.core.kernels.adamw import adamw_step
+from omnigrpo.core.model.process_groups import wait_for_ranks
+from omnigrpo.core.model.shards import Shard
 from omnigrpo.core.recipes.train import OptimizerSettings
 from omnigrpo.core.training.offload import host_tensor
 

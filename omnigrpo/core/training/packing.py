@@ -1,15 +1,20 @@
-"""Packing groups into rows, with each prompt held once."""
+"""Packs a step's rewarded groups into the rows of each optimizer update, with each prompt held once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from omnigrpo.core.balance import share_out
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.groups import Completion, Media, Prompt
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.groups import Completion, Group, Media, Prompt
 from omnigrpo.core.kernels.segments import ROOT, Segments
-from omnigrpo.core.rows import Row, Targets
+from omnigrpo.core.layers.flops import group_flops
+from omnigrpo.core.model.rows import Row, Targets
+from omnigrpo.core.parallel import share_out
+from omnigrpo.core.precision.formats import row_multiple
+from omnigrpo.core.recipes.train import LossSettings, TrainSettings
+from omnigrpo.core.training.advantages import advantages
 
 _PAD_ID = 0
 
@@ -22,7 +27,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Piece:
+class GroupChunk:
     """A prompt with some of its completions: what must stay in one row."""
 
     prompt: Prompt
@@ -42,19 +47,19 @@ class Packer:
     share_prompts: bool
     image_token_id: int | None
 
-    def pack(self, groups: Sequence[Piece]) -> list[list[Row]]:
+    def pack(self, groups: Sequence[GroupChunk]) -> list[list[Row]]:
         """Each replica's rows: equally many, since expert collectives span replicas, and evenly filled."""
         pieces = [piece for group in groups for piece in self._split(group)]
         rows = sorted(self._fill_rows(pieces), key=lambda row: -sum(piece.length for piece in row))
         return [[self.row(row) for row in rows[replica :: self.replicas]] for replica in range(self.replicas)]
 
-    def row(self, pieces: Sequence[Piece]) -> Row:
+    def row(self, pieces: Sequence[GroupChunk]) -> Row:
         builder = _RowBuilder(self.image_token_id)
         for piece in pieces:
             builder.add(piece)
         return builder.finish(self.multiple)
 
-    def _split(self, group: Piece) -> Iterator[Piece]:
+    def _split(self, group: GroupChunk) -> Iterator[GroupChunk]:
         # With nothing before its last token, or an image in it, a prompt has no branch point.
         ids = group.prompt.token_ids
         shared = self.share_prompts and len(ids) > 1 and ids[-1] != self.image_token_id
@@ -68,7 +73,7 @@ class Packer:
         if piece.samples:
             yield piece
 
-    def _fill_rows(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
+    def _fill_rows(self, pieces: Sequence[GroupChunk]) -> list[list[GroupChunk]]:
         if not pieces:
             return []
         lengths = [min(piece.length, self.row_tokens) for piece in pieces]
@@ -94,7 +99,7 @@ class _RowBuilder:
     target_places: list[int] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: GroupChunk) -> None:
         prompt = piece.prompt.token_ids
         self._place_images(piece.prompt)
         if len(piece.samples) == 1:
@@ -156,3 +161,82 @@ class _RowBuilder:
 
 def _integers(values: Sequence[int]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    group: Group
+    rewards: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One replica's share of an optimizer update."""
+
+    rows: list[Row]
+    normaliser: int  # the counted tokens, or completions, of all replicas, packed or not
+    row_tokens: int  # in the rows of all replicas
+    needed_tokens: int  # of all replicas, with each prompt once and no padding
+    needed_flops: int  # likewise
+
+
+@dataclass(frozen=True)
+class BatchBuilder:
+    settings: TrainSettings
+    replicas: int
+    family: Family
+
+    @property
+    def packer(self) -> Packer:
+        multiple = row_multiple(self.settings)
+        row_tokens = max(self.settings.row_tokens // multiple, 1) * multiple
+        return Packer(
+            row_tokens, multiple, self.replicas, self.settings.share_prompts, self.family.image_token_id
+        )
+
+    def plan(self, groups: Sequence[RewardedGroup]) -> list[list[Update]]:
+        """Each replica's updates, in order."""
+        loss, count = self.settings.loss, self.settings.updates_per_step
+        pieces = [_with_advantages(group, loss) for group in groups]
+        needed = [replace(piece, samples=_with_gradients(piece.samples, loss)) for piece in pieces]
+        if not any(piece.samples for piece in needed):
+            needed[0] = pieces[0]  # nothing to learn, but sampler and trainer are still compared
+        batches = [slice(len(groups) * i // count, len(groups) * (i + 1) // count) for i in range(count)]
+        shares = [self._share_update(needed[batch], _normaliser(pieces[batch], loss)) for batch in batches]
+        return [list(updates) for updates in zip(*shares, strict=True)]
+
+    def _share_update(self, pieces: Sequence[GroupChunk], normaliser: int) -> list[Update]:
+        shares = self.packer.pack(pieces)
+        row_tokens = sum(len(row.token_ids) for rows in shares for row in rows)
+        trained = [piece for piece in pieces if piece.samples]
+        needed = sum(piece.length for piece in trained), sum(self._flops(piece) for piece in trained)
+        return [Update(rows, normaliser, row_tokens, *needed) for rows in shares]
+
+    def _flops(self, piece: GroupChunk) -> int:
+        lengths = [len(sample.completion.token_ids) for sample in piece.samples]
+        return group_flops(
+            self.family.language, self.family.tower, piece.prompt, lengths, self.settings.freeze
+        )
+
+
+def _with_advantages(rewarded: RewardedGroup, loss: LossSettings) -> GroupChunk:
+    samples = tuple(
+        Sample(
+            completion, advantage, counted=not (loss.mask_truncated and completion.finish_reason == "length")
+        )
+        for completion, advantage in zip(
+            rewarded.group.completions, advantages(rewarded.rewards, loss), strict=True
+        )
+    )
+    return GroupChunk(rewarded.group.prompt, samples)
+
+
+def _with_gradients(samples: Sequence[Sample], loss: LossSettings) -> tuple[Sample, ...]:
+    return tuple(sample for sample in samples if sample.counted and (sample.advantage or loss.kl))
+
+
+def _normaliser(pieces: Sequence[GroupChunk], loss: LossSettings) -> int:
+    counted = [sample.completion for piece in pieces for sample in piece.samples if sample.counted]
+    return (
+        len(counted) if loss.level == "sequence" else sum(len(completion.token_ids) for completion in counted)
+    )

@@ -8,20 +8,19 @@ from statistics import fmean
 
 import numpy as np
 
-from omnigrpo.core.data.example import Example
 from omnigrpo.core.evaluation.evaluate import evaluate
-from omnigrpo.core.generation.engine import Engine, Request, Sampling
+from omnigrpo.core.example import Example
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
-from omnigrpo.core.models.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rewards.failures import FailureWatch
-from omnigrpo.core.rewards.grader import Grade, Grader
+from omnigrpo.core.rewards.grader import FailureWatch, Grade, Grader
+from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.core.training.advantages import rewards_differ
+from omnigrpo.core.training.checkpointing import VALIDATION_SCORE
+from omnigrpo.core.training.packing import RewardedGroup
 from omnigrpo.core.training.phases import PhaseTimer
-from omnigrpo.core.training.saves import VALIDATION_SCORE
-from omnigrpo.core.training.updates import RewardedGroup
 
 _SHOWN_GROUPS = 2
 

@@ -16,23 +16,21 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.layout import check_layout
 from omnigrpo.core.kernels.segments import to_device
-from omnigrpo.core.models.family import Family
-from omnigrpo.core.models.layout import check_layout
-from omnigrpo.core.models.megatron.policy import Distribution, Policy
-from omnigrpo.core.models.megatron.ranks import arrange_ranks, join_world, wait_for_ranks
-from omnigrpo.core.models.megatron.shards import ModelShards
+from omnigrpo.core.model.policy import Distribution, Policy
+from omnigrpo.core.model.process_groups import arrange_ranks, join_world, wait_for_ranks
+from omnigrpo.core.model.rows import Row
+from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.precision.weight_cache import unchanging_weights
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.rows import Row
-from omnigrpo.core.training.figures import Figures, combine, over_all_ranks
-from omnigrpo.core.training.health import check_agreement, check_gradients
+from omnigrpo.core.training.guards import check_agreement, check_gradients
 from omnigrpo.core.training.loss import Logprobs, row_loss
-from omnigrpo.core.training.offload import Offloadable
+from omnigrpo.core.training.metrics import Figures, Throughput, combine, over_all_ranks
+from omnigrpo.core.training.offload import Offloadable, ReferenceWeights
 from omnigrpo.core.training.optimizer import Optimizer
-from omnigrpo.core.training.reference import ReferenceWeights
-from omnigrpo.core.training.throughput import Throughput
-from omnigrpo.core.training.updates import Planner, RewardedGroup, Update
+from omnigrpo.core.training.packing import BatchBuilder, RewardedGroup, Update
 
 type RowLogprobs = Sequence[Tensor | None]  # per row; None on all but the last pipeline stage
 
@@ -53,7 +51,7 @@ class Trainer:
         arrange_ranks(settings.parallel)
         self.settings = settings
         self.replica: int = parallel_state.get_data_parallel_rank()
-        self.planner = Planner(settings, ranks // settings.parallel.ranks_per_replica, family)
+        self.batch_builder = BatchBuilder(settings, ranks // settings.parallel.ranks_per_replica, family)
         self.policy = Policy(family, settings, distribution)
         self.shards = ModelShards(self.policy)
         load_weights(self.shards)
@@ -72,7 +70,7 @@ class Trainer:
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
         """One GRPO step. Every rank is given all the groups, and keeps its replica's share."""
-        return self.run_updates(self.planner.plan(groups)[self.replica], step)
+        return self.run_updates(self.batch_builder.plan(groups)[self.replica], step)
 
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
         throughput = Throughput(self.settings)

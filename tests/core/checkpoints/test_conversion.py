@@ -13,18 +13,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omnigrpo.core.benchmarks.convert import same_bits
-from omnigrpo.core.checkpoints import hf_folder
-from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.export import export
-from omnigrpo.core.checkpoints.parity import check_parity
+from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.random_models import write_random_model
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.random_models import write_random_model
-from omnigrpo.core.models.reference import reference_logprobs
-from omnigrpo.core.models.registry import family_of
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.reference import reference_logprobs
+from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.hub import folder as hf_folder
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.verification.parity import check_parity
 from tests.support.engines import new_engine
 from tests.support.meta_models import megatron_regions, transformers_shapes
 from tests.support.models import (

@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from omnigrpo.core.benchmarks.convert import same_bits
-from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.export import export
-from omnigrpo.core.checkpoints.parity import check_parity
+from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.verification.parity import check_parity
 from tests.support.megatron_fixtures import CANONICAL, bridge_tensors, save_with_megatron
 from tests.support.models import OMNI, converted, hub_folder, new_trainer
 

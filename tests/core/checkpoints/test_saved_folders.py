@@ -8,19 +8,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from omnigrpo.core.cards.probes import check_round_trip
-from omnigrpo.core.checkpoints import hf_folder
-from omnigrpo.core.checkpoints.convert import convert
-from omnigrpo.core.checkpoints.export import export
-from omnigrpo.core.checkpoints.parity import check_parity
+from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.inputs import processor_identity
 from omnigrpo.core.data.prepare import make_ruler
 from omnigrpo.core.data.rows import Drop, Reason
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.generation.engine import Request, Sampling
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.hub import folder as hf_folder
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.verification.parity import check_parity
+from omnigrpo.core.verification.probes import check_round_trip
 from omnigrpo.flows import check_commands, folder_commands
 from tests.support.engines import new_engine
 from tests.support.models import HYBRID, SMOLVLM, converted, examples, hub_folder, model_settings, processor

@@ -13,10 +13,10 @@ import torch
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from omnigrpo.core.checkpoints.export import export
-from omnigrpo.core.data.example import Example
-from omnigrpo.core.generation.vllm.options import import_vllm
+from omnigrpo.core.checkpoints.convert import export
+from omnigrpo.core.example import Example
 from omnigrpo.core.publishing.defaults import write_defaults
+from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
 from tests.support.models import OMNI, SMOLVLM, converted, hub_folder, image_file, model_settings, processor
 from tests.support.saved_models import copy_of
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omnigrpo.core.checkpoints.tensor_map import whole_region
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
 from omnigrpo.core.checkpoints.torch_dist_index import _InertUnpickler
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.hub.tensors import whole_region
 
 
 def test_a_large_memo_number_takes_no_memory():

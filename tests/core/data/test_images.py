@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omnigrpo.core.data.images import content_key, decode_image
+from omnigrpo.core.images import content_key, decode_image
 from tests.support import data as sets
 from tests.support.data import encoded, every_example, picture, prepared
 from tests.support.models import OMNI, SMOLVLM, processor

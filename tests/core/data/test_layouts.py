@@ -140,7 +140,7 @@ def test_a_generated_scene_holds_as_many_separate_shapes_as_its_answer_says(size
     import numpy as np
     from scipy import ndimage
 
-    from omnigrpo.core.data.images import decode_image
+    from omnigrpo.core.images import decode_image
 
     synthetic = {"images": 32, "size": size, "max_objects": 16}
     for example in every_example(prepared("synthetic:counting", tmp_path, synthetic=synthetic)):

@@ -17,7 +17,7 @@ from omnigrpo.core.data.prepare import make_ruler, prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.data.rows import attempt
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.models.processor import Processor
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from tests.support import data as sets
 from tests.support.data import contents, every_example, expected_contents, facts, png, prepared, recipe_for

@@ -99,7 +99,7 @@ def test_what_the_hub_lacks_is_refused(hub, source, cause):
 def test_a_source_on_s3_gives_what_its_folder_gives(layout, name, bucket, tmp_path):
     import boto3
 
-    from omnigrpo.infra.s3 import S3Remote
+    from omnigrpo.infra.storage.s3 import S3Remote
 
     layout(folder := tmp_path / "source", facts())
     client = boto3.client("s3")

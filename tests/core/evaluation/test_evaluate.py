@@ -3,17 +3,17 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from omnigrpo.core.data.example import Example
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.compare import compare
 from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
 from omnigrpo.core.evaluation.result import Evaluation
-from omnigrpo.core.generation.engine import Request, Sampling
+from omnigrpo.core.example import Example
 from omnigrpo.core.groups import Completion, Group
 from omnigrpo.core.recipes.evaluate import EvaluateSettings
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.engine import Request, Sampling
 from tests.support import data
 from tests.support.models import OMNI, image_file, processor
 

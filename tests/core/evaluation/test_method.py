@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.evaluation.method import CORE, grader_identity, prompt_form, sampler_identity
-from omnigrpo.core.models.processor import Processor
-from omnigrpo.core.models.source import resolve_model
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
 
 
@@ -12,8 +12,8 @@ from omnigrpo.core.recipes.model import ModelSettings
     ("file", "changes"),
     [
         ("rewards/exact.py", (True, True)),
-        ("generation/vllm/options.py", (False, True)),
-        ("models/processor.py", (False, True)),
+        ("rollouts/engines/vllm/options.py", (False, True)),
+        ("families/processor.py", (False, True)),
         ("new_package/layer.py", (False, True)),
         ("recipes/train.py", (False, False)),
     ],

@@ -1,6 +1,7 @@
 import torch
 
-from omnigrpo.core.kernels.adamw import AdamStep, adamw_step
+from omnigrpo.core.kernels.adam_state import AdamStep
+from omnigrpo.core.kernels.adamw import adamw_step
 from tests.support.kernels import adam_slice, randn
 
 FULL = (torch.bfloat16, torch.float32, torch.float32)

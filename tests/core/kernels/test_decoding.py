@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from omnigrpo.core.kernels.block_masses import plain_block_log_masses
-from omnigrpo.core.kernels.cached_attention import IDLE, Cursors, KeyValues, plain_attend_to_cache
-from omnigrpo.core.kernels.experts import route
-from omnigrpo.core.kernels.held_experts import plain_held_experts
-from omnigrpo.core.kernels.mamba_step import MambaState, ScanWeights, plain_mamba_step
+from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsumexp
+from omnigrpo.core.kernels.segments import IDLE, Cursors
+from omnigrpo.core.layers.attention.decode_kernels import plain_attend_to_cache
+from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
+from omnigrpo.core.layers.moe.kernels import plain_held_experts, route
+from omnigrpo.core.layers.state import KeyValues, MambaState, ScanWeights
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
 from tests.support.kernels import randn
 
@@ -32,7 +33,7 @@ def assert_close(found, expected):
 @in_triton
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 32), (32, 2, 128)])
 def test_attention_to_the_cache(heads, kv_heads, width):
-    from omnigrpo.core.kernels.cuda.cached_attention import fast_attend_to_cache
+    from omnigrpo.core.layers.attention.cuda.decode import fast_attend_to_cache
 
     cache = KeyValues(values(2, 130, 2, kv_heads, width), values(6, 70, 2, kv_heads, width))
     cursors = Cursors(integers(4, IDLE, 0, 2), integers(130, 0, 1, 1), integers(69, -1, 0, 64))
@@ -44,7 +45,7 @@ def test_attention_to_the_cache(heads, kv_heads, width):
 @in_triton
 @pytest.mark.parametrize("sizes", [(4, 2, 40, 12)] if INTERPRETED else [(64, 8, 64, 128), (4, 2, 40, 12)])
 def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
-    from omnigrpo.core.kernels.cuda.mamba_step import fast_mamba_step
+    from omnigrpo.core.layers.mamba.cuda.decode import fast_mamba_step
 
     heads, groups, width, state_width = sizes
     channels = heads * width + 2 * groups * state_width
@@ -63,7 +64,7 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
 @in_triton
 @pytest.mark.parametrize("sizes", [(150, 72, 136)] if INTERPRETED else [(150, 72, 136), (700, 2688, 1856)])
 def test_held_experts_leave_out_the_choices_of_other_ranks(sizes):
-    from omnigrpo.core.kernels.cuda.held_experts import fast_held_experts
+    from omnigrpo.core.layers.moe.cuda.decode import fast_held_experts
 
     tokens, hidden, width = sizes
     probs, chosen = randn(tokens, 6).to(DEVICE).sigmoid().topk(3)
@@ -75,7 +76,7 @@ def test_held_experts_leave_out_the_choices_of_other_ranks(sizes):
 @in_triton
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 6), (12, 2)])
 def test_the_sampler_chooses_the_trainers_experts(experts, top_k):
-    from omnigrpo.core.kernels.cuda.routing import fast_choose
+    from omnigrpo.core.layers.moe.cuda.decode import fast_choose
 
     logits, bias = randn(19, experts).to(DEVICE), randn(experts, scale=0.2).to(DEVICE) - 1
     found, expected = (
@@ -90,7 +91,7 @@ def test_the_sampler_chooses_the_trainers_experts(experts, top_k):
 
 @in_triton
 def test_a_router_that_has_gone_nan_still_chooses_each_expert_at_most_once():
-    from omnigrpo.core.kernels.cuda.routing import fast_choose
+    from omnigrpo.core.layers.moe.cuda.decode import fast_choose
 
     chosen, probs = fast_choose(values(1, 6).float().fill_(torch.nan), values(6).float(), 3, 1.0)
     assert len(set(chosen[0].tolist()) & set(range(6))) == 3 and probs.isnan().all()
@@ -99,9 +100,12 @@ def test_a_router_that_has_gone_nan_still_chooses_each_expert_at_most_once():
 @in_triton
 @pytest.mark.parametrize("vocab", [5120, 288, 77])
 def test_block_masses_with_banned_blocks_and_a_low_temperature(vocab):
-    from omnigrpo.core.kernels.cuda.block_masses import fast_block_log_masses
+    from omnigrpo.core.kernels.cuda.block_logsumexp import fast_block_logsumexp
 
     logits = values(3, vocab, scale=5)
     logits[1, : vocab // 2], logits[2, 5] = -torch.inf, torch.nan
-    found, expected = fast_block_log_masses(logits, 0.05), plain_block_log_masses(logits, 0.05)
+    found, expected = (
+        fast_block_logsumexp(logits, 0.05, block_width(logits.shape[1])),
+        plain_block_logsumexp(logits, 0.05),
+    )
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)

@@ -8,10 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omnigrpo.core.kernels import attention, experts, liger, logprobs, mamba, norms
-from omnigrpo.core.kernels.adamw import AdamStep, plain_adamw_step
+from omnigrpo.core.kernels import liger, logprobs, norms
+from omnigrpo.core.kernels.adam_state import AdamStep
+from omnigrpo.core.kernels.adamw import plain_adamw_step
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.segments import ROOT, Segments
+from omnigrpo.core.layers.attention import kernels as attention
+from omnigrpo.core.layers.mamba import kernels as mamba
+from omnigrpo.core.layers.moe import kernels as experts
 from tests.support.kernels import adam_slice, assert_same_function, mamba_inputs, randn
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -45,7 +49,7 @@ def test_the_triton_kernels_pass_in_the_interpreter():
     else [(64, 8, 64, 128), (8, 1, 64, 128), (8, 2, 16, 16), (8, 8, 32, 16), (4, 2, 80, 128)],
 )
 def test_mamba_scan(sizes):
-    from omnigrpo.core.kernels.cuda.mamba import fast_mamba_scan
+    from omnigrpo.core.layers.mamba.cuda.mamba import fast_mamba_scan
 
     assert_twins(
         lambda *inputs: fast_mamba_scan(*inputs, *sizes[1:], ROW),
@@ -79,7 +83,7 @@ def test_squared_relu():
     "sizes", [(50, 3, 16, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
 )
 def test_experts(sizes):
-    from omnigrpo.core.kernels.cuda.experts import fast_experts
+    from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
     tokens, top_k, hidden, width = sizes
     # The first, the last and a middle expert get no token.

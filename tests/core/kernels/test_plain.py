@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import conv1d, scaled_dot_product_attention, silu, softplus
 
 from omnigrpo.core.kernels import logprobs
-from omnigrpo.core.kernels.attention import shared_prompt_attention
-from omnigrpo.core.kernels.experts import routed_experts
-from omnigrpo.core.kernels.mamba import mamba_scan
 from omnigrpo.core.kernels.norms import grouped_rms_norm
 from omnigrpo.core.kernels.segments import ROOT, Segments
+from omnigrpo.core.layers.attention.kernels import shared_prompt_attention
+from omnigrpo.core.layers.mamba.kernels import mamba_scan
+from omnigrpo.core.layers.moe.kernels import routed_experts
 from tests.support.kernels import assert_same_function, mamba_inputs, randn
 
 # Runs shorter than the convolution, across chunk edges, and longer than a bundle.

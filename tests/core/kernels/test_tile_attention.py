@@ -1,7 +1,7 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from omnigrpo.core.kernels.tile_attention import tile_attention
+from omnigrpo.core.layers.attention.kernels import tile_attention
 
 
 def test_the_bf16_route_for_cpus_computes_attention():

@@ -1,6 +1,6 @@
 import pytest
 
-from omnigrpo.core.planning.engine_problems import evaluation_problems
+from omnigrpo.core.planning.engines import evaluation_problems
 from omnigrpo.core.planning.problems import fit_problems
 from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.suggestions import suggest

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.precision.arithmetic import Arithmetic
-from omnigrpo.core.precision.experts import quantised_experts
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.precision.linear import quantised_linear
 from tests.support.kernels import output_and_gradients, randn
@@ -41,8 +41,9 @@ def native(name, multiplies=True):
     needed = FORMATS[name] if multiplies else FP8
     if not INTERPRETED and torch.cuda.get_device_capability()[0] < needed.first_capability:
         pytest.skip(f"needs {needed.first_generation}")
+    from omnigrpo.core.layers.moe.cuda.fp8 import fp8_experts
     from omnigrpo.core.precision.cuda.blackwell import BlockScaled
-    from omnigrpo.core.precision.cuda.fp8 import Fp8, fp8_experts
+    from omnigrpo.core.precision.cuda.fp8 import Fp8
 
     return (Fp8(FP8), fp8_experts) if name == "fp8" else (BlockScaled(FORMATS[name]), quantised_experts)
 

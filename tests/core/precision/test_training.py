@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.kernels.experts import plain_experts
-from omnigrpo.core.models.megatron.quantised import QuantisedColumns, QuantisedExperts, QuantisedRows
-from omnigrpo.core.models.random_configs import random_config
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.layers.coverage import precision_notes, quantised_layers, quantised_weight_bytes
+from omnigrpo.core.layers.moe.kernels import plain_experts
+from omnigrpo.core.layers.moe.quantised import quantised_experts
+from omnigrpo.core.layers.quantised import QuantisedColumns, QuantisedExperts, QuantisedRows
 from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.precision.arithmetic import Arithmetic
-from omnigrpo.core.precision.coverage import precision_notes, quantised_layers, quantised_weight_bytes
-from omnigrpo.core.precision.experts import quantised_experts
 from omnigrpo.core.precision.formats import FORMATS, row_multiple
 from omnigrpo.core.precision.linear import quantised_linear
 from tests.support.kernels import assert_same_function, randn
@@ -31,7 +31,7 @@ def emulating(precision, model=OMNI, **keys):
 
 
 def logprobs_of(trainer):
-    (update,) = trainer.planner.plan(recorded_groups(OMNI)[1:2])[0]
+    (update,) = trainer.batch_builder.plan(recorded_groups(OMNI)[1:2])[0]
     return torch.cat(trainer.logprobs(update.rows))
 
 
@@ -106,7 +106,7 @@ def test_rows_are_padded_for_the_format(precision, parallel, multiple):
 
 
 def test_the_trainer_packs_such_rows():
-    (update,) = emulating("nvfp4", row_tokens=100).planner.plan(recorded_groups(OMNI))[0]
+    (update,) = emulating("nvfp4", row_tokens=100).batch_builder.plan(recorded_groups(OMNI))[0]
     assert {len(row.token_ids) % 128 for row in update.rows} == {0}
 
 

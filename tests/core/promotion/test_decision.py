@@ -4,9 +4,8 @@ import pytest
 
 from omnigrpo.core.evaluation.compare import compare
 from omnigrpo.core.evaluation.result import Evaluation, Response, SetResult
-from omnigrpo.core.promotion.decision import passes_where_graded
-from omnigrpo.core.promotion.regression import regression
-from omnigrpo.core.recipes.gate import GateSettings
+from omnigrpo.core.promotion.decision import passes_where_graded, regression
+from omnigrpo.core.recipes.release import GateSettings
 from omnigrpo.core.rewards.grader import Grade
 from tests.support.scores import changed, decided, scored
 

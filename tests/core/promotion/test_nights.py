@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from omnigrpo.core.recipes.gate import GateSettings
+from omnigrpo.core.recipes.release import GateSettings
 from tests.support.scores import decided, scored
 
 RATE = GateSettings().false_promotion_rate

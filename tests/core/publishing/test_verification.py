@@ -2,10 +2,10 @@
 
 import json
 
-from omnigrpo.core.cards.checkout import CATALOG, Checkout
-from omnigrpo.core.cards.pages import for_published_model
 from omnigrpo.core.publishing.bundle import bundle
-from omnigrpo.infra.published import fetch, location
+from omnigrpo.core.verification.checkout import CATALOG, Checkout
+from omnigrpo.core.verification.pages import for_published_model
+from omnigrpo.infra.mlflow.model_uris import fetch, location
 
 
 def publish(model, out, base):

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from omnigrpo.core.data.example import Example
+from omnigrpo.core.data.responses import grade_file
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.formats import instruction
-from omnigrpo.core.rewards.grader import Grader, grade_file
+from omnigrpo.core.rewards.grader import Grader
 from tests.support.data import SHARED, json_lines, needs_shared_data, seeded, write
 
 OPTIONS = "Which animal?\nA. cat\nB. dog\nC. Sea lion\nGive a very brief answer."

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from omnigrpo.core.data.example import Example
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.custom import reward_identity, reward_snapshot
 from omnigrpo.core.rewards.grader import Grader

@@ -5,11 +5,11 @@ import threading
 import pytest
 
 from omnigrpo.core.benchmarks.convert import same_bits
-from omnigrpo.core.checkpoints.export import export
+from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.training import checkpoint_trainer
+from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.rollouts import row_at
-from omnigrpo.core.training.saves import Saves
 from tests.support.models import OMNI, examples
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 

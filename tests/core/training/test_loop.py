@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 import pytest
 
-from omnigrpo.core.training.health import training_notes
+from omnigrpo.core.training.guards import training_notes
 from tests.support.colours import coloured_squares
 from tests.support.models import OMNI, examples
 from tests.support.rewards import names_the_colour, only_with_an_image

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from omnigrpo.core.model.rows import Targets
 from omnigrpo.core.recipes.train import LossSettings, OptimizerSettings
-from omnigrpo.core.rows import Targets
 from omnigrpo.core.training.advantages import advantages
 from omnigrpo.core.training.loss import Logprobs, row_loss
 

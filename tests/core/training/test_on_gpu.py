@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from omnigrpo.core.models.random_configs import random_config
-from omnigrpo.core.models.random_models import write_random_model
-from omnigrpo.core.models.reference import reference_logprobs
+from omnigrpo.core.checkpoints.random_models import write_random_model
+from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.reference import reference_logprobs
 from tests.support.models import OMNI, converted, new_trainer, recorded_groups, reference_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
@@ -27,7 +27,7 @@ def name(request, tmp_path_factory):
 
 def errors(trainer, name):
     """Of each token, against transformers in fp32 on the CPU."""
-    rows = trainer.planner.plan(recorded_groups(name))[0][0].rows
+    rows = trainer.batch_builder.plan(recorded_groups(name))[0][0].rows
     pairs = zip(trainer.logprobs(rows), rows, strict=True)
     return torch.cat([(ours.cpu() - row.targets.sampler_logprobs).abs() for ours, row in pairs])
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Completion, Prompt
 from omnigrpo.core.kernels.segments import ROOT
-from omnigrpo.core.models.megatron.context_parallel import stretch
-from omnigrpo.core.training.packing import Packer, Piece, Sample
+from omnigrpo.core.layers.context_parallel import stretch
+from omnigrpo.core.training.packing import GroupChunk, Packer, Sample
 
 IMAGE = 3
 tokens = st.lists(st.integers(10, 99), min_size=1, max_size=12).map(tuple)
@@ -15,7 +15,7 @@ tokens = st.lists(st.integers(10, 99), min_size=1, max_size=12).map(tuple)
 
 def piece(prompt, *completions):
     samples = tuple(Sample(Completion(ids, (0.0,) * len(ids), "stop"), 1.0) for ids in completions)
-    return Piece(Prompt("p", prompt), samples)
+    return GroupChunk(Prompt("p", prompt), samples)
 
 
 def predictions(row):

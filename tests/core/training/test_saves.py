@@ -4,7 +4,7 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.saves import VALIDATION_SCORE, Progress, Saves
+from omnigrpo.core.training.checkpointing import VALIDATION_SCORE, Progress, Saves
 
 
 def commit_each(folder, scores, patience=1, **keys):

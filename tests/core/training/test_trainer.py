@@ -8,10 +8,10 @@ import torch
 from einops import rearrange
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.groups import Completion, Group
-from omnigrpo.core.models.reference import reference_logprobs
 from omnigrpo.core.training.advantages import advantages
-from omnigrpo.core.training.updates import RewardedGroup
+from omnigrpo.core.training.packing import RewardedGroup
 from tests.support.models import (
     HYBRID,
     OMNI,
@@ -25,7 +25,7 @@ from tests.support.models import (
 
 def gradients(trainer, groups):
     """The update's figures, and its gradient under hub names."""
-    figures = trainer.forward_backward(trainer.planner.plan(groups)[0][0])
+    figures = trainer.forward_backward(trainer.batch_builder.plan(groups)[0][0])
     for parameter in trainer.policy.parameters():
         parameter.data.copy_(parameter.main_grad if parameter.requires_grad else torch.zeros(()))
     return figures, {name: t.clone() for name, t in trainer.weights() if "correction_bias" not in name}
@@ -70,7 +70,7 @@ def test_a_packed_row_has_the_logprobs_and_gradients_that_transformers_gives_eac
         new_trainer(converted(name), share_prompts=share_prompts, freeze=[]),
         recorded_groups(name),
     )
-    (row,) = trainer.planner.plan(groups)[0][0].rows
+    (row,) = trainer.batch_builder.plan(groups)[0][0].rows
     torch.testing.assert_close(trainer.logprobs([row])[0], row.targets.sampler_logprobs, atol=1e-4, rtol=0)
     _, ours = gradients(trainer, groups)
     assert_same_gradients(ours, transformers_gradients(name, groups, trainer.settings.loss), 1e-3)
@@ -202,7 +202,7 @@ def test_the_kl_term_is_measured_against_the_starting_model():
     groups = recorded_groups(OMNI)
     trainer = new_trainer(converted(OMNI), loss={"kl": 0.1}, optimizer={"lr": 1e-4})
     assert trainer.train(groups, 1)["kl"] == pytest.approx(0, abs=1e-8)
-    (row,) = trainer.planner.plan(groups)[0][0].rows
+    (row,) = trainer.batch_builder.plan(groups)[0][0].rows
     gap = row.targets.sampler_logprobs - trainer.logprobs([row])[0]
     assert trainer.train(groups, 2)["kl"] == pytest.approx((gap.exp() - 1 - gap).mean().item(), rel=1e-3)
 

@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 from omnigrpo.core.recipes.train import TrainSettings, WatchdogSettings
-from omnigrpo.core.training.health import health_problems, under_tmpe_limit
-from omnigrpo.core.training.stalls import StallAlarm, StallError
-from omnigrpo.core.training.watchdog import find_alarm
+from omnigrpo.core.training.guards import (
+    StallAlarm,
+    StallError,
+    find_alarm,
+    health_problems,
+    under_tmpe_limit,
+)
 
 HEALTHY = {"loss": 0.0, "reward": 0.5, "tmpe": 1.02, "grad_norm": 1.0, "teaching_groups_share": 0.5}
 HEALTHY |= dict.fromkeys(("grader_failures", "mismatched_completions", "skipped_updates"), 0)

@@ -5,13 +5,13 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import JobError
 from omnigrpo.infra.runtimes import ray_jobs
 from omnigrpo.infra.runtimes.choice import open_runtime, ray_address, runtime_problems
-from omnigrpo.infra.runtimes.runtime import JobError
-from omnigrpo.tasks.builder import job_request, open_builder
-from omnigrpo.tasks.following import Listener
-from omnigrpo.tasks.plans import Plan
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.runner import job_request, open_runner
 from tests.support.canary import files_holding
 from tests.support.scripted_stage import ScriptedSpec
 
@@ -24,11 +24,11 @@ def existing(ray_cluster, monkeypatch):
 
 def plan_of(tmp_path, module="scripted_stage", gpus=0):
     fields = {"recipe": Recipe(), "control": tmp_path}
-    return Plan("guarded", {"test": str(tmp_path)}, f"tests.support.{module}", ScriptedSpec, fields, gpus)
+    return StageJob("guarded", {"test": str(tmp_path)}, f"tests.support.{module}", ScriptedSpec, fields, gpus)
 
 
 def build(cluster, plan):
-    with open_builder(cluster) as builder:
+    with open_runner(cluster) as builder:
         return builder.build(plan, plan.stage, Listener())
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes.container_engine import Engine
+from omnigrpo.infra.runtimes.container.engine import Engine
 from tests.support.docker_api import address_of, docker_api
 from tests.support.processes import alive
 

@@ -4,10 +4,10 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
-from omnigrpo.infra.job_folder import JobFolder, Outcome
-from omnigrpo.infra.runtimes import kuberay_job
-from omnigrpo.infra.runtimes.kuberay import open_kuberay
-from omnigrpo.infra.runtimes.runtime import JobRequest
+from omnigrpo.infra.jobs.folder import JobFolder, Outcome
+from omnigrpo.infra.jobs.runtime import JobRequest
+from omnigrpo.infra.runtimes.kuberay import job as kuberay_job
+from omnigrpo.infra.runtimes.kuberay.runtime import open_kuberay
 from tests.support.kubernetes_api import kubernetes_api
 
 OUT_OF_MEMORY = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}

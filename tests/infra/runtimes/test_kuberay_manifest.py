@@ -4,9 +4,9 @@ import jsonschema
 import pytest
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
-from omnigrpo.infra.runtimes.kuberay import problems
-from omnigrpo.infra.runtimes.kuberay_manifest import ray_job
-from omnigrpo.infra.runtimes.runtime import JobRequest, Resources
+from omnigrpo.infra.jobs.runtime import JobRequest, Resources
+from omnigrpo.infra.runtimes.kuberay.manifest import ray_job
+from omnigrpo.infra.runtimes.kuberay.runtime import problems
 from tests.support.kubernetes import manual, ray_job_definition
 
 

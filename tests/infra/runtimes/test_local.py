@@ -10,7 +10,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.code import INSTALLED, check_not_shadowed
+from omnigrpo.infra.host.code_fingerprint import INSTALLED, check_not_shadowed
 from omnigrpo.infra.runtimes.local import engine_problems, gpu_defaults
 
 

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import JobRequest
+from omnigrpo.infra.jobs.specs import PublishSpec, Spec
 from omnigrpo.infra.runtimes.paths import Mount, job_mounts
-from omnigrpo.infra.runtimes.runtime import JobRequest
-from omnigrpo.infra.specs import PublishSpec, Spec
 
 
 def mounts(folder, overrides, *more, kind=Spec, **fields):

@@ -3,8 +3,8 @@
 import pytest
 from tenacity import nap
 
+from omnigrpo.infra.jobs.runtime import UNFINISHED, JobRequest
 from omnigrpo.infra.runtimes.ray_jobs import RayJobs
-from omnigrpo.infra.runtimes.runtime import UNFINISHED, JobRequest
 from tests.support.http import proxy
 from tests.support.processes import eventually
 

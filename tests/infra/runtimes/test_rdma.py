@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import JobRequest, Resources
+from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.infra.runtimes.choice import open_runtime
-from omnigrpo.infra.runtimes.runtime import JobRequest, Resources
-from omnigrpo.infra.runtimes.slurm_script import batch_script
-from omnigrpo.infra.specs import Spec
-from omnigrpo.tasks.review.review import review
+from omnigrpo.infra.runtimes.slurm.script import batch_script
+from omnigrpo.tasks.preflight.review import review
 from tests.support.docker_api import address_of, docker_api
 from tests.support.kubernetes_api import kubernetes_api
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes import slurm_job
-from omnigrpo.infra.runtimes.slurm_job import SlurmJob
+from omnigrpo.infra.runtimes.slurm import job as slurm_job
+from omnigrpo.infra.runtimes.slurm.job import SlurmJob
 
 SQUEUE = """
 import pathlib, re, sys

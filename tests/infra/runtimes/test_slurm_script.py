@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.infra.job_folder import JobFolder
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.infra.jobs.runtime import JobError, JobRequest, Resources
+from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.infra.runtimes.paths import Mount
-from omnigrpo.infra.runtimes.runtime import JobError, JobRequest, Resources
-from omnigrpo.infra.runtimes.slurm import Slurm, problems
-from omnigrpo.infra.runtimes.slurm_script import batch_script, resource_flags
-from omnigrpo.infra.specs import Spec
+from omnigrpo.infra.runtimes.slurm.runtime import Slurm, problems
+from omnigrpo.infra.runtimes.slurm.script import batch_script, resource_flags
 
 FOLDER = Path("/shared/it's $(a) {job}")
 

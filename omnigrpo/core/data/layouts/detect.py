@@ -5,8 +5,8 @@ from pathlib import Path
 
 from omnigrpo.core.data.layouts import clevr, mmpr, table
 from omnigrpo.core.data.records import TABLE_SUFFIXES
-from omnigrpo.core.data.root import Root
 from omnigrpo.core.data.rows import Part
+from omnigrpo.core.data.safe_paths import Root
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.data import DataSettings
 

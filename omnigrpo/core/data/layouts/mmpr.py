@@ -10,7 +10,6 @@ from pathlib import Path
 import json5
 
 from omnigrpo.core.data.records import Record, as_text, has_json_keys, json_line_records
-from omnigrpo.core.data.root import Root, StoredFile
 from omnigrpo.core.data.rows import (
     Drop,
     Entry,
@@ -22,6 +21,7 @@ from omnigrpo.core.data.rows import (
     attempt,
     question_text,
 )
+from omnigrpo.core.data.safe_paths import Root, StoredFile
 from omnigrpo.core.errors import UserError
 
 _LONGEST_CHECKABLE_ANSWER = 200  # characters; past that it is a caption or an essay

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.adamw import HASH_FACTORS, AdamSlice, AdamStep
+from omnigrpo.core.kernels.adam_state import HASH_FACTORS, AdamSlice, AdamStep
 
 BLOCK = 2048
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.adamw import HASH_FACTORS
+from omnigrpo.core.kernels.adam_state import HASH_FACTORS
 from omnigrpo.core.precision.cuda.casts import scale_for
 from omnigrpo.core.precision.quantisers import E4M3, MX_BLOCK, NV_BLOCK, Quantised, hadamard_matrix
 

@@ -1,32 +1,24 @@
-"""FP8 on Hopper and later: our casts, cuBLAS for dense products, and our own grouped ones."""
-
-from typing import Any
+"""FP8 on Hopper and later: our casts, and cuBLAS for the products."""
 
 import torch
 from torch import Tensor
 
-from omnigrpo.core.kernels.cuda.experts import sum_slots
-from omnigrpo.core.kernels.gradients import gradient_sum
 from omnigrpo.core.precision.arithmetic import Arithmetic, Role, fp8_element
-from omnigrpo.core.precision.copies import Copies, place_copies
-from omnigrpo.core.precision.cuda.casts import Source, cast, find_gradient_peak, find_peak
-from omnigrpo.core.precision.cuda.products import TILE_ROWS, add_products, grouped_product
-from omnigrpo.core.precision.linear import unpadded
-from omnigrpo.core.precision.quantisers import E4M3, E5M2, Quantised
-from omnigrpo.core.precision.weight_cache import cast_weight
+from omnigrpo.core.precision.cuda.casts import Source, cast, find_peak
+from omnigrpo.core.precision.quantisers import Quantised
 
-_STRAIGHT, _TRANSPOSED, _BOTH = (False,), (True,), (False, True)
+STRAIGHT, TRANSPOSED, BOTH = (False,), (True,), (False, True)
 
 
 class Fp8(Arithmetic):
     def cast(self, x: Tensor, role: Role) -> Quantised:
-        return _cast(x, role, _STRAIGHT)[0]
+        return _cast(x, role, STRAIGHT)[0]
 
     def cast_transposed(self, x: Tensor, role: Role) -> Quantised:
-        return _cast(x, role, _TRANSPOSED)[0]
+        return _cast(x, role, TRANSPOSED)[0]
 
     def cast_both(self, x: Tensor, role: Role) -> tuple[Quantised, Quantised]:
-        straight, transposed = _cast(x, role, _BOTH)
+        straight, transposed = _cast(x, role, BOTH)
         return straight, transposed
 
     def multiply(self, left: Quantised, right: Quantised, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -37,63 +29,6 @@ class Fp8(Arithmetic):
         )
 
 
-def fp8_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, arithmetic: Arithmetic
-) -> Tensor:
-    return _Experts.apply(x.contiguous(), chosen, probs.float(), up, down, arithmetic)
-
-
 def _cast(x: Tensor, role: Role, transposed: tuple[bool, ...]) -> list[Quantised]:
     source = Source(x.contiguous())
     return cast(source, find_peak(source), fp8_element(role), transposed)
-
-
-class _Experts(torch.autograd.Function):
-    """As in bf16, it keeps only x and the up projection. Copies and activations exist only in FP8."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, arithmetic: Arithmetic
-    ) -> Tensor:
-        copies = place_copies(chosen, len(up), TILE_ROWS)
-        weights, x_peak = copies.in_rows(probs), find_peak(Source(x))
-        (rows,) = cast(Source(x, copies.sources), x_peak, E4M3, _STRAIGHT)
-        hidden = grouped_product(rows, cast_weight(up, arithmetic)[0], copies)
-        active = Source(hidden, copies.sources, weights)
-        active_peak = find_peak(active)
-        (rows,) = cast(active, active_peak, E4M3, _STRAIGHT)
-        ctx.save_for_backward(x, x_peak, hidden, active_peak, weights, *copies)
-        ctx.up, ctx.down, ctx.arithmetic = up, down, arithmetic
-        outputs = grouped_product(rows, cast_weight(down, arithmetic)[0], copies)
-        return unpadded(sum_slots(outputs, copies.slots), *x.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_peak, hidden, active_peak, weights, *placed = ctx.saved_tensors
-        copies = Copies(*placed)
-        slots, sources, ends, _ = copies
-        grad, grad_up, grad_down = grad.contiguous(), None, None
-        rows, columns = cast(Source(grad, sources), find_peak(Source(grad)), E5M2, _BOTH)
-        if ctx.needs_input_grad[4]:
-            grad_down = _weight_gradient(
-                ctx.down, columns, Source(hidden, sources, weights), active_peak, ends
-            )
-        del columns
-        upstream = grouped_product(rows, cast_weight(ctx.down, ctx.arithmetic)[1], copies)
-        grad_hidden = Source(hidden, sources, weights, upstream)
-        peak, grad_weights = find_gradient_peak(grad_hidden)
-        rows, columns = cast(grad_hidden, peak, E5M2, _BOTH)
-        del upstream, grad_hidden
-        if ctx.needs_input_grad[3]:
-            grad_up = _weight_gradient(ctx.up, columns, Source(x, sources), x_peak, ends)
-        del columns
-        grad_x = sum_slots(grouped_product(rows, cast_weight(ctx.up, ctx.arithmetic)[1], copies), slots)
-        return unpadded(grad_x, *x.shape), None, grad_weights[slots], grad_up, grad_down, None
-
-
-def _weight_gradient(
-    weight: Tensor, grad: Quantised, inputs: Source, peak: Tensor, ends: Tensor
-) -> Tensor | None:
-    totals, returned = gradient_sum(weight)
-    add_products(totals, grad, cast(inputs, peak, E4M3, _TRANSPOSED)[0], ends)
-    return returned

@@ -1,0 +1,1 @@
+"""This machine and this process: folders, environment, secrets, signals and the terminal."""

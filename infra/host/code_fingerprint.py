@@ -1,0 +1,72 @@
+"""Identifies the code that runs: a hash of the package, and the commits that it comes from."""
+
+import hashlib
+import json
+import os
+from importlib.metadata import distribution
+from pathlib import Path
+
+import omnigrpo
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.git import git
+
+EXPECTED = "OMNIGRPO_CODE"
+INSTALLED = Path(omnigrpo.__file__).parent
+PACKAGES_OF_JOBS = ("core", "infra", "pipelines")
+
+
+def code_fingerprint(root: Path = INSTALLED) -> str:
+    checksum = hashlib.sha256()
+    for package in PACKAGES_OF_JOBS:
+        for file in sorted((root / package).rglob("[!.]*.py")):
+            checksum.update(f"{file.relative_to(root)}\0".encode() + file.read_bytes() + b"\0")
+    return checksum.hexdigest()[:12]
+
+
+def check_same_code() -> None:
+    """Call this in a job."""
+    if (expected := os.environ.get(EXPECTED)) and expected != (found := code_fingerprint()):
+        raise UserError(
+            f"The job's omnigrpo (code {found}, in {INSTALLED}) is not the flow's "
+            f"(code {expected}). Build the image again with `make image`, or install the flow's version "
+            "on the cluster."
+        )
+
+
+def check_not_shadowed() -> None:
+    """For jobs that start in our working directory, where Python and Ray look first."""
+    here = Path("omnigrpo")
+    is_another = (here / "__init__.py").is_file() and not here.samefile(INSTALLED)
+    if is_another and code_fingerprint(here) != code_fingerprint():
+        raise UserError(
+            f"Jobs would run the omnigrpo in {here.resolve()}, which differs from this one, in {INSTALLED}. "
+            "Run from another folder, or use that checkout's own .venv/bin/omnigrpo."
+        )
+
+
+OWN = "mlflow.source.git."  # MLflow's UI shows this commit beside the run
+
+
+def commit_tags() -> dict[str, str]:
+    """omnigrpo's own, and that of the working directory, where recipes and rewards usually live."""
+    package = Path(omnigrpo.__file__).resolve().parent
+    # An environment inside somebody's repository is not a checkout of omnigrpo.
+    is_checkout = bool(git(package, "ls-files", "__init__.py"))
+    own = _tags(OWN, package) if is_checkout else _installed_commit()
+    return own | _tags("project.", Path())
+
+
+def _tags(prefix: str, folder: Path) -> dict[str, str]:
+    commit = git(folder, "rev-parse", "--verify", "HEAD")
+    if not commit or (changes := git(folder, "status", "--porcelain")) is None:
+        return {}
+    return {f"{prefix}commit": commit, f"{prefix}dirty": str(bool(changes)).lower()}
+
+
+def _installed_commit() -> dict[str, str]:
+    """As the installer noted it, or the image's build."""
+    origin = json.loads(distribution("omnigrpo").read_text("direct_url.json") or "{}")
+    noted = origin.get("vcs_info", {}).get("commit_id") or os.environ.get("OMNIGRPO_COMMIT", "")
+    commit, dirty, _ = noted.partition("-dirty")  # as `git describe` marks it
+    tags = {f"{OWN}commit": commit} if commit else {}
+    return tags | ({f"{OWN}dirty": "true"} if dirty else {})

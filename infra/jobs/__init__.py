@@ -1,0 +1,1 @@
+"""The files through which a task and its job talk."""

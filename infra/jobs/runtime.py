@@ -1,0 +1,72 @@
+"""The seam between a task and whatever runs its job."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
+type Status = Literal["pending", "running", "succeeded", "failed", "stopped"]
+
+UNFINISHED: tuple[Status, ...] = ("pending", "running")
+
+
+class JobError(Exception):
+    """A job ended with no result. The message holds the cause, and where the log is."""
+
+
+class JobStoppedError(JobError):
+    """Somebody stopped it, so it is not tried again."""
+
+
+class JobPausedError(JobError):
+    """The job was asked to pause, saved its work and ended. The same job continues it."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a stage needs in all. A runtime that starts a cluster for the job starts this much."""
+
+    nodes: int = 1
+    gpus_per_node: int = 0
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    key: str
+    module: str  # run as `python -m MODULE FOLDER`
+    folder: Path
+    gpus: int = 0  # for the program itself; its actors reserve their own
+    resources: Resources = Resources()
+
+
+class Job(Protocol):
+    id: str
+
+    def status(self) -> Status: ...
+
+    def read_log(self) -> str:
+        """What was printed since the last call. Once the job has ended, all the rest."""
+
+    def cancel(self) -> None:
+        """Stop the job, and wait a bounded time for that."""
+
+
+class Runtime(Protocol):
+    def provenance(self) -> dict[str, str]:
+        """What the jobs run in, for the record: `image` and `image_digest`, where there is an image."""
+
+    def submit(self, request: JobRequest) -> Job:
+        """While a job with this key is unfinished, this gives that job rather than a second."""
+
+    def attach(self, key: str) -> Job | None:
+        """The unfinished job with this key, whoever submitted it."""
+
+
+patiently = retry(
+    retry=retry_if_exception_type(OSError), stop=stop_after_delay(60), wait=wait_fixed(2), reraise=True
+)

@@ -1,0 +1,82 @@
+"""What a task tells the job that it submits. Paths are absolute, on storage that every node sees."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from omnigrpo.core.checkpoints.source import ModelPin
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.snapshot import Snapshot
+
+type Summary = dict[str, Any]  # JSON values
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    recipe: Recipe
+    out: Path  # empty at the start, and the result if the job succeeds; `manifest.json` is taken
+    work: Path  # on the same file system; outlives a failed job, so that the next can resume
+    pinned_model: ModelPin | None = None  # a local one that the job reads
+
+
+class PrepareSpec(Spec):
+    pinned_inputs: dict[str, Any] | None = None  # as the key has them
+
+
+class TrainSpec(Spec):
+    checkpoint: Path  # the converted model
+    data: Path  # prepared
+    checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`
+    reward_code: Snapshot | None = None
+
+
+class ExportSpec(Spec):
+    checkpoint: Path
+    prompted_as: ModelSettings | None = None  # these become the export's defaults
+
+
+class EvaluateSpec(Spec):
+    """Scores `recipe.model`, a Hugging Face folder or hub id."""
+
+    data: Path
+    reward_code: Snapshot | None = None
+
+
+class PublishSpec(Spec):
+    """Publishes `recipe.model`, a Hugging Face folder or hub id."""
+
+    uri: str
+    card: str
+    inputs: dict[str, Any]  # for the published manifest
+    lineage: Path | None = None  # a folder, published as `lineage/`
+    verification: str | None = None  # the base model's verification card, as JSON
+
+
+class ProbeSpec(Spec):
+    """Looks at what no stage does, for a verification card."""
+
+    probe: Literal["device", "round_trip", "serve"]
+    checkpoint: Path | None = None  # an export of `recipe.model`
+
+
+class DoctorSpec(Spec):
+    """`recipe` is the real one, so that the job is given the folders that its stages would be."""
+
+    rehearsal: Recipe
+    config: dict[str, Any]  # the shrunken model's
+    paths: dict[str, Path]  # that every node must see, by name
+    uri: str | None  # where models are published, if the nodes do that
+    mlflow: str | None
+
+
+class Check(BaseModel):
+    step: str
+    status: Literal["ok", "warning", "failed"] = "ok"
+    node: str | None = None
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.step}{f' on {self.node}' if self.node else ''}: {self.detail}"

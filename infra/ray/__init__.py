@@ -1,0 +1,1 @@
+"""Starts Ray, and places actors on its nodes."""

@@ -1,0 +1,1 @@
+"""Runs jobs on Docker or Podman."""

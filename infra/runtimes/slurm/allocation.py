@@ -1,0 +1,51 @@
+"""The files through which the flow, the batch script and the nodes of a Slurm job talk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from omnigrpo.core.results.files import write_whole
+from omnigrpo.infra.host.processes import is_there
+from omnigrpo.infra.jobs.folder import JobFolder
+
+FOLDER = "slurm"  # inside the job's folder, and so removed with it
+SCRIPT, LOG, ORDER = "batch.sh", "log", "order.json"
+MARKS = "marks"  # what had been saved when each allocation began, one a line
+# These hold for one allocation.
+ADDRESS = "address"  # of Ray's head
+WARNED = "warned"  # the time limit is near
+ENDING = "ending"  # Slurm is ending the job now
+VERDICT = "verdict"  # the stage's exit code, or CONTINUE
+CONTINUE = "continue"
+
+
+class Order(BaseModel):
+    """What the nodes are to run. It holds no secret."""
+
+    format_version: Literal[1] = 1
+    module: str
+    nodes: int
+    gpus_per_node: int
+    wait_seconds: float
+    save_seconds: float
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class AllocationFolder:
+    path: Path
+
+    @property
+    def job(self) -> JobFolder:
+        return JobFolder(self.path.parent)
+
+    def has(self, name: str) -> bool:
+        return is_there(self.path / name)
+
+    def read(self, name: str) -> str:
+        return (self.path / name).read_text(encoding="utf-8") if self.has(name) else ""
+
+    def write(self, name: str, text: str) -> None:
+        write_whole(self.path / name, text)

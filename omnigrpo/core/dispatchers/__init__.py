@@ -1,1 +1,0 @@
-"""How tokens reach the ranks that hold their experts, and come back."""

@@ -1,0 +1,1 @@
+"""Model families, a small package each."""

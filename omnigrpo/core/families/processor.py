@@ -1,0 +1,111 @@
+"""From an example to the prompt that trainer, rollout and evaluation all see, and from ids back to text."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Example
+from omnigrpo.core.families.processor_files import chat_template, configured_stops
+from omnigrpo.core.families.registry import load_family
+from omnigrpo.core.groups import Media, Prompt
+from omnigrpo.core.images import decode_image
+from omnigrpo.core.recipes.model import ModelSettings
+
+type Size = tuple[int, int]  # width, height
+
+_REPLY = "A reply that no template has in it."
+
+
+class Processor:
+    def __init__(self, folder: Path, settings: ModelSettings) -> None:
+        self.family = load_family(folder)
+        self.context = settings.context
+        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        # tokenizer.json keeps these from the last call before it was saved.
+        self._tokenizer.backend_tokenizer.no_truncation()
+        self._tokenizer.backend_tokenizer.no_padding()
+        self._template = chat_template(folder)
+        self.images = self.family.image_processing(folder, settings)
+        self._placeholder_ids = lru_cache(maxsize=4096)(self._tokenize_placeholder)
+        known = self._tokenizer.get_added_vocab()
+        reserved = self.images.reserved_tokens if self.images else ()
+        self.reserved_tokens = tuple(token for token in reserved if token in known)
+        self.banned_token_ids = tuple(known[token] for token in self.reserved_tokens)
+        stops = configured_stops(folder) | {self._tokenizer.eos_token_id, self._end_of_turn()}
+        self.stop_token_ids = tuple(sorted(token for token in stops if token is not None))
+        self.stop_tokens = {token: index for token, index in known.items() if index in stops}
+        self.opens_thinking = self._render("?").rstrip().endswith("<think>")
+
+    def encode(self, example: Example) -> Prompt:
+        images = [decode_image(file.data) for file in example.images]
+        text = self._render(example.question)
+        token_ids = self._expand(self.tokenize(text), [image.size for image in images])
+        media = []
+        for file, image in zip(example.images, images, strict=True):
+            assert self.images
+            features = self._placeholder_ids(image.size).count(self.images.image_token_id)
+            media.append(Media(file.key, image, self.images.pixels(image), features))
+        return Prompt(example.id, tuple(token_ids), tuple(media), text)
+
+    def prompt_length(self, question: str, image_sizes: Sequence[Size]) -> int:
+        """The length that `encode` would give, without touching a pixel."""
+        return len(self._expand(self.tokenize(self._render(question)), image_sizes))
+
+    def is_resized_by_vllm(self, size: Size) -> bool:
+        """Whether vLLM would give an image other tokens than `encode` does, as the context is short."""
+        return self.images is not None and self.images.is_resized_by_vllm(*size, self.context)
+
+    def tokenize(self, text: str) -> list[int]:
+        # The chat template writes any special tokens itself.
+        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        # Special tokens stay: `</think>` is one in some vocabularies, and rewards look for it.
+        kept = [token for token in token_ids if token not in self.stop_token_ids]
+        return self._tokenizer.backend_tokenizer.decode(kept, skip_special_tokens=False)
+
+    def render_chat(self, contents: Sequence[Any]) -> str:
+        """Apply the chat template to turns of the user and the assistant, who alternate."""
+        roles = cycle(["user", "assistant"])
+        turns = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+        try:
+            return self._tokenizer.apply_chat_template(
+                turns, chat_template=self._template, add_generation_prompt=len(turns) % 2 == 1, tokenize=False
+            )
+        except (TemplateError, TypeError) as error:
+            raise UserError(
+                f"The model's chat template fails: {error}. Mend it, or use the base model's."
+            ) from None
+
+    def _render(self, question: str) -> str:
+        return self.render_chat([self._content(question)])
+
+    def _content(self, text: str) -> Any:
+        return self.images.message_content(text) if self.images else text
+
+    def _end_of_turn(self) -> int | None:
+        """Return the added token that the template puts straight after a reply, if there is one."""
+        chat = self.render_chat([self._content("?"), self._content(_REPLY)])
+        after = self.tokenize(chat.partition(_REPLY)[2].lstrip())
+        return after[0] if after and after[0] in self._tokenizer.added_tokens_decoder else None
+
+    def _expand(self, token_ids: list[int], sizes: Sequence[Size]) -> list[int]:
+        if not self.images:
+            if sizes:
+                raise UserError(f"{self.family.name} takes no images. Use text-only rows or a vision model.")
+            return token_ids
+        image_token = self.images.image_token_id
+        if (slots := token_ids.count(image_token)) != len(sizes):
+            raise UserError(f"A prompt has {slots} image placeholders for {len(sizes)} images. Match them.")
+        placeholders = (self._placeholder_ids(tuple(size)) for size in sizes)
+        return [i for token in token_ids for i in (next(placeholders) if token == image_token else [token])]
+
+    def _tokenize_placeholder(self, size: Size) -> list[int]:
+        assert self.images
+        return self.tokenize(self.images.placeholder(*size))

@@ -1,0 +1,1 @@
+"""Attention: its spec, its module and its kernels."""

@@ -1,0 +1,102 @@
+"""Attention over a packed row: causal where completions share a prompt, and within each image or tile."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.kernels.segments import Segments
+
+BUNDLE_TOKENS = 256  # short branches go through one masked call together, up to this many tokens
+
+
+def shared_prompt_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    """Takes q [T, Hq, D] and k, v [T, Hkv, D]; returns [T, Hq, D]."""
+    if is_fast(q):
+        from omnigrpo.core.layers.attention.cuda.attention import fast_attention
+
+        return fast_attention(q, k, v, segments, causal=True)
+    return plain_attention(q, k, v, segments)
+
+
+def image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> Tensor:
+    """The same for packed images, each a root: a patch sees all of its own image."""
+    if is_fast(q):
+        from omnigrpo.core.layers.attention.cuda.attention import fast_attention
+
+        return fast_attention(q, k, v, images, causal=False)
+    return plain_image_attention(q, k, v, images)
+
+
+def plain_image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> Tensor:
+    parts = zip(*(tensor.split(list(images.lengths)) for tensor in (q, k, v)), strict=True)
+    return torch.cat([_attend(*image) for image in parts])
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+    pieces = segments.plan(_pieces, q.dtype, q.device)
+    sizes = [size for size, _, _ in pieces]
+    outputs = []
+    parts = zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+    for (size, is_root, mask), own in zip(pieces, parts, strict=True):
+        if is_root:
+            root = own
+            outputs.append(_attend(*own, is_causal=True))
+            continue
+        keys, values = torch.cat([root[1], own[1]]), torch.cat([root[2], own[2]])
+        # A mask for a long branch would be quadratic in memory; repeating the root's queries is not.
+        queries = torch.cat([root[0], own[0]]) if mask is None else own[0]
+        outputs.append(_attend(queries, keys, values, mask, is_causal=mask is None)[-size:])
+    return torch.cat(outputs)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def _pieces(
+    segments: Segments, dtype: torch.dtype, device: torch.device
+) -> list[tuple[int, bool, Tensor | None]]:
+    """The row as (tokens, is a root, mask): roots, bundles of short branches, and long branches."""
+    pieces: list[tuple[int, bool, Tensor | None]] = []
+    for root, branches in segments.branches.items():
+        pieces.append((segments.lengths[root], True, None))
+        for bundle in _bundles([segments.lengths[branch] for branch in branches]):
+            is_long = sum(bundle) > BUNDLE_TOKENS
+            mask = None if is_long else _bundle_mask(segments.lengths[root], bundle).to(device, dtype)
+            pieces.append((sum(bundle), False, mask))
+    return pieces
+
+
+def _bundles(lengths: list[int]) -> list[list[int]]:
+    bundles: list[list[int]] = []
+    for length in lengths:
+        if bundles and sum(bundles[-1]) + length <= BUNDLE_TOKENS:
+            bundles[-1].append(length)
+        else:
+            bundles.append([length])
+    return bundles
+
+
+def _bundle_mask(root_length: int, lengths: list[int]) -> Tensor:
+    own = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths))
+    return torch.cat([torch.ones(len(own), root_length), own], dim=1).log()
+
+
+_MOST_PATCHES = 2048  # beyond this a head's scores no longer fit a core's cache
+
+
+def tile_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    """Unmasked, on [tiles, heads, patches, D].
+
+    Without AMX, torch's fused CPU kernel does not use the bf16 dot-product instructions. Plain products,
+    a head at a time, do, and take less than half as long. A backward pass would keep all their scores.
+    """
+    plain_is_faster = q.device.type == "cpu" and q.dtype == torch.bfloat16 and q.shape[2] <= _MOST_PATCHES
+    if not plain_is_faster or q.requires_grad:
+        return scaled_dot_product_attention(q, k, v, scale=scale)
+    scaled = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    heads = zip(scaled.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), strict=True)
+    return torch.stack([(query @ key.T).softmax(-1) @ value for query, key, value in heads]).view(q.shape)

@@ -1,0 +1,1 @@
+"""Mamba2: its spec, its module and its kernels."""

@@ -1,0 +1,1 @@
+"""The Triton twins of this layer's kernels."""

@@ -1,0 +1,1 @@
+"""A mixture of experts: its spec, its module and its kernels."""

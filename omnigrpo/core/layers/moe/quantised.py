@@ -1,0 +1,88 @@
+"""Runs a rank's experts in any low precision: all are quantised at once, and multiplied one by one."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from omnigrpo.core.kernels.gradients import gradient_sum
+from omnigrpo.core.precision.arithmetic import Arithmetic
+from omnigrpo.core.precision.quantisers import Quantised
+from omnigrpo.core.precision.weight_cache import cast_weight
+
+
+class Copies(NamedTuple):
+    slots: Tensor  # [tokens, top_k]: the row of each copy
+    sources: Tensor  # each row's token, or -1 for padding
+    ends: Tensor  # of each expert's rows; after the last there is only padding
+    owners: Tensor  # each tile's expert
+
+    def in_rows(self, values: Tensor) -> Tensor:
+        """From a number for each copy to one for each row."""
+        return values.new_zeros(len(self.sources)).scatter(0, self.slots.flatten(), values.flatten())
+
+
+def place_copies(chosen: Tensor, experts: int, tile: int) -> Copies:
+    """There are rows enough for any routing, so the host need not wait to learn this one."""
+    wanted, order = chosen.flatten().to(torch.int16).sort(stable=True)
+    edges = torch.searchsorted(wanted, torch.arange(experts + 1, dtype=torch.int16, device=chosen.device))
+    padding = -edges.diff() % tile
+    padding_so_far = padding.cumsum(0)
+    rows = torch.arange(len(order), device=chosen.device) + (padding_so_far - padding)[wanted.int()]
+    sources = torch.full(((len(order) // tile + experts) * tile,), -1, device=chosen.device)
+    ends, tiles = edges[1:] + padding_so_far, torch.arange(0, len(sources), tile, device=chosen.device)
+    return Copies(
+        slots=torch.empty_like(order).scatter_(0, order, rows).view(chosen.shape),
+        sources=sources.scatter_(0, rows, order // chosen.shape[1]),
+        ends=ends.int(),
+        owners=torch.searchsorted(ends, tiles, right=True, out_int32=True),
+    )
+
+
+def quantised_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, arithmetic: Arithmetic
+) -> Tensor:
+    """As `plain_experts`. Padding keeps a block of one expert's tokens from reaching into the next's."""
+    copies = place_copies(chosen, len(up), arithmetic.format.token_alignment)
+    spans = [slice(*ends) for ends in pairwise([0, *copies.ends.tolist()])]  # a wait for the device
+    with_padding = torch.cat([x.new_zeros((1, x.shape[1])), x])
+    hidden = _GroupedLinear.apply(embedding(copies.sources + 1, with_padding), up, spans, arithmetic)
+    active = hidden.float().relu().square() * copies.in_rows(probs)[:, None]
+    outputs = _GroupedLinear.apply(active.to(x.dtype), down, spans, arithmetic)
+    return outputs.index_select(0, copies.slots.flatten()).unflatten(0, chosen.shape).sum(dim=1)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, spans: list[slice], arithmetic: Arithmetic) -> Tensor:
+        ctx.weight, ctx.spans, ctx.arithmetic = weight, spans, arithmetic
+        rows, columns = arithmetic.cast_both(x, "input")
+        ctx.save_for_backward(columns.values, columns.scale, columns.block_scales)
+        out = x.new_zeros((len(x), weight.shape[1]))
+        return _multiply_into(out, rows, cast_weight(weight, arithmetic)[0], spans, arithmetic)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, spans, arithmetic = ctx.weight, ctx.spans, ctx.arithmetic
+        rows, columns = arithmetic.cast_both(grad, "gradient")
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            totals, grad_weight = gradient_sum(weight)
+            x = Quantised(*ctx.saved_tensors)
+            for total, span in zip(totals, spans, strict=True):
+                if span.stop > span.start:
+                    arithmetic.add_product(total, columns.stretch(span), x.stretch(span))
+        grad_x = grad.new_zeros((len(grad), weight.shape[2]))
+        _multiply_into(grad_x, rows, cast_weight(weight, arithmetic)[1], spans, arithmetic)
+        return grad_x, grad_weight, None, None
+
+
+def _multiply_into(
+    out: Tensor, rows: Quantised, weights: Quantised, spans: list[slice], arithmetic: Arithmetic
+) -> Tensor:
+    for expert, span in enumerate(spans):
+        if span.stop > span.start:
+            out[span] = arithmetic.multiply(rows.part(span), weights.part(expert))[:, : out.shape[1]]
+    return out

@@ -1,0 +1,174 @@
+"""One rank's part of the whole model: a packed row in, its completions' logprobs out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.initialization import no_init_weights
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from omnigrpo.core.devices import compute_device, resolve_dtype
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.vision import VisionEncoder
+from omnigrpo.core.kernels.gradients import AccumulatingLinear
+from omnigrpo.core.kernels.liger import liger_token_logprobs, require_liger
+from omnigrpo.core.kernels.logprobs import PredictGrad, token_logprobs
+from omnigrpo.core.kernels.segments import to_device
+from omnigrpo.core.layers.context_parallel import gather_cp_slices, places_within, stretch
+from omnigrpo.core.layers.modules import RowParams
+from omnigrpo.core.layers.rope import rotation_at
+from omnigrpo.core.model.image_features import ImageFeatures
+from omnigrpo.core.model.image_windows import Encode, plan_windows
+from omnigrpo.core.model.language_model import build_language_model
+from omnigrpo.core.model.rows import Row
+from omnigrpo.core.recipes.train import Part, TrainSettings
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What the sampler did to its logits before it reported a logprob. The default is nothing."""
+
+    temperature: float = 1.0
+    banned: tuple[int, ...] = ()
+
+
+class Policy(MegatronModule):
+    def __init__(self, family: Family, settings: TrainSettings, distribution: Distribution) -> None:
+        if settings.liger.rms_norm or settings.liger.cross_entropy:
+            require_liger()
+        dtype = resolve_dtype(settings.precision)
+        language = build_language_model(family.language, settings, dtype)
+        super().__init__(language.config)
+        self.family, self.distribution, self.device = family, distribution, compute_device()
+        self.language = language.to(self.device)  # Megatron makes its routers on the host
+        self.settings = settings
+        self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
+        self.image_features = self.vision and ImageFeatures(
+            self.vision,
+            family.capabilities,
+            family.language.hidden,
+            parallel_state.get_tensor_and_context_parallel_group(),
+        )
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(part_of(name) not in settings.freeze)
+        # What Megatron's schedule and gradient reduction ask of a model.
+        self.model_type, self.pre_process = language.model_type, language.pre_process
+        self.share_embeddings_and_output_weights = language.share_embeddings_and_output_weights
+        self.shared_embedding_or_output_weight = language.shared_embedding_or_output_weight
+        self.set_input_tensor = language.set_input_tensor
+
+    def plan_images(self, rows: Sequence[Row]) -> Sequence[Encode | None]:
+        """How each of these rows gets its image features, if they run in this order. None: by itself."""
+        tower, settings = self.family.tower, self.settings
+        if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.freeze:
+            return [None] * len(rows)
+        # A patch's activations take about twice a token's, and those of a row are gone by then.
+        most_tokens = settings.row_tokens // (2 * tower.patches_per_token)
+        return plan_windows(
+            [row.media for row in rows], self.image_features, most_tokens, settings.share_prompts
+        )
+
+    def forward(
+        self, row: Row, encode: Encode | None = None, predict_grad: PredictGrad | None = None
+    ) -> Tensor:
+        """Hidden states for the next pipeline stage; on the last, a logprob for each of the row's targets."""
+        groups = self.language.pg_collection
+        own = stretch(len(row.token_ids), groups.cp.rank(), groups.cp.size())
+        embedded = self._embed(row, own, encode or self.image_features) if self.language.pre_process else None
+        hidden = self.language.decoder(
+            embedded, attention_mask=None, packed_seq_params=self._describe(row, own)
+        )
+        return self._score(hidden, row, own, predict_grad) if self.language.post_process else hidden
+
+    def _embed(self, row: Row, own: slice, encode: Encode | None) -> Tensor:
+        groups = self.language.pg_collection
+        embedded = self.language.embedding(self._moved(row.token_ids[None, own]), position_ids=None)
+        if row.media:
+            assert encode
+            # The embedding has already been cut again, among the tensor-parallel ranks.
+            start = own.start + groups.tp.rank() * len(embedded)
+            chosen, places = places_within(row.image_places, slice(start, start + len(embedded)))
+            embedded = embedded.index_copy(0, self._moved(places), encode(row.media)[chosen, None])
+        # Recomputed layers and later stages get gradients only if their input asks for one.
+        return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
+
+    def _describe(self, row: Row, own: slice) -> RowParams:
+        length = len(row.token_ids)
+        bounds = torch.tensor([0, length], dtype=torch.int32)
+        return RowParams(
+            qkv_format="thd",
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            max_seqlen_q=length,
+            max_seqlen_kv=length,
+            total_tokens=length,
+            segments=row.segments,
+            rotation=rotation_at(self._moved(row.positions[own]), self.family.language),
+        )
+
+    def _score(self, hidden: Tensor, row: Row, own: slice, predict_grad: PredictGrad | None) -> Tensor:
+        groups, targets = self.language.pg_collection, row.targets
+        if groups.tp.size() > 1:
+            hidden = gather_from_sequence_parallel_region(hidden, group=groups.tp)
+        chosen, places = places_within(targets.places, own)
+        tied = self.share_embeddings_and_output_weights
+        predict_own = predict_grad and partial(_shifted, predict_grad, chosen.start)
+        ours = partial(token_logprobs, group=groups.tp, predict_grad=predict_own)
+        logprobs = (liger_token_logprobs if self.settings.liger.cross_entropy else ours)(
+            hidden.squeeze(1).index_select(0, self._moved(places)),
+            self.shared_embedding_or_output_weight() if tied else self.language.output_layer.weight,
+            self._moved(targets.labels[chosen]),
+            temperature=self.distribution.temperature,
+            banned=self.distribution.banned,
+        )
+        return gather_cp_slices(logprobs, chosen, len(targets.labels), groups.cp)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self.device)
+
+
+def _batches_images(device: torch.device) -> bool:
+    """On a CPU nothing waits for the host, so a second pass through the tower would be pure loss."""
+    return device.type == "cuda"
+
+
+def _shifted(predict_grad: PredictGrad, offset: int, tokens: slice, logprobs: Tensor) -> Tensor:
+    return predict_grad(slice(offset + tokens.start, offset + tokens.stop), logprobs)
+
+
+def part_of(name: str) -> Part:
+    """The freezable part that a parameter of a Policy belongs to."""
+    if name.startswith("vision."):
+        return "tower" if name.startswith("vision.tower.") else "projector"
+    return "router" if ".router." in name else "language_model"
+
+
+def _build_vision(family: Family, dtype: torch.dtype, recompute: bool) -> VisionEncoder | None:
+    with compute_device(), no_init_weights():
+        vision = family.build_vision()
+    if vision is None:
+        return None
+    vision.to(compute_device(), dtype).eval()  # no dropout: the sampler has none
+    for parameter in vision.parameters():
+        # Tensor-parallel ranks encode different images, so their copies would otherwise drift apart.
+        vars(parameter)["sum_gradients_across_tp_domain"] = True
+    for module in vision.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = AccumulatingLinear
+    if recompute:
+        _recompute_layers(vision.tower)
+    return vision
+
+
+def _recompute_layers(tower: Any) -> None:
+    tower._set_gradient_checkpointing(gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
+    for module in tower.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # it checkpoints only then; its children stay in evaluation mode

@@ -1,5 +1,0 @@
-"""Model families, and the Megatron model that they share."""
-
-from omnigrpo.core.quiet import hide_known_notices
-
-hide_known_notices()  # here, because several are given as Megatron is imported

@@ -1,1 +1,0 @@
-"""Which rank and which replica goes on which node. Loads neither torch nor Ray."""

@@ -1,0 +1,1 @@
+"""The engines that sample: vLLM, and our own on Megatron's shards."""

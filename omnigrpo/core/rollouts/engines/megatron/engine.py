@@ -1,0 +1,151 @@
+"""The Megatron engine, on the trainer's weights or on its own. Every rank must be given the same calls."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from omnigrpo.core.checkpoints.convert import read_hub
+from omnigrpo.core.families.layout import check_generation_layout
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.groups import Group
+from omnigrpo.core.hub.tensors import NamedTensors
+from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.model.policy import Distribution, Policy
+from omnigrpo.core.model.process_groups import arrange_ranks, join_world
+from omnigrpo.core.model.shards import ModelShards, gather_objects
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import TrainSettings, weight_precision
+from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, as_groups, token_limit
+from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
+from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps, GraphedSteps
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import Cache, max_groups_in_cache
+from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
+from omnigrpo.core.rollouts.engines.megatron.scheduler import Job, Schedule
+from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
+from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, CacheSizes, prefill_tokens
+from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport, torch_receiver
+
+
+class MegatronEngine:
+    """Samples from a policy that somebody else keeps up to date. Between calls it holds no cache."""
+
+    shares_weights = True
+
+    def __init__(
+        self,
+        policy: Policy,
+        processor: Processor,
+        settings: GenerationSettings,
+        make_room: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`make_room` is called when the cache does not fit beside what else the GPU holds."""
+        self.processor, self._settings, self._make_room = processor, settings, make_room
+        self._decoder = Decoder(policy, settings.dispatcher)
+        parallel = policy.settings.parallel
+        self._prefill_tokens = prefill_tokens(policy.settings.row_tokens, parallel.tp, parallel.ep)
+        self._steps = (GraphedSteps if is_fast(self._decoder.like) else EagerSteps)(policy.device)
+        self._version = 0
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        return as_groups(requests, gather_objects(self.own_completions(requests, sampling)), self._version)
+
+    @torch.no_grad()
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        """Groups are dealt out to the lanes in turn, and a lane's first rank tells what they drew."""
+        peers, context = self._decoder.peers, self.processor.context
+        jobs = [
+            Job(n, request, token_limit(request.prompt, sampling, context))
+            for n, request in enumerate(requests)
+        ]
+        if not jobs:
+            return {}
+        own = jobs[peers.lanes.rank() :: peers.lanes.size()]
+        try:
+            finished = self._schedule(own or jobs[:1], sampling).run(deque(own))
+        finally:
+            self._steps.forget()
+        return finished if peers.lane.rank() == 0 else {}
+
+    def refit(self, tensors: NamedTensors, version: int) -> None:
+        """The weights are in place already."""
+        self._version = version
+
+    def sleep(self) -> None:
+        """There is nothing to give back."""
+
+    def wake(self) -> None:
+        """Generating takes what it needs."""
+
+    def _schedule(self, jobs: Sequence[Job], sampling: Sampling) -> Schedule:
+        decoder, processor = self._decoder, self.processor
+        longest_prompt = max(len(job.request.prompt.token_ids) for job in jobs)
+        new_tokens = max(job.limit for job in jobs)
+        sizes = CacheSizes(
+            decoder.shape, decoder.peers.tp.size(), sampling.samples, longest_prompt, new_tokens
+        )
+        cache = Cache(sizes, decoder.pattern, self._berths(sizes, len(jobs)), decoder.like)
+        stop_tokens = () if sampling.ignore_stop else processor.stop_token_ids
+        sequences = Sequences(cache.berths * sampling.samples, new_tokens, stop_tokens, cache.device)
+        sampler = Sampler(sampling, self._settings.logprobs, processor.banned_token_ids, cache.device)
+        return Schedule(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens)
+
+    def _berths(self, sizes: CacheSizes, groups: int) -> int:
+        wanted = min(groups, max(1, MOST_SEQUENCES // sizes.samples))
+        each = sizes.group_bytes(self._decoder.pattern, self._decoder.like.itemsize)
+        return self._decoder.peers.least_in_lane(
+            max_groups_in_cache(wanted, each, self._settings, self._make_room)
+        )
+
+
+class StandaloneEngine(MegatronEngine):
+    shares_weights = False
+
+    def __init__(self, folder: Path, recipe: Recipe, load_weights: bool = True) -> None:
+        """Without `load_weights` the folder needs none, and the first refit must bring every tensor."""
+        processor, parallel = Processor(folder, recipe.model), recipe.generation.parallel
+        check_generation_layout(processor.family, parallel, join_world())
+        arrange_ranks(parallel)
+        # Nothing is frozen, so no image's features outlive a refit.
+        precision, row_tokens = weight_precision(recipe.train.precision), recipe.train.row_tokens
+        settings = TrainSettings(precision=precision, row_tokens=row_tokens, parallel=parallel, freeze=())
+        policy = Policy(processor.family, settings, Distribution())
+        super().__init__(policy, processor, recipe.generation)
+        self._shards = ModelShards(policy)
+        self._shapes = {tensor.name: tensor.shape for tensor in processor.family.model_tensors}
+        self._unwritten = set(self._shapes)
+        if load_weights:
+            self.refit((named for named in read_hub(folder, processor.family) if named[0] in self._shapes), 0)
+
+    def refit(self, tensors: NamedTensors, version: int) -> None:
+        for named in tensors:
+            self.load_bucket([named])
+        self.finish_refit(version)
+
+    def receiver(self, transport: Transport, rendezvous: Rendezvous | None) -> Receiver:
+        assert transport == "torch" and rendezvous
+        return torch_receiver(rendezvous)
+
+    def load_bucket(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
+        """Whole tensors under their hub names, of which each rank keeps its own shards."""
+        if strange := [name for name, tensor in bucket if self._shapes.get(name) != tensor.shape]:
+            raise RefitError(
+                f"The model has no place for {len(strange)} tensors of a refit: {', '.join(strange[:8])}"
+            )
+        self._shards.load_hub_tensors(bucket)
+        self._unwritten -= {name for name, _ in bucket}
+
+    def finish_refit(self, version: int) -> None:
+        if unwritten := sorted(self._unwritten):
+            raise RefitError(
+                f"{len(unwritten)} of the model's tensors were never sent: {', '.join(unwritten[:8])}"
+            )
+        self._version = version
+
+    def close(self) -> None:
+        del self._steps  # NCCL does not close while a graph that captured its collectives is alive
+        dist.destroy_process_group()

@@ -1,0 +1,165 @@
+"""vLLM as an Engine, in this process."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from omnigrpo.core.devices import resolve_dtype
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.groups import Completion, Group, Prompt
+from omnigrpo.core.hub.tensors import NamedTensors, in_buckets
+from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.train import Precision
+from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, token_limit
+from omnigrpo.core.rollouts.engines.vllm.options import engine_options, import_vllm, shared_gpu_options
+from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport, torch_receiver
+
+
+class VllmEngine:
+    shares_weights = False
+
+    def __init__(
+        self,
+        folder: Path,
+        model: ModelSettings,
+        generation: GenerationSettings,
+        precision: Precision,
+        load_weights: bool = True,
+        sharing_ranks: int = 0,
+    ) -> None:
+        """Without `load_weights` the folder needs none, and the first refit must bring every tensor.
+
+        `sharing_ranks` is the number of ranks that may be on this GPU, if it is not this rank's own.
+        """
+        self.processor = Processor(folder, model)
+        self._vllm = import_vllm()
+        self._max_images = generation.max_images
+        self._version = 0
+        self._vision_changed = False
+        self._cache_asleep = False
+        self._vision_tensors = {
+            t.name for t in self.processor.family.model_tensors if t.part in ("tower", "projector")
+        }
+        options = engine_options(
+            self.processor.family, model, generation, resolve_dtype(precision), load_weights
+        )
+        if sharing_ranks:
+            options |= shared_gpu_options(generation, sharing_ranks)
+        self._sleeps = options.get("enable_sleep_mode", False)
+        self._llm = self._vllm.LLM(os.fspath(folder), **options)
+        self._llm.collective_rpc("omnigrpo_start", args=(load_weights, sharing_ranks > 0))
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        if self._cache_asleep:
+            self._llm.wake_up()
+            self._cache_asleep = False
+        prompts = [self._engine_prompt(request.prompt) for request in requests]
+        parameters = [self._sampling_parameters(request, sampling) for request in requests]
+        outputs = self._llm.generate(prompts, parameters, use_tqdm=False)
+        return [
+            self._group(request.prompt, output) for request, output in zip(requests, outputs, strict=True)
+        ]
+
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        """A replica's ranks all sample the same tokens, and the first one tells them."""
+        groups = self.generate(requests, sampling)
+        leads = not dist.is_initialized() or dist.get_rank() == 0
+        return {index: group.completions for index, group in enumerate(groups) if leads}
+
+    def refit(self, tensors: NamedTensors, version: int) -> None:
+        for bucket in in_buckets(tensors):
+            self.load_bucket(bucket)
+        self.finish_refit(version)
+
+    def receiver(self, transport: Transport, rendezvous: Rendezvous | None) -> Receiver:
+        """This rank's end of a refit from other processes. Only IPC needs no rendezvous."""
+        if rendezvous and transport == "torch":
+            return torch_receiver(rendezvous)
+        from omnigrpo.core.rollouts.engines.vllm.transfer import ipc_receiver, nccl_receiver
+
+        config = self._llm.llm_engine.vllm_config
+        return nccl_receiver(config, rendezvous) if rendezvous else ipc_receiver(config)
+
+    def load_bucket(self, bucket: Sequence[tuple[str, torch.Tensor]]) -> None:
+        self._vision_changed |= any(name in self._vision_tensors for name, _ in bucket)
+        for skipped in self._llm.collective_rpc("omnigrpo_load", args=(bucket,)):
+            if skipped:
+                raise RefitError(f"vLLM skipped {len(skipped)} tensors of a refit: {', '.join(skipped[:8])}")
+
+    def finish_refit(self, version: int) -> None:
+        for unwritten in self._llm.collective_rpc("omnigrpo_unwritten"):
+            if unwritten:
+                raise RefitError(
+                    f"{len(unwritten)} of vLLM's parameters were never sent: {', '.join(unwritten[:8])}"
+                )
+        # Both caches hold what the old weights computed. A frozen tower's features stay good.
+        if not self._llm.reset_prefix_cache():
+            raise RefitError("vLLM kept its prefix cache, which holds the old weights' results")
+        if self._vision_changed:
+            self._llm.llm_engine.reset_encoder_cache()
+        self._version, self._vision_changed = version, False
+
+    def sleep(self) -> None:
+        if self._sleeps:
+            self._llm.sleep(level=1)  # weights wait on the host, so frozen ones need no refit
+            self._cache_asleep = True
+
+    def wake(self) -> None:
+        if self._sleeps:
+            self._llm.wake_up(["weights"])  # the cache's room still holds the trainer's weights
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _engine_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        if len(prompt.media) > self._max_images:
+            raise UserError(
+                f"Prompt {prompt.id} has {len(prompt.media)} images. Raise generation.max_images."
+            )
+        if not prompt.media:
+            return {"prompt_token_ids": list(prompt.token_ids)}
+        # One placeholder per image: vLLM expands them itself, and would expand ours again.
+        return {
+            "prompt_token_ids": self.processor.tokenize(prompt.text),
+            "multi_modal_data": {"image": [media.image for media in prompt.media]},
+        }
+
+    def _sampling_parameters(self, request: Request, sampling: Sampling) -> Any:
+        return self._vllm.SamplingParams(
+            n=sampling.samples,
+            seed=request.seed,
+            max_tokens=token_limit(request.prompt, sampling, self.processor.context),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            bad_words=list(self.processor.reserved_tokens),
+            ignore_eos=True,  # the processor's stop tokens are the only ones
+            stop_token_ids=[] if sampling.ignore_stop else list(self.processor.stop_token_ids),
+            logprobs=0,
+            detokenize=False,
+        )
+
+    def _group(self, prompt: Prompt, output: Any) -> Group:
+        if tuple(output.prompt_token_ids) != prompt.token_ids:
+            raise UserError(
+                f"vLLM made {len(output.prompt_token_ids)} tokens of prompt {prompt.id}, unlike the "
+                f"trainer's {len(prompt.token_ids)}. vLLM shrinks images that nearly fill the context: "
+                "raise model.context, or use smaller images."
+            )
+        completions = tuple(
+            Completion(
+                tuple(sample.token_ids),
+                tuple(
+                    step[token].logprob for token, step in zip(sample.token_ids, sample.logprobs, strict=True)
+                ),
+                "length" if sample.finish_reason == "length" else "stop",
+            )
+            for sample in output.outputs
+        )
+        return Group(prompt, completions, self._version)

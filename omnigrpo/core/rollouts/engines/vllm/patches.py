@@ -1,0 +1,119 @@
+"""Every patch to vLLM. They apply in memory, in the processes that hold our engines' models."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
+from vllm.platforms import current_platform
+from vllm.v1.attention.ops import vit_attn_wrappers
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+from omnigrpo.core.layers.attention.kernels import tile_attention
+from omnigrpo.core.patching import replace_attribute
+
+
+@functools.cache
+def patch_vllm() -> None:
+    replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
+    if current_platform.is_cpu():
+        from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+        replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
+        replace_attribute(vit_attn_wrappers, "apply_sdpa", _tower_attention)
+        replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
+        replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
+        replace_attribute(CpuCommunicator, "_all_group_ranks_share_shm_group_name", _use_gloo)
+
+
+def sleep_unchecked(sleep: Callable[..., None], level: int = 1) -> None:
+    """vLLM asserts that a sleep frees memory on its GPU, where another process may just have taken more."""
+    before = torch.accelerator.get_memory_info()
+    with mock.patch.object(torch.accelerator, "get_memory_info", return_value=before):
+        sleep(level)
+
+
+def reset_layer_scales(model: nn.Module) -> list[str]:
+    """vLLM never loads RADIO's LayerScale, so a dummy start leaves it random. Returns the names set."""
+    scales = {name: value for name, value in model.named_parameters() if name.endswith((".ls1", ".ls2"))}
+    for scale in scales.values():
+        scale.data.fill_(1)
+    return list(scales)
+
+
+def _image_features(model: Any, pixel_values: Tensor, imgs_sizes: list[tuple[int, int]]) -> Tensor:
+    """vLLM's own version casts the tower's output to bf16, whatever the model's dtype."""
+    _, features = model.vision_model(pixel_values, imgs_sizes=imgs_sizes)
+    return model.mlp1(model.pixel_shuffle_dynamic_res(features, imgs_sizes=imgs_sizes))
+
+
+def _keep_weight_unpacked(layer: Any, remove_weight: bool) -> None:
+    """On a CPU vLLM computes from packed copies of its weights, which a refit in place would not reach."""
+    layer.cpu_linear = functional.linear
+
+
+def _tower_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, enable_gqa: bool) -> Tensor:
+    """Only for speed; `tile_attention` says why."""
+    assert not enable_gqa
+    return tile_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale).transpose(1, 2)
+
+
+def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
+    """vLLM samples after part of a prompt too, then rewinds its generator, which a CPU's cannot do."""
+    generators = runner.input_batch.generators
+    unfinished = runner.discard_request_mask.np[: runner.input_batch.num_reqs].nonzero()[0].tolist()
+    spared = {index: generators.pop(index) for index in unfinished if index in generators}
+    try:
+        return GPUModelRunner.sample_tokens(runner, *args)
+    finally:
+        generators.update(spared)
+
+
+def _use_gloo(_: Any) -> bool:
+    """Ranks that vLLM did not start would all name their shared memory alike, across replicas and nodes."""
+    return False
+
+
+class _PlainMlp(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.down_proj(self.up_proj(tokens).relu().square())
+
+
+class _PlainMoe(nn.Module):
+    """vLLM's CPU back end has no experts without a gate. Written apart from the trainer's, to check them."""
+
+    def __init__(self, config: Any, **_: Any) -> None:
+        super().__init__()
+        count, hidden = config.n_routed_experts, config.hidden_size
+        self.top_k, self.scale = config.num_experts_per_tok, config.routed_scaling_factor
+        self.gate = nn.Linear(hidden, count, bias=False)
+        self.gate.register_parameter("e_score_correction_bias", nn.Parameter(torch.zeros(count).float()))
+        self.experts = nn.ModuleList(_PlainMlp(hidden, config.moe_intermediate_size) for _ in range(count))
+        self.shared_experts = _PlainMlp(hidden, config.moe_shared_expert_intermediate_size)
+        self.requires_grad_(False)
+        # The model copies these for expert load balancing, which is off.
+        self.n_logical_experts = self.n_physical_experts = self.n_local_physical_experts = count
+        self.n_routed_experts, self.n_shared_experts, self.n_redundant_experts = count, 1, 0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        gate: Any = self.gate
+        scores = functional.linear(tokens.float(), gate.weight.float()).sigmoid()
+        chosen = (scores + gate.e_score_correction_bias).topk(self.top_k).indices
+        weights = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
+        weights *= self.scale / weights.sum(dim=1, keepdim=True)
+        out = self.shared_experts(tokens).float()
+        for index in chosen.unique().tolist():
+            routed = weights[:, index].nonzero()[:, 0]
+            out[routed] += self.experts[index](tokens[routed]) * weights[routed, index, None]
+        return out.to(tokens.dtype)

@@ -1,0 +1,227 @@
+"""Keeps a run's saves. Each is written aside during the next step and renamed into place once approved."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from omnigrpo.core.checkpoints.checkpoint import (
+    CHECKSUMS_FILE,
+    OPTIMIZER_FOLDER,
+    Checkpoint,
+    damaged_small_files,
+)
+from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.checkpoints.torch_dist_index import read_index
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.results.files import checksums, file_names
+from omnigrpo.core.training.learner import Learner
+
+FORMAT_VERSION = 1
+VALIDATION_SCORE = "validation/accuracy"
+_PROGRESS_FILE = "progress.json"
+_NEWEST_KEPT = 2  # the second stands in if the first is damaged
+
+log = logging.getLogger(__name__)
+
+
+class DamagedSaveError(UserError):
+    """A save cannot be read as it was written. An older one may stand in."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    rows_drawn: int = 0
+    history: tuple[Mapping[str, float], ...] = ()  # each step's metrics
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+    def after(self, rows_drawn: int, metrics: Mapping[str, float]) -> "Progress":
+        return Progress(self.rows_drawn + rows_drawn, (*self.history, metrics))
+
+
+class Saves:
+    def __init__(self, folder: Path, settings: TrainSettings) -> None:
+        self._folder, self.settings = folder, settings
+
+    @contextmanager
+    def locked(self) -> Iterator["Saves"]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._folder / "lock").acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is training in {self._folder}. Wait for it, or stop it.") from None
+        with lock:
+            for unfinished in self._folder.glob("unfinished-*"):
+                shutil.rmtree(unfinished)
+            yield self
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:06}"
+
+    def newest(self) -> Progress:
+        """Return the progress of the newest intact save, after reading all of it in this process."""
+
+        def verified(progress: Progress) -> Progress:
+            if progress.step:
+                self.verify(progress.step)
+            return progress
+
+        return self.from_newest(verified)
+
+    def from_newest[T](self, resume: Callable[[Progress], T]) -> T:
+        """Call `resume` with the newest save's progress, and with an older one's after a DamagedSaveError.
+
+        Only the small files are checked here: whoever reads a tensor checks it. Saves past the last step
+        are left out. If none is left, `resume` is called with no progress.
+        """
+        for step in self._steps_up_to(self.settings.steps):
+            try:
+                return resume(_read_progress(self.path(step)))
+            except DamagedSaveError as error:
+                log.warning("Passing over the damaged save %s: %s", self.path(step), error)
+        return resume(Progress())
+
+    def verify(self, step: int, optimizer: bool = True) -> None:
+        """Read a save's tensors, and raise DamagedSaveError if one fails its checksum."""
+        with _reading_a_save():
+            TorchDistReader(self.path(step)).verify()
+            if optimizer:
+                TorchDistReader(self.path(step) / OPTIMIZER_FOLDER).verify()
+
+    def is_due(self, step: int) -> bool:
+        settings = self.settings
+        may_be_best = bool(settings.checkpoints.keep_best) and settings.validation.is_due(step)
+        return step % settings.checkpoints.every == 0 or step == settings.steps or may_be_best
+
+    def begin(self, step: int) -> Path:
+        return self._folder / f"unfinished-{step:06}"
+
+    def commit(self, progress: Progress) -> None:
+        unfinished = self.begin(progress.step)
+        (unfinished / _PROGRESS_FILE).write_text(
+            json.dumps({"format_version": FORMAT_VERSION} | asdict(progress))
+        )
+        _write_checksums(unfinished)
+        _flush(unfinished)
+        self._remove(progress.step)  # only a damaged save can be in the way
+        unfinished.rename(self.path(progress.step))
+        self._prune(progress)
+
+    def fall_back(self, good_step: int, bad_step: int) -> Path | None:
+        """Remove the saves after `good_step`, up to `bad_step`. Returns the newest that is left."""
+        for step in self._steps_up_to(bad_step):
+            if step <= good_step:
+                return self.path(step)
+            self._remove(step)
+        return None
+
+    def copy_weights(self, step: int, out: Path) -> None:
+        ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, CHECKSUMS_FILE)
+        shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
+
+    def best_steps(self, progress: Progress) -> list[int]:
+        """The best-validated saves, best first; of equals, the newer."""
+        scores = {
+            step: metrics[VALIDATION_SCORE]
+            for step in self._steps_up_to(progress.step)
+            if VALIDATION_SCORE in (metrics := progress.history[step - 1])
+        }
+        return sorted(scores, key=lambda step: -scores[step])[: self.settings.checkpoints.keep_best]
+
+    def _steps_up_to(self, last: int) -> list[int]:
+        """Newest first. Later saves belong to a longer run, and are left alone."""
+        steps = (int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 6))
+        return sorted((step for step in steps if step <= last), reverse=True)
+
+    def _prune(self, progress: Progress) -> None:
+        steps = self._steps_up_to(progress.step)
+        # The watchdog may yet reject the recent steps. Keep a save from before them, and its successor.
+        recent = sum(step > progress.step - self.settings.watchdog.patience for step in steps)
+        kept = {*steps[:_NEWEST_KEPT], *steps[recent - 1 : recent + 1], *self.best_steps(progress)}
+        for step in set(steps) - kept:
+            self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        if self.path(step).exists():
+            shutil.rmtree(self.path(step).rename(self._folder / f"unfinished-removal-{step}"))
+
+
+@contextmanager
+def _reading_a_save() -> Iterator[None]:
+    """Turn a failure to read into DamagedSaveError."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, UserError) as error:
+        raise DamagedSaveError(str(error)) from error
+
+
+def _read_progress(folder: Path) -> Progress:
+    with _reading_a_save():
+        if damaged := damaged_small_files(folder):
+            raise ValueError(f"{', '.join(damaged)} changed after it was written")
+        saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
+        if saved["format_version"] <= FORMAT_VERSION:
+            Checkpoint(folder)
+            for part in (folder, folder / OPTIMIZER_FOLDER):
+                read_index(part)
+            return Progress(saved["rows_drawn"], tuple(saved["history"]))
+    raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
+
+
+def _write_checksums(folder: Path) -> None:
+    """The tensors' files are left out: they are large, and each chunk has a CRC of its own."""
+    names = [name for name in file_names(folder) if not name.endswith(".distcp")]
+    (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums(folder, names)))
+
+
+def _flush(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+class CheckpointManager:
+    def __init__(self, trainer: Learner, saves: Saves) -> None:
+        self._trainer, self._saves = trainer, saves
+        self._begun: int | None = None
+        self._approved: Progress | None = None
+
+    def advance(self, step: int, force: bool) -> None:
+        """Complete the last step's save, and begin this one's if it is due."""
+        self._complete()
+        if force or self._saves.is_due(step):
+            self._trainer.save(self._saves.begin(step))
+            self._begun = step
+
+    def approve(self, progress: Progress) -> None:
+        """The step has ended well, and this is its record."""
+        if self._begun == progress.step:
+            self._approved = progress
+            if not self._saves.settings.checkpoints.background:
+                self._complete()
+
+    def _complete(self) -> None:
+        progress, self._approved = self._approved, None
+        if progress:
+            self._trainer.finish_save()
+            self._saves.commit(progress)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # After a refusal the ranks are still in step. After a crash or a stall, asking them could hang.
+        if error is None or isinstance(error, UserError):
+            self._complete()

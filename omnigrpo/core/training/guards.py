@@ -1,0 +1,189 @@
+"""Stops a run that has gone wrong or stalled, so that it does not end green with a worse model."""
+
+import math
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Self
+
+from omnigrpo.core.errors import WatchdogError
+from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings, WatchdogSettings
+
+_TOLERATED_SHARE = 0.01  # of completions, that a healthy run may lose
+_LOSSES = {
+    "grader_failures": "responses could not be graded, and earned nothing",
+    "mismatched_completions": "completions were left out because sampler and trainer disagreed on them",
+    "skipped_updates": "updates were skipped because their gradient was not finite",
+}
+_NOTHING_LEARNT = "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
+
+
+def check_agreement(
+    figures: Mapping[str, float], settings: MismatchSettings, step: int, group_size: int = 2
+) -> None:
+    """Stop the run if most completions disagree: the sampler has another model. A stray one is masked.
+
+    An update may pack very few, of which a stray one would be most, so it counts as at least one group.
+    """
+    mismatched, measured = figures["mismatched"], figures["completions"]
+    if mismatched and (settings.action == "stop" or mismatched > max(measured, group_size) / 2):
+        raise WatchdogError(
+            f"The watchdog stopped training at step {step}: "
+            f"sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "
+            f"(worst TMPE {figures['worst_tmpe']:.3g}, limit {settings.limit}). The update was not applied. "
+            "If a short run with train.precision=fp32 agrees, this is rounding: raise train.mismatch.limit."
+        )
+
+
+def check_gradients(norms: Sequence[float], step: int) -> None:
+    """An update whose gradient is not finite is skipped. A step that had no other has failed."""
+    if not any(math.isfinite(norm) for norm in norms):
+        raise WatchdogError(
+            f"The watchdog stopped training at step {step}: the gradient is not finite. "
+            "Weights and optimizer are as they were before it. "
+            "Check the rewards, or lower train.optimizer.lr."
+        )
+
+
+def training_notes(history: Sequence[Mapping[str, float]]) -> list[str]:
+    """What the owner of a finished run should know without opening its curves."""
+    return _findings(history, dict.fromkeys(_LOSSES, 0))
+
+
+def health_problems(history: Sequence[Mapping[str, float]], settings: TrainSettings) -> list[str]:
+    """Why a finished run's model should not be trusted, however it scores."""
+    few = _TOLERATED_SHARE * len(history) * settings.prompts_per_step * settings.group_size
+    problems = _findings(history, dict.fromkeys(_LOSSES, few) | {"skipped_updates": 0})
+    return under_tmpe_limit(problems, median_tmpe(history), settings.watchdog.tmpe)
+
+
+def median_tmpe(history: Sequence[Mapping[str, float]]) -> float:
+    return median(metrics["tmpe"] for metrics in history)
+
+
+def under_tmpe_limit(problems: Sequence[str], tmpe: float, limit: float) -> list[str]:
+    """The problems of a run with this median, whichever limit they were first found under."""
+    too_high = f"The median TMPE was {tmpe:.3f}, above train.watchdog.tmpe."
+    return [problem for problem in problems if problem != too_high] + [too_high] * (tmpe > limit)
+
+
+def _findings(history: Sequence[Mapping[str, float]], tolerated: Mapping[str, float]) -> list[str]:
+    totals = {name: sum(metrics[name] for metrics in history) for name in _LOSSES}
+    found = [
+        f"{totals[name]:.0f} {text}." for name, text in _LOSSES.items() if totals[name] > tolerated[name]
+    ]
+    return (
+        found if any(metrics["teaching_groups_share"] for metrics in history) else [*found, _NOTHING_LEARNT]
+    )
+
+
+type History = Sequence[Mapping[str, float]]
+
+_MUST_BE_FINITE = ("loss", "reward", "tmpe", "grad_norm")
+_REFERENCE_STEPS = 20
+_STANDARD_ERRORS = 5  # the test is made at every step, against the best stretch of the run
+
+
+@dataclass(frozen=True)
+class Alarm:
+    bad_steps: int  # at the history's end
+    reason: str
+
+
+def find_alarm(history: History, settings: WatchdogSettings) -> Alarm | None:
+    return _not_finite(history) or _disagreement(history, settings) or _collapse(history, settings)
+
+
+def _not_finite(history: History) -> Alarm | None:
+    for name in _MUST_BE_FINITE:
+        if not math.isfinite(value := history[-1][name]):
+            return Alarm(1, f"{name} is {value}. Check the rewards, or lower train.optimizer.lr.")
+    return None
+
+
+def _disagreement(history: History, settings: WatchdogSettings) -> Alarm | None:
+    tmpes = [metrics["tmpe"] for metrics in history[-settings.patience :]]
+    if len(tmpes) < settings.patience or min(tmpes) <= settings.tmpe:
+        return None
+    return Alarm(
+        settings.patience,
+        f"TMPE has been {min(tmpes):.3f} or more for {settings.patience} steps, so sampler and trainer "
+        "disagree. If `omnigrpo doctor` finds no fault, this is rounding: raise train.watchdog.tmpe.",
+    )
+
+
+def _collapse(history: History, settings: WatchdogSettings) -> Alarm | None:
+    """A fall must be both large and far beyond the noise of a few prompts a step."""
+    rewards, recent_steps = [metrics["reward"] for metrics in history], settings.patience
+    earlier = rewards[:-recent_steps]
+    if settings.reward_drop is None or len(earlier) < max(recent_steps, 2):
+        return None
+    length = min(len(earlier), _REFERENCE_STEPS)
+    best = max(fmean(earlier[start : start + length]) for start in range(len(earlier) - length + 1))
+    recent = fmean(rewards[-recent_steps:])
+    error = _noise(rewards) * math.sqrt(1 / recent_steps + 1 / length)
+    if best - recent <= max(settings.reward_drop * abs(best), _STANDARD_ERRORS * error):
+        return None
+    return Alarm(
+        recent_steps,
+        f"the reward fell from {best:.3g} to {recent:.3g}. Read the sample rollouts, then lower "
+        "train.optimizer.lr, or unset train.watchdog.reward_drop if the fall is expected.",
+    )
+
+
+def _noise(values: Sequence[float]) -> float:
+    """One step's standard deviation, from how far neighbours differ: a trend or one leap adds little."""
+    return fmean(abs(after - before) for before, after in pairwise(values)) * math.sqrt(math.pi) / 2
+
+
+_SIGNAL = signal.SIGRTMIN  # the named ones belong to schedulers and test runners
+
+
+class StallError(RuntimeError):
+    """Not the user's fault, and worth another attempt."""
+
+
+class StallAlarm:
+    """Use it in the main thread, and call `reset` whenever something has moved."""
+
+    def __init__(self, minutes: float) -> None:
+        self._minutes = minutes
+        self._timer: threading.Timer | None = None
+        self._last = ""
+        self._rang = False
+
+    def reset(self, last: str, extra_seconds: float = 0) -> None:
+        """Start the clock again. `extra_seconds` allows for a wait that has a limit of its own."""
+        self._cancel()
+        self._last = last
+        self._timer = threading.Timer(60 * self._minutes + extra_seconds, self._ring)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _ring(self) -> None:
+        self._rang = True
+        signal.pthread_kill(self._thread, _SIGNAL)
+
+    def _cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def __enter__(self) -> Self:
+        self._thread = threading.get_ident()
+        # It raises KeyboardInterrupt, the only error that ends one of Ray's waits.
+        self._handler = signal.signal(_SIGNAL, signal.default_int_handler)
+        self.reset("the start")
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._cancel()
+        signal.signal(_SIGNAL, self._handler)
+        if self._rang and error:
+            raise StallError(
+                f"The job has stalled: no step or batch has ended in the {self._minutes:g} minutes since "
+                f"{self._last}. Any saves are kept. If one takes that long, raise "
+                "train.watchdog.stall_minutes."
+            ) from error

@@ -1,0 +1,75 @@
+"""Computes a step's metrics: the loss's, summed over rows and ranks, and the devices' throughput."""
+
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from omnigrpo.core.hardware import GIB, find_gpu
+from omnigrpo.core.model.shards import gather_objects
+from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.training.packing import Update
+
+type Figures = defaultdict[str, float]
+
+
+def combine(parts: Iterable[Mapping[str, float]]) -> Figures:
+    total: Figures = defaultdict(float)
+    for part in parts:
+        for name, value in part.items():
+            total[name] = max(total[name], value) if name.startswith("worst_") else total[name] + value
+    return total
+
+
+def over_all_ranks(rows: Sequence[Mapping[str, Tensor]]) -> Figures:
+    """`rows` is empty on all but the last pipeline stage. The ranks that share a row all hold the same."""
+    own: list[dict[str, float]] = []
+    if rows and parallel_state.get_tensor_and_context_parallel_rank() == 0:
+        table = torch.stack([torch.stack([value.double() for value in row.values()]) for row in rows])
+        own = [dict(zip(rows[0], values, strict=True)) for values in table.tolist()]
+    return combine(gather_objects(combine(own)))
+
+
+def utilisation(flops: float, seconds: float, settings: TrainSettings | None = None) -> float | None:
+    """MFU of one GPU, against its dense rate in the format of the products. None for an unknown GPU."""
+    precision = settings.precision if settings and not settings.emulate_precision else "bf16"
+    gpu = find_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    return flops / seconds / gpu.peak_flops(precision) if gpu else None
+
+
+class Throughput:
+    """Measures from when it is made."""
+
+    def __init__(self, settings: TrainSettings | None = None) -> None:
+        self._settings = settings
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        self._start = time.perf_counter()
+
+    def metrics(self, updates: Sequence[Update]) -> dict[str, float]:
+        """Collective. A CPU run has no rates: its ranks share their cores with everything else."""
+        tokens = sum(update.needed_tokens for update in updates)
+        flops = sum(update.needed_flops for update in updates)
+        work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12}
+        if torch.cuda.is_available():
+            return work | self._on_gpus(tokens, flops)
+        peak_kib = max(gather_objects(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        return work | {"peak_host_memory_gib": 1024 * peak_kib / GIB}
+
+    def _on_gpus(self, tokens: float, flops: float) -> dict[str, float]:
+        torch.cuda.synchronize()
+        ranks = gather_objects((time.perf_counter() - self._start, torch.cuda.max_memory_allocated()))
+        seconds, peak = map(max, zip(*ranks, strict=True))
+        gpu_seconds = seconds * dist.get_world_size()
+        metrics = {
+            "tokens_per_s_per_gpu": tokens / gpu_seconds,
+            "tflops_per_gpu": flops / gpu_seconds / 1e12,
+            "peak_memory_gib": peak / GIB,
+        }
+        mfu = utilisation(flops, gpu_seconds, self._settings)
+        return metrics if mfu is None else metrics | {"mfu": mfu}

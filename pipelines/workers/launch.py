@@ -1,0 +1,75 @@
+"""The engine and the trainer, started together on the nodes that suit them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import ray
+
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rollouts.engine import Engine
+from omnigrpo.core.rollouts.engines.start import start_engine
+from omnigrpo.infra.ray.placement import reserve, seats_here
+from omnigrpo.pipelines.workers.engine import EngineWorkers
+from omnigrpo.pipelines.workers.sampling_trainer import SamplingTrainer
+from omnigrpo.pipelines.workers.trainer import TrainerWorkers
+from omnigrpo.pipelines.workers.worker_group import results
+
+type RolloutEngine = EngineWorkers | SamplingTrainer
+
+
+@contextmanager
+def start_fleets(
+    recipe: Recipe, checkpoint: Checkpoint, save: Path | None, **variables: str
+) -> Iterator[tuple[RolloutEngine, TrainerWorkers]]:
+    """The trainer holds `save`, or else `checkpoint`. The engine is of no use until its first refit.
+
+    `variables` are added to every actor's environment.
+    """
+    if not ray.is_initialized():
+        ray.init()
+    with reserve(recipe) as reservation, ExitStack() as stack:
+        print("Placed:", *reservation.layout.describe(), sep="\n  ", flush=True)
+        ranks, replicas = reservation.layout.trainer, reservation.layout.replicas
+        everyone = (ranks, *replicas) if recipe.generation.overlap else None  # else they take turns
+        seats = [reservation.seats(own, everyone or replicas, **variables) for own in replicas]
+        engine = EngineWorkers(seats, recipe)
+        stack.callback(engine.stop)
+        variables |= _for_trainer(recipe)
+        trainer = TrainerWorkers(reservation.seats(ranks, everyone or (ranks,), **variables), recipe)
+        stack.callback(trainer.stop)
+
+        starting = engine.begin_start(checkpoint.metadata_folder)
+        if recipe.cluster.gpus_per_node and recipe.generation.colocated:
+            results(starting)  # vLLM sizes its cache from free memory, which the trainer is about to take
+        results({**starting, **trainer.begin_start(checkpoint.folder, save)})
+        trainer.finish_start()
+        if recipe.generation.shares_weights:
+            yield SamplingTrainer(trainer), trainer
+        else:
+            engine.connect(trainer)
+            yield engine, trainer
+
+
+@contextmanager
+def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
+    """An engine with the folder's weights, on this node. Several ranks are actors, as in training."""
+    generation = recipe.generation
+    if generation.replica_size == 1:
+        with closing(start_engine(folder, recipe)) as engine:
+            yield engine
+        return
+    fleet = EngineWorkers([seats_here(generation.replica_size)], recipe)
+    try:
+        results(fleet.begin_start(folder, load_weights=True))
+        yield fleet
+    finally:
+        fleet.stop()
+
+
+def _for_trainer(recipe: Recipe) -> dict[str, str]:
+    """With one queue to the GPU, TP's exchanges start before the products that hide them."""
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    return {name: os.environ.get(name, "1")} if recipe.train.parallel.tp > 1 else {}

@@ -1,0 +1,147 @@
+"""The trainer's ranks, one Ray actor each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from torch import Tensor
+
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.hub.tensors import BUCKET_BYTES, Bucket, in_buckets
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rollouts.engine import Completions, Request, Sampling
+from omnigrpo.core.rollouts.weight_sync import (
+    BroadcastSender,
+    BucketMetadata,
+    Rendezvous,
+    SharedMemorySender,
+    Transport,
+    torch_broadcast,
+)
+from omnigrpo.core.training.checkpoint_trainer import engine_on
+from omnigrpo.core.training.packing import BatchBuilder, RewardedGroup
+from omnigrpo.infra.ray.placement import ActorPlacement
+from omnigrpo.pipelines.workers.worker_group import Calls, Worker, WorkerGroup, results
+
+
+class RankActor(Worker):
+    _sender: SharedMemorySender | BroadcastSender | None = None  # None only helps to gather
+
+    def start(
+        self, rendezvous: Rendezvous, recipe: Recipe, checkpoint: Path, save: Path | None
+    ) -> tuple[int, BatchBuilder]:
+        # Here, so that the driver never loads Megatron.
+        from omnigrpo.core.model.process_groups import join_world
+        from omnigrpo.core.training.checkpoint_trainer import start_trainer
+
+        self._rank = rendezvous.rank
+        join_world((rendezvous.store(self._listener), rendezvous.rank, rendezvous.size))
+        self.trainer = start_trainer(recipe, checkpoint)
+        if save:
+            self.trainer.resume(save)
+        if recipe.generation.shares_weights:
+            processor = Processor(Checkpoint(checkpoint).metadata_folder, recipe.model)
+            self._engine = engine_on(self.trainer, processor, recipe.generation)
+        return self.trainer.replica, self.trainer.batch_builder
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        return self._engine.own_completions(requests, sampling)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self.trainer, method)(*args)
+
+    def connect(self, transport: Transport, rendezvous: Rendezvous | None) -> None:
+        if rendezvous is None:
+            self._sender = SharedMemorySender()
+        elif transport == "torch":
+            self._sender = BroadcastSender(torch_broadcast(rendezvous, self._listener))
+        else:
+            from omnigrpo.core.rollouts.engines.vllm.transfer import nccl_broadcast
+
+            assert self._listener
+            self._sender = BroadcastSender(nccl_broadcast(rendezvous, self._listener))
+
+    def begin_weights(self, trained_only: bool, bucket_bytes: int) -> None:
+        self._buckets = in_buckets(self.trainer.weights(trained_only), bucket_bytes)
+
+    def pack_next(self) -> BucketMetadata | None:
+        """Every rank helps to gather the next bucket, whole and under its hub names."""
+        bucket = next(self._buckets, None)
+        return self._sender.pack(bucket) if self._sender and bucket else None
+
+    def send(self) -> None:
+        assert self._sender
+        self._sender.send()
+
+    def finish_weights(self) -> None:
+        if self._sender:
+            self._sender.finish()
+
+    def fetch_next(self) -> Bucket:
+        bucket = next(self._buckets, [])
+        return [(name, tensor.to("cpu", copy=True)) for name, tensor in bucket if self._rank == 0]
+
+
+class TrainerWorkers(WorkerGroup):
+    def __init__(self, seats: Sequence[ActorPlacement], recipe: Recipe) -> None:
+        super().__init__(RankActor, seats, [f"trainer's rank {rank}" for rank in range(len(seats))])
+        self._recipe = recipe
+
+    def begin_start(self, checkpoint: Path, save: Path | None) -> Calls:
+        """Once these calls have returned, call `finish_start`."""
+        (address,), size = results(self.start_call(0, "listen")), len(self.actors)
+        arguments = {r: (Rendezvous(address, r, size), self._recipe, checkpoint, save) for r in range(size)}
+        self._starting = self.start_calls("start", arguments)
+        return self._starting
+
+    def finish_start(self) -> None:
+        started = results(self._starting)
+        self._replicas: list[int] = [replica for replica, _ in started]
+        self._planner: BatchBuilder = started[0][1]
+
+    def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
+        # Packed once, here. A replica's rows are shipped once, however many ranks share them.
+        shares = [ray.put(updates) for updates in self._planner.plan(groups)]
+        arguments = {r: ("run_updates", shares[replica], step) for r, replica in enumerate(self._replicas)}
+        return results(self.start_calls("call", arguments))[0]
+
+    def weights(self, trained_only: bool) -> "FleetWeights":
+        return FleetWeights(self, trained_only)
+
+    def save(self, folder: Path) -> None:
+        self._on_every_rank("save", folder)
+
+    def finish_save(self) -> None:
+        self._on_every_rank("finish_save")
+
+    def offload(self, weights: bool) -> None:
+        if self._recipe.generation.colocated:
+            self._on_every_rank("offload", weights)
+
+    def restore(self) -> None:
+        if self._recipe.generation.colocated:
+            self._on_every_rank("restore")
+
+    def _on_every_rank(self, method: str, *args: Any) -> None:
+        results(self.start_on_all("call", method, *args))
+
+
+@dataclass(frozen=True)
+class FleetWeights:
+    """Weights that are still on the ranks. An engine's fleet takes them from there, past this process."""
+
+    fleet: TrainerWorkers
+    trained_only: bool
+    bucket_bytes: int = BUCKET_BYTES
+
+    def begin(self) -> None:
+        results(self.fleet.start_on_all("begin_weights", self.trained_only, self.bucket_bytes))
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies in this process, for whoever wants to look at them."""
+        self.begin()
+        while bucket := results(self.fleet.start_on_all("fetch_next"))[0]:
+            yield from bucket

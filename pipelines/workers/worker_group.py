@@ -1,0 +1,108 @@
+"""Actors that work in step: one for each seat, and a failure of any one fails the call at once."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.rollouts.weight_sync import Address, Rendezvous
+from omnigrpo.infra.ray.placement import ActorPlacement
+from omnigrpo.infra.ray.topology import address_environment
+
+_BLAME_SECONDS = 2
+
+type Calls = Mapping[Any, str]  # Ray's references to calls under way, each with the name of its actor
+
+
+class ActorError(RuntimeError):
+    """An actor failed or died. The others may be waiting for it, so its fleet is of no more use."""
+
+
+class Worker:
+    """What every actor of a fleet can do."""
+
+    def __init__(self) -> None:
+        self._host: str = ray.util.get_node_ip_address()
+        self._listener: socket.socket | None = None
+        os.environ.update(address_environment(self._host) | dict(os.environ))
+
+    def listen(self) -> Address:
+        """Open the rendezvous point of the next group that this actor leads."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        self._listener = socket.create_server((self._host, 0), family=family, backlog=socket.SOMAXCONN)
+        return self._host, self._listener.getsockname()[1]
+
+    def join(self, rendezvous: Rendezvous) -> Any:
+        """Return a new process group. Its rank 0 must have called `listen`."""
+        return rendezvous.process_group(self._listener if rendezvous.rank == 0 else None)
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class WorkerGroup:
+    def __init__(self, kind: type[Worker], seats: Sequence[ActorPlacement], roles: Sequence[str]) -> None:
+        self.places = [seat.place for seat in seats]
+        self.hosts = [place.node.name for place in self.places]
+        self.names = [f"{role} on {host}" for role, host in zip(roles, self.hosts, strict=True)]
+        self.actors = [ray.remote(kind).options(**seat.options).remote() for seat in seats]
+
+    def start_call(self, index: int, method: str, *args: Any) -> dict[Any, str]:
+        return {getattr(self.actors[index], method).remote(*args): self.names[index]}
+
+    def start_calls(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> dict[Any, str]:
+        """On the actors with these indexes, each with arguments of its own."""
+        return {
+            call: name
+            for index, own in arguments.items()
+            for call, name in self.start_call(index, method, *own).items()
+        }
+
+    def start_on_all(self, method: str, *args: Any) -> dict[Any, str]:
+        return self.start_calls(method, dict.fromkeys(range(len(self.actors)), args))
+
+    def on_ranks[T](self, function: Callable[[], T]) -> list[T]:
+        """Call `function` in every actor at once."""
+        return results(self.start_on_all("run", function))
+
+    def stop(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+
+
+def results(calls: Calls) -> list[Any]:
+    """In order. Does not wait for the others once a call has failed: they may never return."""
+    waiting, returned = list(calls), {}
+    while waiting:
+        (call,), waiting = ray.wait(waiting)
+        try:
+            returned[call] = ray.get(call)
+        except RayError as error:
+            raise _cause({call: error} | _other_failures(waiting), calls) from error
+    return [returned[call] for call in calls]
+
+
+def _other_failures(waiting: list[Any]) -> dict[Any, RayError]:
+    failures = {}
+    for call in ray.wait(waiting, num_returns=len(waiting), timeout=_BLAME_SECONDS)[0] if waiting else ():
+        try:
+            ray.get(call)
+        except RayError as error:
+            failures[call] = error
+    return failures
+
+
+def _cause(failures: Mapping[Any, RayError], calls: Calls) -> Exception:
+    """When an actor dies, its peers often report their broken connections before Ray reports the death."""
+    for call, error in failures.items():
+        if not isinstance(error, RayTaskError):
+            return ActorError(f"The {calls[call]} died. {error}")
+    for error in failures.values():
+        if isinstance(error.cause, UserError):
+            return error.cause
+    call, error = next(iter(failures.items()))
+    return ActorError(f"The {calls[call]} failed: {type(error.cause).__name__}: {error.cause}")

@@ -1,0 +1,124 @@
+"""A review, for a script and for a person."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.drawing import draw
+from omnigrpo.core.planning.engines import engine_memory
+from omnigrpo.core.planning.memory import Phase, in_tensors, total
+from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.workload import fullest_row, usual_workload
+from omnigrpo.core.recipes.changes import as_flags
+from omnigrpo.tasks.preflight.review import Review
+
+WIDTH = 100
+
+
+def as_values(review: Review) -> dict[str, Any]:
+    found, cluster = review.found, review.recipe.cluster
+    return {
+        "ok": not found.problems,
+        "problems": found.problems,
+        "missing_here": found.missing_here,
+        "warnings": found.warnings,
+        "notes": review.notes,
+        "preset": review.preset,
+        "suggestion": review.suggestion,
+        "engine": review.recipe.generation.chosen_engine,
+        "evaluation_engine": review.recipe.for_evaluation().generation.chosen_engine,
+        "gpus": cluster.nodes * cluster.gpus_per_node,
+        "memory_gib_per_gpu": _peak(review, in_tensors),
+        "needed_gib_per_gpu": _peak(review, total),
+        "gpu_gib": review.gpu_gib,
+        "phases": {name: _with_total(phase) for name, phase in review.phases.items()},
+        "host_memory_gib": round(max(review.host_gib.values(), default=0), 1),
+        "disk_gib": _with_total(review.disk_gib) | {"download": round(review.download_gib, 2)},
+        "nodes": review.nodes,
+    }
+
+
+def as_text(review: Review) -> str:
+    found = review.found
+    hardware = review.recipe.cluster.gpu or "this machine"
+    preset = [f"For {hardware}: {as_flags(review.preset)}"] if review.preset else []
+    sections = [[_headline(review), *preset], draw(review.nodes)]
+    if found.model:
+        sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
+    ok = "The recipe is ok, but not for this machine." if found.missing_here else "The recipe is ok."
+    sections += [
+        listed("Precision:", review.notes),
+        listed("Warnings:", found.warnings),
+        listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
+        listed("Problems:", found.problems),
+        [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
+        [] if found.problems else [ok],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def listed(title: str, messages: Sequence[str]) -> list[str]:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    lines = [
+        textwrap.fill(text, WIDTH, initial_indent="  - ", subsequent_indent="    ", **options)
+        for text in messages
+    ]
+    return [title, *lines] if lines else []
+
+
+def _peak(review: Review, measure: Callable[[Phase], float]) -> float | None:
+    """None where a problem leaves no layout to estimate."""
+    if not review.recipe.cluster.gpus_per_node:
+        return 0
+    return max((round(measure(phase), 1) for phase in review.phases.values()), default=None)
+
+
+def _headline(review: Review) -> str:
+    cluster, model = review.recipe.cluster, review.found.model
+    gpus = cluster.nodes * cluster.gpus_per_node
+    devices = f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu or 'GPU'}" if gpus else "CPUs"
+    subject = f"{model.family}, {_count(whole_model(model))} parameters, " if model else ""
+    engine, scorer = (it.generation.chosen_engine for it in (review.recipe, review.recipe.for_evaluation()))
+    means = f"{cluster.runtime} runtime, {engine} engine" + f", scored by {scorer}" * (scorer != engine)
+    return f"{review.recipe.name}: {subject}on {devices} ({means})"
+
+
+def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
+    if not review.phases:
+        return
+    recipe, gpu_gib = review.recipe, review.gpu_gib
+    yield f"GiB on the fullest GPU{f', of {gpu_gib:.0f}' if gpu_gib else ''} (estimated):"
+    for name, phase in review.phases.items():
+        yield f"  {name:<10}{total(phase):6.1f}  {_parts(phase)}"
+    workload = usual_workload(recipe, model)
+    row = fullest_row(recipe, workload)
+    yield (
+        f"  For rows of {row.tokens} tokens, from prompts of {workload.prompt_tokens} "
+        f"({workload.image_tokens} are an image's) and completions of {workload.completion_tokens}."
+    )
+    if gpu_gib:
+        cached = engine_memory(recipe, model, gpu_gib).sequences
+        yield f"  The engine's cache there holds about {cached} sequences at their longest."
+
+
+def _storage(review: Review) -> Iterator[str]:
+    if review.host_gib:
+        most = max(review.host_gib.values())
+        yield f"Host memory {most:8.1f} GiB a node  {_parts(review.host_gib)}".rstrip()
+    if review.disk_gib:
+        yield f"Peak disk   {total(review.disk_gib):8.1f} GiB + data  {_parts(review.disk_gib)}".rstrip()
+    if review.download_gib:
+        yield f"Download    {review.download_gib:8.1f} GiB, in the hub's cache"
+
+
+def _parts(sizes: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {size:.1f}" for name, size in sizes.items() if size >= 0.05)
+
+
+def _with_total(sizes: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(size, 2) for name, size in {"total": sum(sizes.values()), **sizes}.items()}
+
+
+def _count(parameters: float) -> str:
+    return f"{parameters / 1e9:.1f} B" if parameters >= 1e9 else f"{parameters / 1e6:.1f} M"

@@ -1,0 +1,186 @@
+"""Everything that can be known about a run before it starts."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from omnigrpo.core.data.source import HUB_ID
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.hardware import LARGEST_GPU, Gpu
+from omnigrpo.core.planning import capabilities, memory, problems, storage
+from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.planning.drawing import Device, devices_by_node
+from omnigrpo.core.planning.engines import evaluation_problems, temperature_problems
+from omnigrpo.core.planning.memory import Phases, gpu_phases, total
+from omnigrpo.core.planning.placement import lay_out
+from omnigrpo.core.planning.suggestions import suggest
+from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
+from omnigrpo.core.recipes.changes import as_flags
+from omnigrpo.core.recipes.demand import placement_problems
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.host.gpus import visible_gpus
+from omnigrpo.infra.mlflow import reach
+from omnigrpo.tasks.preflight import machine, sources
+from omnigrpo.tasks.preflight.findings import Findings, run_probes
+from omnigrpo.tasks.preflight.machine import disk_shortage
+from omnigrpo.tasks.stages.inputs import with_the_jobs_engine
+
+STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
+
+
+@dataclass
+class Review:
+    recipe: Recipe
+    found: Findings
+    gpu: Gpu | None = None
+    gpu_gib: float | None = None  # known also of a GPU here that the table lacks
+    preset: list[str] = field(default_factory=list)  # the overrides that `cluster.gpu` made
+    notes: list[str] = field(default_factory=list)  # what a low precision keeps in bf16, or pads
+    nodes: dict[str, list[Device]] = field(default_factory=dict)
+    phases: Phases = field(default_factory=dict)
+    host_gib: dict[str, float] = field(default_factory=dict)  # on the fullest node, by stage
+    disk_gib: dict[str, float] = field(default_factory=dict)  # under OMNIGRPO_HOME, by stage
+    download_gib: float = 0  # in the hub's cache
+    suggestion: list[str] = field(default_factory=list)  # overrides under which it fits
+
+    def refuse(self, reasons: list[str]) -> None:
+        if not reasons:
+            return
+        fix = [f"It fits with: {as_flags(self.suggestion)}"] if self.suggestion else []
+        if len(reasons) == 1:
+            raise UserError("\n".join(reasons + fix))
+        listed = [f"  - {reason}" for reason in reasons]
+        raise UserError("\n".join([f"The recipe {self.recipe.name} cannot run:", *listed, *fix]))
+
+
+def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review:
+    """For a run from this machine, now: what is missing here counts too, and slow answers are waited for."""
+    result = review(recipe, stages, seconds=None)
+    result.refuse(result.found.problems + result.found.missing_here)
+    return result
+
+
+def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
+    """`seconds` bounds the wait for the hub, buckets and the runtime."""
+    recipe = with_the_jobs_engine(recipe)
+    result = Review(recipe, _look_around(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
+    found, model = result.found, result.found.model
+    _review_hardware(result, stages)
+    if model is None:
+        found.problems += placement_problems(recipe) if "train" in stages else []
+        return result
+    found.problems += problems.model_problems(model)
+    if "prepare" in stages:
+        found.problems += problems.context_problems(recipe, model)
+    if "convert" in stages:
+        result.host_gib["convert"] = storage.parity_memory(recipe, model)
+    if "train" in stages:
+        _review_training(result, model)
+    if "evaluate" in stages:
+        _review_evaluation(result, model)
+    _review_room(result, model, stages, can_wait=seconds is None)
+    return result
+
+
+def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
+    probes = [machine.runtime_probe(recipe, stages), machine.rdma_probe(recipe.cluster, stages)]
+    if {"convert", "prepare", "train"} & set(stages):
+        probes.append(sources.model_probe(recipe.model, is_prompted="prepare" in stages))
+    if "prepare" in stages:
+        probes += sources.data_probes(recipe.data)
+    if "publish" in stages:
+        probes.append(sources.publish_probe(recipe))
+    started = time.monotonic()
+    found = run_probes([sources.secrets_probe()], seconds and seconds / 2)
+    found.add(run_probes(probes, seconds and seconds - (time.monotonic() - started)))
+    if {"train", "evaluate"} & set(stages):
+        found.add(sources.reward_findings(recipe))
+    found.add(machine.storage_findings(recipe, stages))
+    found.missing_here += reach.settings_problems()
+    return found
+
+
+def _review_hardware(result: Review, stages: Collection[str]) -> None:
+    recipe, found = result.recipe, result.found
+    if "train" in stages:
+        found.problems += capabilities.hardware_problems(recipe, result.gpu)
+        found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
+        found.add(machine.dispatcher_findings(recipe))
+    if {"train", "evaluate"} & set(stages):
+        sampled = recipe if "train" in stages else recipe.for_evaluation()
+        found.problems += capabilities.nvls_problems(sampled, result.gpu)
+        found.problems += temperature_problems(recipe)
+
+
+def _review_training(result: Review, model: Dimensions) -> None:
+    recipe, found = result.recipe, result.found
+    found.problems += problems.training_problems(recipe, model)
+    result.notes = capabilities.format_notes(recipe, model)
+    out_of_reach = capabilities.link_problems(recipe, result.gpu)
+    if unfit := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
+        found.problems += unfit
+        result.suggestion = _suggestion(result, model)
+    found.problems += _beyond_any_gpu(result, lambda gib: problems.fit_problems(recipe, model, gib))
+    if placement_problems(recipe) or problems.layout_problems(recipe, model):
+        return
+    layout, workload = lay_out(recipe), usual_workload(recipe, model)
+    result.nodes = devices_by_node(recipe, layout)
+    result.host_gib["train"] = storage.host_memory(recipe, model, workload, layout)
+    if not recipe.cluster.gpus_per_node:
+        return
+    result.phases = gpu_phases(recipe, model, workload, result.gpu_gib)
+    heavy = total(gpu_phases(recipe, model, image_heavy_workload(recipe, model), result.gpu_gib)["train"])
+    if recipe.cluster.share_gpus:
+        result.phases = memory.summed_phases(recipe, result.phases, len(visible_gpus()) or 1)
+    if not result.gpu_gib:
+        found.warnings.append(
+            f"GPU memory was judged only against the largest known GPU ({LARGEST_GPU.memory_gib} GiB). "
+            "Set cluster.gpu or cluster.gpu_memory_gib."
+        )
+    if recipe.cluster.share_gpus:
+        gpu_gib = result.gpu_gib or LARGEST_GPU.memory_gib
+        found.problems += (too_full := list(memory.sharing_problems(result.phases, gpu_gib)))
+        found.warnings += () if too_full else memory.sharing_warnings(result.phases, gpu_gib)
+    elif result.gpu_gib and heavy > result.gpu_gib and not unfit:
+        found.warnings.append(
+            f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "
+            "those, set train.recompute, or lower train.row_tokens."
+        )
+
+
+def _review_evaluation(result: Review, model: Dimensions) -> None:
+    unfit = evaluation_problems(result.recipe, model, result.gpu_gib)
+    if unfit and not result.found.problems:
+        result.suggestion = _suggestion(result, model)
+    unfit += _beyond_any_gpu(result, lambda gib: evaluation_problems(result.recipe, model, gib))
+    result.found.add(Findings(unfit))
+
+
+def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[str]]) -> list[str]:
+    """For GPUs of unknown size, return the problems of memory that even the largest known would have."""
+    if result.gpu_gib or not result.recipe.cluster.gpus_per_node:
+        return []
+    on_any = problems_at(None)
+    note = f"That is on the largest known GPU, {LARGEST_GPU.name}, as the recipe names none."
+    return [f"{text} {note}" for text in problems_at(LARGEST_GPU.memory_gib) if text not in on_any]
+
+
+def _review_room(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
+    recipe, found = result.recipe, result.found
+    result.disk_gib = storage.disk(recipe, model, stages)
+    if HUB_ID.fullmatch(recipe.model.source):
+        result.download_gib = result.disk_gib.get("convert", 0)
+    found.missing_here += machine.host_memory_shortage(recipe, result.host_gib)
+    found.problems += machine.pod_memory_problems(recipe.cluster, result.host_gib)
+    exact = can_wait and not (found.problems or found.missing_here)
+    found.missing_here += disk_shortage(recipe, result.disk_gib, exact)
+
+
+def _suggestion(result: Review, model: Dimensions) -> list[str]:
+    if result.recipe.cluster.share_gpus and not problems.layout_problems(result.recipe, model):
+        return []  # the search takes each rank to have a GPU of its own
+    return suggest(result.recipe, model, result.gpu_gib, _has_a_cluster, result.gpu)
+
+
+def _has_a_cluster(recipe: Recipe) -> bool:
+    return not machine.cluster_problems(recipe.cluster)

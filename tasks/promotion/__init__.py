@@ -1,0 +1,1 @@
+"""Decides on a new champion, and monitors the present one."""

@@ -1,0 +1,180 @@
+"""Resolves and pins a recipe's inputs in seconds, before any server or job starts."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omnigrpo.core.checkpoints.checkpoint import LISTING, check_small_files
+from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
+from omnigrpo.core.data.inputs import prepare_inputs
+from omnigrpo.core.data.source import pin_sources
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
+from omnigrpo.core.recipes.changes import Changes, changed
+from omnigrpo.core.recipes.cluster import ClusterSettings
+from omnigrpo.core.recipes.loading import load_with_preset
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.results.files import damaged_files
+from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
+from omnigrpo.core.results.slot import Result
+from omnigrpo.core.rewards.custom import reward_snapshot
+from omnigrpo.core.rewards.naming import by_portable_name
+from omnigrpo.core.rewards.snapshot import Snapshot
+from omnigrpo.infra.host.secrets import redacted
+from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, fetch, is_remote
+from omnigrpo.infra.runtimes.choice import ray_address
+from omnigrpo.infra.runtimes.local import gpu_defaults
+from omnigrpo.infra.services.servers import servers
+from omnigrpo.infra.storage.in_use_locks import hold
+from omnigrpo.infra.storage.s3 import S3Remote
+
+
+def with_the_jobs_engine(recipe: Recipe) -> Recipe:
+    """`auto` is settled where the job runs. Elsewhere is taken to have vLLM, as our image does."""
+    cluster = recipe.cluster
+    if is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none"):
+        return recipe  # the jobs have this environment's packages
+    engines = {"generation.engine": recipe.generation.engine, "evaluate.engine": recipe.evaluate.engine}
+    return changed(recipe, {key: "vllm" for key, engine in engines.items() if engine == "auto"})
+
+
+def is_local(cluster: ClusterSettings) -> bool:
+    return cluster.runtime == "local" and not ray_address(cluster)
+
+
+def load_for_this_machine(
+    name: str, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
+) -> tuple[Recipe, Changes]:
+    """Load a recipe, and return it with the keys that its GPU preset and this machine's GPUs have set."""
+    recipe, preset = load_with_preset(name, overrides, changes)
+    defaults = gpu_defaults(recipe) if is_local(recipe.cluster) else {}
+    return changed(recipe, defaults), preset | defaults
+
+
+@dataclass(frozen=True)
+class PublishedSource(ModelSource):
+    manifest: Manifest
+    origin: str  # names this very model on any machine that has the registry or the bucket
+
+    @property
+    def identity(self) -> str:
+        """That of the weights that were published, so their results serve every copy."""
+        return str(self.manifest.inputs["model"])
+
+
+def resolve_source(settings: ModelSettings) -> ModelSource:
+    """A remote model is fetched first. A published one, or a checkpoint of ours, is verified."""
+    if is_remote(settings.source):
+        origin, copy = fetch_pinned(settings.source)
+        hold(copy.folder)
+        local = resolve_model(settings.model_copy(update={"source": str(copy.folder), "revision": None}))
+        return _published(local, copy.manifest, origin)
+    folder = Path(settings.source).expanduser()
+    hold(folder)
+    if (folder / LISTING).exists():
+        check_small_files(folder)
+    if (manifest := manifest_in(folder)) is None or manifest.stage != PUBLISHED:
+        (model := resolve_model(settings)).check_files()
+        return model
+    if damaged := damaged_files(folder, manifest.files):
+        raise UserError(
+            f"{folder} is no longer the model that was published: {', '.join(damaged[:3])} changed or went "
+            f"missing. Fetch it again, or remove its {MANIFEST} if you changed it on purpose."
+        )
+    model = resolve_model(settings)
+    return _published(model, manifest, model.settings.source)
+
+
+def find_moved_models(recipe: Recipe) -> None:
+    """Tell the registry where the recipe's published models are now, if their folder has moved."""
+    with servers("mlflow"):
+        from omnigrpo.infra.mlflow.moves import follow_moves  # MLflow is slow to import
+
+        follow_moves(recipe.name, recipe.publish.uri)
+
+
+def fetch_pinned(model: str, out: Path | None = None) -> tuple[str, Result]:
+    """A verified copy, and its name with the version in place of an alias."""
+    if not model.startswith(REGISTRY_SCHEME):
+        return model, fetch(model, out)
+    with servers("mlflow"):
+        from omnigrpo.infra.mlflow.registry import pin  # MLflow is slow to import
+
+        pinned = REGISTRY_SCHEME + pin(model.removeprefix(REGISTRY_SCHEME))
+        return pinned, fetch(pinned, out)
+
+
+def manifest_in(folder: Path) -> Manifest | None:
+    """Other tools write files of that name too."""
+    with contextlib.suppress(DamagedManifestError):
+        return read_manifest(folder)
+    return None
+
+
+def _published(model: ModelSource, manifest: Manifest, origin: str) -> PublishedSource:
+    published = PublishedSource(**vars(model), manifest=manifest, origin=origin)
+    _ = published.fingerprint  # taken now, while the files are known to be those of the manifest
+    return published
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe  # with every revision pinned, so that jobs see what was hashed
+    model: ModelSource
+    data: dict[str, Any]
+    rewards: dict[str, Any]  # the hash of each one's code
+    reward_code: Snapshot | None = None
+
+    @classmethod
+    def resolve(cls, recipe: Recipe) -> "Inputs":
+        if (known := _known.get()) and recipe in (known.recipe, known.portable):
+            return known
+        code, model = reward_snapshot(recipe.rewards), _resolve(recipe, recipe.model)
+        _ = model.fingerprint  # taken now, as hashing the data may be slow
+        pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
+        rewards = by_portable_name(recipe.rewards, {reward.name: reward.identity for reward in code.rewards})
+        return cls(pinned, model, prepare_inputs(pinned, S3Remote()), rewards, code)
+
+    @property
+    def reward_sources(self) -> dict[str, str]:
+        """The text of each of the rewards' files, fit to be stored: known secrets are hidden."""
+        sources = self.reward_code.sources() if self.reward_code else {}
+        return {name: redacted(text) for name, text in sources.items()}
+
+    @property
+    def portable(self) -> Recipe:
+        """The same, but naming a fetched model by its version or location rather than by our copy."""
+        if not isinstance(self.model, PublishedSource):
+            return self.recipe
+        model = self.recipe.model.model_copy(update={"source": self.model.origin})
+        return self.recipe.model_copy(update={"model": model})
+
+    @contextmanager
+    def remembered(self) -> Iterator[None]:
+        """Inside, resolving this recipe again is free. Hashing a large data set takes minutes."""
+        token = _known.set(self)
+        try:
+            yield
+        finally:
+            _known.reset(token)
+
+
+_known: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
+
+
+def resolve_other_model(recipe: Recipe, model: str) -> ModelSource:
+    """Any model, prompted as the recipe prompts its own."""
+    own = model == recipe.model.source  # its revision belongs to it alone
+    changed = {"source": model, "revision": recipe.model.revision if own else None}
+    return _resolve(recipe, ModelSettings(**recipe.model.model_dump() | changed))
+
+
+def _resolve(recipe: Recipe, settings: ModelSettings) -> ModelSource:
+    if recipe.publish.uri and settings.source.startswith(REGISTRY_SCHEME):
+        find_moved_models(recipe)
+    return resolve_source(settings)

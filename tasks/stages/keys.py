@@ -1,0 +1,271 @@
+"""For each stage: what its result depends on, and the job that makes it.
+
+Conversion and preparation are deterministic, so later stages depend on their keys. Training on GPUs
+is not, so what follows it depends on the bytes it left.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omnigrpo.core.checkpoints.source import ModelPin, ModelSource
+from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
+from omnigrpo.core.families.registry import prompt_version
+from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
+from omnigrpo.core.recipes.changes import changed
+from omnigrpo.core.recipes.keyed import keyed_values
+from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import weight_precision
+from omnigrpo.core.results.files import checksums, file_names
+from omnigrpo.core.results.manifest import digest, result_key
+from omnigrpo.core.results.slot import Result, Slot
+from omnigrpo.core.rewards.naming import portable_settings, without_folders
+from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.runtime import Resources
+from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
+from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
+from omnigrpo.tasks.stages.inputs import Inputs, with_the_jobs_engine
+
+# Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
+CODE_VERSIONS = {"convert": 1, "prepare": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
+
+
+@dataclass(frozen=True)
+class StageJob:
+    stage: str
+    inputs: dict[str, Any]
+    module: str
+    spec: type[Spec]
+    fields: dict[str, Any]  # of the spec, but for its folders
+    gpus: int = 0
+    resources: Resources = Resources()  # noqa: RUF009
+    history: Path | None = None  # holds a journal that runs with other keys continue
+    earlier: EarlierTraining | None = None  # the same training, as the first release keyed it
+
+    @property
+    def key(self) -> str:
+        return result_key(self.stage, self.inputs)
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(home() / "results" / self.stage / self.key, self.key)
+
+    def saved_step(self) -> int:
+        """Return the step of its newest save, or 0. Saves past the last step belong to a longer run."""
+        saves = self.history.glob("checkpoints/step-" + "[0-9]" * 6) if self.history else ()
+        steps = (int(save.name.removeprefix("step-")) for save in saves)
+        return max((step for step in steps if step <= self.fields["recipe"].train.steps), default=0)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model in Hugging Face form, which either engine can load."""
+
+    source: str
+    identity: str
+    revision: str | None = None
+    name: str = ""  # of the source, if it was not trained here
+    metadata: Path | None = None  # has its config; without it, it is taken to be of the recipe's family
+    pin: ModelPin | None = None  # of a folder that is not one of our results
+
+    @classmethod
+    def of_export(cls, export: Result, name: str = "") -> "Weights":
+        return cls(str(export.folder), export.manifest.content, name=name, metadata=export.folder)
+
+    @classmethod
+    def of_source(cls, model: ModelSource) -> "Weights":
+        settings, metadata = model.settings, model.metadata_folder()
+        return cls(settings.source, model.identity, settings.revision, model.name, metadata, model.pin)
+
+    def put_into(self, recipe: Recipe) -> Recipe:
+        model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
+        return recipe.model_copy(update={"model": model})
+
+
+def convert_plan(recipe: Recipe, model: ModelSource) -> StageJob:
+    recipe = recipe.model_copy(update={"model": model.settings})
+    return _plan("convert", {"model": model.identity}, Spec, {"recipe": recipe, "pinned_model": model.pin})
+
+
+def prepare_plan(inputs: Inputs) -> StageJob:
+    return _plan("prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe, "pinned_inputs": inputs.data})
+
+
+def train_plan(inputs: Inputs) -> StageJob:
+    converted, prepared = convert_plan(inputs.recipe, inputs.model), prepare_plan(inputs)
+    settings = training_settings(inputs.recipe)
+    steps = settings["train"].pop("steps")
+    lineage = {
+        "model": converted.key,
+        "data": prepared.key,
+        "reward_code": inputs.rewards,
+        "settings": settings,
+        **_engine(with_the_jobs_engine(inputs.recipe)),
+    }
+    earlier = _earlier_training(inputs, lineage, steps)
+    history = earlier.history if earlier else _history(lineage)
+    if earlier and _has_result(earlier.lineage, steps):
+        lineage = earlier.lineage
+    fields = {
+        "recipe": _with_named_engines(inputs.recipe),
+        "checkpoint": converted.slot.folder,
+        "data": prepared.slot.folder,
+        "checkpoints": history / "checkpoints",
+        "reward_code": inputs.reward_code,
+    }
+    resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
+    options = {"resources": resources, "history": history, "earlier": earlier}
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
+
+
+def export_plan(
+    recipe: Recipe,
+    checkpoint: Path,
+    identity: str,
+    pin: ModelPin | None = None,
+    prompted_as: ModelSettings | None = None,
+) -> StageJob:
+    """With `prompted_as`, transformers and vLLM prompt the export in that way by default."""
+    fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin, "prompted_as": prompted_as}
+    depends_on = {"checkpoint": identity, **({"model": _prompting(prompted_as)} if prompted_as else {})}
+    return _plan("export", depends_on, ExportSpec, fields)
+
+
+def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> StageJob:
+    """`anew` names an occasion, which no stored result of another can serve."""
+    recipe, prepared = inputs.recipe, prepare_plan(inputs)
+    settings: dict[str, Any] = {
+        "model": _prompting(recipe.model),
+        "rewards": portable_settings(recipe.rewards),
+        "grader": grader_identity(),
+        "evaluate": keyed_values(recipe.evaluate, "evaluate"),
+        "max_new_tokens": recipe.generation.max_new_tokens,
+        "precision": weight_precision(recipe.train.precision),
+    }
+    # Among the settings, as the monitor compares scores across prepared data but not across those.
+    if (version := prompt_version(weights.metadata or inputs.model.metadata_folder())) > 1:
+        settings["prompt_version"] = version
+    depends_on = {
+        "model": weights.identity,
+        "data": prepared.key,
+        "reward_code": inputs.rewards,
+        "settings": settings,
+        # Not among the settings: the monitor is there to notice when an upgrade makes the answers worse.
+        "sampler": sampler_identity(),
+        **_engine(with_the_jobs_engine(recipe).for_evaluation()),
+        **({"anew": anew} if anew else {}),
+    }
+    fields = {
+        "recipe": weights.put_into(_with_named_engines(recipe)),
+        "data": prepared.slot.folder,
+        "reward_code": inputs.reward_code,
+        "pinned_model": weights.pin,
+    }
+    gpus = evaluation_gpus(recipe)
+    return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
+
+
+def publish_plan(
+    recipe: Recipe,
+    weights: Weights,
+    card: str,
+    training: dict[str, Any] | None,
+    lineage: Path | None = None,
+    verification: str | None = None,
+) -> StageJob:
+    history = digest(checksums(lineage, file_names(lineage))) if lineage else None
+    model = {
+        "model": weights.identity,
+        "card": digest(card),
+        "training": without_folders(training),
+        "lineage": history,
+    }
+    model |= {"verification": digest(verification)} if verification else {}
+    uri = f"{publish_root(recipe)}/{result_key(PUBLISHED, model)}"
+    fields = {
+        "recipe": weights.put_into(recipe),
+        "uri": uri,
+        "card": card,
+        "inputs": model,
+        "lineage": lineage,
+        "verification": verification,
+        "pinned_model": weights.pin,
+    }
+    place = uri if recipe.publish.uri else Path(uri).relative_to(home()).as_posix()
+    return _plan("publish", model | {"uri": place}, PublishSpec, fields)
+
+
+def publish_root(recipe: Recipe) -> str:
+    return f"{(recipe.publish.uri or str(home() / 'models')).rstrip('/')}/{recipe.name}"
+
+
+def evaluation_gpus(recipe: Recipe) -> int:
+    generation = with_the_jobs_engine(recipe).for_evaluation().generation
+    return min(generation.replica_size, recipe.cluster.gpus_per_node)
+
+
+def training_settings(recipe: Recipe) -> dict[str, Any]:
+    generation = keyed_values(recipe.generation, "generation")
+    del generation["max_images"]  # the prepared data's key has it
+    return {
+        "model": _prompting(recipe.model),
+        "rewards": portable_settings(recipe.rewards),
+        "generation": generation,
+        "train": keyed_values(recipe.train, "train"),
+    }
+
+
+def _history(lineage: dict[str, Any]) -> Path:
+    """Keyed without the steps, so that a longer run continues a shorter one."""
+    return home() / "training" / digest([CODE_VERSIONS["train"], lineage])
+
+
+def _has_result(lineage: dict[str, Any], steps: int) -> bool:
+    return _plan("train", lineage | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
+
+
+def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> EarlierTraining | None:
+    """Return this training as the first release stored it, if it did so under another key."""
+    history = _history(lineage)
+    if history.exists() or not inputs.reward_code:
+        return None
+    if claimed := claimed_by(history.name):
+        return claimed
+    old = lineage | {
+        "reward_code": {reward.name: reward.modules[0].sha256 for reward in inputs.reward_code.rewards},
+        "settings": lineage["settings"] | {"rewards": keyed_values(inputs.recipe.rewards, "rewards")},
+    }
+    earlier = EarlierTraining(_history(old), old, history.name)
+    is_stored = old != lineage and (earlier.history.exists() or _has_result(old, steps))
+    return earlier if is_stored and not earlier.is_claimed else None
+
+
+def _with_named_engines(recipe: Recipe) -> Recipe:
+    """Replace `auto` with the engines that the keys name, so that no job can settle it otherwise."""
+    recipe = with_the_jobs_engine(recipe)
+    engines = {"generation.engine": recipe.generation.chosen_engine}
+    if recipe.evaluate.engine:
+        engines["evaluate.engine"] = recipe.for_evaluation().generation.chosen_engine
+    return changed(recipe, engines)
+
+
+def _engine(recipe: Recipe) -> dict[str, str]:
+    """The engines draw different tokens from one seed. vLLM goes unnamed, as in results from before both."""
+    engine = recipe.generation.chosen_engine
+    return {} if engine == "vllm" else {"engine": engine}
+
+
+def _prompting(model: ModelSettings) -> dict[str, Any]:
+    """The model's settings, less those that only say where it is."""
+    settings = keyed_values(model, "model")
+    return {
+        name: value for name, value in settings.items() if name not in ("source", "revision", "hf_config")
+    }
+
+
+def _plan(
+    stage: str, inputs: dict[str, Any], spec: type[Spec], fields: dict[str, Any], **options: Any
+) -> StageJob:
+    versioned = {"code_version": CODE_VERSIONS[stage], **inputs}
+    return StageJob(stage, versioned, f"omnigrpo.pipelines.{stage}", spec, fields, **options)

@@ -1,0 +1,189 @@
+"""What the tasks of one flow run share: a builder, the terminal and one MLflow run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cached_property, partial
+from importlib.metadata import version
+
+import yaml
+from prefect import get_run_logger
+from prefect.runtime import flow_run
+from prefect.utilities.urls import url_for
+
+from omnigrpo.core.publishing.card import as_text
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.host.secrets import load_secret_blocks
+from omnigrpo.infra.jobs.folder import JOURNAL, JobFolder
+from omnigrpo.infra.jobs.journal import Journal, Progress
+from omnigrpo.infra.jobs.runtime import JobPausedError
+from omnigrpo.infra.mlflow.client import without_login
+from omnigrpo.infra.mlflow.resuming import Training
+from omnigrpo.infra.mlflow.run import TrackedRun, relay, tracked_run
+from omnigrpo.infra.services.servers import servers
+from omnigrpo.tasks.decorators import cause_of
+from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.keys import StageJob
+from omnigrpo.tasks.stages.prefect_artifacts import Board, open_board
+from omnigrpo.tasks.stages.runner import StageRunner, ending, open_runner
+
+LOG_CHARACTERS = 100_000  # Prefect drops a larger record
+NOTE_CHARACTERS = 5000  # and MLflow a longer tag
+NAME_TAG, NOTE_TAG = "mlflow.runName", "mlflow.note.content"
+
+type JobWatcher = Callable[[StageJob, JobFolder, float], None]
+
+
+class Session:
+    def __init__(
+        self, recipe: Recipe, training: StageJob | None, builder: StageRunner, board: Board, stack: ExitStack
+    ):
+        self.recipe, self.training = recipe, training
+        self.stages: dict[str, str] = {}
+        self._builder, self._board, self._stack = builder, board, stack
+        self._watchers: list[JobWatcher] = []
+        self._checks: list[Callable[[StageJob], None]] = []
+        kind = str(flow_run.flow_name).removeprefix("omnigrpo-")
+        self._name = f"{kind} {datetime.now().astimezone():%Y-%m-%d %H:%M}"
+        page = without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
+        self._link = f"[Open the flow run in Prefect]({page})"
+        self._tags = {
+            "omnigrpo.version": version("omnigrpo"),
+            "prefect.flow": flow_run.flow_name,
+            "prefect.flow_run_id": flow_run.id,
+            "prefect.flow_run_name": flow_run.name,
+            "prefect.flow_run_url": page,
+            NAME_TAG: self._name,
+            NOTE_TAG: self._link,
+        }
+
+    @cached_property
+    def run(self) -> TrackedRun:
+        """Opened on first use, so that it records the recipe of the innermost `open_session`."""
+        history = self.training and self.training.history
+        training = Training(history, self.recipe.train.steps) if history else None
+        opened = tracked_run(self.recipe.name, self._name, self._tags, self._builder.display.say, training)
+        run = self._stack.enter_context(opened)
+        get_run_logger().info("MLflow run %s", run.url)
+        self._board.link(run.url)
+        values = self.recipe.model_dump(mode="json")
+        run.log_params(values)
+        run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
+        return run
+
+    @property
+    def mlflow_url(self) -> str:
+        return self.run.url
+
+    def report(self, markdown: str) -> None:
+        """Add a section to the flow run's summary in Prefect's UI."""
+        self._board.add_section(markdown)
+
+    def conclude(self, verdict: str, why: str, details: str = "") -> None:
+        """Begin the MLflow run's name with a short verdict, and its description with `why`, a plain text.
+
+        `details` is Markdown. A flow that has opened no run gets none for this.
+        """
+        if "run" not in vars(self):
+            return
+        if verdict:
+            self.run.set_tag(NAME_TAG, f"{verdict}: {self._name}")
+        headline = f"**{verdict.capitalize()}.** {as_text(why)[: NOTE_CHARACTERS // 2]}" if why else ""
+        note = "\n\n".join(filter(None, [headline, self._link, details]))
+        self.run.set_tag(NOTE_TAG, note[:NOTE_CHARACTERS])
+
+    def check_jobs(self, check: Callable[[StageJob], None]) -> None:
+        """Call `check(plan)` before a job is submitted or attached to. It raises to prevent that."""
+        self._checks.append(check)
+
+    def watch_jobs(self, watcher: JobWatcher) -> None:
+        """While a job runs, call `watcher(plan, job_folder, seconds_running)` about twice a second.
+
+        The seconds leave queueing out, and start from zero with each job, a retry's too.
+        """
+        self._watchers.append(watcher)
+
+    def build(self, plan: StageJob, label: str | None = None) -> Result:
+        """Call this in a task. The job's log goes to that task's, and its journal to MLflow."""
+        label, started = label or plan.stage, time.monotonic()
+        listener = Listener(
+            launching=partial(self._check, plan),
+            log=_log_to_prefect,
+            entries=partial(relay, self.run, plan.stage),
+            running=partial(self._tell_watchers, plan),
+            progress=partial(self._board.progress, label),
+        )
+        try:
+            listener.progress(Progress(note="looking for a stored result"))
+            result = self._builder.build(plan, label, listener)
+        except BaseException as error:
+            reason = str(error).partition("\n")[0] if isinstance(error, Exception) else ""
+            self._board.stage_ended(label, ending(error), time.monotonic() - started, reason, succeeded=False)
+            if isinstance(error, JobPausedError):
+                self.run.paused = reason
+            raise
+        self._record(plan, label, result)
+        seconds = time.monotonic() - started
+        self._board.stage_ended(label, self.stages[label], seconds, _figures(result), succeeded=True)
+        return result
+
+    def _record(self, plan: StageJob, label: str, result: Result) -> None:
+        kept = Journal(result.folder / JOURNAL)
+        relay(self.run, plan.stage, kept, kept.read_entries()[0])
+        self.stages[label] = "reused" if result.reused else "built"
+        self.run.set_tag(f"result.{label}", str(result.folder))
+        for name, value in result.summary.get("made_by", {}).items():
+            self.run.set_tag(name, value)
+        get_run_logger().info("%s %s", self.stages[label].capitalize(), result.folder)
+
+    def _check(self, plan: StageJob) -> None:
+        for check in self._checks:
+            check(plan)
+
+    def _tell_watchers(self, plan: StageJob, folder: JobFolder, seconds: float) -> None:
+        for watcher in self._watchers:
+            watcher(plan, folder, seconds)
+
+
+_open: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+@contextmanager
+def open_session(recipe: Recipe, training: StageJob | None = None) -> Iterator[Session]:
+    """Call this in a flow. Inside another session, it joins that one.
+
+    A flow that trains gives that plan: a training has one MLflow run, however often it is resumed.
+    """
+    if outer := _open.get():
+        outer.recipe, outer.training = recipe, training or outer.training
+        yield outer
+        return
+    load_secret_blocks()
+    with (
+        servers("mlflow"),
+        open_board() as board,
+        open_runner(recipe.cluster) as builder,
+        ExitStack() as stack,
+    ):
+        session = Session(recipe, training, builder, board, stack)
+        stack.callback(_open.reset, _open.set(session))
+        try:
+            yield session
+        except BaseException as error:
+            session.conclude(ending(error), cause_of(error) if isinstance(error, Exception) else "")
+            raise
+        finally:
+            builder.close_runtime()  # the cluster is freed before MLflow is waited for
+
+
+def _figures(result: Result) -> str:
+    numbers = {name: value for name, value in result.summary.items() if isinstance(value, int | float)}
+    return ", ".join(f"{name} {round(value, 4)}" for name, value in numbers.items())
+
+
+def _log_to_prefect(text: str) -> None:
+    for start in range(0, len(text), LOG_CHARACTERS):
+        get_run_logger().info("%s", text[start : start + LOG_CHARACTERS].rstrip("\n"))

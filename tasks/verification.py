@@ -1,0 +1,118 @@
+"""What a verification needs beside the stages: a home with nothing in it, its probes, and its MLflow runs."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.verification.card import Metrics, Workflow
+from omnigrpo.core.verification.metrics import CURVES
+from omnigrpo.core.verification.record import Curves
+from omnigrpo.infra.host.environment import environment
+from omnigrpo.infra.host.home import home, lock_file
+from omnigrpo.infra.jobs.runtime import Resources
+from omnigrpo.infra.jobs.specs import ProbeSpec
+from omnigrpo.infra.mlflow.client import mlflow_client, refusing_errors
+from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.keys import StageJob, evaluation_gpus, train_plan
+from omnigrpo.tasks.stages.session import Session
+from omnigrpo.tasks.stages.tasks import stage
+
+# By workflow and figure, the MLflow metric that it is read from.
+_LOGGED_AS: dict[Workflow, dict[str, str]] = {
+    "convert": {"tensors": "convert/tensors"},
+    "forward_parity": {"logprob_gap": "convert/logprob_gap"},
+    "round_trip": {"equal_tensors": "round_trip/equal_tensors"},
+    "serve": {"tokens": "serve/tokens", "tmpe": "serve/tmpe"},
+    "evaluate": {"accuracy": "model/accuracy", "rows": "model/n"},
+}
+_OUTLIVES_THE_RUN = ("logs", "locks")
+
+
+@contextmanager
+def empty_home(name: str) -> Iterator[None]:
+    """Inside, no stored result can be found. Afterwards only the jobs' logs are left, until the next time."""
+    try:
+        held = FileLock(lock_file(f"verify-{name}")).acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"{name} is being verified already. Wait for that run, or stop it.") from None
+    with held:
+        shutil.rmtree(parent := home() / "verifying" / name, ignore_errors=True)
+        # Jobs are known by their folders, and a killed verification's may still run.
+        (scratch := parent / uuid4().hex[:8]).mkdir(parents=True)
+        try:
+            with environment({"OMNIGRPO_HOME": str(scratch)}):
+                yield
+        finally:
+            for folder in scratch.iterdir():
+                if folder.name not in _OUTLIVES_THE_RUN:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+@stage("probe {name}")
+def probe(session: Session, recipe: Recipe, name: str, exported: Path | None = None) -> None:
+    gpus = {"device": min(recipe.cluster.gpus_per_node, 1), "serve": evaluation_gpus(recipe)}.get(name, 0)
+    fields = {"recipe": recipe, "probe": name, "checkpoint": exported}
+    plan = StageJob(
+        "probe", {"probe": name}, "omnigrpo.pipelines.probe", ProbeSpec, fields, gpus, Resources(1, gpus)
+    )
+    result = session.build(plan, name.replace("_", " "))
+    for tag in ("device", "software") if name == "device" else ():
+        session.run.set_tag(tag, result.summary[tag])
+
+
+def lose_the_last_save(inputs: Inputs) -> None:
+    """Leaves a finished training as a kill before its last save would have, so that running it resumes."""
+    plan = train_plan(inputs)
+    assert plan.history
+    *earlier, last = sorted(plan.fields["checkpoints"].glob("step-*"))
+    if not earlier:
+        raise UserError("There is no save before the last step. Lower train.checkpoints.every.")
+    # The journal goes too, or MLflow would be told the first run's steps again.
+    for folder in (last, plan.slot.folder, plan.history / "journal"):
+        shutil.rmtree(folder)
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    """An MLflow run, as its server has it."""
+
+    id: str
+    status: str
+    tags: dict[str, str]
+    metrics: dict[str, float]
+
+    @classmethod
+    def read(cls, run_id: str) -> Self:
+        with refusing_errors("read a run"):
+            run = mlflow_client().get_run(run_id)
+        return cls(run_id, run.info.status, run.data.tags, run.data.metrics)
+
+    def figures(self) -> dict[Workflow, Metrics]:
+        return {
+            workflow: {name: self.metrics[logged] for name, logged in names.items()}
+            for workflow, names in _LOGGED_AS.items()
+            if all(logged in self.metrics for logged in names.values())
+        }
+
+    def curves(self) -> Curves:
+        if self.status != "FINISHED":
+            raise UserError(f"The MLflow run {self.id} is {self.status}, not FINISHED. Is MLflow still up?")
+        with refusing_errors("read a run's curves"):
+            client = mlflow_client()
+            logged = {
+                it: client.get_metric_history(self.id, it if "/" in it else f"train/{it}") for it in CURVES
+            }
+        return {name: [(point.step, point.value) for point in points] for name, points in logged.items()}
+
+    @property
+    def image(self) -> str | None:
+        image, digest = self.tags.get("image"), self.tags.get("image_digest")
+        return f"{image}@{digest}" if image and digest and "@" not in image else image

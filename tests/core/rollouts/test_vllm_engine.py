@@ -1,0 +1,41 @@
+"""What only vLLM needs checked. test_contract.py has the rest."""
+
+import inspect
+from dataclasses import replace
+
+import pytest
+
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.rollouts.engine import RefitError, Request
+from tests.support.engines import new_engine, unchanged_engine
+from tests.support.models import OMNI
+from tests.support.rollouts import SAMPLING, matching_trainer, requests
+
+
+def test_a_dummy_start_must_be_sent_every_tensor_and_keeps_the_mamba_state_in_fp32():
+    engine = new_engine(OMNI, "bf16", load_weights=False)
+    with pytest.raises(RefitError, match=r"never sent: mlp1"):
+        engine.refit(matching_trainer(OMNI, freeze=["projector"]).weights(), 0)
+    assert engine._llm.llm_engine.vllm_config.cache_config.mamba_ssm_cache_dtype == "float32"
+
+
+def test_a_prompt_that_vllm_expands_differently_fails():
+    prompt = requests(OMNI)[0].prompt
+    with pytest.raises(UserError, match="unlike the trainer's"):
+        unchanged_engine().generate([Request(replace(prompt, token_ids=prompt.token_ids[1:]), 0)], SAMPLING)
+
+
+def test_vllm_still_needs_each_patch():
+    """When one of these fails, upstream has changed: look at the patch again, or remove it."""
+    from vllm.model_executor.layers import utils
+    from vllm.model_executor.models import nano_nemotron_vl, nemotron_h, radio
+    from vllm.v1.attention.ops import vit_attn_wrappers
+    from vllm.v1.worker import cpu_worker, gpu_model_runner
+
+    assert "vit_embeds = vit_embeds.to(dtype=torch.bfloat16)" in inspect.getsource(nano_nemotron_vl)
+    assert "ops.create_onednn_mm(origin_weight.t()" in inspect.getsource(utils)
+    assert 'if suffix in {"ls1", "ls2"}' in inspect.getsource(radio)
+    assert "activation_without_mul(config.mlp_hidden_act)" in inspect.getsource(nemotron_h)
+    assert "gen.set_offset(gen.get_offset() - 4)" in inspect.getsource(gpu_model_runner)
+    assert "F.scaled_dot_product_attention(" in inspect.getsource(vit_attn_wrappers)
+    assert 'else init_method.split(":")[-1]' in inspect.getsource(cpu_worker)
