@@ -9,9 +9,8 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.flows import reports
 from omnigrpo.flows.deployments.schedules import Schedules, load_schedules
 from omnigrpo.flows.process import Report
-from omnigrpo.infra.services.servers import SERVERS, runtime_folder, servers, serving
-from omnigrpo.infra.services.service import let_go
-from omnigrpo.infra.services.worker import WORKER, start_worker
+from omnigrpo.infra.services.servers import SERVERS, WORKER, runtime_folder, servers, serving, start_worker
+from omnigrpo.infra.services.service import stop_service
 
 REGISTERING = "omnigrpo.flows.deployments.registering"
 EMBEDDED_POOL = "omnigrpo"
@@ -36,7 +35,7 @@ def up(file: Path | None, prefect_port: int, mlflow_port: int) -> Report:
 
 def down() -> Report:
     """The worker goes first, so that its runs can still record how they ended."""
-    states = {name: let_go(runtime_folder(name)) for name in (WORKER, *SERVERS)}
+    states = {name: stop_service(runtime_folder(name)) for name in (WORKER, *SERVERS)}
     return states, reports.of_values(states)
 
 

@@ -11,7 +11,7 @@ from rich.table import Column
 
 from omnigrpo.infra.host.environment import VERBOSE
 from omnigrpo.infra.host.secrets import redacted
-from omnigrpo.infra.jobs.journal import Progress as StageProgress
+from omnigrpo.infra.jobs.journal import StageProgress
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -60,6 +60,10 @@ def redacted(text: str) -> str:
     return URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
 
 
+def without_login(text: str) -> str:
+    return re.sub(r"//[^/@\s]+@", "//", text)
+
+
 def load_secret_blocks() -> None:
     """Set each missing variable that has a block, for the libraries that read them. Starts no server."""
     if url := os.environ.get("PREFECT_API_URL"):

@@ -23,13 +23,13 @@ THUMBNAIL_SIZE = (512, 512)
 # An empty line marks a restart. The first newline ends a line that a kill cut short.
 RESTART_MARK = b"\n\n"
 
-type Entry = dict[str, Any]  # `step`, and `metrics` or `samples`
+type JournalEntry = dict[str, Any]  # `step`, and `metrics` or `samples`
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Progress:
+class StageProgress:
     done: int = 0
     total: int | None = None
     note: str = ""
@@ -55,7 +55,7 @@ class Journal:
 
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
         """Move the stage's bar. Leave `total` out where it is unknown."""
-        write_whole(self.progress_file, sealed(asdict(Progress(done, total, note))))
+        write_whole(self.progress_file, sealed(asdict(StageProgress(done, total, note))))
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append({"step": step, "metrics": {name: float(value) for name, value in metrics.items()}})
@@ -70,13 +70,13 @@ class Journal:
             with self.entries_file.open("ab") as file:
                 file.write(RESTART_MARK)
 
-    def read_progress(self) -> Progress:
+    def read_progress(self) -> StageProgress:
         try:
-            return Progress(**unsealed(self.progress_file.read_bytes()))
+            return StageProgress(**unsealed(self.progress_file.read_bytes()))
         except (OSError, ValueError, TypeError):  # a shared file system may show it as it is replaced
-            return Progress()
+            return StageProgress()
 
-    def read_entries(self, offset: int = 0) -> tuple[list[Entry], int]:
+    def read_entries(self, offset: int = 0) -> tuple[list[JournalEntry], int]:
         """The entries from a byte offset on, and the next offset. Steps done twice count once."""
         if not self.size:
             return [], offset
@@ -84,7 +84,7 @@ class Journal:
             file.seek(offset)
             text = file.read()
         text = text[: text.rfind(b"\n") + 1]
-        entries: list[Entry] = []
+        entries: list[JournalEntry] = []
         for attempt in text.split(RESTART_MARK):
             if fresh := [entry for line in attempt.splitlines() if (entry := self._parse(line))]:
                 entries = [entry for entry in entries if entry["step"] < fresh[0]["step"]] + fresh
@@ -95,7 +95,7 @@ class Journal:
         content = file.read_bytes() if (file := self.folder / name).is_file() else b""
         return content if _image_name(content) == name else None
 
-    def _parse(self, line: bytes) -> Entry | None:
+    def _parse(self, line: bytes) -> JournalEntry | None:
         try:
             entry = unsealed(line) if line else {}
         except ValueError:
@@ -103,7 +103,7 @@ class Journal:
             return None
         return entry if "step" in entry else None
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, entry: JournalEntry) -> None:
         with self.entries_file.open("a") as file:
             file.write(sealed(entry) + "\n")
 

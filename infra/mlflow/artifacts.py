@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.mlflow.client import without_login
+from omnigrpo.infra.host.secrets import without_login
 from omnigrpo.infra.mlflow.registry import outlasting_outages
 from omnigrpo.infra.mlflow.run import TrackedRun
 

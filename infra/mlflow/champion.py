@@ -103,16 +103,16 @@ _NO_SUCH_ALIAS = "omnigrpo-permission-check"
 
 
 @outlasting_outages
-def standing(name: str) -> RegistryState:
-    return _standing(mlflow_client(), name)
+def registry_state(name: str) -> RegistryState:
+    return _read_state(mlflow_client(), name)
 
 
 @outlasting_outages
-def settle(name: str, decision: Decision, ancestors: Collection[str]) -> Decision | None:
+def apply_decision(name: str, decision: Decision, ancestors: Collection[str]) -> Decision | None:
     """Record the decision, and act on it. None if it is void, because the champion has changed since."""
     client = mlflow_client()
     with exclusively(client, name) as check_lock:
-        now = _standing(client, name)
+        now = _read_state(client, name)
         candidate = now.versions[decision.version]
         if candidate == now.champion and (recorded := candidate.decision) and recorded.promoted:
             return _finish_promotion(client, candidate, recorded)
@@ -138,7 +138,7 @@ def roll_back(
 ) -> tuple[Version | None, Version | None]:
     """The champions before and after. It is never retried, as a second try might go back twice."""
     with refusing_errors(f"roll {name} back"), exclusively(client := mlflow_client(), name) as check_lock:
-        now = _standing(client, name)
+        now = _read_state(client, name)
         if to is not None:
             if to not in now.versions or to == now.champion_number:
                 raise UserError(f"{name} has no other version {to}. MLflow's registry lists its versions.")
@@ -174,7 +174,7 @@ def _restore(client: MlflowClient, name: str, now: RegistryState, restored: Vers
                 client.set_registered_model_alias(name, ALIAS, str(restored.number))
         except MlflowException:
             if (
-                _standing(client, name).champion_number == now.champion_number
+                _read_state(client, name).champion_number == now.champion_number
             ):  # else only its answer was lost
                 raise
         undo.pop_all()
@@ -190,7 +190,7 @@ def _undo(before: RegistryState, action: Callable[..., None], *arguments: object
         ) from error
 
 
-def _standing(client: MlflowClient, name: str) -> RegistryState:
+def _read_state(client: MlflowClient, name: str) -> RegistryState:
     try:
         champion = client.get_registered_model(name).aliases.get(ALIAS)
     except MlflowException as error:

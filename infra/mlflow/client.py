@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.host.environment import adopt_aws_region
-from omnigrpo.infra.host.secrets import redacted
+from omnigrpo.infra.host.secrets import redacted, without_login
 from omnigrpo.infra.mlflow.reach import settings_problems
 
 CLIENT_DEFAULTS = {
@@ -53,10 +53,6 @@ def refusal(action: str, error: MlflowException) -> UserError:
     message = f"Cannot {action} in MLflow at {os.environ['MLFLOW_TRACKING_URI']}: {error.message[:300]}"
     remedy = REMEDIES.get(error.error_code, "Check the name, and MLFLOW_TRACKING_URI.")
     return UserError(f"{without_login(message)}\n{remedy}")
-
-
-def without_login(text: str) -> str:
-    return re.sub(r"//[^/@\s]+@", "//", text)
 
 
 LONGEST_NAME = 250

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError, read_manifest
 from omnigrpo.infra.host.home import home
-from omnigrpo.infra.mlflow.champion import Version, standing
+from omnigrpo.infra.mlflow.champion import Version, registry_state
 from omnigrpo.infra.mlflow.client import mlflow_client, refusing_errors
 from omnigrpo.infra.mlflow.registry import CONTENT_TAG, URI_TAG
 
@@ -13,7 +13,7 @@ from omnigrpo.infra.mlflow.registry import CONTENT_TAG, URI_TAG
 def follow_moves(name: str, publish_uri: str | None = None) -> None:
     """Point each version whose folder is gone at the same model in this home, or under `publish_uri`."""
     roots = [home() / "models", *([Path(publish_uri)] if publish_uri and "://" not in publish_uri else [])]
-    for version in standing(name).versions.values():
+    for version in registry_state(name).versions.values():
         uri = version.tags.get(URI_TAG, "")
         if not uri.startswith("/") or os.path.exists(Path(uri, MANIFEST)):  # noqa: PTH110 (Path's may raise)
             continue

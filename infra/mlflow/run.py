@@ -14,17 +14,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.host.secrets import redacted
-from omnigrpo.infra.jobs.journal import Entry, Journal
+from omnigrpo.infra.host.secrets import redacted, without_login
+from omnigrpo.infra.jobs.journal import Journal, JournalEntry
 from omnigrpo.infra.jobs.runtime import JobPausedError, JobStoppedError
-from omnigrpo.infra.mlflow.client import (
-    flattened,
-    legal_name,
-    mlflow_client,
-    refusing_errors,
-    shortened,
-    without_login,
-)
+from omnigrpo.infra.mlflow.client import flattened, legal_name, mlflow_client, refusing_errors, shortened
 from omnigrpo.infra.mlflow.durable_queue import Outbox, Record, Spool
 from omnigrpo.infra.mlflow.resuming import ENDING_TAG, Training, ending_records, settle_abandoned, step_fact
 
@@ -186,7 +179,7 @@ STYLE = (
 )
 
 
-def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[Entry]) -> None:
+def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[JournalEntry]) -> None:
     """The run gets each step once, however often a retry, a reuse or another flow reads it again."""
     steps: dict[int, dict[str, float]] = defaultdict(dict)
     for entry in entries:
@@ -199,7 +192,7 @@ def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[Entry]) -
             run.log_text_once(page, f"samples/step-{entry['step']:05}.html")
 
 
-def samples_page(entry: Entry, images: Path) -> str:
+def samples_page(entry: JournalEntry, images: Path) -> str:
     head = f'<!doctype html><meta charset="utf-8"><style>{STYLE}</style><h2>Step {entry["step"]}</h2>'
     return head + "".join(_group(sample, images) for sample in entry["samples"])
 

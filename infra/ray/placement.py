@@ -125,7 +125,7 @@ class Reservation:
     layout: Layout
     _shares: Mapping[Node, _Share]
 
-    def seats(
+    def placements(
         self, instance: Instance, busy_together: Sequence[Instance], **settings: str
     ) -> list[ActorPlacement]:
         """By rank. The processes of `busy_together` divide each node's cores between them.
@@ -133,7 +133,7 @@ class Reservation:
         `settings` are further environment variables.
         """
         busy = Counter(place.node for other in busy_together for place in other.places)
-        seats = []
+        placements = []
         for rank, place in enumerate(instance.places):
             share = self._shares[place.node]
             # NCCL and vLLM's own all-reduce use NVLink only between GPUs that a process can see.
@@ -147,8 +147,8 @@ class Reservation:
             } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
             if len(share.gpus) < len(gpus):
                 variables |= _on_a_shared_gpu(gpus[place.device])
-            seats.append(_seat(place, variables | settings))
-        return seats
+            placements.append(_placement(place, variables | settings))
+        return placements
 
 
 def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
@@ -165,7 +165,7 @@ def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
     }
 
 
-def _seat(place: Place, variables: Mapping[str, str]) -> ActorPlacement:
+def _placement(place: Place, variables: Mapping[str, str]) -> ActorPlacement:
     # The group holds the devices and the actors ask for none, so colocated ones can share them.
     # Inside the group, an actor whose node died while it started would stay pending for ever.
     on_node = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
@@ -174,7 +174,7 @@ def _seat(place: Place, variables: Mapping[str, str]) -> ActorPlacement:
     )
 
 
-def seats_here(count: int) -> list[ActorPlacement]:
+def local_placements(count: int) -> list[ActorPlacement]:
     """For one world on this job's own node, and on the GPUs that the job holds."""
     if not ray.is_initialized():
         ray.init()
@@ -182,7 +182,7 @@ def seats_here(count: int) -> list[ActorPlacement]:
     gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
     instance = Instance(tuple(Place(node, device) for device in range(count)), count)
     share = _Share(gpus, len(os.sched_getaffinity(0)))
-    return Reservation(Layout({node: count}, instance, ()), {node: share}).seats(instance, [instance])
+    return Reservation(Layout({node: count}, instance, ()), {node: share}).placements(instance, [instance])
 
 
 @contextmanager

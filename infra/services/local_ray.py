@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omnigrpo.infra.host.secrets import new_token, redacted
 from omnigrpo.infra.jobs.runtime import JobError
-from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, keeper_of, release
+from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, release, supervisor_of
 
 
 class LocalRay:
@@ -36,7 +36,7 @@ class LocalRay:
         release(self._service)
 
     def is_running(self) -> bool:
-        return keeper_of(self._folder).find() is not None
+        return supervisor_of(self._folder).find() is not None
 
     def _launch(self, port: int) -> Launch:
         command = [*PYTHON, "-m", "omnigrpo.infra.ray_node", f"--host={HOST}", f"--jobs-port={port}"]

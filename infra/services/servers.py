@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,9 +20,9 @@ from omnigrpo.infra.services.service import (
     PYTHON,
     Launch,
     Service,
-    holder_of,
-    keeper_of,
+    keepalive_of,
     release,
+    supervisor_of,
 )
 from omnigrpo.infra.storage.in_use_locks import try_lock
 
@@ -123,7 +124,7 @@ class Server:
         if self.configured:
             address = _prefect_ui(self.configured) if self.name == "prefect" else self.configured
             return re.sub(r"//[^/@]+@", "//", address).rstrip("/").removesuffix(self.api_path)
-        keeper, holder = keeper_of(self.runtime_folder), holder_of(self.runtime_folder)
+        keeper, holder = supervisor_of(self.runtime_folder), keepalive_of(self.runtime_folder)
         return f"http://{HOST}:{keeper.detail('port')}" if holder.find() and keeper.find() else None
 
     @property
@@ -194,3 +195,28 @@ def serving(ports: dict[Name, int]) -> Iterator[None]:
         for server, service in services.items():
             server.wait(service)
             service.hold()
+
+
+WORKER = "worker"
+GRACE_SECONDS = 90  # for its runs to stop their jobs, and record that
+
+
+def start_worker(pool: str) -> None:
+    """Call this inside `servers("prefect")`. The worker, and so its runs, get this process's environment."""
+    service = Service("The worker", runtime_folder(WORKER), partial(_launch, pool))
+    try:
+        service.wait_until(lambda: service.answers("/health"))
+        service.hold()
+    finally:
+        release(service)
+
+
+def _launch(pool: str, port: int) -> Launch:
+    command = [*PYTHON, "-m", "omnigrpo.infra.worker", f"--pool={pool}", "--with-healthcheck"]
+    settings = {
+        "OMNIGRPO_HOME": str(home()),  # runs start in another folder
+        "PREFECT_WORKER_QUERY_SECONDS": "3",
+        "PREFECT_WORKER_WEBSERVER_HOST": HOST,
+        "PREFECT_WORKER_WEBSERVER_PORT": str(port),
+    }
+    return Launch(command, settings, GRACE_SECONDS, cwd=runtime_folder(WORKER))

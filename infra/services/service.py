@@ -81,7 +81,7 @@ class Service:
         folder.mkdir(parents=True, exist_ok=True)
         self.name, self.folder = name, folder
         self.log_file = folder / "server.log"
-        self._keeper = keeper_of(folder)
+        self._keeper = supervisor_of(folder)
         self._lease_file = folder / "lease"
         self.lease = os.open(self._lease_file, os.O_RDWR | os.O_CREAT)
         fcntl.flock(self.lease, fcntl.LOCK_SH)
@@ -121,8 +121,8 @@ class Service:
                 return False
 
     def hold(self) -> None:
-        """Keep the server until `let_go`, by handing the lease to a process that only sleeps."""
-        if not holder_of(self.folder).find():
+        """Keep the server until `stop_service`, by handing the lease to a process that only sleeps."""
+        if not keepalive_of(self.folder).find():
             nowhere = subprocess.DEVNULL
             sleeper = subprocess.Popen(
                 ["sleep", "infinity"],
@@ -132,7 +132,7 @@ class Service:
                 stderr=nowhere,
                 start_new_session=True,
             )
-            holder_of(self.folder).note(sleeper.pid)
+            keepalive_of(self.folder).note(sleeper.pid)
 
     def _start(self, launch: Launch) -> int:
         keeper = [*PYTHON, "-m", "omnigrpo.infra.services.supervisor", f"--lease={self._lease_file}"]
@@ -166,27 +166,27 @@ def release(*services: Service) -> None:
         wait_if_unused(service.folder)
 
 
-def let_go(folder: Path) -> str:
+def stop_service(folder: Path) -> str:
     """Undo `Service.hold`, and say how that leaves the server."""
-    if holder := holder_of(folder).find():
+    if holder := keepalive_of(folder).find():
         holder.terminate()
-        holder_of(folder).wait()
+        keepalive_of(folder).wait()
     if not wait_if_unused(folder):
         return "in use by a run, and stops with it"
     return "stopped" if holder else "not running"
 
 
-def holder_of(folder: Path) -> KnownProcess:
+def keepalive_of(folder: Path) -> KnownProcess:
     return KnownProcess(folder / "holder.json")
 
 
-def keeper_of(folder: Path) -> KnownProcess:
+def supervisor_of(folder: Path) -> KnownProcess:
     return KnownProcess(folder / "keeper.json")
 
 
 def wait_if_unused(folder: Path) -> bool:
     """Wait for the server of `folder` to end, unless somebody holds its lease. True if it has ended."""
-    while keeper := keeper_of(folder).find():
+    while keeper := supervisor_of(folder).find():
         if _has_users(folder / "lease"):
             return False
         with contextlib.suppress(psutil.TimeoutExpired):

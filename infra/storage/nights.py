@@ -32,7 +32,7 @@ def night_of(moment: datetime, timezone: str) -> str:
     return (moment.astimezone(zone) - timedelta(hours=12)).date().isoformat()
 
 
-class Record(BaseModel):
+class StateFile(BaseModel):
     """A small file that is replaced whole, so that a kill or a power cut leaves the old one or the new."""
 
     format_version: int = FORMAT_VERSION
@@ -43,7 +43,7 @@ class Record(BaseModel):
             return cls()
         try:
             values = unsealed(file.read_bytes())
-            if Record.model_validate(values).format_version > FORMAT_VERSION:
+            if StateFile.model_validate(values).format_version > FORMAT_VERSION:
                 raise UserError(f"{file} was written by a newer omnigrpo. Upgrade omnigrpo.")
             return cls.model_validate(values)
         except ValueError as error:
@@ -56,7 +56,7 @@ class Record(BaseModel):
         write_whole(file, sealed(self.model_dump(mode="json"), indent=2), durable=True)
 
 
-class _Rows(Record):
+class _Rows(StateFile):
     next_row: int = 0
 
 

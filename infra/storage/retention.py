@@ -1,21 +1,23 @@
 """Clears what OMNIGRPO_HOME can do without. It never looks into `models/`, `lineage/` or `servers/`."""
 
+import json
 import os
 import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.release import RetentionSettings
 from omnigrpo.core.results.manifest import DamagedManifestError, read_manifest
-from omnigrpo.infra.host.home import home
+from omnigrpo.infra.host.home import home, in_this_home
+from omnigrpo.infra.jobs.runtime import JobPausedError
 from omnigrpo.infra.storage.in_use_locks import last_used, try_lock, unless_held
-from omnigrpo.infra.storage.unfinished import unfinished
 
 DAY_SECONDS = 86_400
 JOB_DAYS = 7  # a job may outlive its flow on a cluster, or wait in a queue, and then holds no lock
@@ -160,3 +162,50 @@ def _statuses(path: Path) -> Iterator[os.stat_result]:
             yield entry.lstat()
         except FileNotFoundError:
             continue
+
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    paused: bool  # on request, so somebody means to continue it
+    needs: list[Path]
+
+
+@contextmanager
+def training_to(steps: int, history: Path, needs: Sequence[Path]) -> Iterator[None]:
+    """The note stays unless this ends well, so it outlasts `kill -9`."""
+    history.mkdir(parents=True, exist_ok=True)
+    note = json.dumps({"format_version": FORMAT_VERSION, "needs": list(map(str, needs))})
+    (history / f"{steps}.started").write_text(note, encoding="utf-8")
+    try:
+        yield
+    except JobPausedError:
+        (history / f"{steps}.paused").write_text(note, encoding="utf-8")
+        raise
+    except WatchdogError:  # a nightly gives it up, so a note of an earlier pause would keep it for ever
+        (history / f"{steps}.paused").unlink(missing_ok=True)
+        raise
+    for file in _notes(history):
+        if int(file.stem) <= steps:
+            file.unlink(missing_ok=True)
+
+
+def unfinished(history: Path) -> Unfinished | None:
+    if not (notes := _notes(history)):
+        return None
+    return Unfinished(
+        any(it.suffix == ".paused" for it in notes), [it for note in notes for it in _needs(note)]
+    )
+
+
+def _notes(history: Path) -> list[Path]:
+    return [*history.glob("[0-9]*.started"), *history.glob("[0-9]*.paused")]
+
+
+def _needs(note: Path) -> list[Path]:
+    try:
+        return [in_this_home(Path(path)) for path in json.loads(note.read_bytes())["needs"]]
+    except (OSError, ValueError, KeyError):  # it is being written, or its run has just finished
+        return []

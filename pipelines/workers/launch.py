@@ -11,7 +11,7 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.rollouts.engines.start import start_engine
-from omnigrpo.infra.ray.placement import reserve, seats_here
+from omnigrpo.infra.ray.placement import local_placements, reserve
 from omnigrpo.pipelines.workers.engine import EngineWorkers
 from omnigrpo.pipelines.workers.sampling_trainer import SamplingTrainer
 from omnigrpo.pipelines.workers.trainer import TrainerWorkers
@@ -34,11 +34,11 @@ def start_fleets(
         print("Placed:", *reservation.layout.describe(), sep="\n  ", flush=True)
         ranks, replicas = reservation.layout.trainer, reservation.layout.replicas
         everyone = (ranks, *replicas) if recipe.generation.overlap else None  # else they take turns
-        seats = [reservation.seats(own, everyone or replicas, **variables) for own in replicas]
+        seats = [reservation.placements(own, everyone or replicas, **variables) for own in replicas]
         engine = EngineWorkers(seats, recipe)
         stack.callback(engine.stop)
         variables |= _for_trainer(recipe)
-        trainer = TrainerWorkers(reservation.seats(ranks, everyone or (ranks,), **variables), recipe)
+        trainer = TrainerWorkers(reservation.placements(ranks, everyone or (ranks,), **variables), recipe)
         stack.callback(trainer.stop)
 
         starting = engine.begin_start(checkpoint.metadata_folder)
@@ -61,7 +61,7 @@ def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
         with closing(start_engine(folder, recipe)) as engine:
             yield engine
         return
-    fleet = EngineWorkers([seats_here(generation.replica_size)], recipe)
+    fleet = EngineWorkers([local_placements(generation.replica_size)], recipe)
     try:
         results(fleet.begin_start(folder, load_weights=True))
         yield fleet

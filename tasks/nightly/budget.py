@@ -14,7 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobPausedError
-from omnigrpo.infra.storage.nights import Record, nights_folder
+from omnigrpo.infra.storage.nights import StateFile, nights_folder
 from omnigrpo.tasks.stages.keys import StageJob
 
 NIGHTS_KEPT = 366
@@ -35,7 +35,7 @@ class OpenJob(BaseModel):
     seen_at: float  # charged up to this time
 
 
-class Ledger(Record):
+class Ledger(StateFile):
     nights: dict[str, dict[str, float]] = {}  # noqa: RUF012 (GPU-seconds, by night and then by account)
     open_jobs: dict[Path, OpenJob] = {}  # noqa: RUF012
     recipe: str = ""  # the digest of the one that the paces were measured on

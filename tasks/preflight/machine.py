@@ -20,7 +20,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.runtimes import choice, local
-from omnigrpo.infra.runtimes.rdma import names_devices
+from omnigrpo.infra.runtimes.mounts import names_devices
 from omnigrpo.tasks.preflight.findings import Findings, Probe
 from omnigrpo.tasks.preflight.sources import data_sources
 from omnigrpo.tasks.stages.inputs import Inputs, is_local

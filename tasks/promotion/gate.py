@@ -20,7 +20,7 @@ from omnigrpo.core.results.manifest import DamagedManifestError, Manifest, diges
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.host.webhook import notify
-from omnigrpo.infra.mlflow.champion import Version, settle, standing
+from omnigrpo.infra.mlflow.champion import Version, apply_decision, registry_state
 from omnigrpo.infra.mlflow.champion_history import keep_as_reference
 from omnigrpo.infra.mlflow.model_uris import location
 from omnigrpo.infra.mlflow.moves import follow_moves
@@ -52,7 +52,7 @@ def champion(name: str, publish_uri: str | None = None) -> Champion | None:
     """Its model is also looked for in this home and under `publish_uri`, in case its folder has moved."""
     with servers("mlflow"):
         follow_moves(name, publish_uri)
-        version = standing(name).champion
+        version = registry_state(name).champion
     if version is None:
         return None
     manifest = published_manifest(version)
@@ -61,7 +61,7 @@ def champion(name: str, publish_uri: str | None = None) -> Champion | None:
 
 def rolled_back(name: str, version: int) -> bool:
     with servers("mlflow"):
-        found = standing(name).versions.get(version)
+        found = registry_state(name).versions.get(version)
     return bool(found and found.rolled_back)
 
 
@@ -159,7 +159,7 @@ def gate(
     # Before the alias moves, so that no failure leaves a champion without the scores to hold it to.
     if proposed.promoted or candidate.version == against:
         keep_as_reference(session.run, recipe.name, candidate.version, candidate.evaluation)
-    decision = settle(recipe.name, proposed, {run.started_from for run in lineage.runs})
+    decision = apply_decision(recipe.name, proposed, {run.started_from for run in lineage.runs})
     if decision is None:
         get_run_logger().info("The champion changed meanwhile. Comparing with the new one.")
         return None

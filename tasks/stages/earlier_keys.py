@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from omnigrpo.infra.host.home import home
-from omnigrpo.infra.storage.nights import Record
+from omnigrpo.infra.storage.nights import StateFile
 
 type Lineage = dict[str, Any]  # what a training depends on, but for its steps
 
 
-class _Note(Record):
+class _Note(StateFile):
     lineage: Lineage = {}  # noqa: RUF012
 
 

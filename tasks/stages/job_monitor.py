@@ -11,7 +11,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.infra.host.display import Bar
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.folder import JobFolder
-from omnigrpo.infra.jobs.journal import RESTART_MARK, Entry, Journal, Progress
+from omnigrpo.infra.jobs.journal import RESTART_MARK, Journal, JournalEntry, StageProgress
 from omnigrpo.infra.jobs.runtime import UNFINISHED, Job, JobError, JobRequest, Runtime, Status
 from omnigrpo.infra.storage.in_use_locks import hold
 
@@ -25,9 +25,9 @@ class Listener:
 
     launching: Callable[[], None] = lambda: None
     log: Callable[[str], None] = lambda text: None
-    entries: Callable[[Journal, list[Entry]], None] = lambda journal, entries: None
+    entries: Callable[[Journal, list[JournalEntry]], None] = lambda journal, entries: None
     running: Callable[[JobFolder, float], None] = lambda folder, seconds: None
-    progress: Callable[[Progress], None] = lambda progress: None
+    progress: Callable[[StageProgress], None] = lambda progress: None
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ class Follower:
             if status == "running":
                 seconds_running += elapsed
                 self._listener.running(self._folder, seconds_running)
-            waiting = Progress(note="waiting for the cluster")
+            waiting = StageProgress(note="waiting for the cluster")
             self._bar.update(self._journal.read_progress() if status == "running" else waiting)
             time.sleep(POLL_SECONDS)
         return status

@@ -19,7 +19,7 @@ from prefect.runtime import deployment, flow_run
 from omnigrpo.core.publishing.card import as_text
 from omnigrpo.infra.host.interruption import Interrupted
 from omnigrpo.infra.host.secrets import redacted
-from omnigrpo.infra.jobs.journal import Progress
+from omnigrpo.infra.jobs.journal import StageProgress
 from omnigrpo.infra.jobs.runtime import JobStoppedError
 
 SECONDS_BETWEEN_UPDATES = 5
@@ -54,7 +54,7 @@ class Board:
     def link(self, url: str) -> None:
         self._wanted["mlflow-run"] = ("markdown", f"[Open the MLflow run]({url})", "Curves, samples, model")
 
-    def progress(self, label: str, progress: Progress) -> None:
+    def progress(self, label: str, progress: StageProgress) -> None:
         """This is also where a stage learns that it was cancelled."""
         if self.cancelled:
             raise JobStoppedError("The flow run was cancelled in Prefect.")

@@ -16,7 +16,7 @@ from omnigrpo.infra.host.display import Bar, Display, open_display
 from omnigrpo.infra.host.home import home, lock_file
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.folder import JobFolder
-from omnigrpo.infra.jobs.journal import Progress
+from omnigrpo.infra.jobs.journal import StageProgress
 from omnigrpo.infra.jobs.runtime import (
     JobError,
     JobPausedError,
@@ -87,7 +87,7 @@ class StageRunner:
             summary = self._run_job(plan, folder, bar, listener)
         if provenance := folder.read_provenance():
             summary = summary | {"made_by": provenance}
-        bar.update(Progress(note="hashing the result"))
+        bar.update(StageProgress(note="hashing the result"))
         if slot == plan.slot:
             folder.keep_journal()
         result = slot.commit(folder.out, describe(folder.out, plan.stage, plan.inputs, summary))
@@ -99,7 +99,7 @@ class StageRunner:
         while True:
             saved = plan.saved_step()
             listener.launching()
-            bar.update(Progress(note="starting"))
+            bar.update(StageProgress(note="starting"))
             try:
                 with saving_at_ctrl_c(plan, folder, listener, self.display.say) as watching:
                     return self._attempt(plan, folder, bar, watching)
@@ -194,7 +194,7 @@ def _exclusively(folder: Path, bar: Bar) -> Iterator[None]:
             held = lock.acquire(timeout=POLL_SECONDS, poll_interval=POLL_SECONDS)
             break
         except Timeout:
-            bar.update(Progress(note="waiting for another run that is making this"))
+            bar.update(StageProgress(note="waiting for another run that is making this"))
     with held:
         yield
 

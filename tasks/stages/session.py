@@ -16,11 +16,10 @@ from prefect.utilities.urls import url_for
 from omnigrpo.core.publishing.card import as_text
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
-from omnigrpo.infra.host.secrets import load_secret_blocks
+from omnigrpo.infra.host.secrets import load_secret_blocks, without_login
 from omnigrpo.infra.jobs.folder import JOURNAL, JobFolder
-from omnigrpo.infra.jobs.journal import Journal, Progress
+from omnigrpo.infra.jobs.journal import Journal, StageProgress
 from omnigrpo.infra.jobs.runtime import JobPausedError
-from omnigrpo.infra.mlflow.client import without_login
 from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.mlflow.run import TrackedRun, relay, tracked_run
 from omnigrpo.infra.services.servers import servers
@@ -117,7 +116,7 @@ class Session:
             progress=partial(self._board.progress, label),
         )
         try:
-            listener.progress(Progress(note="looking for a stored result"))
+            listener.progress(StageProgress(note="looking for a stored result"))
             result = self._builder.build(plan, label, listener)
         except BaseException as error:
             reason = str(error).partition("\n")[0] if isinstance(error, Exception) else ""

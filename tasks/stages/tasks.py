@@ -30,7 +30,7 @@ from omnigrpo.infra.mlflow.moves import follow_moves
 from omnigrpo.infra.mlflow.registry import CARD_FOLDER, WEIGHTS_TAG, register
 from omnigrpo.infra.mlflow.resuming import PUBLISHED_TAG
 from omnigrpo.infra.storage.in_use_locks import hold
-from omnigrpo.infra.storage.unfinished import training_to
+from omnigrpo.infra.storage.retention import training_to
 from omnigrpo.tasks.decorators import task
 from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs

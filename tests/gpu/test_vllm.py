@@ -35,7 +35,7 @@ def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):
     requests = [Request(processor(model).encode(row), 100 * n) for n, row in enumerate(examples(model))]
     with ray_for(recipe), reserve(recipe) as reservation:
         replicas = reservation.layout.replicas
-        engine = EngineWorkers([reservation.seats(replicas[0], replicas)], recipe)
+        engine = EngineWorkers([reservation.placements(replicas[0], replicas)], recipe)
         engine.on_ranks(always_pad)
         results(engine.begin_start(tmp_path, load_weights=True))
         groups = engine.generate(requests, Sampling(4, 16, ignore_stop=True))

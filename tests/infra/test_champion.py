@@ -26,13 +26,13 @@ class Model:
         key = f"{self.name}-{weights}{card}"
         return registry.register(self.name, f"/{key}", key, key, self.run_id, {registry.WEIGHTS_TAG: weights})
 
-    def settle(self, version, against, scores=BETTER, ancestors=(), trial=None):
+    def decide(self, version, against, scores=BETTER, ancestors=(), trial=None):
         decision = decided(scores, version=version, against=against, trial=trial or f"{version} {against}")
-        return alias.settle(self.name, decision, ancestors)
+        return alias.apply_decision(self.name, decision, ancestors)
 
     def promote(self, *weights):
         for each in weights:
-            assert self.settle(self.register(each), self.champion).promoted
+            assert self.decide(self.register(each), self.champion).promoted
 
     def roll_back(self, to=None, check=lambda version: None):
         alias.roll_back(self.name, to, check)
@@ -40,7 +40,7 @@ class Model:
 
     @property
     def champion(self):
-        return alias.standing(self.name).champion_number
+        return alias.registry_state(self.name).champion_number
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def model(mlflow):
 
 def test_rolling_back_retraces_the_promotions_and_passes_over_the_rest(model, mlflow):
     model.promote("a", "b")
-    assert not model.settle(model.register("lost"), 2, EQUAL).promoted
+    assert not model.decide(model.register("lost"), 2, EQUAL).promoted
     assert "not shown to beat version 2" in mlflow.get_model_version(model.name, "3").description
     model.promote("c")
     assert [model.champion, model.roll_back(), model.roll_back(), model.roll_back()] == [4, 2, 1, None]
@@ -63,7 +63,11 @@ def test_rolling_back_retraces_the_promotions_and_passes_over_the_rest(model, ml
 def test_going_back_several_at_once_rolls_back_those_between(model):
     model.promote("a", "b", "c")
     assert model.roll_back(to=1) == 1
-    assert [it.rolled_back for it in alias.standing(model.name).versions.values()] == [False, True, True]
+    assert [it.rolled_back for it in alias.registry_state(model.name).versions.values()] == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_an_alias_set_by_hand_is_rolled_back_but_not_to_a_model_that_is_gone(model, mlflow):
@@ -93,11 +97,11 @@ def test_with_the_edit_permission_a_rollback_is_done_whole_or_refused_untouched(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
         model.promote("a", "b")
         assert model.roll_back() == 1
-        before = alias.standing(model.name)
+        before = alias.registry_state(model.name)
         for to in (None, 2):
             with pytest.raises(UserError, match="takes MANAGE"):
                 model.roll_back(to)
-            assert alias.standing(model.name) == before
+            assert alias.registry_state(model.name) == before
 
 
 @pytest.mark.parametrize("arrives", [False, True])
@@ -116,7 +120,7 @@ def test_a_rollback_whose_alias_fails_is_undone_unless_only_the_answer_was_lost(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
         model.roll_back(to=1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
-    marked = [it.rolled_back for it in alias.standing(model.name).versions.values()]
+    marked = [it.rolled_back for it in alias.registry_state(model.name).versions.values()]
     assert (model.champion, marked) == ((1, [False, True, True]) if arrives else (3, [False] * 3))
 
 
@@ -130,24 +134,24 @@ def test_a_registry_that_may_not_be_written_names_the_permission(model, mlflow_s
 def test_rolled_back_weights_and_their_descendants_are_not_promoted(model):
     model.promote("a", "bad")
     model.roll_back()
-    rerun = model.settle(2, 1)
-    recarded = model.settle(model.register("bad", card="other"), 1)
-    child = model.settle(model.register("child"), 1, ancestors={"a", "bad"})
+    rerun = model.decide(2, 1)
+    recarded = model.decide(model.register("bad", card="other"), 1)
+    child = model.decide(model.register("child"), 1, ancestors={"a", "bad"})
     for decision in (rerun, recarded, child):
         assert not decision.promoted and "rolled back" in decision.reasons[0]
-    assert model.settle(model.register("sibling"), 1, ancestors={"a"}).promoted
+    assert model.decide(model.register("sibling"), 1, ancestors={"a"}).promoted
 
 
 def test_a_rerun_gets_the_first_decision_and_does_not_undo_a_change_by_hand(model, mlflow):
     model.promote("a", "b")
-    again = model.settle(2, 2, EQUAL)
+    again = model.decide(2, 2, EQUAL)
     assert (again.promoted, again.repeated, again.against) == (True, True, 1)
     lost = model.register("c")
-    assert not model.settle(lost, 2, EQUAL).repeated
-    luckier = model.settle(lost, 2, BETTER)
+    assert not model.decide(lost, 2, EQUAL).repeated
+    luckier = model.decide(lost, 2, BETTER)
     assert (luckier.promoted, luckier.repeated) == (False, True)
     mlflow.set_registered_model_alias(model.name, alias.ALIAS, "1")
-    assert not model.settle(2, 1).promoted and model.champion == 1
+    assert not model.decide(2, 1).promoted and model.champion == 1
 
 
 def test_a_promotion_that_was_cut_short_is_completed_and_announced_by_the_next_run(model, mlflow):
@@ -156,7 +160,7 @@ def test_a_promotion_that_was_cut_short_is_completed_and_announced_by_the_next_r
         mlflow.delete_model_version_tag(model.name, "1", alias.PROMOTED_TAG)
         if lost_alias:
             mlflow.delete_registered_model_alias(model.name, alias.ALIAS)
-        completed = model.settle(1, model.champion)
+        completed = model.decide(1, model.champion)
         assert (completed.promoted, completed.repeated, model.champion) == (True, False, 1)
 
 
@@ -167,7 +171,7 @@ def test_of_runs_that_beat_the_same_champion_at_once_one_wins_and_the_others_mus
     def compete(weights):
         shared, own = model.register("shared"), model.register(weights)
         together.wait()
-        return shared, model.settle(own, 1)
+        return shared, model.decide(own, 1)
 
     with ThreadPoolExecutor(3) as pool:
         shared, decisions = zip(*pool.map(compete, "bcd"), strict=True)

@@ -39,8 +39,7 @@ from omnigrpo.infra.mlflow.model_uris import fetch, location
 from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.services.service import KnownProcess
 from omnigrpo.infra.storage import nights
-from omnigrpo.infra.storage.retention import clean
-from omnigrpo.infra.storage.unfinished import training_to
+from omnigrpo.infra.storage.retention import clean, training_to
 from omnigrpo.tasks.nightly.budget import Ledger, OpenJob, Pace
 from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
 from omnigrpo.tasks.stages.inputs import resolve_source

@@ -45,26 +45,30 @@ class Cluster:
 
     def gpus(self, reservation, instance):
         """For each rank, the node that its actor is bound to and the GPU that CUDA would give it."""
-        seats = reservation.seats(instance, [instance])
-        nodes = [self.names[seat.options["scheduling_strategy"].node_id] for seat in seats]
+        placements = reservation.placements(instance, [instance])
+        nodes = [self.names[placement.options["scheduling_strategy"].node_id] for placement in placements]
         assert set(nodes) <= set(self.held())
-        return [(node, own_gpu(variables(seat))) for node, seat in zip(nodes, seats, strict=True)]
+        return [
+            (node, own_gpu(variables(placement))) for node, placement in zip(nodes, placements, strict=True)
+        ]
 
     def visit(self, reservation, instance, rank):
-        """Start an actor in that rank's seat: its node, its GPU, the GPUs that it sees, and NVLS."""
+        """Start an actor in that rank's placement: its node, its GPU, the GPUs that it sees, and NVLS."""
 
         class Visitor:
             def look(self):
                 return ray.get_runtime_context().get_node_id(), dict(os.environ)
 
-        actor = ray.remote(Visitor).options(**reservation.seats(instance, [instance])[rank].options).remote()
+        actor = (
+            ray.remote(Visitor).options(**reservation.placements(instance, [instance])[rank].options).remote()
+        )
         node, found = ray.get(actor.look.remote())
         nvls = found.get("NCCL_NVLS_ENABLE") != "0"
         return self.names[node], own_gpu(found), found["CUDA_VISIBLE_DEVICES"], nvls
 
 
-def variables(seat):
-    return seat.options["runtime_env"]["env_vars"]
+def variables(placement):
+    return placement.options["runtime_env"]["env_vars"]
 
 
 def own_gpu(environment):
@@ -135,7 +139,7 @@ def test_ranks_that_share_gpus_see_one_each_and_pose_as_hosts(ray_driver):
         reserve(load_recipe("smoke", shared)) as reservation,
     ):
         trainer = reservation.layout.trainer
-        ranks = [variables(seat) for seat in reservation.seats(trainer, [trainer])]
+        ranks = [variables(placement) for placement in reservation.placements(trainer, [trainer])]
     assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["3", "5", "3", "5"]
     assert {rank["LOCAL_RANK"] for rank in ranks} == {"0"}
     assert len({rank["NCCL_HOSTID"] for rank in ranks}) == 4
@@ -198,14 +202,17 @@ class TestInterleavedNvl72Domains:
         with reserve(load_recipe("smoke", ["cluster.nodes=2"])) as reservation:
             held, trainer = cluster.held(), reservation.layout.trainer
             assert len(set(held)) == 2
-            seats = reservation.seats(trainer, [trainer])
+            placements = reservation.placements(trainer, [trainer])
             where = ray.remote(lambda: ray.get_runtime_context().get_node_id())
-            assert [cluster.names[ray.get(where.options(**seat.options).remote())] for seat in seats] == held
+            assert [
+                cluster.names[ray.get(where.options(**placement.options).remote())]
+                for placement in placements
+            ] == held
 
     def test_an_actor_for_a_node_that_has_died_fails_rather_than_waits(self, cluster):
         with reserve(on_nvl72()) as reservation:
             trainer = reservation.layout.trainer
-            seat = reservation.seats(trainer, [trainer])[-1]
-            kill_node(cluster.nodes[cluster.names[seat.place.node.id]])
+            placement = reservation.placements(trainer, [trainer])[-1]
+            kill_node(cluster.nodes[cluster.names[placement.place.node.id]])
             with pytest.raises(ActorError, match=r"The last rank on .* died"):
-                WorkerGroup(Worker, [seat], ["last rank"]).on_ranks(os.getpid)
+                WorkerGroup(Worker, [placement], ["last rank"]).on_ranks(os.getpid)

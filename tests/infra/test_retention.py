@@ -11,8 +11,7 @@ from omnigrpo.core.results.slot import Slot
 from omnigrpo.core.training.checkpointing import OPTIMIZER_FOLDER, Saves
 from omnigrpo.infra.jobs.runtime import JobError, JobPausedError
 from omnigrpo.infra.storage.in_use_locks import hold, holding
-from omnigrpo.infra.storage.retention import DAY_SECONDS, clean
-from omnigrpo.infra.storage.unfinished import training_to
+from omnigrpo.infra.storage.retention import DAY_SECONDS, clean, training_to
 from tests.support.command import omnigrpo
 from tests.support.data import write
 

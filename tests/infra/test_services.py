@@ -13,7 +13,7 @@ from omnigrpo.infra.services import servers as ownership
 from omnigrpo.infra.services import supervisor as keeper
 from omnigrpo.infra.services.local_ray import LocalRay
 from omnigrpo.infra.services.servers import Server
-from omnigrpo.infra.services.service import Launch, Service, keeper_of, release
+from omnigrpo.infra.services.service import Launch, Service, release, supervisor_of
 from tests.support.processes import addresses, alive, descendants, eventually
 
 # Like Ray, it leaves a process in another session; and that one ignores SIGTERM.
@@ -34,7 +34,7 @@ def start(folder):
 
 
 def processes_of(folder):
-    keeper = keeper_of(folder).find()
+    keeper = supervisor_of(folder).find()
     return {keeper} | descendants(keeper.pid)
 
 
@@ -54,7 +54,7 @@ def test_a_server_hears_sigint_even_if_its_user_ignores_it(tmp_path):
         service = start(tmp_path)
     finally:
         signal.signal(signal.SIGINT, before)
-    [server] = [process for process in keeper_of(tmp_path).find().children() if process.net_connections()]
+    [server] = [process for process in supervisor_of(tmp_path).find().children() if process.net_connections()]
     server.send_signal(signal.SIGINT)
     eventually(lambda: not alive([server]), 10)
     release(service)

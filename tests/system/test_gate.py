@@ -147,15 +147,15 @@ def test_the_monitor_always_evaluates_and_flags_a_fall(team, monkeypatch):
 
 
 def test_when_the_champion_changes_during_the_gate_the_candidate_meets_the_new_one(team, monkeypatch):
-    settle, opponents = gate.settle, []
+    apply_decision, opponents = gate.apply_decision, []
 
     def after_a_rollback(name, decision, ancestors):
         opponents.append(decision.against)
         if len(opponents) == 1:
             assert model_commands.rollback(NAME, None)[0]["champion"] == f"models:/{NAME}/1"
-        return settle(name, decision, ancestors)
+        return apply_decision(name, decision, ancestors)
 
-    monkeypatch.setattr(gate, "settle", after_a_rollback)
+    monkeypatch.setattr(gate, "apply_decision", after_a_rollback)
     middling = grpo.run(team.recipe(70))
     assert (opponents, middling["decision"]["promoted"]) == ([2, 1], True)
     assert events(team) == ["rollback", "promotion"]

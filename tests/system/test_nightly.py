@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 import omnigrpo.infra
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.mlflow.registry import URI_TAG
-from omnigrpo.infra.services.service import keeper_of
+from omnigrpo.infra.services.service import supervisor_of
 from tests.support.command import Command
 from tests.support.command import omnigrpo as command
 from tests.support.prefect_api import FINAL, PrefectApi, slowly
@@ -48,8 +48,8 @@ class Site:
 
     def processes(self, service="*"):
         folders = self.home.glob(f"servers/running/*/{service}")
-        keepers = [keeper for folder in folders if (keeper := keeper_of(folder).find())]
-        return {process for keeper in keepers for process in {keeper} | descendants(keeper.pid)}
+        supervisors = [keeper for folder in folders if (keeper := supervisor_of(folder).find())]
+        return {process for keeper in supervisors for process in {keeper} | descendants(keeper.pid)}
 
     def running(self, *words):
         found = []

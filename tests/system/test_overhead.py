@@ -12,7 +12,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.infra.mlflow.run import relay, tracked_run
 from omnigrpo.infra.services.servers import SERVERS
-from omnigrpo.infra.services.service import keeper_of
+from omnigrpo.infra.services.service import supervisor_of
 from tests.support.command import Command
 from tests.support.processes import descendants
 from tests.support.servers import variables_for
@@ -39,8 +39,8 @@ sys.exit(guard(command, as_json=False))
 
 
 def cpu_seconds(*servers):
-    keepers = [keeper_of(SERVERS[name].runtime_folder).find() for name in servers]
-    return sum(sum(process.cpu_times()[:2]) for keeper in keepers for process in descendants(keeper.pid))
+    supervisors = [supervisor_of(SERVERS[name].runtime_folder).find() for name in servers]
+    return sum(sum(process.cpu_times()[:2]) for keeper in supervisors for process in descendants(keeper.pid))
 
 
 @pytest.mark.parametrize("stages", [7, 1])  # as in `omnigrpo run`, and a stage on its own

@@ -15,8 +15,7 @@ from omnigrpo.infra.host.home import home
 from omnigrpo.infra.host.secrets import job_secrets, new_token
 from omnigrpo.infra.jobs.runtime import JobRequest
 from omnigrpo.infra.runtimes.container.engine import Engine
-from omnigrpo.infra.runtimes.paths import Mount, hub_cache, job_mounts
-from omnigrpo.infra.runtimes.rdma import names_devices, wants_rdma
+from omnigrpo.infra.runtimes.mounts import Mount, hub_cache, job_mounts, names_devices, wants_rdma
 
 INHERITED = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "OMP_NUM_THREADS")
 

@@ -19,8 +19,7 @@ from omnigrpo.infra.jobs.runtime import JobRequest
 from omnigrpo.infra.runtimes.container.engine import Engine, image_digest, local_engine
 from omnigrpo.infra.runtimes.container.job import ContainerJob, remove
 from omnigrpo.infra.runtimes.container.node import Node, address_file, job_nodes
-from omnigrpo.infra.runtimes.paths import Mount
-from omnigrpo.infra.runtimes.rdma import DEVICES
+from omnigrpo.infra.runtimes.mounts import DEVICES, Mount
 
 JOB, NODE, FOLDER, OWNER = (f"omnigrpo.{name}" for name in ("job", "node", "folder", "owner"))
 CHECK_SECONDS = 30  # Podman takes seconds to answer on a busy machine

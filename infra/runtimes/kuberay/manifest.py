@@ -13,7 +13,7 @@ from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import JobRequest, Resources
 from omnigrpo.infra.ray.start import FEWEST_CPUS, FULL_PRIORITY
 from omnigrpo.infra.ray.topology import KUBERNETES_NODE
-from omnigrpo.infra.runtimes.paths import hub_cache
+from omnigrpo.infra.runtimes.mounts import hub_cache
 
 type Manifest = dict[str, Any]
 

@@ -15,7 +15,7 @@ from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Resour
 from omnigrpo.infra.runtimes.kuberay.api import CONFLICT, NOT_FOUND, Api, RefusedError
 from omnigrpo.infra.runtimes.kuberay.job import KubeRayJob, remove, status_of
 from omnigrpo.infra.runtimes.kuberay.manifest import GPU, LOG, Manifest, is_mounted, ray_job
-from omnigrpo.infra.runtimes.rdma import wants_rdma
+from omnigrpo.infra.runtimes.mounts import wants_rdma
 
 CHECK_SECONDS = 4
 REMOVAL_SECONDS = 180

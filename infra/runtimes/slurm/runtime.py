@@ -26,7 +26,7 @@ from omnigrpo.infra.jobs.runtime import (
     Runtime,
     patiently,
 )
-from omnigrpo.infra.runtimes.paths import Mount, hub_cache, job_mounts
+from omnigrpo.infra.runtimes.mounts import Mount, hub_cache, job_mounts
 from omnigrpo.infra.runtimes.slurm import allocation as files
 from omnigrpo.infra.runtimes.slurm.allocation import AllocationFolder, Order
 from omnigrpo.infra.runtimes.slurm.job import SlurmError, SlurmJob, call, listed

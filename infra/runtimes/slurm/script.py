@@ -8,8 +8,7 @@ from pathlib import Path
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.jobs.runtime import Resources
-from omnigrpo.infra.runtimes.paths import Mount
-from omnigrpo.infra.runtimes.rdma import DEVICES, wants_rdma
+from omnigrpo.infra.runtimes.mounts import DEVICES, Mount, wants_rdma
 from omnigrpo.infra.runtimes.slurm import allocation as files
 
 CLEANUP_SECONDS = 15  # between giving up on a save and the limit, to end Ray and requeue

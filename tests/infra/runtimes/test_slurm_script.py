@@ -12,7 +12,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobError, JobRequest, Resources
 from omnigrpo.infra.jobs.specs import Spec
-from omnigrpo.infra.runtimes.paths import Mount
+from omnigrpo.infra.runtimes.mounts import Mount
 from omnigrpo.infra.runtimes.slurm.runtime import Slurm, problems
 from omnigrpo.infra.runtimes.slurm.script import batch_script, resource_flags
 

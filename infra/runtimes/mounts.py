@@ -1,13 +1,14 @@
-"""The folders of this machine that a job in an image must see, each at the same path."""
+"""Chooses the host's folders and RDMA devices that a job in a container is given."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.host.home import home
-from omnigrpo.infra.jobs.runtime import JobRequest
+from omnigrpo.infra.jobs.runtime import JobRequest, Resources
 
 TEMPORARY = Path("/tmp")
 
@@ -66,3 +67,15 @@ def _fewest(mounts: list[Mount]) -> list[Mount]:
         if not any(outer.covers(mount) for outer in kept):
             kept.append(mount)
     return kept
+
+
+DEVICES = "/dev/infiniband"
+
+
+def wants_rdma(cluster: ClusterSettings, needs: Resources) -> bool:
+    return cluster.rdma and needs.nodes > 1 and needs.gpus > 0
+
+
+def names_devices(cluster: ClusterSettings) -> bool:
+    """Whether the recipe lists them itself, for its containers."""
+    return any(device.startswith(DEVICES) for device in cluster.container.devices)

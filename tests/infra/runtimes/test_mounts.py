@@ -4,7 +4,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobRequest
 from omnigrpo.infra.jobs.specs import PublishSpec, Spec
-from omnigrpo.infra.runtimes.paths import Mount, job_mounts
+from omnigrpo.infra.runtimes.mounts import Mount, job_mounts
 
 
 def mounts(folder, overrides, *more, kind=Spec, **fields):
