@@ -9,8 +9,7 @@ from typing import Any
 import ray
 
 from omnigrpo.core.data import prepare as library
-from omnigrpo.core.data.inputs import prepare_inputs
-from omnigrpo.core.data.source import Remote
+from omnigrpo.core.data.source import Remote, prepare_inputs
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.parallel import ParallelMap, bounded_map
 from omnigrpo.infra.jobs.journal import Journal

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+# Like `map`: lazy, and in order. The functions and items that it is given can be pickled.
+type ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
 
 def share_out(costs: Sequence[int], bins: int) -> list[int]:
     """A bin for each cost: the largest first, each into the bin that holds least so far."""
@@ -15,10 +18,6 @@ def share_out(costs: Sequence[int], bins: int) -> list[int]:
         load, owners[item] = loads[0]
         heapq.heapreplace(loads, (load + costs[item], owners[item]))
     return owners
-
-
-# Like `map`: lazy, and in order. The functions and items that it is given can be pickled.
-type ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def bounded_map(submit: Callable[[Callable[[Any], Any], Any], Future[Any]], window: int) -> ParallelMap:

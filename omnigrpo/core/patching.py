@@ -4,14 +4,6 @@ import logging
 import warnings
 from typing import Any
 
-
-def replace_attribute(owner: Any, name: str, value: Any) -> None:
-    """Fails, rather than patch nothing, if the library no longer has it."""
-    if not hasattr(owner, name):
-        raise AttributeError(f"{owner!r} has no {name} to patch; install the versions in uv.lock")
-    setattr(owner, name, value)
-
-
 _WARNINGS = (
     "Transformer Engine and Apex are not installed",
     "Apex is not installed",
@@ -26,6 +18,13 @@ _LOG_LINES = {
     # It checks Idefics3's default config, not the model's.
     "transformers.configuration_utils": "got 128002",
 }
+
+
+def replace_attribute(owner: Any, name: str, value: Any) -> None:
+    """Fails, rather than patch nothing, if the library no longer has it."""
+    if not hasattr(owner, name):
+        raise AttributeError(f"{owner!r} has no {name} to patch; install the versions in uv.lock")
+    setattr(owner, name, value)
 
 
 def hide_known_notices() -> None:

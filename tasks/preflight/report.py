@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.drawing import draw
 from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import Phase, in_tensors, total
 from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.placement import draw
 from omnigrpo.core.planning.workload import fullest_row, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.tasks.preflight.review import Review

@@ -9,10 +9,9 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.hardware import LARGEST_GPU, Gpu
 from omnigrpo.core.planning import capabilities, memory, problems, storage
 from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.drawing import Device, devices_by_node
 from omnigrpo.core.planning.engines import evaluation_problems, temperature_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
-from omnigrpo.core.planning.placement import lay_out
+from omnigrpo.core.planning.placement import Device, devices_by_node, lay_out
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags

@@ -10,7 +10,7 @@ from typing import Any
 from omnigrpo.core.checkpoints.megatron_bridge import find_iteration
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import synthetic
-from omnigrpo.core.data.layouts.detect import Layout
+from omnigrpo.core.data.layouts.detect import DataLayout
 from omnigrpo.core.data.source import HUB_ID, open_source, pin_sources
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor_files import chat_template, check_processor_files
@@ -170,7 +170,7 @@ def _ask_data(source: str, data: DataSettings) -> Findings:
     return found
 
 
-def _read_a_row(layout: Layout) -> None:
+def _read_a_row(layout: DataLayout) -> None:
     """A table with a wrong header or encoding is refused by its first."""
     if layout.name == "table":
         next(layout.parts[0].read(), None)

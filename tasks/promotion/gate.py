@@ -15,7 +15,7 @@ from omnigrpo.core.promotion.decision import Decision, decide, passes_where_grad
 from omnigrpo.core.promotion.lineage import Lineage, describe_leaks
 from omnigrpo.core.publishing.bundle import LINEAGE
 from omnigrpo.core.publishing.location import copy_verified
-from omnigrpo.core.recipes.keyed import keyed_values
+from omnigrpo.core.recipes.section import keyed_values
 from omnigrpo.core.results.manifest import DamagedManifestError, Manifest, digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.home import home

@@ -10,8 +10,7 @@ from typing import Any
 
 from omnigrpo.core.checkpoints.checkpoint import LISTING, check_small_files
 from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
-from omnigrpo.core.data.inputs import prepare_inputs
-from omnigrpo.core.data.source import pin_sources
+from omnigrpo.core.data.source import pin_sources, prepare_inputs
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.changes import Changes, changed
@@ -22,8 +21,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
 from omnigrpo.core.results.slot import Result
-from omnigrpo.core.rewards.custom import reward_snapshot
-from omnigrpo.core.rewards.naming import by_portable_name
+from omnigrpo.core.rewards.custom import by_portable_name, reward_snapshot
 from omnigrpo.core.rewards.snapshot import Snapshot
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, fetch, is_remote

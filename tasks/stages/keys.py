@@ -13,14 +13,14 @@ from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
 from omnigrpo.core.families.registry import prompt_version
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.changes import changed
-from omnigrpo.core.recipes.keyed import keyed_values
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.section import keyed_values
 from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
-from omnigrpo.core.rewards.naming import portable_settings, without_folders
+from omnigrpo.core.rewards.custom import portable_settings, without_folders
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec

@@ -18,7 +18,7 @@ from PIL import Image
 from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER, Checkpoint, finish_checkpoint
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
 from omnigrpo.core.data.lengths import PromptBatch, measure_prompts
-from omnigrpo.core.data.prepare import make_ruler
+from omnigrpo.core.data.prepare import make_length_filter
 from omnigrpo.core.data.shards import ImageBatch, store_images
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.hub.tensors import Box, Region
@@ -200,11 +200,11 @@ def the_outcome_of_a_job(home):
 def the_finished_batches_of_a_preparation(home):
     def read():
         name, checked = store_images(ImageBatch([0], [encoded(picture(1), "png")], recipe.data.limits, home))
-        lengths = measure_prompts(PromptBatch([0], [("How many?", [])], ruler, home))
+        lengths = measure_prompts(PromptBatch([0], [("How many?", [])], length_filter, home))
         return checked, (home / name).read_bytes(), lengths
 
     recipe = load_recipe(None, [f"model.source={MODEL}"])
-    ruler = make_ruler(recipe)
+    length_filter = make_length_filter(recipe)
     return Stored(read)
 
 

@@ -2,7 +2,7 @@ import pytest
 from huggingface_hub import constants
 from pydantic import ValidationError
 
-from omnigrpo.core.recipes.runtimes import ContainerSettings
+from omnigrpo.core.recipes.cluster import ContainerSettings
 from omnigrpo.infra.host.environment import job_settings
 from omnigrpo.infra.host.secrets import job_secrets, new_token, redacted
 

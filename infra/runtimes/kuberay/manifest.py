@@ -6,8 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.recipes.cluster import ClusterSettings
-from omnigrpo.core.recipes.runtimes import KubeRaySettings
+from omnigrpo.core.recipes.cluster import ClusterSettings, KubeRaySettings
 from omnigrpo.infra.host.environment import job_settings
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import JobRequest, Resources

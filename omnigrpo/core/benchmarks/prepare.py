@@ -19,8 +19,8 @@ from pydantic import PositiveInt
 
 from omnigrpo.core.benchmarks.prepare_workload import IMAGES, QUESTIONS, QUESTIONS_PER_IMAGE, write_workload
 from omnigrpo.core.data.holdout import draw
-from omnigrpo.core.data.prepare import make_ruler, prepare
-from omnigrpo.core.data.prompts import place_images
+from omnigrpo.core.data.ingest import place_images
+from omnigrpo.core.data.prepare import make_length_filter, prepare
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.images import content_key, decode_image, pixel_count
 from omnigrpo.core.parallel import bounded_map
@@ -55,7 +55,7 @@ def run(
             write_workload(Path(small.data.source), images, bounded_map(pool.submit, 4 * workers))
             write_workload(Path(large.data.source), images * scale, bounded_map(pool.submit, 4 * workers))
         import_module("datasets")
-        make_ruler(small).measure("<image>", [(480, 320)])
+        make_length_filter(small).measure("<image>", [(480, 320)])
         out = Path(scratch, "out")
         ours = _measure(_ours, small, out, workers)
         peer = _measure(functools.partial(_datasets_map, remember=False), small, out, workers)
@@ -109,8 +109,8 @@ def _datasets_map(recipe: Recipe, out: Path, workers: int, remember: bool) -> Co
     import datasets
 
     datasets.disable_progress_bars()
-    folder, ruler, asked = Path(recipe.data.source), make_ruler(recipe), instruction(recipe.rewards)
-    limits = recipe.data.limits
+    folder, limits = Path(recipe.data.source), recipe.data.limits
+    measure, asked = make_length_filter(recipe).measure, instruction(recipe.rewards)
 
     def inspect(name: str) -> tuple[str, tuple[int, int]]:
         path = (folder / IMAGES / name).resolve()
@@ -125,7 +125,7 @@ def _datasets_map(recipe: Recipe, out: Path, workers: int, remember: bool) -> Co
         questions = [f"{place_images(question, [None])[0]}\n{asked}" for question in batch["question"]]
         return {
             "question": questions,
-            "tokens": [ruler.measure(text, [size]) for text, (_, size) in zip(questions, found, strict=True)],
+            "tokens": [measure(text, [size]) for text, (_, size) in zip(questions, found, strict=True)],
             "held_out": [draw(key) < recipe.data.held_out_share for key, _ in found],
         }
 

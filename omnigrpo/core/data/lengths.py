@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from omnigrpo.core.families.processor import Processor
 
 type Sizes = list[tuple[int, int]]
-type Measured = tuple[int | None, str | None, str | None]  # tokens, or the reason and detail of a drop
+type PromptLength = tuple[int | None, str | None, str | None]  # tokens, or the reason and detail of a drop
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,21 @@ class PromptLengthFilter:
 class PromptBatch:
     positions: list[int]
     prompts: list[tuple[str, Sizes]]
-    ruler: PromptLengthFilter
+    length_filter: PromptLengthFilter
     folder: Path
 
 
-def measure_prompts(batch: PromptBatch) -> list[tuple[int, Measured]]:
-    inputs = json.dumps([batch.ruler.identity, batch.ruler.max_tokens, batch.prompts])
+def measure_prompts(batch: PromptBatch) -> list[tuple[int, PromptLength]]:
+    inputs = json.dumps([batch.length_filter.identity, batch.length_filter.max_tokens, batch.prompts])
     path = batch.folder / f"lengths-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
-    results = (attempt(batch.ruler.measure, *prompt) for prompt in batch.prompts)
+    results = (attempt(batch.length_filter.measure, *prompt) for prompt in batch.prompts)
     rows = ((None, it.reason, it.detail) if isinstance(it, Drop) else (it, None, None) for it in results)
     write_unless_intact(path, lambda file: write_whole(file, json.dumps(list(rows))))
     return list(zip(batch.positions, json.loads(path.read_text()), strict=True))
 
 
 @functools.lru_cache(maxsize=1)
-def _processor(ruler: PromptLengthFilter) -> Processor:
+def _processor(length_filter: PromptLengthFilter) -> Processor:
     from omnigrpo.core.families.processor import Processor  # loads torch, which only these workers need
 
-    return Processor(ruler.folder, ruler.model)
+    return Processor(length_filter.folder, length_filter.model)

@@ -1,6 +1,6 @@
 """Preparation: read, decode each image once, measure each prompt, hold some out, write shards.
 
-This process streams the rows through a ledger; decoding and measuring go to `parallel_map` in batches.
+This process streams the rows through a index; decoding and measuring go to `parallel_map` in batches.
 Each finished batch is a file named after its inputs, so a second attempt does only what is missing.
 """
 
@@ -11,17 +11,15 @@ from contextlib import closing
 from pathlib import Path
 
 from omnigrpo.core.checkpoints.source import resolve_model
-from omnigrpo.core.data import holdout
-from omnigrpo.core.data.ingest import Source, take_in
-from omnigrpo.core.data.inputs import processor_identity
+from omnigrpo.core.data.holdout import assign_splits, remove_leaks
+from omnigrpo.core.data.ingest import DataSource, ingest
 from omnigrpo.core.data.lengths import PromptBatch, PromptLengthFilter, measure_prompts
-from omnigrpo.core.data.prepared import INDEX, PreparedData, RowSet, Summary
+from omnigrpo.core.data.prepared import INDEX, PreparedData, PreparedSummary, RowSet
 from omnigrpo.core.data.report import DROPPED, REPORT, list_drops, refuse_heavy_losses, report_page
-from omnigrpo.core.data.row_index import Ledger
+from omnigrpo.core.data.row_index import RowIndex, write_images, write_rows
 from omnigrpo.core.data.rows import TRAIN
 from omnigrpo.core.data.shards import ImageBatch, store_images
-from omnigrpo.core.data.source import Remote, open_source
-from omnigrpo.core.data.writing import write_images, write_rows
+from omnigrpo.core.data.source import Remote, open_source, processor_identity
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.parallel import ParallelMap
 from omnigrpo.core.recipes.recipe import Recipe
@@ -40,33 +38,33 @@ def prepare(
     parallel_map: ParallelMap = map,
     remote: Remote | None = None,
     on_progress: OnProgress | None = None,
-) -> Summary:
+) -> PreparedSummary:
     """Fill `out`, which is new, empty or left by an earlier call."""
     progress = on_progress or (lambda done, total, note: None)
-    ruler = make_ruler(recipe)
+    length_filter = make_length_filter(recipe)
     work = _start(out)
     sources = _open_sources(recipe, remote, work)
-    with closing(Ledger(work / "ledger.sqlite")) as ledger:
-        for shard, results in parallel_map(store_images, _image_batches(sources, ledger, recipe, work)):
-            ledger.record_images(shard, results)
+    with closing(RowIndex(work / "rows.sqlite")) as index:
+        for shard, results in parallel_map(store_images, _image_batches(sources, index, recipe, work)):
+            index.record_images(shard, results)
             progress(results[-1][0], None, "images")
-        ledger.drop_rows_with_faulty_images()
-        ledger.drop_duplicates()
-        done, total = 0, ledger.value("SELECT count(*) FROM kept")
-        for lengths in parallel_map(measure_prompts, _prompt_batches(ledger, ruler, work)):
-            ledger.record_lengths(lengths)
+        index.drop_rows_with_faulty_images()
+        index.drop_duplicates()
+        done, total = 0, index.value("SELECT count(*) FROM kept")
+        for lengths in parallel_map(measure_prompts, _prompt_batches(index, length_filter, work)):
+            index.record_lengths(lengths)
             progress(done := done + len(lengths), total, "prompts")
-        notes = [note for source in sources for note in _settle_splits(source, ledger, recipe)]
-        holdout.separate(ledger)
+        notes = [note for source in sources for note in assign_splits(source, index, recipe.data)]
+        remove_leaks(index)
         for source in sources:
-            refuse_heavy_losses(ledger, source, recipe.data.limits.faulty_share, out)
-        summary = _write(sources, ledger, notes, out, parallel_map)
-        (out / REPORT).write_text(report_page(PreparedData(out), sources, ledger), encoding="utf-8")
+            refuse_heavy_losses(index, source, recipe.data.limits.faulty_share, out)
+        summary = _write(sources, index, notes, out, parallel_map)
+        (out / REPORT).write_text(report_page(PreparedData(out), sources, index), encoding="utf-8")
     shutil.rmtree(work)
     return summary
 
 
-def make_ruler(recipe: Recipe) -> PromptLengthFilter:
+def make_length_filter(recipe: Recipe) -> PromptLengthFilter:
     folder = resolve_model(recipe.model).metadata_folder()
     room = recipe.model.context - 1
     max_tokens = min(recipe.data.max_prompt_tokens or room, room)
@@ -86,21 +84,25 @@ def _start(out: Path) -> Path:
     return work
 
 
-def _open_sources(recipe: Recipe, remote: Remote | None, work: Path) -> list[Source]:
+def _open_sources(recipe: Recipe, remote: Remote | None, work: Path) -> list[DataSource]:
     data = recipe.data
     if TRAIN in data.held_out:
         raise UserError(f"data.held_out cannot have a set named {TRAIN!r}. Choose another name.")
     listed = [(given, weight, "") for given, weight in [(data.source, 1.0), *data.mix.items()]]
     listed += [(given, 0.0, name) for name, given in data.held_out.items()]
     return [
-        Source(number, given, open_source(given, data, remote, work / f"generated-{number}"), weight, name)
+        DataSource(
+            number, given, open_source(given, data, remote, work / f"generated-{number}"), weight, name
+        )
         for number, (given, weight, name) in enumerate(listed)
     ]
 
 
-def _image_batches(sources: list[Source], ledger: Ledger, recipe: Recipe, work: Path) -> Iterator[ImageBatch]:
+def _image_batches(
+    sources: list[DataSource], index: RowIndex, recipe: Recipe, work: Path
+) -> Iterator[ImageBatch]:
     batch, size = ImageBatch([], [], recipe.data.limits, work), 0
-    for number, image in itertools.chain.from_iterable(take_in(source, ledger, recipe) for source in sources):
+    for number, image in itertools.chain.from_iterable(ingest(source, index, recipe) for source in sources):
         batch.numbers.append(number)
         batch.images.append(image)
         size += len(image) if isinstance(image, bytes) else image.size
@@ -111,52 +113,30 @@ def _image_batches(sources: list[Source], ledger: Ledger, recipe: Recipe, work: 
         yield batch
 
 
-def _prompt_batches(ledger: Ledger, ruler: PromptLengthFilter, work: Path) -> Iterator[PromptBatch]:
-    for rows in itertools.batched(ledger.prompts(), _BATCH_PROMPTS):
-        yield PromptBatch([row[0] for row in rows], [row[1:] for row in rows], ruler, work)
-
-
-def _settle_splits(source: Source, ledger: Ledger, recipe: Recipe) -> list[str]:
-    """A training source keeps its own held-out sets; with none, and none in the recipe, some are drawn."""
-    splits = _splits(source, ledger)
-    if source.held_out_as or (TRAIN in splits and len(splits) > 1) or not splits:
-        return []
-    notes = []
-    if TRAIN not in splits:
-        notes.append(f"{source.given} has no training split, so {' and '.join(splits)} is trained on.")
-        ledger.execute("UPDATE rows SET split = ? WHERE source = ?", (TRAIN, source.number))
-    if not recipe.data.held_out:
-        notes += holdout.split_by_image(
-            ledger, source.number, f"{source.prefix}val", recipe.data.held_out_share
-        )
-    return notes
-
-
-def _splits(source: Source, ledger: Ledger) -> list[str]:
-    """Validation sets come before test sets."""
-    query = "SELECT DISTINCT split FROM kept WHERE source = ? ORDER BY instr(split, 'test') > 0, split"
-    return [split for (split,) in ledger.execute(query, (source.number,))]
+def _prompt_batches(index: RowIndex, length_filter: PromptLengthFilter, work: Path) -> Iterator[PromptBatch]:
+    for rows in itertools.batched(index.prompts(), _BATCH_PROMPTS):
+        yield PromptBatch([row[0] for row in rows], [row[1:] for row in rows], length_filter, work)
 
 
 def _write(
-    sources: list[Source], ledger: Ledger, notes: list[str], out: Path, parallel_map: ParallelMap
-) -> Summary:
-    images = write_images(ledger, out / _WORK, out, parallel_map)
+    sources: list[DataSource], index: RowIndex, notes: list[str], out: Path, parallel_map: ParallelMap
+) -> PreparedSummary:
+    images = write_images(index, out / _WORK, out, parallel_map)
     train, held_out = [], {}
     for source in sorted(sources, key=lambda source: not source.held_out_as):  # the recipe's own sets lead
-        for split in _splits(source, ledger):
+        for split in index.splits(source.number):
             if split in held_out:
                 raise UserError(
                     f"{source.given} has a set {split!r} of its own. Take it out of data.held_out."
                 )
             folder = f"rows/{split}-{source.number}"
-            rows = write_rows(ledger, source.number, split, out / folder)
+            rows = write_rows(index, source.number, split, out / folder)
             if split == TRAIN:
                 train.append(RowSet(folder=folder, rows=rows, weight=source.weight))
             else:
                 held_out[split] = RowSet(folder=folder, rows=rows)
-    summary = Summary(
-        train=train, held_out=held_out, images=images, dropped=list_drops(ledger, out), notes=notes
+    summary = PreparedSummary(
+        train=train, held_out=held_out, images=images, dropped=list_drops(index, out), notes=notes
     )
     (out / INDEX).write_text(summary.model_dump_json(indent=2), encoding="utf-8")
     return summary

@@ -39,7 +39,7 @@ class RowSet(BaseModel):
     weight: float = 0.0  # in training
 
 
-class Summary(BaseModel):
+class PreparedSummary(BaseModel):
     """The index of a prepared folder."""
 
     format_version: int = FORMAT_VERSION
@@ -91,13 +91,13 @@ class _Examples(Sequence[Example]):
 
 
 class _Stored(_Examples):
-    def __init__(self, root: Path, rows: RowSet) -> None:
-        self._root, self._rows = root, rows
+    def __init__(self, folder: Path, rows: RowSet) -> None:
+        self._folder, self._rows = folder, rows
         self._open = lru_cache(maxsize=8)(pq.ParquetFile)
         self._group = lru_cache(maxsize=4)(self._read_group)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Stored, (self._root, self._rows)
+        return _Stored, (self._folder, self._rows)
 
     def __len__(self) -> int:
         return self._rows.rows
@@ -110,11 +110,11 @@ class _Stored(_Examples):
 
     def _read_group(self, group: int) -> pa.Table:
         shard, within = divmod(group, SHARD_ROWS // GROUP_ROWS)
-        file = self._open(row_shard(self._root / self._rows.folder, shard))
+        file = self._open(row_shard(self._folder / self._rows.folder, shard))
         return file.read_row_group(within, use_threads=False)
 
     def _image(self, place: Mapping[str, Any]) -> ImageFile:
-        shard = self._open(image_shard(self._root, place["shard"]))
+        shard = self._open(image_shard(self._folder, place["shard"]))
         return ImageFile(place["key"], read_image(shard, place["slot"]))
 
 
@@ -147,7 +147,7 @@ class PreparedData:
         }
 
 
-def _read_summary(folder: Path) -> Summary:
+def _read_summary(folder: Path) -> PreparedSummary:
     if not (folder / INDEX).is_file():
         raise UserError(f"{folder} holds no prepared data. Make it with `omnigrpo prepare SOURCE --out DIR`.")
     index = json.loads((folder / INDEX).read_bytes())
@@ -156,4 +156,4 @@ def _read_summary(folder: Path) -> Summary:
             f"{folder} has prepared data of format {index['format_version']}, and this omnigrpo reads up to "
             f"{FORMAT_VERSION}. Upgrade omnigrpo, or prepare the data again."
         )
-    return Summary.model_validate(index)
+    return PreparedSummary.model_validate(index)

@@ -17,11 +17,11 @@ import json5
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from omnigrpo.core.data.rows import Drop, Reason, attempt
+from omnigrpo.core.data.rows import Drop, Reason, attempt, row_too_large
 from omnigrpo.core.errors import UserError
 
-type Record = dict[str, Any]
-type Records = Iterator[tuple[int, Record | Drop]]  # numbered from 1, by line where the file has lines
+type RawRecord = dict[str, Any]
+type RawRecords = Iterator[tuple[int, RawRecord | Drop]]  # numbered from 1, by line where the file has lines
 type HeaderTest = Callable[[Sequence[str]], bool]
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -40,7 +40,7 @@ def column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
-def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> Records:
+def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> RawRecords:
     """By the file's suffix, with `column_name` applied to the keys."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
@@ -81,16 +81,16 @@ def as_text(file: IO[bytes], name: str, newline: str | None = None) -> Iterator[
         raise UserError(f"{name} is not UTF-8 text. Save it again with the UTF-8 encoding.") from error
 
 
-def json_line_records(file: IO[bytes], name: str, max_kib: int) -> Records:
+def json_line_records(file: IO[bytes], name: str, max_kib: int) -> RawRecords:
     with as_text(file, name) as text:
         for number, line in enumerate(_bounded_lines(text, max_kib), start=1):
             if line is None:
-                yield number, Drop(Reason.ROW_TOO_LARGE, f"over data.limits.row_kib ({max_kib})")
+                yield number, row_too_large(max_kib)
             elif line := line.strip().strip("\ufeff,"):
                 yield number, attempt(_parse_line, line)
 
 
-def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | None = None) -> Records:
+def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | None = None) -> RawRecords:
     """The parser builds each item whole, so one far over `max_kib` is refused before it is built."""
     limit, number = max_kib * 1024 if max_kib else math.inf, 0
     unparsed = 0  # characters that were read since the last item ended
@@ -110,7 +110,7 @@ def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | N
             for number, item in enumerate(items, start=1):
                 may_be_large, unparsed = unparsed + _JSON_CHUNK > limit, 0
                 if may_be_large and _length(item) > limit:
-                    yield number, Drop(Reason.ROW_TOO_LARGE, f"over data.limits.row_kib ({max_kib})")
+                    yield number, row_too_large(max_kib)
                 else:
                     yield number, attempt(_as_record, item)
         except ijson.JSONError as error:
@@ -140,7 +140,7 @@ def _bounded_lines(text: IO[str], max_kib: int) -> Iterator[str | None]:
         yield None
 
 
-def _parse_line(line: str) -> Record:
+def _parse_line(line: str) -> RawRecord:
     try:
         try:
             return _as_record(json.loads(line, strict=False))
@@ -152,13 +152,13 @@ def _parse_line(line: str) -> Record:
         raise Drop(Reason.MALFORMED, f"not a JSON object on one line ({error}): {line[:60]}") from error
 
 
-def _as_record(value: object) -> Record:
+def _as_record(value: object) -> RawRecord:
     if not isinstance(value, dict):
         raise Drop(Reason.MALFORMED, f"not a JSON object: {str(value)[:60]}")
     return {column_name(key): item for key, item in value.items()}
 
 
-def _csv_records(file: IO[bytes], name: str, max_kib: int, is_header: HeaderTest) -> Records:
+def _csv_records(file: IO[bytes], name: str, max_kib: int, is_header: HeaderTest) -> RawRecords:
     csv.field_size_limit(max(csv.field_size_limit(), max_kib * 1024))
     with as_text(file, name, newline="") as text:
         lines = _csv_lines(text, name, max_kib)
@@ -213,14 +213,14 @@ def _refuse_decimal_commas(
             )
 
 
-def _csv_record(header: list[str], cells: list[str]) -> Record:
+def _csv_record(header: list[str], cells: list[str]) -> RawRecord:
     stray = cells[max(index for index, column in enumerate(header, start=1) if column) :]
     if any(map(str.strip, stray)):
         raise Drop(Reason.MALFORMED, "more cells than the header has; quote text that holds the delimiter")
     return dict(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _parquet_records(path: Path) -> Records:
+def _parquet_records(path: Path) -> RawRecords:
     try:
         # Unbuffered, Arrow reads a whole row group of images at once.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:

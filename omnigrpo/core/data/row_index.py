@@ -2,13 +2,19 @@
 
 import itertools
 import sqlite3
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.data.lengths import Measured, Sizes
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from omnigrpo.core.data.lengths import PromptLength, Sizes
+from omnigrpo.core.data.prepared import GROUP_ROWS, ROW_SCHEMA, SHARD_ROWS, image_shard, row_shard
 from omnigrpo.core.data.rows import Drop, RawRow, Reason
-from omnigrpo.core.data.shards import Checked
+from omnigrpo.core.data.shards import ImageCheck, publish_shard
+from omnigrpo.core.parallel import ParallelMap
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -28,7 +34,7 @@ CREATE VIEW shown AS SELECT * FROM uses JOIN images USING (number);
 """
 
 
-class Ledger:
+class RowIndex:
     def __init__(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         self._db = sqlite3.connect(path)
@@ -64,7 +70,7 @@ class Ledger:
             return known[0], False
         return self.value("INSERT INTO images (name) VALUES (?) RETURNING number", name), True
 
-    def record_images(self, shard: str, results: Iterable[tuple[int, Checked]]) -> None:
+    def record_images(self, shard: str, results: Iterable[tuple[int, ImageCheck]]) -> None:
         self._db.executemany(
             "UPDATE images SET shard = ?, slot = ?, key = ?, width = ?, height = ?, reason = ?, detail = ?"
             " WHERE number = ?",
@@ -96,8 +102,59 @@ class Ledger:
         for (position, question), uses in itertools.groupby(found, key=lambda use: use[:2]):
             yield position, question, [(width, height) for *_, width, height in uses if width]
 
-    def record_lengths(self, results: Iterable[tuple[int, Measured]]) -> None:
+    def kept_rows(self, source: int) -> int:
+        return self.value("SELECT count(*) FROM kept WHERE source = ?", source)
+
+    def splits(self, source: int) -> list[str]:
+        """Return the splits in which a source has kept rows, with validation sets before test sets."""
+        query = "SELECT DISTINCT split FROM kept WHERE source = ? ORDER BY instr(split, 'test') > 0, split"
+        return [split for (split,) in self.execute(query, (source,))]
+
+    def record_lengths(self, results: Iterable[tuple[int, PromptLength]]) -> None:
         self._db.executemany(
             "UPDATE rows SET tokens = ?, reason = ?, detail = ? WHERE position = ?",
             [(*measured, position) for position, measured in results],
         )
+
+
+def write_images(index: RowIndex, work: Path, out: Path, parallel_map: ParallelMap) -> int:
+    """Keep the first copy of each picture that a kept row shows, and give how many there are."""
+    index.execute(
+        """CREATE TABLE stored AS SELECT key, shard AS work_shard, slot AS work_slot,
+            dense_rank() OVER (ORDER BY number - slot) - 1 AS shard,
+            row_number() OVER (PARTITION BY number - slot ORDER BY slot) - 1 AS slot
+        FROM images WHERE number IN (SELECT min(number) FROM kept JOIN shown USING (position) GROUP BY key)"""
+    )
+    index.execute("CREATE UNIQUE INDEX stored_by_key ON stored (key)")
+    image_shard(out, 0).parent.mkdir()
+    places = index.execute("SELECT shard, work_shard, work_slot FROM stored ORDER BY shard, slot")
+    tasks = (
+        (work / name, [slot for *_, slot in slots], image_shard(out, shard))
+        for (shard, name), slots in itertools.groupby(places, key=lambda place: place[:2])
+    )
+    deque(parallel_map(publish_shard, tasks), maxlen=0)
+    return index.value("SELECT count(*) FROM stored")
+
+
+def write_rows(index: RowIndex, source: int, split: str, folder: Path) -> int:
+    folder.mkdir(parents=True)
+    count = 0
+    groups = itertools.batched(_rows(index, source, split), GROUP_ROWS)
+    for shard, numbered in itertools.groupby(enumerate(groups), lambda it: it[0] * GROUP_ROWS // SHARD_ROWS):
+        with pq.ParquetWriter(row_shard(folder, shard), ROW_SCHEMA, compression="zstd") as writer:
+            for _, group in numbered:
+                writer.write_table(pa.Table.from_pylist(list(group), ROW_SCHEMA))
+                count += len(group)
+    return count
+
+
+def _rows(index: RowIndex, source: int, split: str) -> Iterator[dict[str, Any]]:
+    found = index.execute(
+        "SELECT position, id, question, answer, question_type, tokens, key, stored.shard, stored.slot"
+        " FROM kept LEFT JOIN uses USING (position) LEFT JOIN images USING (number)"
+        " LEFT JOIN stored USING (key) WHERE source = ? AND split = ? ORDER BY position, place",
+        (source, split),
+    )
+    for (_, *fields), uses in itertools.groupby(found, key=lambda use: use[:6]):
+        images = [{"key": key, "shard": shard, "slot": slot} for *_, key, shard, slot in uses if key]
+        yield dict(zip(ROW_SCHEMA.names, (*fields, images), strict=True))

@@ -1,12 +1,18 @@
 """Rows as a layout reads them, and the reasons for which one is dropped."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import StrEnum
 
 TRAIN = "train"
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test)_?([ab])?(?![a-z])", re.IGNORECASE
+)
+# Only as a whole name: within one, as in `mmmu_eval_rows`, it may just say where the rows came from.
+_HELD_OUT = re.compile(r"(?:^|/)(?:eval(?:uation)?|h[eo]ld[ _-]?out)(?:$|[./])", re.IGNORECASE)
 
 
 class Reason(StrEnum):
@@ -17,7 +23,7 @@ class Reason(StrEnum):
     NO_IMAGE = "no image"
     PLACEHOLDERS = "placeholders do not match images"
     TOO_MANY_IMAGES = "too many images"
-    OUTSIDE_ROOT = "image path outside the data folder"
+    OUTSIDE_FOLDER = "image path outside the data folder"
     IMAGE_MISSING = "image missing"
     IMAGE_TOO_LARGE = "image too large"
     IMAGE_UNREADABLE = "image unreadable"
@@ -44,7 +50,7 @@ class Drop(Exception):
 
 @dataclass(frozen=True)
 class NamedImage:
-    paths: tuple[str, ...]  # where it may be under the root, likeliest first
+    paths: tuple[str, ...]  # where it may be in the data folder, likeliest first
 
 
 @dataclass(frozen=True)
@@ -56,16 +62,20 @@ class RawRow:
     split: str = ""  # TRAIN, a held-out set's name, or empty when the data does not say
 
 
-type Entry = tuple[str, RawRow | Drop]  # the row's id, which says where it stands in its file
+type RowWithId = tuple[str, RawRow | Drop]  # the row's id, which says where it stands in its file
 
 
 @dataclass(frozen=True)
-class Part:
+class RowFile:
     """One file of rows."""
 
-    read: Callable[[], Iterator[Entry]]
+    read: Callable[[], Iterator[RowWithId]]
     split: str = ""
     deduplicate: bool = False
+
+
+def row_too_large(max_kib: int | None) -> Drop:
+    return Drop(Reason.ROW_TOO_LARGE, f"over data.limits.row_kib ({max_kib})")
 
 
 def attempt[T](build: Callable[..., T], *arguments: object) -> T | Drop:
@@ -97,3 +107,11 @@ def answer_text(value: object, if_absent: Reason = Reason.NO_ANSWER) -> str:
         case [_, *_] | dict():
             raise Drop(if_absent, f"not one value: {value}")
     raise Drop(if_absent)
+
+
+def split_named_in(text: str) -> str:
+    """`train`, `val`, `valA`, `test` and so on, or nothing. In a path, the outermost name decides."""
+    if not (match := _SPLIT.search(text)):
+        return "val" if _HELD_OUT.search(text.strip()) else ""
+    word, condition = match[1].lower(), (match[2] or "").upper()
+    return TRAIN if word.startswith(TRAIN) else ("test" if word == "test" else "val") + condition

@@ -34,11 +34,11 @@ class StoredFile:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Root:
+class DataFolder:
     def __init__(self, folder: Path, limits: LimitSettings) -> None:
-        self.folder = folder.resolve()
+        self.path = folder.resolve()
         self.limits = limits
-        self._boundary = _hub_cache_of(self.folder) or self.folder
+        self._boundary = _hub_cache_of(self.path) or self.path
         self._archive = functools.cache(self._list_archive)
         self.find = functools.lru_cache(maxsize=256)(self._find)
 
@@ -53,11 +53,11 @@ class Root:
         """The file at this path, or in the archive that is named like the path's first folder."""
         name = posixpath.normpath(named.replace("\\", "/"))
         try:
-            path = Path(os.path.realpath(self.folder / name))
-            if name.split("/")[0] == ".." or (name.startswith("/") and not path.is_relative_to(self.folder)):
-                raise Drop(Reason.OUTSIDE_ROOT, named)
+            path = Path(os.path.realpath(self.path / name))
+            if name.split("/")[0] == ".." or (name.startswith("/") and not path.is_relative_to(self.path)):
+                raise Drop(Reason.OUTSIDE_FOLDER, named)
             if not path.is_relative_to(self._boundary):
-                raise Drop(Reason.OUTSIDE_ROOT, f"{named}, by a link; move or mount its target here")
+                raise Drop(Reason.OUTSIDE_FOLDER, f"{named}, by a link; move or mount its target here")
             if path.is_file():
                 status = path.stat()
                 return StoredFile(name, status.st_size, status.st_mtime_ns, (path,))
@@ -69,7 +69,7 @@ class Root:
         return StoredFile(name, member.file_size, member.CRC, parts, member) if member else None
 
     def _list_archive(self, stem: str) -> tuple[tuple[Path, ...], dict[str, zipfile.ZipInfo]]:
-        parts = archive_parts(self.folder, stem)
+        parts = archive_parts(self.path, stem)
         return parts, list_members(parts, self.limits) if parts else {}
 
 

@@ -30,7 +30,7 @@ _SCHEMA = pa.schema(
 )
 
 
-class Checked(NamedTuple):
+class ImageCheck(NamedTuple):
     """What decoding an image showed: its key and size, or why it is of no use."""
 
     key: str | None = None
@@ -60,13 +60,13 @@ class ImageBatch:
         return self.folder / f"images-{digest.hexdigest()[:32]}.parquet"
 
 
-def store_images(batch: ImageBatch) -> tuple[str, list[tuple[int, Checked]]]:
+def store_images(batch: ImageBatch) -> tuple[str, list[tuple[int, ImageCheck]]]:
     """Decode each image once and keep its file as it is. Gives the shard's name and a result per image."""
     shard = batch.shard
     row_groups = (_row_group(image, batch.limits) for image in batch.images)
     write_unless_intact(shard, lambda file: _write(file, row_groups))
-    table = pq.ParquetFile(shard).read(columns=list(Checked._fields), use_threads=False)
-    return shard.name, list(zip(batch.numbers, (Checked(**row) for row in table.to_pylist()), strict=True))
+    table = pq.ParquetFile(shard).read(columns=list(ImageCheck._fields), use_threads=False)
+    return shard.name, list(zip(batch.numbers, (ImageCheck(**row) for row in table.to_pylist()), strict=True))
 
 
 def publish_shard(task: tuple[Path, Sequence[int], Path]) -> None:

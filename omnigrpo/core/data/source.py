@@ -6,53 +6,25 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import synthetic
-from omnigrpo.core.data.layouts.detect import Layout, detect_layout
+from omnigrpo.core.data.layouts.detect import DataLayout, detect_layout
 from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import Drop, NamedImage, attempt
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.processor_files import cuts_or_pads
+from omnigrpo.core.families.registry import prompt_version
 from omnigrpo.core.hub import client as hub_client
+from omnigrpo.core.hub.folder import metadata_files
 from omnigrpo.core.recipes.data import DataSettings
-from omnigrpo.core.recipes.keyed import keyed_values
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.section import keyed_values
+from omnigrpo.core.rewards.formats import instruction
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
-
-
-def pin(source: str) -> str:
-    """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
-    repo, _, revision = source.partition("@")
-    with _explained(source):
-        return f"{repo}@{hub_client.resolve_commit(repo, revision or None, 'dataset')}"
-
-
-def download(source: str) -> Path:
-    repo, _, commit = pin(source).partition("@")
-    with _explained(source):
-        return hub_client.download(repo, commit, "dataset")
-
-
-@contextmanager
-def _explained(source: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.RevisionNotFoundError as error:
-        raise UserError(
-            f"The hub has no revision {source}. Name a branch, tag or commit that it has."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise UserError(
-            f"{source} is neither a path here nor a data set that the hub shows you. "
-            "Check the spelling; for a private or gated one, set HF_TOKEN."
-        ) from error
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise UserError(
-            f"{source} is not a path here, and getting it from the hub failed: {error}\n"
-            "Check the path and the connection."
-        ) from error
+_IN_THE_IDENTITY = {"source", "mix", "held_out", "synthetic"}
 
 
 class Remote(Protocol):
@@ -65,6 +37,22 @@ class Remote(Protocol):
         """A folder that mirrors the prefix."""
 
 
+def open_source(source: str, settings: DataSettings, remote: Remote | None, scratch: Path) -> DataLayout:
+    """Bring the source onto a disk, if it is not on one, and detect its layout."""
+    match _kind(source):
+        case "synthetic":
+            synthetic.write_counting_scenes(settings.synthetic, path := scratch)
+        case "s3":
+            prefix, file = _prefix_and_file(source)
+            if not (path := _needed(remote, source).fetch(prefix) / file).exists():
+                raise UserError(f"There is no object {source}. Check the key.")
+        case "hub":
+            path = download(source)
+        case "path":
+            path = Path(source).expanduser().absolute()
+    return detect_layout(path, settings)
+
+
 def pin_sources(settings: DataSettings) -> DataSettings:
     """The same sources, named so that another process, later, reads what they mean now."""
     pinned = {
@@ -75,28 +63,36 @@ def pin_sources(settings: DataSettings) -> DataSettings:
     return settings.model_copy(update=pinned)
 
 
+def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, Any]:
+    """Other weights, reward weights or training settings give the same result here."""
+    return {
+        "data": data_identity(recipe.data, remote),
+        "settings": keyed_values(
+            recipe.data, "data", recipe.data.model_dump(mode="json", exclude=_IN_THE_IDENTITY)
+        ),
+        "instruction": instruction(recipe.rewards),
+        "max_images": recipe.generation.max_images,
+        "processor": processor_identity(resolve_model(recipe.model).metadata_folder(), recipe),
+    }
+
+
+def processor_identity(folder: Path, recipe: Recipe) -> str:
+    digest = hashlib.sha256(f"{recipe.model.context} {recipe.model.split_images}".encode())
+    for file in metadata_files(folder):
+        digest.update(file.name.encode() + file.read_bytes())
+    if (version := prompt_version(folder)) > 1:
+        digest.update(f"prompt version {version}".encode())
+    if cuts_or_pads(folder):  # the first release cut or padded this model's prompts
+        digest.update(b"whole prompts")
+    return digest.hexdigest()
+
+
 def data_identity(settings: DataSettings, remote: Remote | None = None) -> str:
     """A hash of what the sources hold, with their weights and names. Moving a folder does not change it."""
     sources = [("source", settings.source), *((weight, source) for source, weight in settings.mix.items())]
     sources += settings.held_out.items()
     identities = [(role, _identity(source, settings, remote)) for role, source in sources]
     return hashlib.sha256(json.dumps(identities).encode()).hexdigest()
-
-
-def open_source(source: str, settings: DataSettings, remote: Remote | None, scratch: Path) -> Layout:
-    """Bring the source onto a disk, if it is not on one, and detect its layout."""
-    match _kind(source):
-        case "synthetic":
-            synthetic.write_counting_scenes(settings.synthetic, path := scratch)
-        case "s3":
-            prefix, file = _prefix_and_file(source)
-            if not (path := _needed(remote, source).fetch(prefix) / file).exists():
-                raise UserError(f"There is no object {source}. Check the key.")
-        case "hub":
-            path = download(pin(source))
-        case "path":
-            path = Path(source).expanduser().absolute()
-    return detect_layout(path, settings)
 
 
 def _kind(source: str) -> Literal["synthetic", "s3", "hub", "path"]:
@@ -136,7 +132,7 @@ def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str
             return _content_hash(detect_layout(Path(_pin(source)), settings))
 
 
-def _content_hash(layout: Layout) -> str:
+def _content_hash(layout: DataLayout) -> str:
     """Of the rows and the images that they name; other files in the folder do not matter."""
     digest = hashlib.sha256()
     previous = None
@@ -154,13 +150,13 @@ def _content_hash(layout: Layout) -> str:
     return digest.hexdigest()
 
 
-def _image_hash(layout: Layout, image: NamedImage | bytes) -> str:
+def _image_hash(layout: DataLayout, image: NamedImage | bytes) -> str:
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
-    file = attempt(layout.root.find_image, image)
+    file = attempt(layout.folder.find_image, image)
     if isinstance(file, Drop):
         return file.reason.value
-    return "too large" if file.size > layout.root.limits.image_mib * 2**20 else file.content_hash()
+    return "too large" if file.size > layout.folder.limits.image_mib * 2**20 else file.content_hash()
 
 
 def _prefix_and_file(uri: str) -> tuple[str, str]:
@@ -173,3 +169,38 @@ def _needed(remote: Remote | None, source: str) -> Remote:
     if remote is None:
         raise UserError(f"{source} needs an object store; pass `remote`, or copy the data to a folder.")
     return remote
+
+
+def pin(source: str) -> str:
+    """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
+    repo, _, revision = source.partition("@")
+    with _explained(source):
+        return f"{repo}@{hub_client.resolve_commit(repo, revision or None, 'dataset')}"
+
+
+def download(source: str) -> Path:
+    repo, _, commit = pin(source).partition("@")
+    with _explained(source):
+        return hub_client.download(repo, commit, "dataset")
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.RevisionNotFoundError as error:
+        raise UserError(
+            f"The hub has no revision {source}. Name a branch, tag or commit that it has."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"{source} is neither a path here nor a data set that the hub shows you. "
+            "Check the spelling; for a private or gated one, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise UserError(
+            f"{source} is not a path here, and getting it from the hub failed: {error}\n"
+            "Check the path and the connection."
+        ) from error

@@ -9,6 +9,13 @@ from itertools import batched
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.demand import Demand, placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import ParallelSettings
+
+type Device = dict[str, int]  # what runs on one GPU: a rank with its place in each group, and a replica
+
+MOST_NODES = 8
+MOST_COLUMNS = 16
+_LABELS = {"rank": "trainer rank", "replica": "replica"}
 
 
 class NoRoomError(Exception):
@@ -22,30 +29,6 @@ class Node:
     devices: int  # free for us: GPUs that each have a CPU, or CPUs for a run without GPUs
     domain: str | None = None  # the NVLink domain, where it reaches beyond the node
     rank: float = math.inf  # nodes that are close in the network have close ranks
-
-
-def in_topology_order(nodes: Iterable[Node]) -> list[list[Node]]:
-    """By domain: domains by their lowest rank, nodes by rank. A node without a domain stands alone."""
-    domains = defaultdict(list)
-    for node in sorted(nodes, key=lambda node: (node.rank, node.name, node.id)):
-        domains[node.domain or node.id].append(node)
-    return list(domains.values())
-
-
-def take_nodes(nodes: Sequence[Node], count: int, segment: int, insist: bool) -> list[Node]:
-    """`count` nodes, in runs of `segment` that each lie in one domain: all the runs, if we `insist`."""
-    domains = in_topology_order(node for node in nodes if node.domain or not insist)
-    if roomy := next((domain for domain in domains if len(domain) >= count), None):
-        return roomy[:count]
-    runs = [run for domain in domains for run in batched(domain, segment)]
-    whole = [node for run in runs if len(run) == segment for node in run]
-    broken = [node for run in runs if len(run) < segment for node in run]
-    if insist and len(whole) < count:
-        raise NoRoomError(
-            f"{len(whole) // segment} of the {count // segment} segments of {segment} nodes "
-            "fit inside an NVLink domain"
-        )
-    return (whole + broken)[:count]
 
 
 @dataclass(frozen=True)
@@ -101,6 +84,30 @@ def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
     return Layout(devices, Instance(ranks, demand.trainer_span), tuple(replicas))
 
 
+def in_topology_order(nodes: Iterable[Node]) -> list[list[Node]]:
+    """By domain: domains by their lowest rank, nodes by rank. A node without a domain stands alone."""
+    domains = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: (node.rank, node.name, node.id)):
+        domains[node.domain or node.id].append(node)
+    return list(domains.values())
+
+
+def take_nodes(nodes: Sequence[Node], count: int, segment: int, insist: bool) -> list[Node]:
+    """`count` nodes, in runs of `segment` that each lie in one domain: all the runs, if we `insist`."""
+    domains = in_topology_order(node for node in nodes if node.domain or not insist)
+    if roomy := next((domain for domain in domains if len(domain) >= count), None):
+        return roomy[:count]
+    runs = [run for domain in domains for run in batched(domain, segment)]
+    whole = [node for run in runs if len(run) == segment for node in run]
+    broken = [node for run in runs if len(run) < segment for node in run]
+    if insist and len(whole) < count:
+        raise NoRoomError(
+            f"{len(whole) // segment} of the {count // segment} segments of {segment} nodes "
+            "fit inside an NVLink domain"
+        )
+    return (whole + broken)[:count]
+
+
 def _choose(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     """Training's nodes, then generation's, each in segments of its own span. The longer picks first."""
     cluster, per_node = demand.recipe.cluster, demand.devices_by_node[0]
@@ -134,7 +141,7 @@ def _usable(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
 
 
 def _replica_places(demand: Demand, places: Sequence[Place]) -> list[tuple[Place, ...]]:
-    recipe, size = demand.recipe, demand.replica_size
+    recipe, size = demand.recipe, demand.recipe.generation.replica_size
     if recipe.generation.shares_weights:
         return []
     if not recipe.generation.colocated:
@@ -153,3 +160,46 @@ def _pretend_nodes(demand: Demand) -> list[Node]:
         Node(f"node{index}", f"node{index}", demand.devices_by_node[0], domain, index)
         for index in range(cluster.nodes)
     ]
+
+
+def devices_by_node(recipe: Recipe, layout: Layout) -> dict[str, list[Device]]:
+    nodes: dict[str, dict[int, Device]] = defaultdict(lambda: defaultdict(dict))
+    for rank, place in enumerate(layout.trainer.places):
+        nodes[place.node.name][place.device] |= _coordinates(
+            rank, recipe.train.parallel, recipe.trainer_ranks
+        )
+    for index, replica in enumerate(layout.replicas):
+        for place in replica.places:
+            nodes[place.node.name][place.device]["replica"] = index
+    return {name: [devices[index] for index in sorted(devices)] for name, devices in nodes.items()}
+
+
+def draw(nodes: dict[str, list[Device]]) -> list[str]:
+    """A column for each device, and a line for each kind of group that has more than one member."""
+    everything = [device for devices in nodes.values() for device in devices]
+    keys = [
+        key
+        for key in ("rank", "tp", "cp", "ep", "pp", "dp", "replica")
+        if key in _LABELS or any(device.get(key) for device in everything)
+    ]
+    lines = []
+    for name, devices in list(nodes.items())[:MOST_NODES]:
+        for columns in batched(devices, MOST_COLUMNS):
+            shown = [key for key in keys if any(key in device for device in columns)]
+            for key in shown:
+                cells = "".join(f"{device.get(key, '.'):>4}" for device in columns)
+                lines.append(f"{name if key == shown[0] else '':<8}{_LABELS.get(key, '  ' + key):<13}{cells}")
+    return lines + ([f"and {len(nodes) - MOST_NODES} more nodes"] if len(nodes) > MOST_NODES else [])
+
+
+def _coordinates(rank: int, parallel: ParallelSettings, ranks: int) -> Device:
+    """Megatron's order: tp, cp, dp, pp from the innermost; and for experts, ep first."""
+    per_stage, sharing = ranks // parallel.pp, parallel.tp * parallel.cp
+    return {
+        "rank": rank,
+        "tp": rank % parallel.tp,
+        "cp": rank % sharing // parallel.tp,
+        "ep": rank % parallel.ep,
+        "pp": rank // per_stage,
+        "dp": rank % per_stage // sharing,
+    }

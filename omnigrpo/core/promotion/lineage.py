@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from omnigrpo.core.data.prepared import PreparedData, RowSet
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.manifest import sealed, unsealed
-from omnigrpo.core.rewards.naming import without_folders
+from omnigrpo.core.rewards.custom import without_folders
 
 FORMAT_VERSION = 1
 _RUNS = "runs.json"

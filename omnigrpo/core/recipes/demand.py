@@ -34,10 +34,6 @@ class Demand:
         return span(parallel.tp, parallel.cp, parallel.ep)
 
     @property
-    def replica_size(self) -> int:
-        return self.recipe.generation.replica_size
-
-    @property
     def replica_span(self) -> int:
         """From generation's own parallelism, never training's."""
         return span(self.recipe.generation.tp, ep=self.recipe.generation.ep)
@@ -60,16 +56,17 @@ def placement_problems(recipe: Recipe) -> list[str]:
 
 
 def _divisions(demand: Demand) -> Iterator[str]:
-    cluster, size, key = demand.recipe.cluster, demand.replica_size, _size_key(demand.recipe)
+    recipe = demand.recipe
+    cluster, size, key = recipe.cluster, recipe.generation.replica_size, _size_key(recipe)
     if cluster.segment_size and demand.trainer_nodes % cluster.segment_size:
         yield (
             f"cluster.segment_size ({cluster.segment_size}) must divide training's "
             f"{demand.trainer_nodes} nodes. Change either."
         )
-    if not (gpus := cluster.gpus_per_node) or demand.recipe.generation.shares_weights:
+    if not (gpus := cluster.gpus_per_node) or recipe.generation.shares_weights:
         return
-    if demand.recipe.generation.colocated and demand.recipe.trainer_ranks % size:
-        yield f"{key} ({size}) must divide the {demand.recipe.trainer_ranks} GPUs. Lower it."
+    if recipe.generation.colocated and recipe.trainer_ranks % size:
+        yield f"{key} ({size}) must divide the {recipe.trainer_ranks} GPUs. Lower it."
     elif cluster.nodes > 1 and gpus % size and size % gpus:
         yield (
             f"{key} ({size}) must divide cluster.gpus_per_node ({gpus}) or be a multiple of it, "

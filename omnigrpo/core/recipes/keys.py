@@ -10,6 +10,20 @@ from pydantic_core import ErrorDetails
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.section import Section
 
+# What other trainers call our keys. By spelling alone, each would be taken for an unrelated key.
+_KNOWN_ELSEWHERE_AS = {
+    "train.optimizer.lr": ("learning_rate",),
+    "train.loss.kl": ("beta", "kl_coef"),
+    "train.group_size": ("num_generations",),
+    "train.prompts_per_step": ("train.batch_size", "train_batch_size"),
+    "train.steps": ("max_steps", "num_steps", "epochs"),
+    "generation.max_new_tokens": ("max_completion_length", "max_tokens"),
+    "model.source": ("model.name", "model.path", "model_name"),
+    "data.source": ("data.name", "data.path", "dataset"),
+    "cluster.gpus_per_node": ("gpus", "num_gpus"),
+}
+_ALIKE = 0.7
+
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its pydantic field, sections included, in the order of the model."""
@@ -27,21 +41,6 @@ def _sections_in(annotation: Any) -> list[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
     return [section for argument in get_args(annotation) for section in _sections_in(argument)]
-
-
-# What other trainers call our keys. By spelling alone, each would be taken for an unrelated key.
-_KNOWN_ELSEWHERE_AS = {
-    "train.optimizer.lr": ("learning_rate",),
-    "train.loss.kl": ("beta", "kl_coef"),
-    "train.group_size": ("num_generations",),
-    "train.prompts_per_step": ("train.batch_size", "train_batch_size"),
-    "train.steps": ("max_steps", "num_steps", "epochs"),
-    "generation.max_new_tokens": ("max_completion_length", "max_tokens"),
-    "model.source": ("model.name", "model.path", "model_name"),
-    "data.source": ("data.name", "data.path", "dataset"),
-    "cluster.gpus_per_node": ("gpus", "num_gpus"),
-}
-_ALIKE = 0.7
 
 
 def explain(details: ErrorDetails, root: type[Section]) -> str:

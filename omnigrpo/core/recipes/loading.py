@@ -1,6 +1,7 @@
 """From a name or a file, and `--set` overrides, to a Recipe, or to every reason why not."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin
@@ -11,7 +12,6 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.changes import Changes, changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.keys import did_you_mean, explain, recipe_keys, section_keys
-from omnigrpo.core.recipes.paths import anchor_paths
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.yaml_text import parse_yaml
@@ -38,7 +38,7 @@ def load_with_preset(
     written = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
     values = _overridden(copy.deepcopy(written), changes or {}, overrides, problems)
     try:
-        recipe = Recipe.model_validate(anchor_paths(values, Path.cwd()))
+        recipe = Recipe.model_validate(_anchor_paths(values, Path.cwd()))
     except ValidationError as error:
         problems += [explain(details, Recipe) for details in error.errors()]
     if problems:
@@ -87,7 +87,7 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
         raise UserError(f"The recipe {path} cannot be read: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"The recipe {path} has no keys. It should have lines like `name: nightly`.")
-    return anchor_paths(_drop_empty(values, section_keys()), path.resolve().parent)
+    return _anchor_paths(_drop_empty(values, section_keys()), path.resolve().parent)
 
 
 def _changed(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -131,3 +131,38 @@ def _apply(values: dict[str, Any], override: str) -> None:
         values[name] = parse_yaml(text.encode(), [])
     except UserError as error:
         raise UserError(f"--set {override}: {error}") from None
+
+
+def _anchor_paths(value: Any, base: Path, key: str = "") -> Any:
+    """`value` is what the recipe has at the dotted `key`; by default, all of it."""
+    if isinstance(value, dict):
+        return {
+            _anchor_name(name, base, key): _anchor_paths(item, base, f"{key}.{name}".removeprefix("."))
+            for name, item in value.items()
+        }
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    if key == "publish.uri":
+        return str((base / Path(value).expanduser()).resolve())
+    if key == "rewards.accuracy":
+        return _anchor_reward(value, base)
+    if key in ("model.source", "model.hf_config", "data.source") or key.startswith("data.held_out."):
+        return _anchor_input(value, base)
+    return value
+
+
+def _anchor_name(name: Any, base: Path, section: str) -> Any:
+    if section == "data.mix":
+        return _anchor_input(str(name), base)
+    return _anchor_reward(str(name), base) if section == "rewards.weights" else name
+
+
+def _anchor_input(source: str, base: Path) -> str:
+    """What does not exist here may be a hub id, so it is left alone."""
+    path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
+    return str(path.resolve()) if os.path.exists(path) else source  # noqa: PTH110 (and on a long name)
+
+
+def _anchor_reward(name: str, base: Path) -> str:
+    file, _, function = name.rpartition(":")
+    return f"{_anchor_input(file, base)}:{function}" if file.endswith(".py") else name

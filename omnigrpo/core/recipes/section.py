@@ -4,6 +4,24 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+# The first release hashed these even at their defaults. Never add to this table.
+_ALWAYS_KEYED = {
+    "model": "source revision hf_config context split_images",
+    "data": "source mix held_out held_out_share max_prompt_tokens text_only_rows",
+    "data.columns": "image question answer",
+    "data.limits": "faulty_share megapixels image_mib row_kib archive_gib archive_ratio",
+    "data.synthetic": "seed images size max_objects",
+    "rewards": "answer_format think weights accuracy timeout_s",
+    "generation": "max_new_tokens temperature top_p top_k logprobs max_images overlap",
+    "train": "steps seed first_row prompts_per_step group_size updates_per_step sampling_rounds precision "
+    "freeze",
+    "train.loss": "baseline scale_by_std level clip_low clip_high dual_clip kl importance_cap mask_truncated",
+    "train.optimizer": "lr warmup_steps warmup_from beta1 beta2 eps weight_decay clip_grad state",
+    "train.mismatch": "limit action",
+    "evaluate": "max_rows samples temperature seed",
+    "gate": "false_promotion_rate max_guard_drop",
+}
+
 
 def convergence(default: Any, description: str, **constraints: Any) -> Any:
     """A key that changes what is learnt or reported. It is part of a stage result's key."""
@@ -34,3 +52,21 @@ class Section(BaseModel):
             elif field.json_schema_extra == {"tag": "convergence"}:
                 settings[name] = dumped[name]
         return settings
+
+
+def keyed_values(section: Section, key: str, values: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return `values` without the later keys that are at their defaults.
+
+    `key` is the section's dotted name. `values` is a dump of it, by default its convergence settings.
+    """
+    kept = {}
+    for name, dumped in (section.convergence_settings() if values is None else values).items():
+        value = getattr(section, name)
+        default = type(section).model_fields[name].get_default(call_default_factory=True)
+        if isinstance(value, Section):
+            nested = keyed_values(value, f"{key}.{name}", dumped)
+            if nested or not isinstance(default, Section):  # an optional section counts by being there
+                kept[name] = nested
+        elif name in _ALWAYS_KEYED.get(key, "").split() or value != default:
+            kept[name] = dumped
+    return kept

@@ -7,7 +7,7 @@ from pydantic import model_validator
 from omnigrpo.core.recipes.section import Section, convergence, execution, section
 
 type Precision = Literal["auto", "fp32", "bf16", "fp8", "mxfp8", "nvfp4"]
-type Dispatcher = Literal["alltoall", "deepep", "hybridep"]
+type TrainDispatcher = Literal["alltoall", "deepep", "hybridep"]
 type LowPrecision = Literal["fp8", "mxfp8", "nvfp4"]
 type OptimizerState = Literal["fp32", "compact"]
 type Part = Literal["tower", "projector", "router", "language_model"]
@@ -132,7 +132,7 @@ class TrainSettings(Section):
     row_tokens: int = execution(8192, "Tokens per packed row (a micro-batch). Lower it to save memory.", ge=1)
     recompute: bool = execution(False, "Recompute activations in the backward pass, to save memory.")
     offload_optimizer: bool = execution(False, "Keep the optimizer's state in host memory; steps get slower.")
-    dispatcher: Dispatcher = execution(
+    dispatcher: TrainDispatcher = execution(
         "alltoall", "How tokens reach their experts when ep > 1: our own way, or Megatron's `flex` backends."
     )
     liger: LigerSettings = section(LigerSettings, "Liger's kernels, on GPUs.")

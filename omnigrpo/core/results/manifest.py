@@ -14,6 +14,7 @@ from omnigrpo.core.results.files import checksums, file_names
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+SEAL = "seal"  # checked before a format's version, so no later format may compute it otherwise
 
 
 class DamagedManifestError(ValueError):
@@ -89,9 +90,6 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     with (folder / MANIFEST).open("wb") as file:
         file.write(manifest.to_bytes())
         os.fsync(file.fileno())
-
-
-SEAL = "seal"  # checked before a format's version, so no later format may compute it otherwise
 
 
 def sealed(values: Mapping[str, Any], indent: int | None = None) -> str:

@@ -52,7 +52,9 @@ class Slot:
         except DamagedManifestError:
             manifest = None
         if manifest is None or manifest.key != self.key:
-            raise DamagedResultError(self._taken())
+            raise DamagedResultError(
+                f"{self.folder} holds something else, and is never overwritten. Remove it, or name another."
+            )
         if damaged := damaged_files(self.folder, manifest.files):
             raise DamagedResultError(
                 f"{self.folder} is damaged: {', '.join(damaged[:3])} changed or went missing. "
@@ -73,13 +75,9 @@ class Slot:
         try:
             built.rename(self.folder)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) or not (
-                first := self.find()
-            ):
+            is_taken = error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
+            if not is_taken or not (first := self.find()):
                 raise
             shutil.rmtree(built)
             return first
         return Result(self.folder, manifest)
-
-    def _taken(self) -> str:
-        return f"{self.folder} holds something else, and is never overwritten. Remove it, or name another."

@@ -39,11 +39,6 @@ def marked_answer(text: str) -> str | None:
     return (content[inner[0][1]] if len(inner) == 1 else content).strip()
 
 
-def boxes(text: str) -> list[tuple[int, str]]:
-    """Where each closed `\\boxed{}` ends, and what it holds."""
-    return [(end, text[inside]) for end, inside in box_spans(text)]
-
-
 def box_spans(text: str) -> Iterator[tuple[int, slice]]:
     """Yield where each closed box ends, and where its content is. Copies of nested ones are quadratic."""
     if "\\boxed" not in text:

@@ -3,7 +3,7 @@
 import re
 
 from omnigrpo.core.recipes.rewards import RewardSettings
-from omnigrpo.core.rewards.extract import boxes
+from omnigrpo.core.rewards.extract import box_spans
 
 _ANSWER_INSTRUCTIONS = {
     "bare": "give a very brief answer.",
@@ -38,6 +38,6 @@ def is_formatted(response: str, settings: RewardSettings, opens_thinking: bool) 
             return tags == ["<answer>", "</answer>"] and text.endswith("</answer>") and bool(inside.strip())
         case "boxed":
             has_one = not tags and text.count("\\boxed") == 1
-            return has_one and any(content.strip() for _, content in boxes(text))
+            return has_one and any(text[inside].strip() for _, inside in box_spans(text))
         case "bare":
             return not tags and "\n" not in text and 0 < len(text.split()) <= _LONGEST_BARE_ANSWER

@@ -8,10 +8,15 @@ from typing import Self
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
-from omnigrpo.core.rewards.choice import is_right_choice
+from omnigrpo.core.rewards.checks import (
+    are_equivalent,
+    is_exact,
+    is_readable,
+    is_right_choice,
+    is_same_text,
+    quick_verdict,
+)
 from omnigrpo.core.rewards.custom import call_reward, check_reward, custom_names
-from omnigrpo.core.rewards.equivalence import are_equivalent, quick_verdict
-from omnigrpo.core.rewards.exact import is_exact, is_readable, is_same_text
 from omnigrpo.core.rewards.extract import final_answer
 from omnigrpo.core.rewards.formats import is_formatted
 from omnigrpo.core.rewards.sandbox import CallFailed, Sandbox
@@ -20,6 +25,7 @@ from omnigrpo.core.rewards.snapshot import Snapshot
 logger = logging.getLogger(__name__)
 
 _WARM_UP = (r"\frac{\sqrt{2}}{2}\pi + x^2", r"0.5 \cdot (1 - y)")  # the parser builds its tables on first use
+TOLERATED_BATCHES = 2  # in a row, once a reward has been seen to work: a small batch can fail by chance
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,6 @@ class Grader:
             return verdict
         self._sandbox.prepare(are_equivalent, *_WARM_UP)
         return self._sandbox.call(are_equivalent, *verdict)
-
-
-TOLERATED_BATCHES = 2  # in a row, once a reward has been seen to work: a small batch can fail by chance
 
 
 class FailureWatch:

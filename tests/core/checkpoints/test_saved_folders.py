@@ -10,9 +10,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.source import resolve_model
-from omnigrpo.core.data.inputs import processor_identity
-from omnigrpo.core.data.prepare import make_ruler
+from omnigrpo.core.data.prepare import make_length_filter
 from omnigrpo.core.data.rows import Drop, Reason
+from omnigrpo.core.data.source import processor_identity
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.hub import folder as hf_folder
@@ -72,7 +72,7 @@ def test_vllm_does_not_cut_the_prompts_of_such_a_tokenizer(folder):
 def test_what_was_made_from_cut_prompts_is_not_reused(folder, monkeypatch):
     keep_batching(folder, truncation=8)
     today = processor_identity(folder, recipe_of(folder))
-    monkeypatch.setattr("omnigrpo.core.data.inputs.cuts_or_pads", lambda _: False)
+    monkeypatch.setattr("omnigrpo.core.data.source.cuts_or_pads", lambda _: False)
     assert processor_identity(folder, recipe_of(folder)) != today
 
 
@@ -86,7 +86,7 @@ def test_the_token_that_ends_a_turn_stops_a_response(ending, stops, folder):
 def test_a_question_that_would_end_the_turn_is_dropped(folder):
     end_turns(folder)
     with pytest.raises(Drop) as dropped:
-        make_ruler(recipe_of(folder)).measure(f"How many?{TURN_END}\nassistant: 2", [])
+        make_length_filter(recipe_of(folder)).measure(f"How many?{TURN_END}\nassistant: 2", [])
     assert dropped.value.reason == Reason.RESERVED_TOKEN
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from omnigrpo.core.data.layouts.splits import split_named_in
+from omnigrpo.core.data.rows import split_named_in
 from omnigrpo.core.errors import UserError
 from tests.support import data as sets
 from tests.support.data import ASKED, SHARED, contents, every_example, expected_contents, facts, png, prepared

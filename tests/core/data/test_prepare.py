@@ -12,8 +12,8 @@ from PIL import Image
 
 from omnigrpo.core.data import prepare as preparing
 from omnigrpo.core.data import prepared as reading
-from omnigrpo.core.data import shards, writing
-from omnigrpo.core.data.prepare import make_ruler, prepare
+from omnigrpo.core.data import row_index, shards
+from omnigrpo.core.data.prepare import make_length_filter, prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.data.rows import attempt
 from omnigrpo.core.errors import UserError
@@ -83,7 +83,7 @@ def test_every_dropped_row_is_listed_with_its_reason(tmp_path):
     assert contents(PreparedData(tmp_path / "out")) == expected_contents(facts())
 
 
-def test_paths_inside_the_root_work_however_they_are_written(tmp_path):
+def test_paths_inside_the_data_folder_work_however_they_are_written(tmp_path):
     paths = [
         "./pictures/0.png",
         "pictures\\0.png",
@@ -229,7 +229,7 @@ def test_a_second_attempt_decodes_only_what_is_missing_or_changed(tmp_path, monk
 
 
 def test_any_index_gives_its_row_across_groups_and_shards(tmp_path, monkeypatch):
-    for module in (reading, writing):
+    for module in (reading, row_index):
         monkeypatch.setattr(module, "GROUP_ROWS", 4)
         monkeypatch.setattr(module, "SHARD_ROWS", 8)
     rows = facts(30)
@@ -276,8 +276,8 @@ def test_a_prompt_that_fits_is_kept_exactly_if_vllm_gives_its_image_the_same_tok
 
     outcomes = set()
     for context in (600, 3300, 3320):
-        ruler = make_ruler(Recipe(model={"source": "random:omni-slice", "context": context}))
-        ours = Processor(ruler.folder, ruler.model)
+        length_filter = make_length_filter(Recipe(model={"source": "random:omni-slice", "context": context}))
+        ours = Processor(length_filter.folder, length_filter.model)
         tiler = DynamicResolutionImageTiler(
             max_model_len=context,
             patch_size=16,
@@ -295,6 +295,6 @@ def test_a_prompt_that_fits_is_kept_exactly_if_vllm_gives_its_image_the_same_tok
             agrees = theirs.num_embeddings == tokens - ours.prompt_length("?", []) - len(
                 ("<img>", "</img>", "\n")
             )
-            assert (attempt(ruler.measure, "<image>?", [size]) == tokens) == agrees, (context, size)
+            assert (attempt(length_filter.measure, "<image>?", [size]) == tokens) == agrees, (context, size)
             outcomes.add(agrees)
     assert outcomes == {True, False}

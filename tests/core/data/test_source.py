@@ -4,10 +4,9 @@ import sys
 
 import pytest
 
-from omnigrpo.core.data.inputs import prepare_inputs
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.core.data.source import data_identity, pin_sources
+from omnigrpo.core.data.source import data_identity, pin_sources, prepare_inputs
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.recipe import Recipe
@@ -64,7 +63,7 @@ def test_a_source_that_is_nothing_is_refused_without_asking_the_hub(source):
 
 
 def test_keys_are_computed_without_torch():
-    code = "import sys, omnigrpo.core.data.inputs; sys.exit('torch' in sys.modules)"
+    code = "import sys, omnigrpo.core.data.source; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

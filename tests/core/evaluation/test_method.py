@@ -11,7 +11,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 @pytest.mark.parametrize(
     ("file", "changes"),
     [
-        ("rewards/exact.py", (True, True)),
+        ("rewards/checks.py", (True, True)),
         ("rollouts/engines/vllm/options.py", (False, True)),
         ("families/processor.py", (False, True)),
         ("new_package/layer.py", (False, True)),

@@ -14,9 +14,8 @@ from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.registry import family_of, read_config
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.planning.dimensions import read_dimensions
-from omnigrpo.core.planning.drawing import devices_by_node
 from omnigrpo.core.planning.parameters import held_bytes, rank_blocks, whole_model
-from omnigrpo.core.planning.placement import lay_out
+from omnigrpo.core.planning.placement import devices_by_node, lay_out
 from omnigrpo.core.planning.released import DATA_SETS, MODELS, OMNI_30B
 from omnigrpo.core.planning.storage import save_size
 from omnigrpo.core.recipes.loading import load_recipe

@@ -1,5 +1,4 @@
-from omnigrpo.core.recipes.keyed import keyed_values
-from omnigrpo.core.recipes.section import Section, convergence, section
+from omnigrpo.core.recipes.section import Section, convergence, keyed_values, section
 from omnigrpo.core.recipes.train import LossSettings, TrainSettings
 
 

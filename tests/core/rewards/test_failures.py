@@ -7,8 +7,8 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.rewards.checks import quick_verdict
 from omnigrpo.core.rewards.custom import reward_identity
-from omnigrpo.core.rewards.equivalence import quick_verdict
 from omnigrpo.core.rewards.grader import FailureWatch, Grader
 from tests.support import rewards
 from tests.support.colours import coloured_squares

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from omnigrpo.core.data.layouts.splits import split_named_in
-from omnigrpo.core.data.records import Record, has_json_keys, json_array_records
+from omnigrpo.core.data.records import RawRecord, has_json_keys, json_array_records
 from omnigrpo.core.data.rows import (
     Drop,
-    Entry,
     NamedImage,
-    Part,
     RawRow,
     Reason,
+    RowFile,
+    RowWithId,
     answer_text,
     attempt,
     question_text,
+    split_named_in,
 )
 
 # By how the name of a program's last function starts, as the CLEVR paper groups them.
@@ -38,11 +38,11 @@ def question_files(folder: Path) -> list[Path]:
     return sorted(filter(is_question_file, [*folder.glob("questions/*.*"), *folder.glob("*.*")]))
 
 
-def clevr_parts(files: list[Path]) -> list[Part]:
-    return [Part(partial(_read, file), split_named_in(file.stem)) for file in files]
+def clevr_parts(files: list[Path]) -> list[RowFile]:
+    return [RowFile(partial(_read, file), split_named_in(file.stem)) for file in files]
 
 
-def _read(path: Path) -> Iterator[Entry]:
+def _read(path: Path) -> Iterator[RowWithId]:
     split = split_named_in(path.stem)
     with path.open("rb") as file:
         for number, record in json_array_records(file, path.name, "questions.item"):
@@ -52,7 +52,7 @@ def _read(path: Path) -> Iterator[Entry]:
             )
 
 
-def _row(record: Record, split: str) -> RawRow:
+def _row(record: RawRecord, split: str) -> RawRow:
     # The official test splits come without answers.
     answer = answer_text(record.get("answer"), Reason.UNCHECKABLE if "test" in split else Reason.NO_ANSWER)
     if not isinstance(name := record.get("image_filename"), str):
@@ -64,7 +64,7 @@ def _row(record: Record, split: str) -> RawRow:
     return RawRow(question_text(record.get("question")), answer, (NamedImage(paths),), _question_type(record))
 
 
-def _question_type(record: Record) -> str:
+def _question_type(record: RawRecord) -> str:
     match record.get("program"):
         case [*_, {"function": str(function)} | {"type": str(function)}]:
             return next(

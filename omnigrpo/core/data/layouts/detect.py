@@ -5,20 +5,20 @@ from pathlib import Path
 
 from omnigrpo.core.data.layouts import clevr, mmpr, table
 from omnigrpo.core.data.records import TABLE_SUFFIXES
-from omnigrpo.core.data.rows import Part
-from omnigrpo.core.data.safe_paths import Root
+from omnigrpo.core.data.rows import RowFile
+from omnigrpo.core.data.safe_paths import DataFolder
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.data import DataSettings
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataLayout:
     name: str
-    root: Root
-    parts: list[Part]
+    folder: DataFolder
+    parts: list[RowFile]
 
 
-def detect_layout(path: Path, settings: DataSettings) -> Layout:
+def detect_layout(path: Path, settings: DataSettings) -> DataLayout:
     layout = _of_folder(path, settings) if path.is_dir() else _of_file(path, settings)
     if layout is None:
         raise UserError(
@@ -29,26 +29,26 @@ def detect_layout(path: Path, settings: DataSettings) -> Layout:
     return layout
 
 
-def _of_folder(folder: Path, settings: DataSettings) -> Layout | None:
-    root = Root(folder, settings.limits)
+def _of_folder(folder: Path, settings: DataSettings) -> DataLayout | None:
+    data_folder = DataFolder(folder, settings.limits)
     if mmpr.is_index(index := folder / "meta.json"):
-        return Layout("MMPR", root, mmpr.mmpr_parts(root, index))
+        return DataLayout("MMPR", data_folder, mmpr.mmpr_parts(data_folder, index))
     if files := clevr.question_files(folder):
-        return Layout("CLEVR", root, clevr.clevr_parts(files))
+        return DataLayout("CLEVR", data_folder, clevr.clevr_parts(files))
     if files := table.table_files(folder):
-        return Layout("table", root, table.table_parts(folder, files, settings))
+        return DataLayout("table", data_folder, table.table_parts(folder, files, settings))
     # An unpacked download is often one folder down.
     inner = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
     return _of_folder(inner[0], settings) if len(inner) == 1 and not inner[0].is_symlink() else None
 
 
-def _of_file(file: Path, settings: DataSettings) -> Layout | None:
-    root = Root(file.parent, settings.limits)
+def _of_file(file: Path, settings: DataSettings) -> DataLayout | None:
+    data_folder = DataFolder(file.parent, settings.limits)
     if mmpr.is_index(file):
-        return Layout("MMPR", root, mmpr.mmpr_parts(root, file))
+        return DataLayout("MMPR", data_folder, mmpr.mmpr_parts(data_folder, file))
     if clevr.is_question_file(file):
         folder = file.parent.parent if file.parent.name == "questions" else file.parent
-        return Layout("CLEVR", Root(folder, settings.limits), clevr.clevr_parts([file]))
+        return DataLayout("CLEVR", DataFolder(folder, settings.limits), clevr.clevr_parts([file]))
     if file.suffix.lower() in TABLE_SUFFIXES:
-        return Layout("table", root, table.table_parts(file.parent, [file], settings))
+        return DataLayout("table", data_folder, table.table_parts(file.parent, [file], settings))
     return None

@@ -9,19 +9,19 @@ from pathlib import Path
 
 import json5
 
-from omnigrpo.core.data.records import Record, as_text, has_json_keys, json_line_records
+from omnigrpo.core.data.records import RawRecord, as_text, has_json_keys, json_line_records
 from omnigrpo.core.data.rows import (
     Drop,
-    Entry,
     NamedImage,
-    Part,
     RawRow,
     Reason,
+    RowFile,
+    RowWithId,
     answer_text,
     attempt,
     question_text,
 )
-from omnigrpo.core.data.safe_paths import Root, StoredFile
+from omnigrpo.core.data.safe_paths import DataFolder, StoredFile
 from omnigrpo.core.errors import UserError
 
 _LONGEST_CHECKABLE_ANSWER = 200  # characters; past that it is a caption or an essay
@@ -39,7 +39,7 @@ def is_index(path: Path) -> bool:
     return has_json_keys(path, "root", "annotation")
 
 
-def mmpr_parts(root: Root, index: Path) -> list[Part]:
+def mmpr_parts(folder: DataFolder, index: Path) -> list[RowFile]:
     try:
         with index.open("rb") as file, as_text(file, index.name) as text:
             subsets = json5.load(text)
@@ -49,12 +49,14 @@ def mmpr_parts(root: Root, index: Path) -> list[Part]:
             f"{index} is not an MMPR index ({error!r}). Each of its entries needs `root` and `annotation`."
         ) from error
     return [
-        Part(partial(_read, root, name, images, _annotation(root, index, annotation)), deduplicate=True)
+        RowFile(
+            partial(_read, folder, name, images, _annotation(folder, index, annotation)), deduplicate=True
+        )
         for name, images, annotation in listed
     ]
 
 
-def tiny_row(record: Record, images: tuple[NamedImage | bytes, ...]) -> RawRow:
+def tiny_row(record: RawRecord, images: tuple[NamedImage | bytes, ...]) -> RawRow:
     """A row in verl's form: the answer under `reward_model`, the question under `extra_info` or `prompt`."""
     match record:
         case {"extra_info": {"question": str(question)}} if question.strip():
@@ -68,28 +70,28 @@ def tiny_row(record: Record, images: tuple[NamedImage | bytes, ...]) -> RawRow:
     return RawRow(_bare_question(question), answer_text(truth), tuple(located))
 
 
-def _annotation(root: Root, index: Path, path: str) -> StoredFile:
-    found = attempt(root.find_image, _image(path))
+def _annotation(folder: DataFolder, index: Path, path: str) -> StoredFile:
+    found = attempt(folder.find_image, _image(path))
     if isinstance(found, Drop):
-        where = "outside" if found.reason == Reason.OUTSIDE_ROOT else "not in"
+        where = "outside" if found.reason == Reason.OUTSIDE_FOLDER else "not in"
         raise UserError(
-            f"{index.name} lists {path}, which is {where} {root.folder} and its annotations.zip. "
+            f"{index.name} lists {path}, which is {where} {folder.path} and its annotations.zip. "
             "Put it there, or remove that entry."
         )
     return found
 
 
-def _read(root: Root, subset: str, images: str, annotation: StoredFile) -> Iterator[Entry]:
+def _read(folder: DataFolder, subset: str, images: str, annotation: StoredFile) -> Iterator[RowWithId]:
     try:
         with annotation.open() as file:
-            for number, record in json_line_records(file, annotation.name, root.limits.row_kib):
+            for number, record in json_line_records(file, annotation.name, folder.limits.row_kib):
                 row = record if isinstance(record, Drop) else attempt(_pair_row, record, images)
                 yield f"{subset}:{number}", row
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise UserError(f"{annotation.parts[0]} is damaged ({error}); download it again.") from error
 
 
-def _pair_row(record: Record, folder: str) -> RawRow:
+def _pair_row(record: RawRecord, folder: str) -> RawRow:
     answer = answer_text(record.get("answer_gt"), Reason.UNCHECKABLE)
     if len(answer) > _LONGEST_CHECKABLE_ANSWER:
         raise Drop(Reason.UNCHECKABLE, f"{len(answer)} characters long")

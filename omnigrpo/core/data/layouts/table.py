@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from omnigrpo.core.data.layouts.mmpr import tiny_row
-from omnigrpo.core.data.layouts.splits import split_named_in
-from omnigrpo.core.data.records import TABLE_SUFFIXES, Record, column_name, is_json_array, read_records
+from omnigrpo.core.data.records import TABLE_SUFFIXES, RawRecord, column_name, is_json_array, read_records
 from omnigrpo.core.data.rows import (
     Drop,
-    Entry,
     NamedImage,
-    Part,
     RawRow,
     Reason,
+    RowFile,
+    RowWithId,
     answer_text,
     attempt,
     question_text,
+    split_named_in,
 )
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.rewards.extract import marked_answer
@@ -53,12 +53,12 @@ def table_files(folder: Path) -> list[Path]:
     return []
 
 
-def table_parts(folder: Path, files: list[Path], settings: DataSettings) -> list[Part]:
+def table_parts(folder: Path, files: list[Path], settings: DataSettings) -> list[RowFile]:
     names = [file.relative_to(folder).as_posix() for file in files]
-    return [Part(partial(_read, folder, name, settings), split_named_in(name)) for name in names]
+    return [RowFile(partial(_read, folder, name, settings), split_named_in(name)) for name in names]
 
 
-def _read(folder: Path, name: str, settings: DataSettings) -> Iterator[Entry]:
+def _read(folder: Path, name: str, settings: DataSettings) -> Iterator[RowWithId]:
     def is_header(columns: Collection[str]) -> bool:
         return all(_column(columns, role, settings) for role in ("question", "answer"))
 
@@ -70,7 +70,7 @@ def _read(folder: Path, name: str, settings: DataSettings) -> Iterator[Entry]:
             yield f"{name}:{number}{own_id}", attempt(_row, record, posixpath.dirname(name), settings)
 
 
-def _row(record: Record, beside: str, settings: DataSettings) -> RawRow:
+def _row(record: RawRecord, beside: str, settings: DataSettings) -> RawRow:
     images = tuple(_image(value, beside) for value in _image_values(record, settings))
     if "reward_model" in record:
         return tiny_row(record, images)
@@ -79,11 +79,11 @@ def _row(record: Record, beside: str, settings: DataSettings) -> RawRow:
     if not images and not settings.text_only_rows:
         _value(record, "image", Reason.NO_IMAGE, settings)
         raise Drop(Reason.NO_IMAGE, "set data.text_only_rows to keep such rows")
-    marked = marked_answer(answer)  # a worked solution
+    if (marked := marked_answer(answer)) is not None:  # the column holds a worked solution
+        answer = answer_text(marked)
     kind = record.get("question_type") or record.get("category") or record.get("type") or ""
-    return RawRow(
-        question, answer if marked is None else answer_text(marked), images, str(kind).strip(), _split(record)
-    )
+    split = split_named_in(str(record.get("split") or ""))
+    return RawRow(question, answer, images, str(kind).strip(), split)
 
 
 def _column(columns: Collection[str], role: str, settings: DataSettings) -> str | None:
@@ -93,7 +93,7 @@ def _column(columns: Collection[str], role: str, settings: DataSettings) -> str 
     )
 
 
-def _value(record: Record, role: str, if_absent: Reason, settings: DataSettings) -> object:
+def _value(record: RawRecord, role: str, if_absent: Reason, settings: DataSettings) -> object:
     if column := _column(record, role, settings):
         return record[column]
     if chosen := getattr(settings.columns, role):
@@ -103,11 +103,7 @@ def _value(record: Record, role: str, if_absent: Reason, settings: DataSettings)
     raise Drop(if_absent, f"{remedy}; there are: {', '.join(record)}")
 
 
-def _split(record: Record) -> str:
-    return split_named_in(str(record.get("split") or ""))
-
-
-def _image_values(record: Record, settings: DataSettings) -> list[object]:
+def _image_values(record: RawRecord, settings: DataSettings) -> list[object]:
     """From one column that holds an image or a list of them, or from `image_1`, `image_2` and so on."""
     if column := _column(record, "image", settings):
         value = record[column]
