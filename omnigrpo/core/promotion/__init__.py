@@ -1,1 +1,1 @@
-"""The evidence on which a model becomes the champion, and stays it."""
+"""The statistical tests and the training lineage that decide whether a model becomes the champion."""

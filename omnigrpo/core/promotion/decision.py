@@ -13,14 +13,15 @@ from omnigrpo.core.evaluation.result import Evaluation, SetResult
 from omnigrpo.core.evaluation.statistics import gap_interval, share_interval
 from omnigrpo.core.recipes.release import GateSettings
 
+FORMAT_VERSION = 1
 POWER = 0.8
 
 
 def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | None:
-    """The true gain in accuracy that passes the test with the chance POWER. None if no possible gain would.
+    """Return the true gain in accuracy that passes the test with probability POWER, if any would.
 
-    The gain is taken to come on top of as much disagreement as these two models show, and to cluster by
-    image as that does. This is the normal approximation of the sign-flip test, with a continuity correction.
+    It assumes that the gain comes on top of the disagreement between these two models, and is clustered by
+    image as that is. This is the normal approximation of the sign-flip test, with a continuity correction.
     """
     from scipy import optimize
 
@@ -35,12 +36,12 @@ def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | 
 
 
 def _disagreement(comparison: SetComparison) -> tuple[float, float]:
-    """The variance of the changes that cancel out, and how many rows of an image change together."""
+    """Return the variance of the changes that cancel out, and how many rows of an image change together."""
     changes: dict[str, float] = defaultdict(float)
     for before, after in comparison.pairs:
         changes[after.image] += after.accuracy - before.accuracy
     moved = sum(map(abs, changes.values()))
-    if moved < 1e-9:  # nothing to learn from, so assume the worst: whole images
+    if moved < 1e-9:  # no row changed, so assume the worst: all rows of an image change together
         sizes = Counter(after.image for _, after in comparison.pairs).values()
         return 0.0, sum(size**2 for size in sizes) / comparison.n
     squares = sum(change**2 for change in changes.values())
@@ -49,11 +50,8 @@ def _disagreement(comparison: SetComparison) -> tuple[float, float]:
     return squares * (1 - real / moved), squares / moved
 
 
-FORMAT_VERSION = 1
-
-
 class Change(BaseModel):
-    """On one held-out set, from the opponent to the candidate."""
+    """The change in accuracy on one held-out set, from the champion or base model to the candidate."""
 
     before: float
     after: float
@@ -81,7 +79,7 @@ class Decision(BaseModel):
 
     format_version: int = FORMAT_VERSION
     promoted: bool
-    reasons: tuple[str, ...]  # every one against it; if there is none, those for it
+    reasons: tuple[str, ...]  # all reasons against promotion, or else those for it
     version: int  # the candidate's
     against: int | None  # the champion's version; None is the base model
     sets: dict[str, Change]  # the first is the main one, and the others are guards
@@ -137,7 +135,7 @@ def decide(
 
 
 def passes_where_graded(comparison: Comparison, settings: GateSettings) -> bool:
-    """Leaves out the rows on which a reward failed for the opponent, as those count as its mistakes."""
+    """Decide again without the rows on which a reward failed for the opponent, which count as wrong."""
     graded = {
         name: [pair for pair in it.pairs if not any(response.grade.failed for response in pair[0].responses)]
         for name, it in comparison.sets.items()
@@ -150,7 +148,7 @@ def passes_where_graded(comparison: Comparison, settings: GateSettings) -> bool:
 
 
 def regression(earlier: SetResult, now: SetResult, rate: float) -> str | None:
-    """A loss that chance would give at most `rate` of the time, in words."""
+    """Describe a drop in accuracy that is significant at the level `rate`, or return None."""
     fall = f"from {earlier.accuracy:.1%} to {now.accuracy:.1%}"
     if same_rows(earlier, now):
         change = Change.of(compare_set(earlier, now))

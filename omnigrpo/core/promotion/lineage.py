@@ -1,6 +1,6 @@
-"""Every training run behind a model, and every image in their data.
+"""A model's lineage: every training run behind it, and a hash of every image in their data.
 
-A lineage includes those of its ancestors, so it needs nothing else to still exist.
+A lineage includes those of the model's ancestors, so it stays complete when they are deleted.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ class DamagedLineageError(UserError):
 
 
 class TrainingRun(BaseModel):
-    started_from: str  # the identity of those weights
+    started_from: str  # the identity of the starting weights
     data: str  # a hash of the sources' content
     seed: int
     first_row: int
@@ -40,23 +40,23 @@ class TrainingRun(BaseModel):
 class Lineage:
     base: str  # the name of the first model, whose own training is unknown
     runs: tuple[TrainingRun, ...] = ()  # oldest first
-    seen: frozenset[str] = frozenset()  # the marks of their training splits
+    seen: frozenset[str] = frozenset()  # hashes of the images and questions in their training splits
 
     def after(self, run: TrainingRun, prepared: Path) -> Self:
         runs = [it.model_copy(update={"results": without_folders(it.results)}) for it in (*self.runs, run)]
         return replace(self.having_seen(prepared), runs=tuple(runs))
 
     def having_seen(self, prepared: Path) -> Self:
-        """The whole training split counts as seen, whichever of its rows a run draws."""
+        """Add the whole training split to `seen`, whichever of its rows a run draws."""
         splits = PreparedData(prepared).summary.train
-        marks = {mark for rows in splits for _, marks in _marked_rows(prepared, rows) for mark in marks}
-        return replace(self, seen=self.seen | marks)
+        seen = {key for rows in splits for _, keys in _row_hashes(prepared, rows) for key in keys}
+        return replace(self, seen=self.seen | seen)
 
     def leaks(self, prepared: Path) -> dict[str, list[str]]:
-        """By held-out set, the ids of rows that show an image which this model may have trained on."""
+        """Return, by held-out set, the ids of rows with an image that this model may have trained on."""
         sets = PreparedData(prepared).summary.held_out if self.seen else {}
         found = {
-            name: [row for row, marks in _marked_rows(prepared, rows) if not self.seen.isdisjoint(marks)]
+            name: [row for row, keys in _row_hashes(prepared, rows) if not self.seen.isdisjoint(keys)]
             for name, rows in sets.items()
         }
         return {name: rows for name, rows in found.items() if rows}
@@ -65,7 +65,7 @@ class Lineage:
         folder.mkdir(parents=True, exist_ok=True)
         runs = [run.model_dump() for run in self.runs]
         record = {"format_version": FORMAT_VERSION, "base": self.base, "runs": runs}
-        seen = "".join(f"{mark}\n" for mark in sorted(self.seen)).encode("ascii")
+        seen = "".join(f"{key}\n" for key in sorted(self.seen)).encode("ascii")
         record["seen_sha256"] = hashlib.sha256(seen).hexdigest()
         (folder / _RUNS).write_text(sealed(record, indent=1), encoding="utf-8")
         (folder / _SEEN).write_bytes(seen)
@@ -93,13 +93,13 @@ def describe_leaks(model: str, leaks: Mapping[str, Sequence[str]]) -> str:
     return f"Held-out rows are in the training lineage of {model}: {sets}."
 
 
-def _marked_rows(prepared: Path, rows: RowSet) -> Iterator[tuple[str, list[str]]]:
-    """Each row's id, with the hashes of its images' pixels; without an image, of its question."""
+def _row_hashes(prepared: Path, rows: RowSet) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's id and the hashes of its images' pixels, or of its question if it has no image."""
     for shard in sorted((prepared / rows.folder).glob("*.parquet")):
         for batch in pq.ParquetFile(shard).iter_batches(columns=["id", "question", "images"]):
             for row in batch.to_pylist():
-                yield row["id"], [image["key"] for image in row["images"]] or [_text_mark(row["question"])]
+                yield row["id"], [image["key"] for image in row["images"]] or [_text_hash(row["question"])]
 
 
-def _text_mark(question: str) -> str:
+def _text_hash(question: str) -> str:
     return hashlib.sha256(question.encode()).hexdigest()[:32]

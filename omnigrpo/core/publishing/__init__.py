@@ -1,1 +1,1 @@
-"""A trained model as others receive it: a Hugging Face folder with a card and checksums."""
+"""Publishes a trained model as a Hugging Face folder with a model card and checksums."""

@@ -1,4 +1,4 @@
-"""The files of a published model."""
+"""Collects the files of a published model."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import MANIFEST, Manifest
 
-STAGE = "model"  # as its manifest names it
+STAGE = "model"  # the stage in a published model's manifest
 CARD = "README.md"
 VERIFICATION = "verification.json"
 CHECKSUMS = "SHA256SUMS"
@@ -21,7 +21,7 @@ def bundle(
     lineage: Path | None = None,
     verification: str | None = None,
 ) -> tuple[dict[str, Path], Manifest]:
-    """Each file to publish, by name, and their manifest. The cards and checksums are written to `extras`."""
+    """Return the files to publish, by name, and their manifest. The files that we add go into `extras`."""
     names = [
         name
         for name in file_names(model)

@@ -1,4 +1,4 @@
-"""Writes the model card. It holds no date or run id, so one model always gets the same card."""
+"""Writes the model card. It holds no date or run id, so that a model always gets the same text."""
 
 import re
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ class Prompting:
 
 
 def trained_prompting(lineage: Lineage) -> Prompting | None:
-    """Return that of the lineage's last run, or None for a model that omnigrpo did not train."""
+    """Return how the lineage's last run prompted the model, or None if omnigrpo did not train it."""
     if not lineage.runs:
         return None
     prepared, trained = (lineage.runs[-1].results[stage]["inputs"] for stage in ("prepare", "train"))
@@ -71,7 +71,7 @@ def trained_prompting(lineage: Lineage) -> Prompting | None:
 
 
 def use_section(takes_images: bool, prompting: Prompting | None) -> str:
-    """Return the card's Markdown on how to ask the model, with a program that does."""
+    """Return the model card's section on how to prompt the model, with an example program."""
     program = ((_WITH_IMAGES if takes_images else _TEXT_ONLY) + _ANSWERING).format(
         text="question + " + repr(f"\n{prompting.instruction}") if prompting else "question",
         max_new_tokens=prompting.max_new_tokens if prompting else _NEW_TOKENS,
@@ -109,7 +109,10 @@ def model_card(
     prompting: Prompting | None = None,
     temperature: float = 0,
 ) -> str:
-    """`scores` holds `accuracy`, `interval` and `n` by model; `training` holds the last run's settings."""
+    """Return the model card as Markdown.
+
+    `scores` holds `accuracy`, `interval` and `n` by model, and `training` the last run's settings.
+    """
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["omnigrpo"]}
     if re.fullmatch(r"[\w.-]+/[\w.-]+", base_model):
         metadata["base_model"] = base_model
@@ -148,5 +151,5 @@ def _training_section(training: Mapping[str, Any]) -> str:
 
 
 def as_text(text: str) -> str:
-    """As Markdown that shows this text, on one line."""
+    """Escape text for Markdown, and put it on one line."""
     return re.sub(r"([\\`*_<>\[\]|#&~!])", r"\\\1", " ".join(text.split()))

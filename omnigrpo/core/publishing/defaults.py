@@ -1,4 +1,4 @@
-"""Rewrites a model's small files, so that transformers and vLLM by default prompt it as omnigrpo does."""
+"""Rewrites a model's config files, so that transformers and vLLM by default prompt it as omnigrpo does."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +10,7 @@ from omnigrpo.core.families import processor_files as files
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
 
-# These change even a greedy answer, and no score is made with them.
+# These settings change even a greedy answer, and evaluation never uses them.
 _DECODING_RULES = ("repetition_penalty", "no_repeat_ngram_size", "num_beams")
 
 
@@ -29,7 +29,7 @@ def changed_files(folder: Path, settings: ModelSettings) -> dict[str, str]:
 
 
 def _whole_prompts(folder: Path) -> dict[str, str]:
-    """transformers' processors cut a prompt to a length that either file has kept from an earlier call."""
+    """Remove saved truncation and padding settings, with which transformers would cut a prompt short."""
     changed = {}
     if files.cuts_or_pads(folder):
         tokenizer = files.optional_json(folder / files.TOKENIZER)
@@ -68,12 +68,12 @@ def _image_settings(folder: Path, processor: Processor) -> dict[str, str]:
 
 
 def _template(folder: Path, processor: Processor) -> dict[str, str]:
-    """Clients send an image and its question as two parts, which a template may join in another way."""
+    """Make the chat template join a client's image part and text part as they were joined in training."""
     assert processor.images
     ours = processor.render_chat([processor.images.message_content(f"{IMAGE_PLACEHOLDER}How many?")])
     try:
         theirs = processor.render_chat([[{"type": "image"}, {"type": "text", "text": "How many?"}]])
-    except UserError:  # it takes only strings
+    except UserError:  # the template takes only strings
         theirs = None
     if theirs == ours:
         return {}

@@ -1,4 +1,4 @@
-"""Where a published model lies, and the location that is a plain folder."""
+"""The interface to the place where a model is published, and its implementation for a plain folder."""
 
 import os
 import shutil
@@ -21,13 +21,13 @@ class Location(Protocol):
     def check_writable(self) -> None: ...
 
     def read_manifest(self) -> Manifest | None:
-        """None until a model is wholly there."""
+        """Return the manifest, or None until the whole model is stored."""
 
     def holds(self, key: str) -> bool:
-        """Whether the model with this key is there. Refuses a damaged one, or another one."""
+        """Return whether the model with this key is stored. Raise if it is damaged, or if another is."""
 
     def put(self, files: Mapping[str, Path], manifest: Manifest) -> None:
-        """Store the files, read them back, and only then show the manifest.
+        """Store the files, read them back, and only then write the manifest.
 
         After a ConnectionError, or a kill, the same call continues where this one stopped.
         """
@@ -76,7 +76,7 @@ def copy_verified(manifest: Manifest, copy: Callable[[str, Path], object], folde
 
 @contextmanager
 def _staging(slot: Slot) -> Iterator[Path]:
-    """A folder to copy into. Only a copier that is killed leaves its own, and the next goes on in it."""
+    """Yield a folder to copy into. If a killed process left one behind, the copy continues there."""
     parent, prefix = slot.folder.parent, slot.staging.name
     parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as locks:
@@ -96,7 +96,7 @@ def _staging(slot: Slot) -> Iterator[Path]:
 def _adopt(staging: Path, locks: ExitStack) -> bool:
     try:
         locks.enter_context(FileLock(staging / "lock", blocking=False))
-    except OSError:  # its copier is alive, or it is another user's
+    except OSError:  # a live process holds it, or it is another user's
         return False
     return (staging / "model").exists()
 
