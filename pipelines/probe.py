@@ -1,4 +1,4 @@
-"""Looks, where the recipe's jobs run, at what a verification card asks and no stage shows."""
+"""The job that runs one probe of a verification: the device, the round trip or `vllm serve`."""
 
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.verification.probes import check_round_trip, describe_machine
@@ -13,14 +13,14 @@ def main(spec: ProbeSpec, journal: Journal) -> Summary:
     assert spec.checkpoint
     if spec.probe == "round_trip":
         journal.progress(0, note="comparing every tensor")
-        figures = check_round_trip(resolve_model(spec.recipe.model).weights_folder(), spec.checkpoint)
+        metrics = check_round_trip(resolve_model(spec.recipe.model).weights_folder(), spec.checkpoint)
     else:
         from omnigrpo.core.verification.serving import check_serving  # slow
 
         journal.progress(0, note="asking `vllm serve`, then transformers")
-        figures = check_serving(spec.checkpoint, spec.recipe)
-    journal.log_metrics(0, {f"{spec.probe}/{name}": value for name, value in figures.items()})
-    return figures
+        metrics = check_serving(spec.checkpoint, spec.recipe)
+    journal.log_metrics(0, {f"{spec.probe}/{name}": value for name, value in metrics.items()})
+    return metrics
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""What a verification needs beside the stages: a home with nothing in it, its probes, and its MLflow runs."""
+"""What the verify flow needs beside the stages: an empty home, the probes, and metrics from MLflow."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 from uuid import uuid4
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.verification.card import Metrics, Workflow
-from omnigrpo.core.verification.metrics import CURVES
+from omnigrpo.core.verification.judging import CURVES
 from omnigrpo.core.verification.record import Curves
 from omnigrpo.infra.host.environment import environment
 from omnigrpo.infra.host.home import home, lock_file
@@ -25,7 +26,7 @@ from omnigrpo.tasks.stages.keys import StageJob, evaluation_gpus, train_plan
 from omnigrpo.tasks.stages.session import Session
 from omnigrpo.tasks.stages.tasks import stage
 
-# By workflow and figure, the MLflow metric that it is read from.
+# The name in MLflow of each metric, by workflow.
 _LOGGED_AS: dict[Workflow, dict[str, str]] = {
     "convert": {"tensors": "convert/tensors"},
     "forward_parity": {"logprob_gap": "convert/logprob_gap"},
@@ -36,16 +37,22 @@ _LOGGED_AS: dict[Workflow, dict[str, str]] = {
 _OUTLIVES_THE_RUN = ("logs", "locks")
 
 
+def new_record_file(name: str) -> Path:
+    """Name a new record by the time, in a folder that retention never clears."""
+    (folder := home() / "verifications" / name).mkdir(parents=True, exist_ok=True)
+    return folder / f"{datetime.now(UTC):%Y-%m-%dT%H%M%SZ}.json"
+
+
 @contextmanager
 def empty_home(name: str) -> Iterator[None]:
-    """Inside, no stored result can be found. Afterwards only the jobs' logs are left, until the next time."""
+    """Use an empty OMNIGRPO_HOME, so that no result is reused. The jobs' logs stay until the next run."""
     try:
         held = FileLock(lock_file(f"verify-{name}")).acquire(blocking=False)
     except Timeout:
         raise UserError(f"{name} is being verified already. Wait for that run, or stop it.") from None
     with held:
         shutil.rmtree(parent := home() / "verifying" / name, ignore_errors=True)
-        # Jobs are known by their folders, and a killed verification's may still run.
+        # The name is new because a job is identified by its folder, and an old job may still be running.
         (scratch := parent / uuid4().hex[:8]).mkdir(parents=True)
         try:
             with environment({"OMNIGRPO_HOME": str(scratch)}):
@@ -68,13 +75,13 @@ def probe(session: Session, recipe: Recipe, name: str, exported: Path | None = N
         session.run.set_tag(tag, result.summary[tag])
 
 
-def lose_the_last_save(inputs: Inputs) -> None:
-    """Leaves a finished training as a kill before its last save would have, so that running it resumes."""
+def remove_last_checkpoint(inputs: Inputs) -> None:
+    """Delete a finished training's last checkpoint and its result, so that running it again resumes."""
     plan = train_plan(inputs)
     assert plan.history
     *earlier, last = sorted(plan.fields["checkpoints"].glob("step-*"))
     if not earlier:
-        raise UserError("There is no save before the last step. Lower train.checkpoints.every.")
+        raise UserError("There is no checkpoint before the last step. Lower train.checkpoints.every.")
     # The journal goes too, or MLflow would be told the first run's steps again.
     for folder in (last, plan.slot.folder, plan.history / "journal"):
         shutil.rmtree(folder)
@@ -82,7 +89,7 @@ def lose_the_last_save(inputs: Inputs) -> None:
 
 @dataclass(frozen=True)
 class LoggedRun:
-    """An MLflow run, as its server has it."""
+    """An MLflow run, as read back from the server."""
 
     id: str
     status: str
@@ -95,7 +102,7 @@ class LoggedRun:
             run = mlflow_client().get_run(run_id)
         return cls(run_id, run.info.status, run.data.tags, run.data.metrics)
 
-    def figures(self) -> dict[Workflow, Metrics]:
+    def workflow_metrics(self) -> dict[Workflow, Metrics]:
         return {
             workflow: {name: self.metrics[logged] for name, logged in names.items()}
             for workflow, names in _LOGGED_AS.items()

@@ -1,11 +1,13 @@
-"""Verification cards."""
+"""`verify` and the `cards` commands. Only `verify` starts a server."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.flows.cli.options import Json, Set, Verbose
 from omnigrpo.flows.process import BAD_INPUT, FAILED, Output
 
@@ -16,51 +18,77 @@ app.add_typer(cards, name="cards")
 
 @app.command()
 def verify(
-    card: Annotated[str, typer.Argument(help="A card, such as smolvlm. docs/support.md lists them.")],
+    card: Annotated[str, typer.Argument(help="A verification card from docs/support.md, such as smolvlm.")],
     setup: Annotated[str, typer.Argument(help="One of its setups, such as cpu.")],
     overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run a card's setup afresh, fill its items and report drift."""
+    """Run a setup of a verification card, and write its record."""
     with Output(as_json, verbose) as output:
-        from omnigrpo.flows import verify_commands
+        from omnigrpo.core.verification.checkout import Checkout
+        from omnigrpo.core.verification.setup import Verification
 
-        output.show(*verify_commands.verify(card, setup, overrides or []))
+        verification = Verification.of(Checkout(), card, setup, overrides or [])
+        verification.require_the_flow()
+        from omnigrpo.flows.recipe_commands import call_flow  # slow, so bad input is refused first
+        from omnigrpo.tasks.preflight.clearance import TRAINING, clear
+
+        clear(verification.recipe, TRAINING)
+        summary = call_flow("omnigrpo.flows.verify", "verify", card, setup, overrides or [])
+        report = summary.pop("report")
+        output.show(summary, "\n".join(report))
 
 
 @cards.command()
 def check(as_json: Json = False) -> int:
-    """Check that every card is still true, and that the generated pages match."""
+    """Check that the verification cards are still true, and the pages match."""
     with Output(as_json) as output:
-        from omnigrpo.flows import verify_commands
+        from omnigrpo.core.verification.checkout import Checkout
+        from omnigrpo.core.verification.checks import check_cards
 
-        values, text = verify_commands.check()
-        output.show(values, text)
+        found = check_cards(Checkout())
+        values = {"ok": not found.problems, **asdict(found)}
+        verdict = f"The verification cards pass, with {found.verified_items} verified items."
+        if found.problems:
+            values["error"], verdict = "\n".join(found.problems), "The verification cards fail the check."
+        output.show(values, "\n".join([*(f"Unchecked: {text}" for text in found.unchecked), verdict]))
     return _exit_code(values, BAD_INPUT)
 
 
 @cards.command()
 def fill(
-    record: Annotated[Path, typer.Argument(help="What `python -m omnigrpo.core.cards` wrote.")],
+    record: Annotated[
+        Path, typer.Argument(help="A record from `verify` or `python -m omnigrpo.core.cards`.")
+    ],
     as_json: Json = False,
 ) -> int:
-    """Fill a card's items from a library-only run's record, and report drift."""
+    """Add a run's record to its verification card. This needs a clone."""
     with Output(as_json) as output:
-        from omnigrpo.flows import verify_commands
+        from omnigrpo.core.verification.checkout import Checkout
+        from omnigrpo.core.verification.filling import fill_card
+        from omnigrpo.core.verification.record import read_record
 
-        values, text = verify_commands.fill(record)
-        output.show(values, text)
+        judgement = fill_card(Checkout(), read_record(record))
+        values = judgement.values()
+        if judgement.refused:
+            values["error"] = f"The record does not verify {', '.join(judgement.refused)}."
+        output.show(values, "\n".join(judgement.lines()))
     return _exit_code(values, FAILED)
 
 
 @cards.command()
 def generate(as_json: Json = False) -> None:
-    """Write the support table and the JSON catalog from the cards."""
+    """Write the support table and the JSON catalog from the verification cards."""
     with Output(as_json) as output:
-        from omnigrpo.flows import verify_commands
+        from omnigrpo.core.verification.checkout import Checkout
+        from omnigrpo.core.verification.pages import write_pages
 
-        output.show(*verify_commands.generate())
+        if not (checkout := Checkout()).has_docs:
+            raise UserError("An installed package has no docs to write. Run this from a clone of omnigrpo.")
+        written = write_pages(checkout)
+        text = f"Wrote {' and '.join(written)}." if written else "The pages are up to date."
+        output.show({"written": written}, text)
 
 
 def _exit_code(values: dict[str, Any], failure: int) -> int:

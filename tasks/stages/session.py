@@ -77,6 +77,9 @@ class Session:
     def mlflow_url(self) -> str:
         return self.run.url
 
+    def say(self, text: str) -> None:
+        self._builder.display.say(text)
+
     def report(self, markdown: str) -> None:
         """Add a section to the flow run's summary in Prefect's UI."""
         self._board.add_section(markdown)

@@ -174,7 +174,7 @@ def publish(
     """`results` are those of convert, prepare and train, if the model was trained here."""
     training = results["train"].manifest.inputs if results else None
     base = Lineage.load(lineage).base if lineage else weights.name
-    section, verification = for_published_model(Checkout(), base)
+    section, verification = for_published_model(Checkout(), base, session.say)
     plan = keys.publish_plan(recipe, weights, card + section, training, lineage, verification)
     uri = plan.fields["uri"]
     # This stage's result is only a receipt, which is void once the model is gone.

@@ -11,6 +11,7 @@ from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.verification.card import WORKFLOWS
 from omnigrpo.core.verification.checkout import CARDS, RECIPES, Checkout
 from omnigrpo.core.verification.pages import write_pages
+from omnigrpo.core.verification.record import Verifier
 from omnigrpo.core.verification.setup import Verification
 
 ROOT = Checkout().root
@@ -58,8 +59,10 @@ def small_repository(root):
     """Two commits, of which only the second has the recipe."""
     for folder in (CARDS, RECIPES, "docs"):
         (root / folder).mkdir(parents=True)
-    (root / "docs/cards.md").touch()
     (root / "omnigrpo/core/code.py").write_text("answer = 1\n")
+    (root / "flows").mkdir()
+    (root / "flows/flow.py").write_text("answer = 1\n")
+    (root / "omnigrpo/flows").symlink_to("../flows")
     commit_all(root)
     (root / RECIPES / "tiny.yaml").write_text(RECIPE)
     (root / CARDS / "tiny.yaml").write_text(yaml.safe_dump(CARD, sort_keys=False))
@@ -87,7 +90,7 @@ def replace_in(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
-def step_figures(step):
+def step_metrics(step):
     """The first two steps are slow, as they are where kernels compile."""
     return {
         **{"loss": step / 100, "reward": step / 20, "entropy": 2.0, "grad_norm": 1.5, "tmpe": 1.01},
@@ -100,12 +103,16 @@ def step_figures(step):
 
 
 def made_up_record(checkout, *overrides):
+    return made_up_run(checkout, None, *overrides).record
+
+
+def made_up_run(checkout, file, *overrides):
     verification = Verification.of(checkout, "tiny", "gpu", overrides)
-    record = verification.begin_record(resolve_model(verification.recipe.model))
+    record = (verifier := Verifier(verification, resolve_model(verification.recipe.model), file)).record
     record.device, record.software, record.resumed_from = "NVIDIA H100 80GB HBM3", "torch 2.11", 10
     for curves in (record.curves, record.resumed_curves):
         for step in range(1, verification.recipe.train.steps + 1):
-            for name, value in step_figures(step).items():
+            for name, value in step_metrics(step).items():
                 curves.setdefault(name, []).append((step, value))
     record.figures = {
         "convert": {"tensors": 7},
@@ -114,7 +121,7 @@ def made_up_record(checkout, *overrides):
         "evaluate": {"accuracy": 0.5, "rows": 6},
         "serve": {"tokens": 8, "tmpe": 1.0},
     }
-    return record
+    return verifier
 
 
 def days_ago(days):

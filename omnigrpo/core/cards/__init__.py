@@ -1,1 +1,1 @@
-"""Verification cards: which workflows have really run for each model, on what, and with which figures."""
+"""The shipped verification cards, and the command that verifies a library-only setup."""

@@ -1,4 +1,4 @@
-"""Runs a card's library-only setup, and writes a record for `omnigrpo cards fill`."""
+"""Runs a library-only setup of a verification card, and writes a record for `omnigrpo cards fill`."""
 
 import argparse
 import os
@@ -8,10 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.results.files import write_whole
 from omnigrpo.core.verification.checkout import Checkout
-from omnigrpo.core.verification.filling import Outcome, judge
-from omnigrpo.core.verification.record import Record
+from omnigrpo.core.verification.judging import Judgement, judge
 from omnigrpo.core.verification.setup import Verification
 
 
@@ -24,16 +22,20 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         with redirect_stdout(sys.stderr):
-            outcome = run(
+            judgement = run(
                 Verification.of(Checkout(), arguments.card, arguments.setup, arguments.set), arguments.out
             )
     except UserError as error:
         parser.exit(2, f"{error}\n")
-    print(*outcome.lines(), f"In a clone, take it in with: omnigrpo cards fill {arguments.out}", sep="\n")
-    sys.exit(bool(outcome.refused))
+    print(
+        *judgement.lines(),
+        f"To add it to the card, run in a clone: omnigrpo cards fill {arguments.out}",
+        sep="\n",
+    )
+    sys.exit(bool(judgement.refused))
 
 
-def run(verification: Verification, out: Path) -> Outcome:
+def run(verification: Verification, out: Path) -> Judgement:
     if not verification.setup.library_only:
         raise UserError(
             f"This setup needs the flow. Run `omnigrpo verify {verification.card} {verification.name}`."
@@ -46,14 +48,11 @@ def run(verification: Verification, out: Path) -> Outcome:
         print(f"This is only a rehearsal, and its record will be refused. {error}")
     if not verification.recipe.cluster.gpus_per_node:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from omnigrpo.core.verification.runner import Runner  # slow
-
-    def keep(record: Record) -> None:
-        write_whole(out, record.model_dump_json() + "\n")
+    from omnigrpo.core.verification.runner import LibraryVerifier  # loads torch
 
     with tempfile.TemporaryDirectory(prefix="omnigrpo-verify-") as scratch:
-        record = Runner(verification, Path(scratch), keep).run()
-    return judge(record, verification.recipe, verification.setup.verifiable)
+        record = LibraryVerifier(verification, Path(scratch), out).run()
+    return judge(record, verification)
 
 
 if __name__ == "__main__":

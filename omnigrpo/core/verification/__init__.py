@@ -1,1 +1,1 @@
-"""Verification cards: what has really run for a model, on which hardware and with which figures."""
+"""Verifies a model's workflows by real runs, and keeps the results in records and verification cards."""

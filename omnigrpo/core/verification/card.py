@@ -1,4 +1,4 @@
-"""The card's format, and its file."""
+"""The format of a verification card, and reading and writing its YAML file."""
 
 import datetime
 from pathlib import Path
@@ -13,13 +13,14 @@ from omnigrpo.core.recipes.yaml_text import parse_yaml
 from omnigrpo.core.results.files import write_whole
 
 FORMAT_VERSION = 1
-_HEADER = "# Only a real run fills an item, and it rewrites this file. docs/cards.md has the format.\n"
+_HEADER = "# `omnigrpo cards fill` rewrites this file from a real run. docs/development.md has the format.\n"
 
 Workflow = Literal[
     "convert", "round_trip", "forward_parity", "train", "resume", "long_context", "evaluate", "serve"
 ]
 WORKFLOWS: tuple[Workflow, ...] = get_args(Workflow)
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]*$")]
+Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Text = Annotated[str, StringConstraints(min_length=1)]
 
 type Metrics = dict[str, int | float]
@@ -41,8 +42,8 @@ class Unsupported(Strict):
 class Verified(Strict):
     status: Literal["verified"]
     command: Text
-    recipe: Name  # in the card's `recipes`
-    commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
+    recipe: Name  # a key of the card's `recipes`
+    commit: Commit
     date: datetime.date  # in UTC
     model_revision: Text
     image: Text | None  # None outside a container
@@ -62,11 +63,11 @@ class RecipeAsRun(Strict):
 
 
 class Setup(Strict):
-    """One recipe on one kind of hardware. One verification fills all of its items."""
+    """One recipe on one kind of hardware. One run verifies all of its items."""
 
     title: Text
     hardware: Text  # CPU, a GPU's name or an architecture
-    recipe: Name  # a shipped one
+    recipe: Name  # the name of a shipped recipe
     overrides: list[str] = []
     library_only: bool = False
     note: str = ""
@@ -80,8 +81,12 @@ class Setup(Strict):
     def verified(self) -> dict[Workflow, Verified]:
         return {workflow: item for workflow, item in self.items.items() if isinstance(item, Verified)}
 
+    @property
+    def metrics(self) -> dict[Workflow, Metrics]:
+        return {workflow: item.metrics for workflow, item in self.verified.items()}
 
-class Card(Strict):
+
+class VerificationCard(Strict):
     format_version: int
     title: Text
     model: Text  # as `model.source` names it
@@ -90,25 +95,25 @@ class Card(Strict):
     recipes: dict[Name, RecipeAsRun] = {}
 
 
-def read_card(file: Path) -> Card:
+def read_card(file: Path) -> VerificationCard:
     problems: list[str] = []
     try:
         parse_yaml(text := file.read_bytes(), problems)
         values = yaml.safe_load(text)
     except (OSError, UserError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"The card {file} cannot be read: {error}") from None
+        raise UserError(f"The verification card {file} cannot be read: {error}") from None
     if problems:
-        raise UserError("\n  - ".join([f"The card {file} cannot be used:", *problems]))
-    return validated(Card, values, f"The card {file}")
+        raise UserError("\n  - ".join([f"The verification card {file} cannot be used:", *problems]))
+    return validated(VerificationCard, values, f"The verification card {file}")
 
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
-        """Items of one run share a date. With an alias for it, removing the first would break the others."""
+        """Write no YAML aliases: with a shared date, removing a run's first item would break the others."""
         return True
 
 
-def write_card(card: Card, file: Path) -> None:
+def write_card(card: VerificationCard, file: Path) -> None:
     values = card.model_dump(exclude_defaults=True)
     text = yaml.dump(
         values, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110
@@ -117,7 +122,7 @@ def write_card(card: Card, file: Path) -> None:
 
 
 def validated[T: BaseModel](kind: type[T], values: Any, subject: str) -> T:
-    """A card or a record. The two formats share their version."""
+    """Parse a verification card or a record, after checking the format version that the two share."""
     version = values.get("format_version") if isinstance(values, dict) else None
     if version is None:
         raise UserError(f"{subject} has no format_version. Check that it is the right file, and is whole.")

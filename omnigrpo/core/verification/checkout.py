@@ -1,4 +1,4 @@
-"""The tree that holds the cards: a clone, an export of one, or an installed package."""
+"""The tree that holds the verification cards and the code: a clone, an export, or an installed package."""
 
 import datetime
 import hashlib
@@ -12,14 +12,16 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.git import git
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.verification.card import Card, Setup, read_card
+from omnigrpo.core.verification.card import Setup, VerificationCard, read_card
 
-LIBRARY = "omnigrpo/core"
+PACKAGE, LIBRARY = "omnigrpo", "omnigrpo/core"
 CARDS = f"{LIBRARY}/cards/shipped"
 RECIPES = f"{LIBRARY}/recipes/shipped"
 SUPPORT_TABLE, CATALOG = "docs/support.md", "docs/catalog.json"
-# One verification writes these, and must not make the tree dirty for the next.
-_BUT_WHAT_WE_WRITE = ("--", ".", *(f":(exclude){path}" for path in (CARDS, SUPPORT_TABLE, CATALOG)))
+# git has these at the top of the tree. The package has links to them in a clone, and copies in a wheel.
+_LINKED = ("flows", "tasks", "pipelines", "infra")
+# `cards fill` writes these, and must not make the tree dirty for the next verification.
+_EXCEPT_CARDS = ("--", ".", *(f":(exclude){path}" for path in (CARDS, SUPPORT_TABLE, CATALOG)))
 _COMMITS_SEARCHED = 500
 
 
@@ -33,15 +35,16 @@ class Checkout:
 
     @property
     def has_docs(self) -> bool:
-        """An installed package has none, nor has the tree in an image."""
-        return (self.root / "docs/cards.md").is_file()
+        """Whether the generated pages are here. An installed package and an image have none."""
+        return (self.root / SUPPORT_TABLE).is_file()
 
     def card_file(self, name: str) -> Path:
         if name not in self.card_names:
-            raise UserError(f"There is no card {name!r}. Choose one of: {', '.join(self.card_names)}.")
+            choices = ", ".join(self.card_names)
+            raise UserError(f"There is no verification card {name!r}. Choose one of: {choices}.")
         return self.root / CARDS / f"{name}.yaml"
 
-    def cards(self) -> dict[str, Card]:
+    def cards(self) -> dict[str, VerificationCard]:
         return {name: read_card(self.card_file(name)) for name in self.card_names}
 
     def setup(self, card: str, name: str) -> Setup:
@@ -51,20 +54,20 @@ class Checkout:
         return setups[name]
 
     def recipe(self, name: str, overrides: Sequence[str]) -> Recipe:
-        """By its name where that is this file, as `cluster.gpu` fits only such a recipe to the hardware."""
+        """Load this tree's recipe: by name if possible, as `cluster.gpu` adapts only a named recipe."""
         file = self.root / RECIPES / f"{name}.yaml"
         return load_recipe(name if file.parent == SHIPPED.resolve() and file.exists() else file, overrides)
 
     @cached_property
     def history(self) -> Literal["full", "shallow", "none"]:
-        """A package that lies inside somebody else's repository has none."""
+        """How much git history is here. A package inside another project's repository has none."""
         top = git(self.root, "rev-parse", "--show-toplevel")
         if not top or Path(top).resolve() != self.root.resolve():
             return "none"
         return "shallow" if git(self.root, "rev-parse", "--is-shallow-repository") == "true" else "full"
 
     def commit_date(self, commit: str) -> datetime.date | None:
-        """None if HEAD does not descend from it: a fresh clone would lack a commit that was rebased away."""
+        """Return the commit's date, or None if it is no ancestor of HEAD, as a fresh clone would lack it."""
         if self.history == "none" or git(self.root, "merge-base", "--is-ancestor", commit, "HEAD") is None:
             return None
         seconds = int(self._git("show", "--no-patch", "--no-show-signature", "--format=%ct", commit))
@@ -73,34 +76,32 @@ class Checkout:
     def recipe_text(self, name: str, commit: str) -> str | None:
         return git(self.root, "cat-file", "blob", f"{commit}:{RECIPES}/{name}.yaml")
 
-    def clean_commit(self) -> str:
-        commit = self._git("rev-parse", "--verify", "HEAD")
-        self.require_unchanged(commit)
-        return commit
+    def head(self) -> str | None:
+        return None if self.history == "none" else git(self.root, "rev-parse", "--verify", "HEAD")
 
-    def require_unchanged(self, commit: str) -> None:
-        changed = self._git("diff", "--name-only", commit, *_BUT_WHAT_WE_WRITE).splitlines()
-        changed += self._git("ls-files", "--others", "--exclude-standard", *_BUT_WHAT_WE_WRITE).splitlines()
-        if changed:
-            more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-            raise UserError(
-                f"The tree is dirty, so commit {commit[:12]} is not the code that runs: "
-                f"{', '.join(changed[:5])}{more}. Commit or stash that, then verify."
-            )
+    def changed_files(self, commit: str) -> list[str]:
+        """List the files that differ from the commit or are untracked, except the cards and their pages."""
+        changed = self._git("diff", "--name-only", commit, *_EXCEPT_CARDS).splitlines()
+        return changed + self._git("ls-files", "--others", "--exclude-standard", *_EXCEPT_CARDS).splitlines()
 
-    def library_hash(self) -> str:
-        """Of the library's files as they are on disk. It needs no git."""
-        names = (file.relative_to(self.root).as_posix() for file in (self.root / LIBRARY).rglob("*"))
+    def code_hash(self, folder: str) -> str:
+        """Hash the code of PACKAGE or of LIBRARY as it is on disk. This needs no git."""
+        walk = (self.root / folder).walk(follow_symlinks=True)
+        names = ((at / name).relative_to(self.root).as_posix() for at, _, files in walk for name in files)
         return _hash_of((name, _blob_id(self.root / name)) for name in names if _is_code(name))
 
-    def commit_with_library(self, library_hash: str) -> str:
-        for commit in self._git("rev-list", f"-{_COMMITS_SEARCHED}", "HEAD", "--", LIBRARY).split():
-            entries = (line.split() for line in self._git("ls-tree", "-r", commit, LIBRARY).splitlines())
-            if _hash_of((name, blob) for _, _, blob, name, *_ in entries if _is_code(name)) == library_hash:
+    def commit_with_code(self, folder: str, code_hash: str, preferred: str | None = None) -> str:
+        """Find a commit of this branch whose `folder` has this hash: `preferred`, or else the newest."""
+        paths = (folder, *_LINKED) if folder == PACKAGE else (folder,)
+        commits = self._git("rev-list", f"-{_COMMITS_SEARCHED}", "HEAD", "--", *paths).split()
+        for commit in [preferred, *commits] if preferred and self.commit_date(preferred) else commits:
+            entries = (line.split() for line in self._git("ls-tree", "-r", commit, *paths).splitlines())
+            blobs = ((f"{PACKAGE}/{it[3].removeprefix(f'{PACKAGE}/')}", it[2]) for it in entries)
+            if _hash_of((name, blob) for name, blob in blobs if _is_code(name)) == code_hash:
                 return commit
         raise UserError(
-            f"No commit of this branch has the {LIBRARY} that the record ran, so its tree was dirty or its "
-            "commit is missing here. Commit or fetch exactly that code, or run again from a clean tree."
+            f"No commit of this branch has the code of {folder}/ that the record ran, so its tree was dirty "
+            "or its commit is missing here. Commit or fetch exactly that code, or verify from a clean tree."
         )
 
     @property
@@ -110,7 +111,7 @@ class Checkout:
     def _git(self, *arguments: str) -> str:
         if self.history == "none" or (output := git(self.root, *arguments)) is None:
             raise UserError(
-                f"An item names its commit, but git cannot read a history in {self.root}. "
+                f"A verified item names its commit, but git cannot read a history in {self.root}. "
                 "Run this from a clone of omnigrpo, installed with `make install`."
             )
         return output
@@ -124,7 +125,7 @@ def _is_code(name: str) -> bool:
 
 
 def _blob_id(file: Path) -> str:
-    """As git names the content, so that a commit's files need not be read."""
+    """Compute git's id for the content, so that it can be compared without reading a commit's files."""
     content = file.read_bytes()
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 

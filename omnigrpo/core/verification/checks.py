@@ -1,4 +1,4 @@
-"""`omnigrpo cards check`: whether each card is still true, and its pages still say what it says."""
+"""`omnigrpo cards check`: checks that each verification card is still true, and that the pages match."""
 
 import math
 import tempfile
@@ -9,25 +9,32 @@ from pathlib import Path
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.verification.card import WORKFLOWS, Card, RecipeAsRun, Setup, Verified, Workflow, read_card
+from omnigrpo.core.verification.card import (
+    WORKFLOWS,
+    RecipeAsRun,
+    Setup,
+    VerificationCard,
+    Verified,
+    Workflow,
+    read_card,
+)
 from omnigrpo.core.verification.checkout import CARDS, Checkout
-from omnigrpo.core.verification.metrics import metrics_problem
+from omnigrpo.core.verification.judging import metrics_problem
 from omnigrpo.core.verification.pages import stale_pages
-from omnigrpo.core.verification.settings import changes_since
-from omnigrpo.core.verification.setup import CPU, HARDWARE, is_of, verifying_command
+from omnigrpo.core.verification.setup import CPU, HARDWARE, changes_since, matches_hardware, verifying_command
 
-_RATE_TOLERANCE = 0.0005  # figures are rounded to five digits
+_RATE_TOLERANCE = 0.0005  # metrics are rounded to five digits
 
 
 @dataclass
-class Findings:
+class CardFindings:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     verified_items: int = 0
 
 
-def check_cards(checkout: Checkout) -> Findings:
-    found, cards = Findings(), {}
+def check_cards(checkout: Checkout) -> CardFindings:
+    found, cards = CardFindings(), {}
     for name in checkout.card_names:
         try:
             cards[name] = card = read_card(checkout.card_file(name))
@@ -38,7 +45,7 @@ def check_cards(checkout: Checkout) -> Findings:
         for setup in card.setups:
             _check_setup(checkout, name, card, setup, found)
     if not checkout.card_names:
-        found.problems.append(f"There are no cards in {checkout.root / CARDS}. Install omnigrpo again.")
+        found.problems.append(f"{checkout.root / CARDS} has no verification cards. Install omnigrpo again.")
     elif not checkout.has_docs:
         found.unchecked.append("The generated pages: an installed package has no docs.")
     elif len(cards) == len(checkout.card_names):
@@ -49,16 +56,18 @@ def check_cards(checkout: Checkout) -> Findings:
     return found
 
 
-def _coverage_problems(card: Card) -> Iterator[str]:
+def _coverage_problems(card: VerificationCard) -> Iterator[str]:
     for hardware in dict.fromkeys(setup.hardware for setup in card.setups.values()):
         listed = {it for setup in card.setups.values() if setup.hardware == hardware for it in setup.items}
         if hardware not in HARDWARE:
-            yield f"{hardware} is no hardware that we know. Use one of: {', '.join(sorted(HARDWARE))}."
+            yield f"The hardware {hardware} is unknown. Use one of: {', '.join(sorted(HARDWARE))}."
         elif lacking := [workflow for workflow in WORKFLOWS if workflow not in listed]:
             yield f"{hardware} has no item for {', '.join(lacking)}. Add one, as unverified or unsupported."
 
 
-def _check_setup(checkout: Checkout, card_name: str, card: Card, name: str, found: Findings) -> None:
+def _check_setup(
+    checkout: Checkout, card_name: str, card: VerificationCard, name: str, found: CardFindings
+) -> None:
     setup, place = card.setups[name], f"{card_name} {name}"
     try:
         recipe = checkout.recipe(setup.recipe, setup.overrides)
@@ -69,10 +78,11 @@ def _check_setup(checkout: Checkout, card_name: str, card: Card, name: str, foun
         found.problems.append(f"{place}: its recipe trains {recipe.model.source}, not {card.model}.")
     if bool(recipe.cluster.gpus_per_node) == (setup.hardware == CPU):
         found.problems.append(f"{place}: its cluster.gpus_per_node does not suit {setup.hardware}.")
-    remedy = f"Run `{verifying_command(card_name, name, setup)}`, or make it `{{status: unverified}}`."
+    command = verifying_command(card_name, name, setup)
+    remedy = f"Run `{command}` and give its record to `omnigrpo cards fill`, or set `{{status: unverified}}`."
     for workflow, item in setup.verified.items():
         found.verified_items += 1
-        problems = [*_figure_problems(workflow, item, setup)]
+        problems = [*_metric_problems(workflow, item, setup)]
         if (ran := card.recipes.get(item.recipe)) is None:
             problems.append(f"The card has no {item.recipe} under `recipes`.")
         else:
@@ -86,9 +96,9 @@ def _check_setup(checkout: Checkout, card_name: str, card: Card, name: str, foun
             found.problems.append(" ".join([f"{place} {workflow}:", *problems, remedy]))
 
 
-def _figure_problems(workflow: Workflow, item: Verified, setup: Setup) -> Iterator[str]:
-    if not is_of(setup.hardware, item.device) or bool(item.gpus) == (setup.hardware == CPU):
-        yield f"It ran on {item.device} with {item.gpus} GPUs, which does not show {setup.hardware}."
+def _metric_problems(workflow: Workflow, item: Verified, setup: Setup) -> Iterator[str]:
+    if not matches_hardware(setup.hardware, item.device) or bool(item.gpus) == (setup.hardware == CPU):
+        yield f"It ran on {item.device} with {item.gpus} GPUs, but the setup is for {setup.hardware}."
     if problem := metrics_problem(workflow, item.metrics):
         yield problem
     elif workflow in ("train", "long_context"):
@@ -120,7 +130,7 @@ def _commit_problems(checkout: Checkout, ran: RecipeAsRun, item: Verified) -> It
 
 
 def _changes_to(recipe_text: str, ran: RecipeAsRun) -> list[str]:
-    """So that editing the card's copy of the settings, along with the recipe, does not pass."""
+    """Compare the card's settings with the recipe at its commit, so that editing both does not pass."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"{ran.name}.yaml")).write_text(recipe_text, encoding="utf-8")
         try:

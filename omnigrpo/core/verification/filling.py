@@ -1,120 +1,84 @@
-"""Judges a record, writes what it shows into its card, and says how the figures moved."""
+"""`omnigrpo cards fill`: writes what a record verifies into its verification card, in a clone."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+import shlex
 
 from filelock import FileLock
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.verification.card import (
-    Card,
-    Metrics,
     RecipeAsRun,
+    Setup,
+    VerificationCard,
     Verified,
     Workflow,
     read_card,
     write_card,
 )
 from omnigrpo.core.verification.checkout import Checkout
-from omnigrpo.core.verification.metrics import gpus_of, metrics_of
+from omnigrpo.core.verification.judging import Judgement, gpus_used, judge
 from omnigrpo.core.verification.pages import write_pages
-from omnigrpo.core.verification.record import Record
-from omnigrpo.core.verification.settings import changes_since, require_the_setups
-from omnigrpo.core.verification.setup import require_hardware, workflow_command
-
-DRIFT = 0.05  # of the last figure
-_NOISE = 1e-4  # losses and gaps this small differ by rounding alone
-
-
-@dataclass(frozen=True)
-class Drift:
-    workflow: Workflow
-    metric: str
-    before: float
-    after: float
-
-    def __str__(self) -> str:
-        share = f" ({(self.after - self.before) / abs(self.before):+.0%})" if self.before else ""
-        return f"{self.workflow}: {self.metric} went from {self.before} to {self.after}{share}"
+from omnigrpo.core.verification.record import VerificationRecord
+from omnigrpo.core.verification.setup import (
+    TRAINING,
+    Verification,
+    changes_since,
+    require_hardware,
+    set_flags,
+    verifying_command,
+)
 
 
-@dataclass
-class Outcome:
-    verified: dict[Workflow, Metrics] = field(default_factory=dict)
-    refused: dict[Workflow, str] = field(default_factory=dict)
-    drift: list[Drift] = field(default_factory=list)
-
-    def values(self) -> dict[str, Any]:
-        return {"ok": not self.refused, **asdict(self)}
-
-    def lines(self) -> list[str]:
-        return [
-            *(f"Verified {workflow}: {_listed(metrics)}" for workflow, metrics in self.verified.items()),
-            *(f"Drift in {drift}" for drift in self.drift),
-            *(f"Not verified: {workflow}. {reason}" for workflow, reason in self.refused.items()),
-        ]
-
-
-def judge(record: Record, recipe: Recipe, workflows: list[Workflow]) -> Outcome:
-    outcome = Outcome()
-    for workflow in workflows:
-        try:
-            outcome.verified[workflow] = metrics_of(workflow, record, recipe)
-        except UserError as refusal:
-            outcome.refused[workflow] = str(refusal)
-    return outcome
-
-
-def fill_from_library(checkout: Checkout, record: Record) -> Outcome:
-    """Such a record names no commit. It gets the one whose library is, file for file, what it ran."""
-    setup = checkout.setup(record.card, record.setup)
-    if not setup.library_only:
-        raise UserError(
-            f"Only the flow shows this setup. Run `omnigrpo verify {record.card} {record.setup}`."
-        )
-    recipe = checkout.recipe(record.recipe, record.overrides)
-    require_the_setups(recipe, setup, checkout.recipe(setup.recipe, setup.overrides))
-    commit = checkout.commit_with_library(record.library_hash)
-    # The same code may have been committed only after it ran.
-    date = max(record.date, checkout.commit_date(commit) or record.date)
-    return fill(checkout, record.model_copy(update={"date": date}), recipe, commit)
-
-
-def fill(checkout: Checkout, record: Record, recipe: Recipe, commit: str) -> Outcome:
-    """An item that the record does not show stays as it was."""
+def fill_card(checkout: Checkout, record: VerificationRecord) -> Judgement:
+    """Fill the items that the record verifies, and leave the others as they were."""
     with FileLock(checkout.lock_file):
-        card = read_card(file := checkout.card_file(record.card))
         setup = checkout.setup(record.card, record.setup)
+        recipe = checkout.recipe(record.recipe, record.overrides)
+        verification = Verification(checkout, record.card, record.setup, setup, record.overrides, recipe)
+        verification.require_the_setups_recipe()
+        commit = _commit_that_ran(checkout, record, setup)
         require_hardware(setup, record.device)
         if changes := changes_since(record.convergence, checkout.recipe(setup.recipe, setup.overrides)):
             raise UserError(f"The setup has changed since this run: {'; '.join(changes)}. Run it again.")
-        outcome = judge(record, recipe, setup.verifiable)
-        for workflow, metrics in outcome.verified.items():
-            if last := setup.verified.get(workflow):
-                outcome.drift += _drift(workflow, last.metrics, metrics)
-        if outcome.verified:
-            write_card(_with_items(card, record, outcome, commit, gpus_of(recipe)), file)
+        # The same code may have been committed only after it ran.
+        date = max(record.date, checkout.commit_date(commit) or record.date)
+        record = record.model_copy(update={"commit": commit, "date": date, "gpus": gpus_used(record, recipe)})
+        judgement = judge(record, verification, setup.metrics)
+        if judgement.verified:
+            file = checkout.card_file(record.card)
+            write_card(_with_items(read_card(file), record, judgement), file)
             write_pages(checkout)
-    return outcome
+    return judgement
 
 
-def _with_items(card: Card, record: Record, outcome: Outcome, commit: str, gpus: int) -> Card:
+def _commit_that_ran(checkout: Checkout, record: VerificationRecord, setup: Setup) -> str:
+    """Find the commit whose code is, file for file, the code that the record ran."""
+    if not (setup.library_only or record.package_hash):
+        raise UserError(f"This setup needs the flow. Run `omnigrpo verify {record.card} {record.setup}`.")
+    if changed := record.uncommitted:
+        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+        raise UserError(
+            f"The record comes from a dirty tree, with changes to {', '.join(changed[:5])}{more}. "
+            "Commit or stash them, and verify again."
+        )
+    return checkout.commit_with_code(*record.code, preferred=record.commit)
+
+
+def _with_items(card: VerificationCard, record: VerificationRecord, judgement: Judgement) -> VerificationCard:
     ran = RecipeAsRun(name=record.recipe, overrides=record.overrides, convergence=record.convergence)
     key, setup = f"{ran.name}-{digest(ran.model_dump())[:8]}", card.setups[record.setup]
+    run = record.model_dump(
+        include={"commit", "date", "model_revision", "image", "software", "device", "gpus"}
+    )
     items = {
         workflow: Verified(
             status="verified",
-            command=workflow_command(workflow, record, setup, card.model),
+            command=_workflow_command(workflow, record, setup, card.model),
             recipe=key,
-            commit=commit,
-            gpus=gpus,
             metrics=metrics,
-            **record.model_dump(include={"date", "model_revision", "image", "software", "device"}),
+            **run,
         )
-        for workflow, metrics in outcome.verified.items()
+        for workflow, metrics in judgement.verified.items()
     }
     setups = card.setups | {record.setup: setup.model_copy(update={"items": setup.items | items})}
     used = {item.recipe for it in setups.values() for item in it.verified.values()}
@@ -122,11 +86,15 @@ def _with_items(card: Card, record: Record, outcome: Outcome, commit: str, gpus:
     return card.model_copy(update={"setups": setups, "recipes": recipes})
 
 
-def _drift(workflow: Workflow, before: Metrics, after: Metrics) -> Iterator[Drift]:
-    for name, value in after.items():
-        if name in before and abs(value - before[name]) > max(DRIFT * abs(before[name]), _NOISE):
-            yield Drift(workflow, name, before[name], value)
-
-
-def _listed(metrics: Metrics) -> str:
-    return ", ".join(f"{name} {value}" for name, value in metrics.items())
+def _workflow_command(workflow: Workflow, record: VerificationRecord, setup: Setup, model: str) -> str:
+    """Return the command that a user types to repeat this workflow."""
+    if setup.library_only:
+        more = [override for override in record.overrides if override not in setup.overrides]
+        return verifying_command(record.card, record.setup, setup, more)
+    recipe = record.recipe + set_flags(record.overrides)
+    if workflow in TRAINING or workflow == "evaluate":
+        return f"omnigrpo {'evaluate' if workflow == 'evaluate' else 'train'} {recipe}"
+    commands = [f"omnigrpo convert {shlex.quote(model)} --out checkpoint --recipe {recipe}"]
+    if workflow in ("round_trip", "serve"):
+        commands.append("omnigrpo export checkpoint --out model")
+    return " && ".join([*commands, "vllm serve model"] if workflow == "serve" else commands)

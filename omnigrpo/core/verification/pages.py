@@ -1,20 +1,22 @@
-"""What is generated from the cards: the support table, the JSON catalog, and a published model's copy."""
+"""Generates from the verification cards the support table, the JSON catalog and a published model's copy."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import VERIFICATION
 from omnigrpo.core.publishing.card import as_text
 from omnigrpo.core.results.files import write_whole
 from omnigrpo.core.verification.card import (
     FORMAT_VERSION,
     WORKFLOWS,
-    Card,
     Setup,
     Unsupported,
+    VerificationCard,
     Verified,
     Workflow,
+    read_card,
 )
 from omnigrpo.core.verification.checkout import CATALOG, SUPPORT_TABLE, Checkout
 from omnigrpo.core.verification.setup import verifying_command
@@ -22,17 +24,28 @@ from omnigrpo.core.verification.setup import verifying_command
 _INTRODUCTION = """\
 # What has been verified
 
-<!-- Generated from the cards by `omnigrpo cards generate`. -->
+<!-- Generated from the verification cards by `omnigrpo cards generate`. -->
 
-An item is **verified** only if a real run has shown it, and its recipe still learns the same way. \
-An unverified one may work, but no such run is on record. A blank is left to another setup. \
-[Verification cards](cards.md) defines the workflows and figures, and [catalog.json](catalog.json) \
-has the same for scripts. Each setup lists the command that verifies it; \
-where that writes a record, `omnigrpo cards fill record.json` takes it in."""
+Each model has a verification card. A *setup* is one recipe on one kind of hardware, and it has a status for \
+each workflow that it covers. A workflow is **verified** only if a real run has passed it, and no setting \
+that affects learning has changed since. An unverified workflow may work, but no such run is on record. \
+A blank cell is covered by another setup.
+
+Each setup lists the command that verifies it. That command writes a record of the run, which a maintainer \
+adds to the card with `omnigrpo cards fill RECORD`. [Development](development.md) defines the workflows and \
+their metrics, and [catalog.json](catalog.json) has the same data for scripts.
+
+The metric `tmpe` is the token multiplicative probability error (TMPE). It compares the probabilities that \
+two implementations give to the sampled tokens, and is 1 when they agree exactly."""
+# A published model's key hashes this text, so rewording it would publish every model again.
+_PUBLISHED_HEADING = f"""
+## Verification
+
+What omnigrpo had verified for the base model. `{VERIFICATION}` has commands and figures."""
 
 
 def write_pages(checkout: Checkout) -> list[str]:
-    """Returns the pages that changed."""
+    """Write the pages that are out of date, and return their names."""
     stale = stale_pages(checkout)
     for name, text in stale.items():
         write_whole(checkout.root / name, text)
@@ -40,7 +53,7 @@ def write_pages(checkout: Checkout) -> list[str]:
 
 
 def stale_pages(checkout: Checkout) -> dict[str, str]:
-    """By name, what each page that differs from the cards should hold."""
+    """Return, by name, the right text of each page that differs from the cards."""
     cards = checkout.cards()
     sections = [_section(name, card) for name, card in cards.items()]
     pages = {SUPPORT_TABLE: "\n\n".join([_INTRODUCTION, *sections]) + "\n", CATALOG: catalog(cards)}
@@ -51,7 +64,7 @@ def stale_pages(checkout: Checkout) -> dict[str, str]:
     }
 
 
-def catalog(cards: Mapping[str, Card]) -> str:
+def catalog(cards: Mapping[str, VerificationCard]) -> str:
     entries = [
         {"name": name, **card.model_dump(include={"title", "model", "summary"}), "items": _items(name, card)}
         for name, card in cards.items()
@@ -59,22 +72,26 @@ def catalog(cards: Mapping[str, Card]) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, "cards": entries}, indent=2) + "\n"
 
 
-def for_published_model(checkout: Checkout, base_model: str) -> tuple[str, str | None]:
-    """A section for its README, and its base model's card in the catalog's format, if it has one."""
-    for name, card in checkout.cards().items():
+def for_published_model(
+    checkout: Checkout, base_model: str, warn: Callable[[str], None]
+) -> tuple[str, str | None]:
+    """Return a section for the model card, and the base model's verification card as JSON, if it has one."""
+    for name in checkout.card_names:
+        try:
+            card = read_card(checkout.card_file(name))
+        except UserError as error:  # it must not cost a finished training its publication
+            warn(f"The model is published without the verification card {name}. {error}")
+            continue
         if card.model == base_model:
-            text = (
-                f"What omnigrpo had verified for the base model. `{VERIFICATION}` has commands and figures."
-            )
             reasons = [
                 _unsupported(setup, f" on {as_text(setup.hardware)}") for setup in card.setups.values()
             ]
-            parts = ["\n## Verification", text, _status_table(card), *dict.fromkeys(filter(None, reasons))]
+            parts = [_PUBLISHED_HEADING, _status_table(card), *dict.fromkeys(filter(None, reasons))]
             return "\n\n".join(parts) + "\n", catalog({name: card})
     return "", None
 
 
-def _status_table(card: Card) -> str:
+def _status_table(card: VerificationCard) -> str:
     header = ["Setup", "Hardware", *(_label(workflow) for workflow in WORKFLOWS)]
     rows = [
         [as_text(setup.title), as_text(setup.hardware), *(_status(setup, it) for it in WORKFLOWS)]
@@ -83,7 +100,7 @@ def _status_table(card: Card) -> str:
     return _table(header, rows)
 
 
-def _items(card_name: str, card: Card) -> list[dict[str, Any]]:
+def _items(card_name: str, card: VerificationCard) -> list[dict[str, Any]]:
     return [
         {
             "workflow": workflow,
@@ -100,7 +117,7 @@ def _items(card_name: str, card: Card) -> list[dict[str, Any]]:
     ]
 
 
-def _section(card_name: str, card: Card) -> str:
+def _section(card_name: str, card: VerificationCard) -> str:
     parts = [f"## {as_text(card.title)}", f"`{card.model}`. {card.summary}", _status_table(card)]
     for name, setup in card.setups.items():
         changes = f", with `{'`, `'.join(setup.overrides)}`" if setup.overrides else ""
@@ -123,12 +140,12 @@ def _unsupported(setup: Setup, where: str = "") -> str:
 
 
 def _evidence(setup: Setup) -> list[str]:
-    """Items that one run showed stand together."""
+    """Describe each run, with a table of the workflows that it verified."""
     by_run: dict[str, list[list[str]]] = {}
     for workflow, item in setup.verified.items():
-        figures = ", ".join(f"`{name}` {value}" for name, value in item.metrics.items())
-        by_run.setdefault(_run_of(item), []).append([_label(workflow), figures])
-    return [f"{run}\n\n{_table(['Workflow', 'Figures'], rows)}" for run, rows in by_run.items()]
+        metrics = ", ".join(f"`{name}` {value}" for name, value in item.metrics.items())
+        by_run.setdefault(_run_of(item), []).append([_label(workflow), metrics])
+    return [f"{run}\n\n{_table(['Workflow', 'Metrics'], rows)}" for run, rows in by_run.items()]
 
 
 def _run_of(item: Verified) -> str:

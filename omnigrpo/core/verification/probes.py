@@ -1,4 +1,4 @@
-"""What a verification looks at that no stage does."""
+"""The probes that only a verification runs: which device and software it has, and the exact round trip."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +21,7 @@ def describe_machine(recipe: Recipe) -> dict[str, str]:
 
 
 def check_round_trip(source: Path, exported: Path) -> Metrics:
-    """Both are Hugging Face folders. Every tensor must have come back, bit for bit."""
+    """Check that two Hugging Face folders hold the same tensors, bit for bit."""
     family = load_family(source)
     before, after = (hub_weights(HubWeights(folder), family) for folder in (source, exported))
     differing = sorted(before.shapes.keys() ^ after.shapes.keys()) or [

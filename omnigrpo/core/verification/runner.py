@@ -1,4 +1,4 @@
-"""A verification in this one process, for a machine that has the library and none of the orchestration."""
+"""Runs a verification in one process, for a machine that has the library but no Ray, Prefect or MLflow."""
 
 import gc
 import shutil
@@ -28,68 +28,64 @@ from omnigrpo.core.training.checkpointing import Progress, Saves
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.core.training.rollouts import Rollouts
 from omnigrpo.core.verification.card import Workflow
-from omnigrpo.core.verification.metrics import CURVES, gpus_of
+from omnigrpo.core.verification.judging import CURVES
 from omnigrpo.core.verification.parity import check_parity
 from omnigrpo.core.verification.probes import check_round_trip, describe_machine
-from omnigrpo.core.verification.record import Curves, Record
-from omnigrpo.core.verification.setup import TRAINING, Verification, require_hardware
+from omnigrpo.core.verification.record import Curves, VerificationRecord, Verifier
+from omnigrpo.core.verification.setup import TRAINING, Verification, gpus_of, require_hardware
 
 
-class Runner:
-    def __init__(self, verification: Verification, scratch: Path, keep: Callable[[Record], None]) -> None:
-        """`keep` is given the record as it grows, so that a run which is cut short leaves what it showed."""
-        self._verification, self._scratch, self._keep = verification, scratch, keep
-        self._recipe, self._checkpoint = verification.recipe, scratch / "checkpoint"
-        machine = describe_machine(self._recipe)
-        if gpus_of(self._recipe):
+class LibraryVerifier(Verifier):
+    def __init__(self, verification: Verification, scratch: Path, file: Path) -> None:
+        recipe = verification.recipe
+        machine = describe_machine(recipe)
+        if gpus_of(recipe):
             require_hardware(verification.setup, machine["device"])
-        engines = {self._recipe.generation.engine, self._recipe.for_evaluation().generation.engine}
-        if self._recipe.trainer_ranks > 1 or join_world() > 1 or engines != {"megatron"}:
+        engines = {recipe.generation.engine, recipe.for_evaluation().generation.engine}
+        if recipe.trainer_ranks > 1 or join_world() > 1 or engines != {"megatron"}:
             raise UserError("This runs on one rank, with generation.engine=megatron. Use `omnigrpo verify`.")
-        self._model = resolve_model(self._recipe.model)
-        self._record = verification.begin_record(self._model).model_copy(update=machine)
+        self._model, self._scratch, self._checkpoint = (
+            resolve_model(recipe.model),
+            scratch,
+            scratch / "checkpoint",
+        )
+        super().__init__(verification, self._model, file)
+        self.record.device, self.record.software = machine["device"], machine["software"]
 
-    def run(self) -> Record:
-        self._keep(self._record)
-        if self._attempt(self._convert, *self._verification.setup.verifiable):
-            self._attempt(self._round_trip, "round_trip")
-            self._attempt(self._parity, "forward_parity")
-            if self._attempt(self._train, *TRAINING, "evaluate"):
-                self._attempt(self._resume, "resume")
-        return self._record
+    def run(self) -> VerificationRecord:
+        self.save()
+        if self.attempt(self._convert, *self._verification.setup.verifiable):
+            self.attempt(self._round_trip, "round_trip")
+            self.attempt(self._parity, "forward_parity")
+            if self.attempt(self._train, *TRAINING, "evaluate"):
+                self.attempt(self._resume, "resume")
+        return self.record
 
-    def _attempt(self, work: Callable[[], None], *needed_by: Workflow) -> bool:
-        """Whether it was needed, and worked."""
-        if not (workflows := self._verification.wanted(*needed_by)):
-            return False
-        started, worked = time.monotonic(), True
-        try:
-            work()
-        except Exception as error:  # the other workflows may still be shown
-            traceback.print_exc()
-            self._record.fail(workflows, error)
-            worked = False
-        gc.collect()
-        torch.cuda.empty_cache()
-        if self._verification.checkout.library_hash() != self._record.library_hash:
-            raise UserError("The library's files changed during the run. Leave them alone, and run again.")
-        self._keep(self._record)
-        print(f"{work.__name__.strip('_')}: {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
-        return worked
+    def attempt(self, work: Callable[[], None], *needed_by: Workflow) -> bool:
+        started, succeeded = time.monotonic(), super().attempt(work, *needed_by)
+        if self._verification.wanted(*needed_by):
+            gc.collect()
+            torch.cuda.empty_cache()
+            print(f"{work.__name__.strip('_')}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+        return succeeded
+
+    def _failure_reason(self, error: Exception) -> str:
+        traceback.print_exception(error)
+        return super()._failure_reason(error)
 
     def _convert(self) -> None:
         self._checkpoint.mkdir()
-        self._record.figures["convert"] = {"tensors": convert(self._model, self._checkpoint)}
+        self.record.figures["convert"] = {"tensors": convert(self._model, self._checkpoint)}
 
     def _round_trip(self) -> None:
         try:
             export(self._checkpoint, exported := self._scratch / "export")
-            self._record.figures["round_trip"] = check_round_trip(self._model.weights_folder(), exported)
+            self.record.figures["round_trip"] = check_round_trip(self._model.weights_folder(), exported)
         finally:
             shutil.rmtree(self._scratch / "export", ignore_errors=True)
 
     def _parity(self) -> None:
-        self._record.figures["forward_parity"] = {"logprob_gap": check_parity(self._model, self._checkpoint)}
+        self.record.figures["forward_parity"] = {"logprob_gap": check_parity(self._model, self._checkpoint)}
 
     def _train(self) -> None:
         recipe = self._recipe
@@ -97,25 +93,25 @@ class Runner:
         trainer, saves = start_trainer(recipe, self._checkpoint), self._saves()
         with self._rollouts() as rollouts, saves.locked():
             engine = engine_on(trainer, rollouts.processor, recipe.generation)
-            run_grpo(engine, trainer, rollouts, saves, _Sink(self._record.curves), Progress())
-            self._keep(self._record)
+            run_grpo(engine, trainer, rollouts, saves, _Sink(self.record.curves), Progress())
+            self.save()
 
             def evaluating() -> None:
                 sets, longest = rollouts.held_out, recipe.generation.max_new_tokens
                 scored = evaluate(engine, rollouts.processor, rollouts.grader, sets, recipe.evaluate, longest)
-                self._record.figures["evaluate"] = {"accuracy": scored.accuracy, "rows": scored.n}
+                self.record.figures["evaluate"] = {"accuracy": scored.accuracy, "rows": scored.n}
 
-            self._attempt(evaluating, "evaluate")
+            self.attempt(evaluating, "evaluate")
 
     def _resume(self) -> None:
-        saves, sink = self._saves(), _Sink(self._record.resumed_curves)
+        saves, sink = self._saves(), _Sink(self.record.resumed_curves)
         if not (start := saves.newest()).step:
             return
         for step, metrics in enumerate(start.history, start=1):
             sink.add(step, metrics)
         trainer = start_trainer(self._recipe, self._checkpoint)
         trainer.resume(saves.path(start.step))
-        self._record.resumed_from = start.step
+        self.record.resumed_from = start.step
         with self._rollouts() as rollouts:
             engine = engine_on(trainer, rollouts.processor, self._recipe.generation)
             run_grpo(engine, trainer, rollouts, saves, sink, start)
@@ -135,7 +131,7 @@ class Runner:
 
 
 class _OneSave(Saves):
-    """Only the save to resume from, if any: each takes 14 bytes a trained parameter."""
+    """Writes only the checkpoint that `resume` needs, as each takes 14 bytes per trained parameter."""
 
     step = 0
 
@@ -157,4 +153,4 @@ class _Sink:
         print(f"step {step}: {note.format_map(metrics)}", file=sys.stderr, flush=True)
 
     def log_samples(self, step: int, samples: Sequence[SampleRollout]) -> None:
-        """A record keeps none."""
+        """Drop the samples, which a record does not keep."""

@@ -1,4 +1,4 @@
-"""An export in plain `vllm serve`, which has none of our patches, must answer as transformers would."""
+"""Checks that an export answers in plain `vllm serve`, without our patches, as it does in transformers."""
 
 import base64
 import contextlib
@@ -31,7 +31,7 @@ from omnigrpo.core.verification.card import Metrics
 
 _CONTEXT = 2048
 _NEW_TOKENS = 8
-_PATIENCE_SECONDS = 3600
+_TIMEOUT_SECONDS = 3600
 
 
 def check_serving(folder: Path, recipe: Recipe) -> Metrics:
@@ -56,7 +56,7 @@ def check_serving(folder: Path, recipe: Recipe) -> Metrics:
 
 
 def _picture() -> bytes:
-    """A strip, which makes few tiles."""
+    """Draw a narrow image, which makes few tiles."""
     draw_scene(12, 512, random.Random(0)).crop((0, 0, 512, 128)).save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()
 
@@ -84,12 +84,12 @@ def _server(folder: Path, recipe: Recipe, dtype: torch.dtype) -> Iterator[httpx.
         transport = httpx.HTTPTransport(uds=str(socket))
         try:
             with httpx.Client(
-                transport=transport, base_url="http://localhost", timeout=_PATIENCE_SECONDS, trust_env=False
+                transport=transport, base_url="http://localhost", timeout=_TIMEOUT_SECONDS, trust_env=False
             ) as client:
                 _wait_for(server, client)
                 yield client
         finally:
-            _end(server)
+            _kill(server)
 
 
 def _launch(recipe: Recipe, scratch: Path) -> tuple[list[str], dict[str, str]]:
@@ -115,7 +115,7 @@ def _gpu_flags(recipe: Recipe) -> list[str]:
 
 
 def _wait_for(server: subprocess.Popen[bytes], client: httpx.Client) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError):
             if client.get("/health").is_success:
@@ -124,8 +124,8 @@ def _wait_for(server: subprocess.Popen[bytes], client: httpx.Client) -> None:
     raise RuntimeError("`vllm serve` did not start.")
 
 
-def _end(server: subprocess.Popen[bytes]) -> None:
-    """Its workers must be gone before transformers takes their memory."""
+def _kill(server: subprocess.Popen[bytes]) -> None:
+    """Kill the server and its workers, and wait for them, as transformers needs their memory."""
     if server.poll() is not None:
         return
     processes = [parent := psutil.Process(server.pid), *parent.children(recursive=True)]

@@ -1,30 +1,26 @@
-"""One setup about to be verified: its recipe, and the commands that stand for it."""
+"""A setup's recipe, its hardware and its command, and whether a recipe still matches it."""
 
-import datetime
-import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.hardware import GPUS, find_gpu
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.section import Section
 from omnigrpo.core.verification.card import Setup, Workflow
 from omnigrpo.core.verification.checkout import Checkout
-from omnigrpo.core.verification.record import Record
-from omnigrpo.core.verification.settings import convergence_of, require_the_setups
 
 CPU = "CPU"
 HARDWARE = {CPU, *GPUS, *(gpu.architecture for gpu in GPUS.values())}
 TRAINING: tuple[Workflow, ...] = ("train", "resume", "long_context")
-# These name a site's hosts, accounts and folders, which are no part of a card.
-_OF_THE_SITE = re.compile(r"\s*(publish|cluster\s*=|cluster\.(address|container|slurm|kuberay))")
 
 
 @dataclass(frozen=True)
 class Verification:
+    """One setup of a verification card, with the recipe that a run of it uses."""
+
     checkout: Checkout
     card: str
     name: str
@@ -35,71 +31,78 @@ class Verification:
     @classmethod
     def of(cls, checkout: Checkout, card: str, name: str, more: Sequence[str] = ()) -> Self:
         setup = checkout.setup(card, name)
-        # Under a name of its own, it meets neither the recipe's experiment nor its champion.
+        # A name of its own keeps the run out of the recipe's MLflow experiment and away from its champion.
         own = setup.overrides if setup.library_only else [*setup.overrides, f"name=verify-{card}"]
         overrides = [*own, *more]
         return cls(checkout, card, name, setup, overrides, checkout.recipe(setup.recipe, overrides))
 
     def require_the_setups_recipe(self) -> None:
+        """Refuse overrides of a convergence key, or of a key that the setup is there to verify."""
         planned = self.checkout.recipe(self.setup.recipe, self.setup.overrides)
-        require_the_setups(self.recipe, self.setup, planned)
+        own = {override.partition("=")[0].strip() for override in self.setup.overrides} - {"cluster.image"}
+        wanted = {key: value for key, tag, value in _keys(planned) if tag == "convergence" or key in own}
+        if changed := [key for key, _, value in _keys(self.recipe) if wanted.get(key, value) != value]:
+            raise UserError(
+                f"With another {', '.join(changed)} this is not the card's setup. Set only execution keys "
+                "that the setup leaves alone, or add a setup to the verification card."
+            )
 
     def require_the_flow(self) -> None:
         if self.setup.library_only:
-            raise UserError(
-                f"This setup runs without the flow: `{verifying_command(self.card, self.name, self.setup)}`, "
-                "then `omnigrpo cards fill record.json`."
-            )
+            command = verifying_command(self.card, self.name, self.setup)
+            raise UserError(f"This setup runs without the flow. Run `{command}`.")
         self.require_the_setups_recipe()
 
     def wanted(self, *workflows: Workflow) -> list[Workflow]:
         return [workflow for workflow in workflows if workflow in self.setup.verifiable]
 
-    def begin_record(self, model: ModelSource) -> Record:
-        return Record(
-            card=self.card,
-            setup=self.name,
-            recipe=self.setup.recipe,
-            overrides=[it for it in self.overrides if not _OF_THE_SITE.match(it)],
-            convergence=convergence_of(self.recipe),
-            library_hash=self.checkout.library_hash(),
-            date=datetime.datetime.now(datetime.UTC).date(),
-            model_revision=model.identity.rpartition("@")[2],
-        )
+
+def gpus_of(recipe: Recipe) -> int:
+    return recipe.cluster.nodes * recipe.cluster.gpus_per_node
 
 
-def is_of(hardware: str, device: str) -> bool:
+def matches_hardware(hardware: str, device: str) -> bool:
     gpu = find_gpu(device)
     return hardware in (gpu.name, gpu.architecture) if gpu else hardware == device == CPU
 
 
 def require_hardware(setup: Setup, device: str) -> None:
-    if not is_of(setup.hardware, device):
+    if not matches_hardware(setup.hardware, device):
         raise UserError(
             f"This setup is for {setup.hardware}, and the device is {device or 'unknown'}. "
-            "Run it on that hardware, or add a setup for yours to the card."
+            "Run it on that hardware, or add a setup for yours to the verification card."
         )
 
 
 def verifying_command(card: str, name: str, setup: Setup, more: Sequence[str] = ()) -> str:
     if setup.library_only:
-        return f"python -m omnigrpo.core.cards {card} {name}{_flags(more)} --out record.json"
-    return f"omnigrpo verify {card} {name}{_flags(more)}"
+        return f"python -m omnigrpo.core.cards {card} {name}{set_flags(more)} --out record.json"
+    return f"omnigrpo verify {card} {name}{set_flags(more)}"
 
 
-def workflow_command(workflow: Workflow, record: Record, setup: Setup, model: str) -> str:
-    """What a user types to do what the verification did."""
-    if setup.library_only:
-        more = [override for override in record.overrides if override not in setup.overrides]
-        return verifying_command(record.card, record.setup, setup, more)
-    recipe = record.recipe + _flags(record.overrides)
-    if workflow in TRAINING or workflow == "evaluate":
-        return f"omnigrpo {'evaluate' if workflow == 'evaluate' else 'train'} {recipe}"
-    commands = [f"omnigrpo convert {shlex.quote(model)} --out checkpoint --recipe {recipe}"]
-    if workflow in ("round_trip", "serve"):
-        commands.append("omnigrpo export checkpoint --out model")
-    return " && ".join([*commands, "vllm serve model"] if workflow == "serve" else commands)
-
-
-def _flags(overrides: Sequence[str]) -> str:
+def set_flags(overrides: Sequence[str]) -> str:
     return "".join(f" --set {shlex.quote(override)}" for override in overrides)
+
+
+def convergence_of(recipe: Recipe) -> dict[str, Any]:
+    return {key: value for key, tag, value in _keys(recipe) if tag == "convergence"}
+
+
+def changes_since(then: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """List the convergence keys that differ from `then`. A key added since counts as having its default."""
+    before = convergence_of(Recipe()) | dict(then)
+    return [
+        f"{key} from {before[key]} to {value}"
+        for key, value in convergence_of(recipe).items()
+        if before[key] != value
+    ]
+
+
+def _keys(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield each dotted key with its tag and its JSON value."""
+    dumped = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        if isinstance(value := getattr(section, name), Section):
+            yield from _keys(value, f"{prefix}{name}.")
+        elif isinstance(field.json_schema_extra, dict):
+            yield prefix + name, field.json_schema_extra["tag"], dumped[name]

@@ -1,15 +1,18 @@
 """A published model carries its base model's verification card."""
 
 import json
+import shutil
+
+import pytest
 
 from omnigrpo.core.publishing.bundle import bundle
-from omnigrpo.core.verification.checkout import CATALOG, Checkout
+from omnigrpo.core.verification.checkout import CARDS, CATALOG, Checkout
 from omnigrpo.core.verification.pages import for_published_model
 from omnigrpo.infra.mlflow.model_uris import fetch, location
 
 
 def publish(model, out, base):
-    section, verification = for_published_model(Checkout(), base)
+    section, verification = for_published_model(Checkout(), base, pytest.fail)
     out.mkdir()
     location(str(out / "model")).put(*bundle(model, "# Name\n" + section, {}, out, None, verification))
     return fetch(str(out / "model"), out / "fetched").folder
@@ -32,3 +35,14 @@ def test_the_card_is_published_and_is_not_passed_on_to_a_model_that_has_none(tmp
         "SHA256SUMS",
         "manifest.json",
     }
+
+
+@pytest.mark.parametrize("text", ["{", "format_version: 2", "format_version: 1"])
+def test_an_unreadable_card_is_left_out_with_a_warning(tmp_path, text):
+    cards, warnings = shutil.copytree(Checkout().root / CARDS, tmp_path / CARDS), []
+    (cards / "omni-30b.yaml").write_text(text)
+    intact = for_published_model(Checkout(), "random:tiny-omni", pytest.fail)
+    assert for_published_model(Checkout(tmp_path), "random:tiny-omni", warnings.append) == intact
+    assert len(warnings) == 1 and "omni-30b" in warnings[0]
+    (cards / "tiny-omni.yaml").write_text(text)
+    assert for_published_model(Checkout(tmp_path), "random:tiny-omni", warnings.append) == ("", None)

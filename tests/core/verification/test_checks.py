@@ -11,7 +11,7 @@ from omnigrpo.core.training.guards import find_alarm, health_problems
 from omnigrpo.core.verification.card import WORKFLOWS
 from omnigrpo.core.verification.checkout import CATALOG, RECIPES, SUPPORT_TABLE, Checkout
 from omnigrpo.core.verification.checks import check_cards
-from omnigrpo.core.verification.filling import fill_from_library
+from omnigrpo.core.verification.filling import fill_card
 from omnigrpo.core.verification.pages import write_pages
 from tests.support.cards import (
     commit_all,
@@ -21,7 +21,7 @@ from tests.support.cards import (
     made_up_record,
     replace_in,
     small_repository,
-    step_figures,
+    step_metrics,
 )
 from tests.support.command import omnigrpo
 
@@ -29,7 +29,7 @@ from tests.support.command import omnigrpo
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
     checkout = small_repository(tmp_path_factory.mktemp("filled"))
-    assert not fill_from_library(checkout, made_up_record(checkout)).refused
+    assert not fill_card(checkout, made_up_record(checkout)).refused
     # One verified item is enough, and each costs several calls of git.
     others = {workflow: {"status": "unverified"} for workflow in WORKFLOWS if workflow != "train"}
     edit_card(checkout, lambda card: items(card).update(others))
@@ -85,10 +85,10 @@ def test_a_card_that_a_run_filled_holds(checkout):
         ({"commit": "0123456789" * 3 + "abcdefabcd"}, "not in this branch's history"),
         ({"commit": "HEAD"}, "commit: String should match"),
         ({"gpus": 4}, "tokens/s/GPU is not"),
-        ({"device": "NVIDIA A100-SXM4-80GB"}, "does not show Hopper"),
+        ({"device": "NVIDIA A100-SXM4-80GB"}, "but the setup is for Hopper"),
         ({"recipe": "other"}, "has no other under `recipes`"),
         ({"status": "unverified"}, "commit: no such key here"),
-        ({"gpus": 0}, "with 0 GPUs, which does not show Hopper"),
+        ({"gpus": 0}, "with 0 GPUs, but the setup is for Hopper"),
         ({"date": "31/01/2026"}, "date: write it as YYYY-MM-DD, not 31/01/2026"),
     ],
 )
@@ -107,7 +107,7 @@ def test_a_wrong_item_fails(checkout, change, problem):
         ({"steps": 9}, "the means need 10"),
     ],
 )
-def test_a_wrong_figure_fails(checkout, change, problem):
+def test_a_wrong_metric_fails(checkout, change, problem):
     edit_card(checkout, lambda card: items(card)["train"]["metrics"].update(change))
     assert problem in problems(checkout)
 
@@ -115,11 +115,11 @@ def test_a_wrong_figure_fails(checkout, change, problem):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        (lambda card: items(card)["train"]["metrics"].pop("peak_gib"), "no figure for peak_gib"),
+        (lambda card: items(card)["train"]["metrics"].pop("peak_gib"), "no value for peak_gib"),
         (lambda card: items(card).update(serve={"status": "verified"}), "commit: this key is required"),
         (lambda card: items(card).update(serve={"status": "unsupported"}), "reason: this key is required"),
         (lambda card: items(card).pop("serve"), "Hopper has no item for serve"),
-        (lambda card: card["setups"]["gpu"].update(hardware="TPU"), "no hardware that we know"),
+        (lambda card: card["setups"]["gpu"].update(hardware="TPU"), "hardware TPU is unknown"),
         (lambda card: card["setups"]["gpu"].update(hardware="CPU"), "gpus_per_node does not suit CPU"),
         (lambda card: card["setups"]["gpu"].update(recipe="gone"), "There is no recipe"),
         (lambda card: card["setups"]["gpu"]["overrides"].append("train.seed=1"), "train.seed from 42 to 1"),
@@ -149,7 +149,7 @@ def test_a_key_that_is_set_twice_fails_and_a_quoted_version_does_not(checkout):
 def test_the_slices_fp8_setup_tolerates_the_tmpe_that_a_gpu_measured():
     setup = Checkout().setup("omni-slice", "hopper-fp8")
     train = Checkout().recipe(setup.recipe, setup.overrides).train
-    history = [step_figures(step) | {"tmpe": 1.31} for step in range(1, train.steps + 1)]
+    history = [step_metrics(step) | {"tmpe": 1.31} for step in range(1, train.steps + 1)]
     assert (find_alarm(history, train.watchdog), health_problems(history, train)) == (None, [])
 
 

@@ -1,13 +1,15 @@
 """What a record must hold before it fills an item."""
 
 import math
+from pathlib import Path
 
 import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.verification.card import WORKFLOWS
 from omnigrpo.core.verification.checkout import RECIPES
-from omnigrpo.core.verification.filling import Drift, fill_from_library
+from omnigrpo.core.verification.filling import fill_card
+from omnigrpo.core.verification.judging import Drift
 from omnigrpo.core.verification.record import read_record
 from tests.support.cards import commit_all, days_ago, git, made_up_record, replace_in, small_repository
 
@@ -25,8 +27,8 @@ def set_point(curves, name, step, value):
     curves[name][step - 1] = (step, value)
 
 
-def test_an_item_gets_its_figures_from_the_last_ten_steps(checkout):
-    fill_from_library(checkout, made_up_record(checkout))
+def test_an_item_gets_its_metrics_from_the_last_ten_steps(checkout):
+    fill_card(checkout, made_up_record(checkout))
     item = verified(checkout)["train"]
     assert item.metrics == {
         **{"steps": 12, "first_loss": 0.01, "last_loss": 0.12, "first_reward": 0.05, "last_reward": 0.6},
@@ -56,7 +58,7 @@ def test_a_faulty_step_verifies_no_training_and_spares_the_other_items(
 ):
     spoil((record := made_up_record(checkout)).curves)
     (file := tmp_path_factory.mktemp("record") / "record.json").write_text(record.model_dump_json())
-    refused = fill_from_library(checkout, read_record(file)).refused
+    refused = fill_card(checkout, read_record(file)).refused
     assert list(refused) == ["train", "resume", "long_context"]
     assert reason in refused["train"]
     assert list(verified(checkout)) == ["convert", "round_trip", "forward_parity", "evaluate", "serve"]
@@ -73,16 +75,16 @@ def test_a_faulty_step_verifies_no_training_and_spares_the_other_items(
             "long_context",
             "had 600 tokens",
         ),
-        (lambda it: it.figures.pop("serve"), "serve", "no figure"),
+        (lambda it: it.figures.pop("serve"), "serve", "no value"),
         (lambda it: it.failures.update(evaluate="It crashed."), "evaluate", "It crashed."),
     ],
 )
 def test_a_workflow_that_was_not_shown_keeps_its_last_item(checkout, spoil, workflow, reason):
-    fill_from_library(checkout, made_up_record(checkout))
+    fill_card(checkout, made_up_record(checkout))
     before, record = verified(checkout), made_up_record(checkout)
     record.software = "torch 3"
     spoil(record)
-    refused = fill_from_library(checkout, record).refused
+    refused = fill_card(checkout, record).refused
     assert list(refused) == [workflow] and reason in refused[workflow]
     assert [name for name, item in verified(checkout).items() if item == before[name]] == [workflow]
 
@@ -91,7 +93,7 @@ def test_a_high_tmpe_is_refused_unless_the_limit_is_raised_in_the_items_command(
     def filled(*overrides):
         record = made_up_record(checkout, *overrides)
         record.curves["tmpe"] = [(step, 1.31) for step, _ in record.curves["tmpe"]]
-        return fill_from_library(checkout, record)
+        return fill_card(checkout, record)
 
     assert "The median TMPE was 1.310" in filled().refused["train"]
     assert filled("train.watchdog.tmpe=1.5").verified["train"]["tmpe"] == 1.31
@@ -99,7 +101,7 @@ def test_a_high_tmpe_is_refused_unless_the_limit_is_raised_in_the_items_command(
 
 
 def test_the_first_of_a_runs_items_can_be_made_unverified_by_hand(checkout):
-    fill_from_library(checkout, made_up_record(checkout))
+    fill_card(checkout, made_up_record(checkout))
     text = (file := checkout.card_file("tiny")).read_text()
     first = text[text.index("convert:") : text.index("      round_trip:")]
     replace_in(file, first, "convert: {status: unverified}\n")
@@ -107,12 +109,12 @@ def test_the_first_of_a_runs_items_can_be_made_unverified_by_hand(checkout):
 
 
 def test_drift_is_what_moved_by_over_five_percent(checkout):
-    assert fill_from_library(checkout, made_up_record(checkout)).drift == []
+    assert fill_card(checkout, made_up_record(checkout)).drift == []
     record = made_up_record(checkout)
     record.figures |= {"evaluate": {"accuracy": 0.4, "rows": 6}, "serve": {"tokens": 8, "tmpe": 1.04}}
-    outcome = fill_from_library(checkout, record)
-    assert outcome.drift == [Drift("evaluate", "accuracy", 0.5, 0.4)]
-    assert "Drift in evaluate: accuracy went from 0.5 to 0.4 (-20%)" in outcome.lines()
+    judgement = fill_card(checkout, record)
+    assert judgement.drift == [Drift("evaluate", "accuracy", 0.5, 0.4)]
+    assert "Drift in evaluate: accuracy went from 0.5 to 0.4 (-20%)" in judgement.lines()
 
 
 def test_a_record_gets_the_commit_whose_code_it_ran(checkout):
@@ -120,11 +122,11 @@ def test_a_record_gets_the_commit_whose_code_it_ran(checkout):
     code.write_text("answer = 2\n")
     record = made_up_record(checkout).model_copy(update={"date": days_ago(3)})
     with pytest.raises(UserError, match="its tree was dirty"):
-        fill_from_library(checkout, record)
+        fill_card(checkout, record)
     ran = commit_all(checkout.root)
     code.write_text("answer = 3\n")
     commit_all(checkout.root)
-    fill_from_library(checkout, record)
+    fill_card(checkout, record)
     assert (verified(checkout)["train"].commit, verified(checkout)["train"].date) == (
         ran,
         checkout.commit_date(ran),
@@ -134,36 +136,28 @@ def test_a_record_gets_the_commit_whose_code_it_ran(checkout):
 @pytest.mark.parametrize("override", ["train.seed=1", "train.share_prompts=false"])
 def test_a_record_of_another_recipe_is_refused(checkout, override):
     with pytest.raises(UserError, match="not the card's setup"):
-        fill_from_library(checkout, made_up_record(checkout, override))
+        fill_card(checkout, made_up_record(checkout, override))
 
 
 def test_a_record_of_other_hardware_or_of_a_recipe_that_has_changed_is_refused(checkout):
     record = made_up_record(checkout)
     with pytest.raises(UserError, match="for Hopper, and the device is CPU"):
-        fill_from_library(checkout, record.model_copy(update={"device": "CPU"}))
+        fill_card(checkout, record.model_copy(update={"device": "CPU"}))
     replace_in(checkout.root / RECIPES / "tiny.yaml", "1.0e-3", "2.0e-3")
     with pytest.raises(UserError, match="The setup has changed since"):
-        fill_from_library(checkout, record)
+        fill_card(checkout, record)
     assert not verified(checkout)
 
 
 def test_execution_keys_are_in_the_command_but_a_sites_names_are_not(checkout):
     record = made_up_record(checkout, "train.recompute=true", "cluster.slurm.account=secret-team")
-    fill_from_library(checkout, record)
+    fill_card(checkout, record)
     assert "tiny gpu --set train.recompute=true --out" in verified(checkout)["train"].command
     assert "secret-team" not in checkout.card_file("tiny").read_text()
 
 
-def test_a_tree_is_dirty_by_anything_but_the_cards_and_their_pages(checkout):
-    commit = checkout.clean_commit()
-    fill_from_library(checkout, made_up_record(checkout))
-    assert git(checkout.root, "status", "--short") and checkout.clean_commit() == commit
-    (checkout.root / "new.py").touch()
-    with pytest.raises(UserError, match=r"dirty.*new\.py"):
-        checkout.clean_commit()
-    commit_all(checkout.root)
-    with pytest.raises(UserError, match="dirty"):
-        checkout.require_unchanged(commit)  # as when a commit is made during a run
-    (checkout.root / "omnigrpo/core/code.py").write_text("answer = 2\n")
-    with pytest.raises(UserError, match=r"dirty.*code\.py"):
-        checkout.clean_commit()
+def test_a_record_that_the_released_code_wrote_fills_its_items(checkout):
+    judgement = fill_card(checkout, read_record(Path(__file__).with_name("released_record.json")))
+    assert list(judgement.verified) == list(WORKFLOWS)
+    item = verified(checkout)["train"]
+    assert (item.commit, item.gpus) == (git(checkout.root, "rev-parse", "HEAD"), 2)

@@ -39,8 +39,7 @@ def test_a_library_only_run_fills_its_items(tmp_path):
         commit
     }
 
-    (root / "notes.txt").touch()
-    assert "dirty" in there("verify", "tiny-omni", "cpu", expect=2)["error"]
+    assert "runs without the flow" in there("verify", "tiny-omni", "library", expect=2)["error"]
     assert not (tmp_path / "home/servers").exists()
     (root / "docs/support.md").write_text("Everything works.")
     assert "docs/support.md is not what" in there("cards", "check", expect=2)["error"]

@@ -1,4 +1,4 @@
-# Only a real run fills an item, and it rewrites this file. docs/cards.md has the format.
+# `omnigrpo cards fill` rewrites this file from a real run. docs/development.md has the format.
 format_version: 1
 title: Tiny Omni
 model: random:tiny-omni
