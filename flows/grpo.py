@@ -1,7 +1,16 @@
-"""The whole pipeline as a Prefect flow, and each stage as a flow of its own. Each returns JSON values."""
+"""The whole pipeline as a Prefect flow, and each stage as a flow of its own. Each returns JSON values.
 
+The command line, nightly runs and `verify` open a session themselves, and call a flow's `*_in` function.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
+
+from prefect import Flow, get_run_logger
 
 from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.families.registry import read_config
@@ -12,163 +21,209 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.core.training.guards import under_tmpe_limit
-from omnigrpo.flows import preflight
-from omnigrpo.flows.frame import planned, recorded, result_summary, summary
+from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.mlflow.artifacts import check_artifact_store
-from omnigrpo.tasks.decorators import flow
-from omnigrpo.tasks.preflight.clearance import EVALUATION, PUBLISHING, TRAINING
+from omnigrpo.infra.storage.in_use_locks import holding
+from omnigrpo.tasks.decorators import flow, task
+from omnigrpo.tasks.preflight.report import as_text
+from omnigrpo.tasks.preflight.review import FLOW_STAGES, Review, require_runnable
 from omnigrpo.tasks.promotion import gate, monitoring
-from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages import tasks as stages
-from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model, resolve_source
+from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint, resolve_other_model, resolve_source
 from omnigrpo.tasks.stages.keys import Weights, train_plan, training_settings
 from omnigrpo.tasks.stages.lineage import lineage_folder, lineage_of, record_training, trained_as
-from omnigrpo.tasks.stages.session import Session
+from omnigrpo.tasks.stages.session import Session, open_session
 
 
 @flow(name="omnigrpo-run")
 def run(recipe: Recipe) -> Summary:
     """Convert, prepare, evaluate, train, export, evaluate again, publish, and promote if it is better."""
-    with planned(recipe):
-        inputs = Inputs.resolve(recipe)
-        with recorded(inputs.portable, train_plan(inputs)) as session:
-            check_artifact_store(session.run)
-            results = _ready_to_train(session, inputs)
-            base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
-            baseline = stages.evaluate(session, inputs, base, "baseline")
-            trained = results["train"] = stages.train(session, inputs)
-            lineage = record_training(inputs, results)
-            exported = stages.export(
-                session,
-                inputs.recipe,
-                trained.folder,
-                trained.manifest.content,
-                prompted_as=inputs.recipe.model,
-            )
-            weights = Weights.of_export(exported)
-            final = stages.evaluate(session, inputs, weights, "trained")
-            names = inputs.portable.model.source, f"{recipe.name} at step {recipe.train.steps}"
-            comparison = stages.compare(session, inputs, baseline, final, names)
-            scores = {"baseline": _score(baseline), "trained": _score(final)}
-            card = _card(recipe, inputs.model, Lineage.load(lineage), scores, _training(inputs.recipe))
-            published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
-            training = _judged(trained, recipe)
-            candidate = gate.Candidate(published.version, final, lineage, training["health_problems"])
-            decision = gate.pass_gate(session, inputs, candidate, baseline)
-            return summary(
-                session,
-                **scores,
-                comparison=comparison,
-                training=training,
-                evaluation_engine=stages.engine_of(final),
-                decision=decision.model_dump(mode="json"),
-                **_where(recipe, published),
-            )
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["run"]) as session:
+        return run_in(session)
 
 
 @flow(name="omnigrpo-monitor")
 def monitor(recipe: Recipe) -> Summary:
-    """Score the champion anew, add that to its curve, and flag a regression."""
-    with planned(recipe, EVALUATION):
-        if (current := champion(recipe.name, recipe.publish.uri)) is None:
-            with recorded(recipe) as session:
-                return summary(session, champion=None, regression=False, regressions=[])
-        inputs = Inputs.resolve(recipe)
-        with recorded(inputs.portable) as session:
-            check_artifact_store(session.run)
-            stages.prepare(session, inputs)
-            gate.refuse_leaks(session, inputs, {current.reference: current.lineage})
-            weights = gate.champion_weights(inputs, current)
-            result = stages.evaluate(session, inputs, weights, "champion", anew=uuid4().hex)
-            earlier = monitoring.earlier_champion(session, inputs, current.version, result)
-            found = monitoring.track(session, recipe, current.version, result, earlier)
-            return result_summary(
-                session, result, champion=current.reference, regression=bool(found), regressions=found
-            )
+    """Score the champion again, add that to its curve, and flag a regression."""
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["monitor"]) as session:
+        return monitor_in(session)
 
 
 @flow(name="omnigrpo-convert")
 def convert(recipe: Recipe) -> Summary:
     """Convert the recipe's model to a Megatron checkpoint."""
-    with planned(recipe, ["convert"]):
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["convert"]) as session:
         model = resolve_source(recipe.model)
-        with recorded(recipe) as session:
-            return result_summary(session, stages.convert(session, recipe, model))
+        session.start_run()
+        return session.finish(stages.convert(session, recipe, model))
 
 
 @flow(name="omnigrpo-prepare")
 def prepare(recipe: Recipe) -> Summary:
     """Prepare the recipe's data."""
-    with planned(recipe, ["prepare"]):
-        inputs = Inputs.resolve(recipe)
-        with recorded(inputs.portable) as session:
-            return result_summary(session, stages.prepare(session, inputs))
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["prepare"]) as session:
+        inputs = session.inputs
+        session.start_run()
+        return session.finish(stages.prepare(session, inputs))
 
 
 @flow(name="omnigrpo-train")
 def train(recipe: Recipe) -> Summary:
     """Train, converting and preparing first if that was not done."""
-    with planned(recipe, TRAINING):
-        inputs = Inputs.resolve(recipe)
-        with recorded(inputs.portable, train_plan(inputs)) as session:
-            results = _ready_to_train(session, inputs)
-            trained = stages.train(session, inputs)
-            record_training(inputs, results | {"train": trained})
-            return result_summary(session, trained) | _judged(trained, recipe)
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["train"]) as session:
+        return train_in(session)
 
 
 @flow(name="omnigrpo-export")
 def export(recipe: Recipe, checkpoint: str) -> Summary:
     """Export one of our checkpoints as a Hugging Face folder."""
-    with planned(recipe, ["export"]):
-        source = preflight.for_export(checkpoint)
-        with recorded(recipe) as session:
-            exported = stages.export(
-                session,
-                recipe,
-                source.weights_folder(),
-                source.identity,
-                pin=source.pin,
-                prompted_as=trained_as(source),
-            )
-            return result_summary(session, exported)
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["export"]) as session:
+        source = resolve_checkpoint(checkpoint)
+        session.start_run()
+        folder, settings = source.weights_folder(), trained_as(source)
+        exported = stages.export(session, recipe, folder, source.identity, "export", source.pin, settings)
+        return session.finish(exported)
 
 
 @flow(name="omnigrpo-evaluate")
 def evaluate(recipe: Recipe, model: str | None = None, against: str | None = None) -> Summary:
     """Score a model, the recipe's own by default, and compare it row by row with another."""
-    with planned(recipe, EVALUATION):
-        inputs = Inputs.resolve(recipe)
-        sources = {"model": resolve_other_model(recipe, model) if model else inputs.model}
-        if against:
-            sources["baseline"] = resolve_other_model(recipe, against)
-        with recorded(inputs.portable) as session:
-            stages.prepare(session, inputs)
-            lineages = {f"the {role}": lineage_of(source) for role, source in sources.items()}
-            values: Summary = {"leaks": gate.find_leaks(session, inputs, lineages)}
-            results = {
-                role: stages.evaluate(session, inputs, stages.servable(session, recipe, source, role), role)
-                for role, source in sources.items()
-            }
-            if against:
-                values["baseline"] = _score(results["baseline"])
-                before, after = results["baseline"], results["model"]
-                names = against, model or inputs.portable.model.source
-                values["comparison"] = stages.compare(session, inputs, before, after, names)
-            return result_summary(session, results["model"], **values)
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["evaluate"]) as session:
+        return evaluate_in(session, model, against)
 
 
 @flow(name="omnigrpo-publish")
 def publish(recipe: Recipe, model: str) -> Summary:
     """Publish any model under the recipe's name. It is neither evaluated nor promoted."""
-    with planned(recipe, PUBLISHING):
-        source = resolve_other_model(recipe, model)
-        with recorded(recipe) as session:
-            weights, lineage = stages.publishable(session, recipe, source), lineage_of(source)
-            card = _card(recipe, source, lineage, {}, None)
-            published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
-            return summary(session, **_where(recipe, published))
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["publish"]) as session:
+        return publish_in(session, model)
+
+
+@contextmanager
+def flow_session(
+    recipe: Recipe, needed: Collection[str], inputs: Inputs | None = None, review: Review | None = None
+) -> Iterator[Session]:
+    """Check that a recipe can run the `needed` stages, then open a session whose results retention keeps.
+
+    A caller that has pinned the inputs, or reviewed the recipe, passes them so that neither is done again.
+    """
+    with holding():
+        plan(recipe, needed, review)
+        with open_session(recipe, inputs) as session:
+            yield session
+
+
+def after_preflight(name: str, review: Review, inputs: Inputs | None) -> Flow[..., Summary]:
+    """Return the flow `name` for a caller that has reviewed the recipe, and that reports failures itself."""
+    bodies: dict[str, tuple[Flow[..., Summary], Callable[..., Summary]]] = {
+        "run": (run, run_in),
+        "monitor": (monitor, monitor_in),
+        "train": (train, train_in),
+        "evaluate": (evaluate, evaluate_in),
+        "publish": (publish, publish_in),
+    }
+    public, body = bodies[name]
+
+    @functools.wraps(public.fn)
+    def reviewed(recipe: Recipe, *arguments: Any, **keywords: Any) -> Summary:
+        with flow_session(recipe, FLOW_STAGES[name], inputs, review) as session:
+            return body(session, *arguments, **keywords)
+
+    return flow(name=public.name)(reviewed)
+
+
+def run_in(session: Session) -> Summary:
+    recipe, inputs = session.recipe, session.inputs
+    session.start_run(train_plan(inputs))
+    check_artifact_store(session.run)
+    results = _ready_to_train(session, inputs)
+    base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
+    baseline = stages.evaluate(session, inputs, base, "baseline")
+    trained = results["train"] = stages.train(session, inputs)
+    lineage = record_training(inputs, results)
+    exported = stages.export(
+        session, inputs.recipe, trained.folder, trained.manifest.content, prompted_as=inputs.recipe.model
+    )
+    weights = Weights.of_export(exported)
+    final = stages.evaluate(session, inputs, weights, "trained")
+    names = inputs.portable.model.source, f"{recipe.name} at step {recipe.train.steps}"
+    comparison = stages.compare(session, inputs, baseline, final, names)
+    scores = {"baseline": _score(baseline), "trained": _score(final)}
+    card = _card(recipe, inputs.model, Lineage.load(lineage), scores, _training(inputs.recipe))
+    published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
+    training = _with_current_health(trained, recipe)
+    candidate = gate.Candidate(published.version, final, lineage, training["health_problems"])
+    decision = gate.pass_gate(session, inputs, candidate, baseline)
+    return session.finish(
+        **scores,
+        comparison=comparison,
+        training=training,
+        evaluation_engine=stages.engine_of(final),
+        decision=decision.model_dump(mode="json"),
+        **_where(recipe, published),
+    )
+
+
+def monitor_in(session: Session) -> Summary:
+    recipe = session.recipe
+    if (current := gate.champion(recipe.name, recipe.publish.uri)) is None:
+        session.start_run()
+        return session.finish(champion=None, regression=False, regressions=[])
+    inputs = session.inputs
+    session.start_run()
+    check_artifact_store(session.run)
+    stages.prepare(session, inputs)
+    gate.refuse_leaks(session, inputs, {current.reference: current.lineage})
+    weights = gate.champion_weights(inputs, current)
+    result = stages.evaluate(session, inputs, weights, "champion", anew=uuid4().hex)
+    earlier = monitoring.earlier_champion(session, inputs, current.version, result)
+    found = monitoring.track(session, recipe, current.version, result, earlier)
+    return session.finish(result, champion=current.reference, regression=bool(found), regressions=found)
+
+
+def train_in(session: Session) -> Summary:
+    inputs = session.inputs
+    session.start_run(train_plan(inputs))
+    results = _ready_to_train(session, inputs)
+    trained = stages.train(session, inputs)
+    record_training(inputs, results | {"train": trained})
+    return session.finish(trained) | _with_current_health(trained, session.recipe)
+
+
+def evaluate_in(session: Session, model: str | None = None, against: str | None = None) -> Summary:
+    recipe, inputs = session.recipe, session.inputs
+    sources = {"model": resolve_other_model(recipe, model) if model else inputs.model}
+    if against:
+        sources["baseline"] = resolve_other_model(recipe, against)
+    session.start_run()
+    stages.prepare(session, inputs)
+    lineages = {f"the {role}": lineage_of(source) for role, source in sources.items()}
+    values: Summary = {"leaks": gate.find_leaks(session, inputs, lineages)}
+    results = {
+        role: stages.evaluate(session, inputs, stages.servable(session, recipe, source, role), role)
+        for role, source in sources.items()
+    }
+    if against:
+        values["baseline"] = _score(results["baseline"])
+        names = against, model or inputs.portable.model.source
+        values["comparison"] = stages.compare(session, inputs, results["baseline"], results["model"], names)
+    return session.finish(results["model"], **values)
+
+
+def publish_in(session: Session, model: str) -> Summary:
+    recipe = session.recipe
+    source = resolve_other_model(recipe, model)
+    session.start_run()
+    weights, lineage = stages.publishable(session, recipe, source), lineage_of(source)
+    card = _card(recipe, source, lineage, {}, None)
+    published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
+    return session.finish(**_where(recipe, published))
+
+
+@task("plan")
+def plan(recipe: Recipe, needed: Collection[str], review: Review | None) -> None:
+    get_run_logger().info("%s", as_text(review or require_runnable(recipe, needed)))
 
 
 def _ready_to_train(session: Session, inputs: Inputs) -> dict[str, Result]:
@@ -178,8 +233,8 @@ def _ready_to_train(session: Session, inputs: Inputs) -> dict[str, Result]:
     return {"convert": converted, "prepare": prepared}
 
 
-def _judged(trained: Result, recipe: Recipe) -> Summary:
-    """The TMPE limit is no part of a result's key, so a reused result may have met another."""
+def _with_current_health(trained: Result, recipe: Recipe) -> Summary:
+    """Return a training's summary, judged by this recipe's TMPE limit. A reused one may have had another."""
     stored = trained.summary
     if (tmpe := stored.get("median_tmpe")) is None:
         return stored
@@ -193,7 +248,7 @@ def _score(evaluation: Result) -> Summary:
 
 def _training(recipe: Recipe) -> Summary:
     data = recipe.data.source
-    # A card is read by others, to whom a local path means nothing.
+    # A local path means nothing to those who read the model card.
     return {"data": Path(data).name if Path(data).is_absolute() else data, **training_settings(recipe)}
 
 

@@ -20,9 +20,10 @@ from omnigrpo.infra.storage.retention import clean
 from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.nightly.budget import Budget
 from omnigrpo.tasks.nightly.locking import SkipError, take_turn
+from omnigrpo.tasks.preflight.review import FLOW_STAGES
 from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages.inputs import load_for_this_machine
-from omnigrpo.tasks.stages.session import open_session
+from omnigrpo.tasks.stages.session import Session
 
 
 @flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])
@@ -70,8 +71,8 @@ def _train(recipe: Recipe, budget: Budget) -> State:
 def _train_once(recipe: Recipe, budget: Budget) -> Summary:
     tonight = tonights_recipe(recipe)
     get_run_logger().info("Training %s from row %d", tonight.model.source, tonight.train.first_row)
-    with giving_up_if_unsound(tonight), _charged(tonight, budget):
-        summary = grpo.run.fn(tonight)
+    with giving_up_if_unsound(tonight), _budgeted_session(tonight, "run", budget) as session:
+        summary = grpo.run_in(session)
     nights.use_rows(recipe.name, up_to=summary["training"]["next_row"])
     return summary
 
@@ -99,8 +100,8 @@ def tonights_recipe(recipe: Recipe) -> Recipe:
 
 
 def _evaluate(recipe: Recipe, budget: Budget) -> State:
-    with _charged(recipe, budget):
-        summary = grpo.monitor.fn(recipe)
+    with _budgeted_session(recipe, "monitor", budget) as session:
+        summary = grpo.monitor_in(session)
     if summary["champion"] is None:
         return Completed(name="Skipped", message=f"{recipe.name} has no champion yet.")
     if summary["regression"]:
@@ -109,12 +110,12 @@ def _evaluate(recipe: Recipe, budget: Budget) -> State:
 
 
 @contextmanager
-def _charged(recipe: Recipe, budget: Budget) -> Iterator[None]:
-    with open_session(recipe) as session:
+def _budgeted_session(recipe: Recipe, name: str, budget: Budget) -> Iterator[Session]:
+    with grpo.flow_session(recipe, FLOW_STAGES[name]) as session:
         session.check_jobs(budget.check)
         session.watch_jobs(budget.watch)
         try:
-            yield
+            yield session
         finally:
             get_run_logger().info("Tonight has used %.3g GPU-hours", budget.used_hours)
             if session.stages:  # else there is no MLflow run

@@ -13,13 +13,13 @@ from omnigrpo.core.verification.record import VerificationRecord, Verifier
 from omnigrpo.core.verification.setup import TRAINING, Verification, require_hardware
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
-from omnigrpo.flows.frame import planned, recorded
 from omnigrpo.infra.host.secrets import load_secret_blocks, redacted
 from omnigrpo.infra.jobs.runtime import JobError, JobPausedError, JobStoppedError
 from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.nightly.locking import SkipError, take_turn
+from omnigrpo.tasks.preflight.review import FLOW_STAGES
 from omnigrpo.tasks.stages import tasks as stages
 from omnigrpo.tasks.stages.inputs import Inputs
 from omnigrpo.tasks.verification import LoggedRun, empty_home, new_record_file, probe, remove_last_checkpoint
@@ -36,8 +36,7 @@ def verify(card: str, setup: str, overrides: list[str] | None = None) -> Summary
         load_secret_blocks()
         with servers("mlflow"), empty_home(name):
             inputs = Inputs.resolve(verification.recipe)
-            with inputs.remembered():
-                record = (verifier := _FlowVerifier(verification, inputs, file)).run()
+            record = (verifier := _FlowVerifier(verification, inputs, file)).run()
         judgement = judge(record, verification, last)
         report = [*judgement.lines(), f"The record is {file}."]
         if record.uncommitted:
@@ -88,7 +87,8 @@ class _FlowVerifier(Verifier):
         return redacted(super()._failure_reason(error))
 
     def _probe_device(self) -> None:
-        with planned(self._recipe, ["convert"]), recorded(self._recipe) as session:
+        with grpo.flow_session(self._recipe, ["convert"]) as session:
+            session.start_run()
             probe(session, self._recipe, "device")
         run = self._read("device", session.run.id)
         self.record.device, self.record.software = run.tags.get("device", ""), run.tags.get("software", "")
@@ -98,7 +98,8 @@ class _FlowVerifier(Verifier):
 
     def _convert(self) -> None:
         recipe = self._recipe
-        with ExitStack() as afterwards, planned(recipe, ["convert", "export"]), recorded(recipe) as session:
+        with ExitStack() as afterwards, grpo.flow_session(recipe, ["convert", "export"]) as session:
+            session.start_run()
             afterwards.callback(self._read, "convert", session.run.id)  # also after a failure
             converted = stages.convert(session, recipe, self._inputs.model)
             if probes := self._verification.wanted("round_trip", "serve"):
@@ -109,16 +110,20 @@ class _FlowVerifier(Verifier):
                     probe(session, recipe, name, exported.folder)
 
     def _train(self) -> None:
-        self.record.curves = self._read("train", grpo.train.fn(self._recipe)["mlflow_run_id"]).curves()
+        self.record.curves = self._read("train", self._run_flow("train")["mlflow_run_id"]).curves()
 
     def _resume(self) -> None:
         remove_last_checkpoint(self._inputs)
-        summary = grpo.train.fn(self._recipe)
+        summary = self._run_flow("train")
         self.record.resumed_from = summary["resumed_from"]
         self.record.resumed_curves = self._read("resume", summary["mlflow_run_id"]).curves()
 
     def _evaluate(self) -> None:
-        self._read("evaluate", grpo.evaluate.fn(self._recipe)["mlflow_run_id"])
+        self._read("evaluate", self._run_flow("evaluate")["mlflow_run_id"])
+
+    def _run_flow(self, name: str) -> Summary:
+        with grpo.flow_session(self._recipe, FLOW_STAGES[name], self._inputs) as session:
+            return grpo.train_in(session) if name == "train" else grpo.evaluate_in(session)
 
     def _read(self, command: str, run_id: str) -> LoggedRun:
         self.run_ids[command], run = run_id, LoggedRun.read(run_id)

@@ -1,4 +1,4 @@
-"""The command line's names and options. Everything slow is imported later, so `--help` is instant."""
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import sys
 from typing import Annotated
@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from omnigrpo.flows.cli import cards, checks, models, serving, stages, tools
-from omnigrpo.flows.process import guard
+from omnigrpo.flows.cli.output import guard
 
 app = typer.Typer(
     help="GRPO for vision-language models, from a checkpoint to a published model.",
-    epilog="Start with `omnigrpo run smoke`, which proves an install, or `omnigrpo run quickstart`.",
+    epilog="Start with `omnigrpo run smoke`, which tests the installation, or `omnigrpo run quickstart`.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -9,7 +9,7 @@ import typer
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.flows.cli.options import Json, Set, Verbose
-from omnigrpo.flows.process import BAD_INPUT, FAILED, Output
+from omnigrpo.flows.cli.output import BAD_INPUT, FAILED, Output
 
 app = typer.Typer()
 cards = typer.Typer(help="Check and fill the verification cards, and write their pages.")
@@ -31,11 +31,14 @@ def verify(
 
         verification = Verification.of(Checkout(), card, setup, overrides or [])
         verification.require_the_flow()
-        from omnigrpo.flows.recipe_commands import call_flow  # slow, so bad input is refused first
-        from omnigrpo.tasks.preflight.clearance import TRAINING, clear
+        from omnigrpo.flows.cli.launch import flow_servers, preflight  # slow, so bad input is refused first
+        from omnigrpo.tasks.preflight.review import FLOW_STAGES
 
-        clear(verification.recipe, TRAINING)
-        summary = call_flow("omnigrpo.flows.verify", "verify", card, setup, overrides or [])
+        preflight(verification.recipe, FLOW_STAGES["train"])
+        with flow_servers("omnigrpo.flows.verify"):
+            from omnigrpo.flows.verify import verify as verify_flow
+
+            summary = verify_flow(card, setup, overrides or [])
         report = summary.pop("report")
         output.show(summary, "\n".join(report))
 

@@ -1,26 +1,25 @@
-"""The whole flow, and each stage alone."""
+"""The commands that run the whole flow, or one stage of it."""
 
 from typing import Annotated
 
 import typer
 
-from omnigrpo.core.recipes.model import MODEL_HELP
-from omnigrpo.flows.cli.options import Json, OptionalRecipe, Out, Recipe, Set, Verbose
-from omnigrpo.flows.process import Output
+from omnigrpo.flows import MODEL_HELP
+from omnigrpo.flows.cli.options import OptionalRecipe, Out, Recipe, Set, command
+from omnigrpo.flows.cli.output import Report
 
 app = typer.Typer()
 
 
-@app.command()
-def run(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
+@command(app, runs_jobs=True)
+def run(recipe: Recipe, overrides: Set = None) -> Report:
     """Train, evaluate and publish a model, and promote it if better."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import recipe_commands
+    from omnigrpo.flows.cli.launch import run_flow
 
-        output.show(*recipe_commands.run(recipe, overrides or []))
+    return run_flow("run", recipe, overrides)
 
 
-@app.command()
+@command(app, runs_jobs=True)
 def convert(
     source: Annotated[str, typer.Argument(help=MODEL_HELP)],
     out: Out,
@@ -29,58 +28,64 @@ def convert(
     ] = None,
     recipe: OptionalRecipe = None,
     overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Report:
     """Convert a model to our Megatron checkpoint."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import folder_commands
+    from omnigrpo.core.recipes.loading import load_recipe
+    from omnigrpo.flows.cli.launch import run_job
+    from omnigrpo.tasks.stages.inputs import resolve_source
+    from omnigrpo.tasks.stages.keys import convert_plan
 
-        output.show(*folder_commands.convert(source, out, hf_config, recipe, overrides or []))
+    given = [f"model.source={source}", *([f"model.hf_config={hf_config}"] if hf_config else [])]
+    loaded = load_recipe(recipe, given + (overrides or []))
+    return run_job(convert_plan(loaded, resolve_source(loaded.model)), loaded, out)
 
 
-@app.command()
+@command(app, runs_jobs=True)
 def prepare(
     source: Annotated[str, typer.Argument(help="A folder, a file, s3://..., a hub id or a generator.")],
     out: Out,
     recipe: OptionalRecipe = None,
     overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Report:
     """Check, split and shard a data set."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import folder_commands
+    from omnigrpo.core.recipes.loading import load_recipe
+    from omnigrpo.flows.cli.launch import run_job
+    from omnigrpo.tasks.stages.inputs import Inputs
+    from omnigrpo.tasks.stages.keys import prepare_plan
 
-        output.show(*folder_commands.prepare(source, out, recipe, overrides or []))
+    loaded = load_recipe(recipe, [f"data.source={source}", *(overrides or [])])
+    return run_job(prepare_plan(Inputs.resolve(loaded)), loaded, out)
 
 
-@app.command()
-def train(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
+@command(app, runs_jobs=True)
+def train(recipe: Recipe, overrides: Set = None) -> Report:
     """Train with GRPO, converting and preparing first if need be."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import recipe_commands
+    from omnigrpo.flows.cli.launch import run_flow
 
-        output.show(*recipe_commands.train(recipe, overrides or []))
+    return run_flow("train", recipe, overrides)
 
 
-@app.command()
+@command(app, runs_jobs=True)
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A folder that convert or train made.")],
     out: Out,
     recipe: OptionalRecipe = None,
     overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Report:
     """Export our checkpoint as a Hugging Face folder."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import folder_commands
+    from omnigrpo.core.recipes.loading import load_recipe
+    from omnigrpo.flows.cli.launch import run_job
+    from omnigrpo.infra.storage.in_use_locks import hold
+    from omnigrpo.tasks.stages.inputs import resolve_checkpoint
+    from omnigrpo.tasks.stages.keys import export_plan
+    from omnigrpo.tasks.stages.lineage import trained_as
 
-        output.show(*folder_commands.export(checkpoint, out, recipe, overrides or []))
+    loaded, source = load_recipe(recipe, overrides or []), resolve_checkpoint(checkpoint)
+    hold(folder := source.weights_folder())
+    return run_job(export_plan(loaded, folder, source.identity, source.pin, trained_as(source)), loaded, out)
 
 
-@app.command()
+@command(app, runs_jobs=True)
 def evaluate(
     recipe: Recipe,
     model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Default: model.source.")] = None,
@@ -88,37 +93,33 @@ def evaluate(
         str | None, typer.Option(metavar="MODEL", help="Compare with this, row by row.")
     ] = None,
     overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Report:
     """Score a model on the recipe's held-out sets."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import recipe_commands
+    from omnigrpo.flows.cli.launch import run_flow
 
-        output.show(*recipe_commands.evaluate(recipe, overrides or [], model, against))
-
-
-@app.command()
-def monitor(recipe: Recipe, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Score the champion anew, and flag a regression."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import recipe_commands
-
-        output.show(*recipe_commands.monitor(recipe, overrides or []))
+    return run_flow("evaluate", recipe, overrides, model=model, against=against)
 
 
-@app.command()
+@command(app, runs_jobs=True)
+def monitor(recipe: Recipe, overrides: Set = None) -> Report:
+    """Score the champion again, and flag a regression."""
+    from omnigrpo.flows.cli.launch import run_flow
+
+    return run_flow("monitor", recipe, overrides)
+
+
+@command(app, runs_jobs=True)
 def publish(
     recipe: Recipe,
     model: Annotated[
         str | None, typer.Argument(help=f"{MODEL_HELP} Default: what the recipe trained.")
     ] = None,
     overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
+) -> Report:
     """Publish a model with its card, and register it in MLflow."""
-    with Output(as_json, verbose) as output:
-        from omnigrpo.flows import recipe_commands
+    from omnigrpo.flows.cli.launch import run_flow
 
-        output.show(*recipe_commands.publish(recipe, overrides or [], model))
+    if model:
+        return run_flow("publish", recipe, overrides, model=model)
+    # The model card needs both scores, so this runs the whole flow and reuses its training.
+    return run_flow("run", recipe, overrides, must_be_trained=True)

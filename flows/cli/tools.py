@@ -1,38 +1,56 @@
-"""Tools that need no server."""
+"""The commands that need no server and run no job."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from omnigrpo.flows.cli.options import Json, OptionalRecipe, Set
-from omnigrpo.flows.process import Output
+from omnigrpo.core.errors import UserError
+from omnigrpo.flows.cli.options import OptionalRecipe, Set, command
+from omnigrpo.flows.cli.output import Report, as_yaml
 
 app = typer.Typer()
 
 
-@app.command()
+@command(app)
 def grade(
     file: Annotated[Path, typer.Argument(help="JSON Lines with `response` and `answer`.")],
     recipe: OptionalRecipe = None,
     overrides: Set = None,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Grade responses against their answers."""
-    with Output(as_json) as output:
-        from omnigrpo.flows import tool_commands
+    from omnigrpo.core.data.responses import grade_file
+    from omnigrpo.core.recipes.loading import load_recipe
+    from omnigrpo.core.rewards.grader import FailureWatch
 
-        output.show(*tool_commands.grade(file, recipe, overrides or []))
+    settings = load_recipe(recipe, overrides or []).rewards
+    grades = grade_file(file, settings)
+    FailureWatch(settings).check(grades, f"in {file.name}")
+    verdicts = [grade.correct for grade in grades]
+    failures = [{"row": row, "reason": grade.failure} for row, grade in enumerate(grades, 1) if grade.failed]
+    summary = {
+        "verdicts": verdicts,
+        "rewards": [grade.reward for grade in grades],
+        "failed": len(failures),
+        "failures": failures,
+    }
+    lines = [
+        f"{row}\t{'right' if grade.correct else 'wrong'}\t{grade.reward:.2f}\t{grade.failure or ''}".rstrip()
+        for row, grade in enumerate(grades, 1)
+    ]
+    total = f"{sum(verdicts)} of {len(verdicts)} right; the grader failed on {len(failures)}."
+    return summary, "\n".join([*lines, total])
 
 
-@app.command()
+@command(app)
 def bench(
     name: Annotated[str, typer.Argument(help="The benchmark, such as step, convert or prepare.")],
     overrides: Set = None,
-    as_json: Json = False,
-) -> None:
-    """Time a part of omnigrpo beside its peer."""
-    with Output(as_json) as output:
-        from omnigrpo.flows import tool_commands
+) -> Report:
+    """Time a part of omnigrpo against another library's."""
+    from omnigrpo.core.benchmarks.registry import run_benchmark
 
-        output.show(*tool_commands.bench(name, overrides or []))
+    for option in (options := overrides or []):
+        if "=" not in option:
+            raise UserError(f"--set {option}: write it as option=value")
+    return as_yaml(run_benchmark(name, dict(option.split("=", 1) for option in options)))

@@ -1,7 +1,7 @@
-"""The flows that a worker starts. Each takes what the form gives, and does the work of its namesake."""
+"""The flows that a worker starts. Registered deployments hold these names, so they must not change."""
 
 import contextlib
-from collections.abc import Callable
+import inspect
 from typing import Any
 
 from prefect import Flow
@@ -19,52 +19,32 @@ type Overrides = list[str] | None
 
 
 def resolve(recipe: str, changes: Changes = None, overrides: Overrides = None) -> Recipe:
+    """Load the recipe that a run form describes. Its relative paths are taken from OMNIGRPO_HOME."""
     # A worker deletes the folder that a run starts in, and with it a model published to a relative path.
     home().mkdir(parents=True, exist_ok=True)
     with reporting_failure(recipe), contextlib.chdir(home()):
         return load_for_this_machine(recipe, overrides or [], changes)[0]
 
 
-def _in_place_of(original: Flow[..., Summary]) -> Callable[[Callable[..., Summary]], Flow[..., Summary]]:
-    return flow(name=original.name, description=original.description, on_crashed=[report_crash])
+def _for_the_form(original: Flow[..., Summary]) -> Flow[..., Summary]:
+    """Return a flow like `original` that takes the arguments of `resolve` in place of a loaded recipe."""
+
+    def start(recipe: str, changes: Changes = None, overrides: Overrides = None, **others: Any) -> Summary:
+        return original.fn(resolve(recipe, changes, overrides), **others)
+
+    # A deployment takes its parameters from the signature, and its entry point from the name.
+    _, *others = inspect.signature(original.fn).parameters.values()
+    parameters = [*inspect.signature(resolve).parameters.values()]
+    parameters += [it.replace(kind=it.KEYWORD_ONLY) for it in others]
+    start.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    start.__name__ = start.__qualname__ = original.fn.__name__
+    return flow(name=original.name, description=original.description, on_crashed=[report_crash])(start)
 
 
-@_in_place_of(grpo.run)
-def run(recipe: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.run.fn(resolve(recipe, changes, overrides))
-
-
-@_in_place_of(grpo.convert)
-def convert(recipe: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.convert.fn(resolve(recipe, changes, overrides))
-
-
-@_in_place_of(grpo.prepare)
-def prepare(recipe: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.prepare.fn(resolve(recipe, changes, overrides))
-
-
-@_in_place_of(grpo.train)
-def train(recipe: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.train.fn(resolve(recipe, changes, overrides))
-
-
-@_in_place_of(grpo.export)
-def export(recipe: str, checkpoint: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.export.fn(resolve(recipe, changes, overrides), checkpoint)
-
-
-@_in_place_of(grpo.evaluate)
-def evaluate(
-    recipe: str,
-    model: str | None = None,
-    against: str | None = None,
-    changes: Changes = None,
-    overrides: Overrides = None,
-) -> Summary:
-    return grpo.evaluate.fn(resolve(recipe, changes, overrides), model, against)
-
-
-@_in_place_of(grpo.publish)
-def publish(recipe: str, model: str, changes: Changes = None, overrides: Overrides = None) -> Summary:
-    return grpo.publish.fn(resolve(recipe, changes, overrides), model)
+run = _for_the_form(grpo.run)
+convert = _for_the_form(grpo.convert)
+prepare = _for_the_form(grpo.prepare)
+train = _for_the_form(grpo.train)
+export = _for_the_form(grpo.export)
+evaluate = _for_the_form(grpo.evaluate)
+publish = _for_the_form(grpo.publish)

@@ -22,8 +22,7 @@ from pydantic import ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import shipped_recipes
-from omnigrpo.core.recipes.model import MODEL_HELP
-from omnigrpo.flows import nightly, verify
+from omnigrpo.flows import MODEL_HELP, nightly, verify
 from omnigrpo.flows.deployments import entrypoints
 from omnigrpo.flows.deployments.form import Schema, form, nightly_form, verify_form
 from omnigrpo.flows.deployments.schedules import Nightly, Schedules, Verify

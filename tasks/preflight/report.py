@@ -11,6 +11,7 @@ from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.placement import draw
 from omnigrpo.core.planning.workload import fullest_row, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
+from omnigrpo.infra.jobs.specs import Check
 from omnigrpo.tasks.preflight.review import Review
 
 WIDTH = 100
@@ -48,17 +49,35 @@ def as_text(review: Review) -> str:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
     ok = "The recipe is ok, but not for this machine." if found.missing_here else "The recipe is ok."
     sections += [
-        listed("Precision:", review.notes),
-        listed("Warnings:", found.warnings),
-        listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
-        listed("Problems:", found.problems),
+        _listed("Precision:", review.notes),
+        _listed("Warnings:", found.warnings),
+        _listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
+        _listed("Problems:", found.problems),
         [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
         [] if found.problems else [ok],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def listed(title: str, messages: Sequence[str]) -> list[str]:
+def doctor_report(checks: Sequence[Check], missing: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """Return `doctor`'s values and text. `missing` lists what only a real run needs, such as the hub."""
+    problems = [str(check) for check in checks if check.status == "failed"]
+    warnings = [str(check) for check in checks if check.status == "warning"]
+    warnings += [text for text in missing if text not in {check.detail for check in checks}]
+    values = {"ok": not problems, "problems": problems, "warnings": warnings}
+    lines = [
+        f"{check.status:<8}{check.step:<16}{f'{check.node}: ' if check.node else ''}"
+        + (check.detail if check.status == "ok" else "see below")
+        for check in checks
+    ]
+    sections = [lines, _listed("Warnings:", warnings), _listed("Problems:", problems)]
+    text = "\n\n".join(
+        "\n".join(section) for section in [*sections, [] if problems else ["Every step passed."]] if section
+    )
+    return values | {"checks": [check.model_dump() for check in checks]}, text
+
+
+def _listed(title: str, messages: Sequence[str]) -> list[str]:
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     lines = [
         textwrap.fill(text, WIDTH, initial_indent="  - ", subsequent_indent="    ", **options)

@@ -25,6 +25,13 @@ from omnigrpo.tasks.preflight.machine import disk_shortage
 from omnigrpo.tasks.stages.inputs import with_the_jobs_engine
 
 STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
+# A flow is refused only for what its own stages need.
+FLOW_STAGES = {stage: (stage,) for stage in STAGES} | {
+    "run": STAGES,
+    "train": ("convert", "prepare", "train"),
+    "evaluate": ("prepare", "evaluate"),
+    "monitor": ("prepare", "evaluate"),
+}
 
 
 @dataclass

@@ -203,4 +203,4 @@ def _record(session: Session, decision: Decision) -> None:
 
 def _announce(session: Session, name: str, decision: Decision) -> None:
     text = f"{name}: version {decision.version} is the champion. {' '.join(decision.reasons)}"
-    notify("promotion", text, model=name, mlflow_url=session.mlflow_url, decision=decision.model_dump())
+    notify("promotion", text, model=name, mlflow_url=session.run.url, decision=decision.model_dump())

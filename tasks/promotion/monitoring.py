@@ -59,7 +59,7 @@ def track(
         text = " ".join(found)
         get_run_logger().warning("Regression. %s", text)
         session.run.set_tag("regression.reasons", text[:5000])
-        details = {"model": name, "version": version, "mlflow_url": session.mlflow_url}
+        details = {"model": name, "version": version, "mlflow_url": session.run.url}
         notify("regression", f"{name}: the champion has regressed. {text}", **details)
     if unseen := [held_out for held_out in now if held_out not in own]:
         champion_history.keep_as_reference(session.run, name, version, result, unseen)

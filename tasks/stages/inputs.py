@@ -1,14 +1,12 @@
 """Resolves and pins a recipe's inputs in seconds, before any server or job starts."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omnigrpo.core.checkpoints.checkpoint import LISTING, check_small_files
+from omnigrpo.core.checkpoints.checkpoint import LISTING, Checkpoint, check_small_files
 from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
 from omnigrpo.core.data.source import pin_sources, prepare_inputs
 from omnigrpo.core.errors import UserError
@@ -88,6 +86,18 @@ def resolve_source(settings: ModelSettings) -> ModelSource:
     return _published(model, manifest, model.settings.source)
 
 
+def resolve_checkpoint(checkpoint: str) -> ModelSource:
+    """Resolve a folder that `convert` or `train` made, and refuse anything else."""
+    folder = Path(checkpoint).expanduser().resolve()
+    if not folder.is_dir():
+        raise UserError(
+            f"There is no folder {checkpoint}. Give the one that `omnigrpo train` or `convert` printed. "
+            "A published model is exported already: `omnigrpo fetch` downloads it."
+        )
+    check_small_files(folder)
+    return resolve_model(ModelSettings(source=str(Checkpoint(folder).folder)))
+
+
 def find_moved_models(recipe: Recipe) -> None:
     """Tell the registry where the recipe's published models are now, if their folder has moved."""
     with servers("mlflow"):
@@ -130,8 +140,7 @@ class Inputs:
 
     @classmethod
     def resolve(cls, recipe: Recipe) -> "Inputs":
-        if (known := _known.get()) and recipe in (known.recipe, known.portable):
-            return known
+        """Pin a recipe's model, data and rewards. Do it once a run: hashing data can take minutes."""
         code, model = reward_snapshot(recipe.rewards), _resolve(recipe, recipe.model)
         _ = model.fingerprint  # taken now, as hashing the data may be slow
         pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
@@ -151,18 +160,6 @@ class Inputs:
             return self.recipe
         model = self.recipe.model.model_copy(update={"source": self.model.origin})
         return self.recipe.model_copy(update={"model": model})
-
-    @contextmanager
-    def remembered(self) -> Iterator[None]:
-        """Inside, resolving this recipe again is free. Hashing a large data set takes minutes."""
-        token = _known.set(self)
-        try:
-            yield
-        finally:
-            _known.reset(token)
-
-
-_known: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
 
 
 def resolve_other_model(recipe: Recipe, model: str) -> ModelSource:

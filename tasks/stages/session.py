@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import yaml
 from prefect import get_run_logger
@@ -16,18 +16,22 @@ from prefect.utilities.urls import url_for
 from omnigrpo.core.publishing.card import as_text
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
+from omnigrpo.infra.host.code_fingerprint import commit_tags
 from omnigrpo.infra.host.secrets import load_secret_blocks, without_login
 from omnigrpo.infra.jobs.folder import JOURNAL, JobFolder
 from omnigrpo.infra.jobs.journal import Journal, StageProgress
 from omnigrpo.infra.jobs.runtime import JobPausedError
+from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.mlflow.run import TrackedRun, relay, tracked_run
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.tasks.decorators import cause_of
+from omnigrpo.tasks.stages.inputs import Inputs
 from omnigrpo.tasks.stages.job_monitor import Listener
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.prefect_artifacts import Board, open_board
 from omnigrpo.tasks.stages.runner import StageRunner, ending, open_runner
+from omnigrpo.tasks.stages.summary import as_markdown, verdict_of
 
 LOG_CHARACTERS = 100_000  # Prefect drops a larger record
 NOTE_CHARACTERS = 5000  # and MLflow a longer tag
@@ -38,11 +42,12 @@ type JobWatcher = Callable[[StageJob, JobFolder, float], None]
 
 class Session:
     def __init__(
-        self, recipe: Recipe, training: StageJob | None, builder: StageRunner, board: Board, stack: ExitStack
+        self, recipe: Recipe, inputs: Inputs | None, builder: StageRunner, board: Board, stack: ExitStack
     ):
-        self.recipe, self.training = recipe, training
-        self.stages: dict[str, str] = {}
-        self._builder, self._board, self._stack = builder, board, stack
+        self.recipe = recipe
+        self.stages: dict[str, str] = {}  # "built" or "reused", by label
+        self._inputs, self._builder, self._board, self._stack = inputs, builder, board, stack
+        self._run: TrackedRun | None = None
         self._watchers: list[JobWatcher] = []
         self._checks: list[Callable[[StageJob], None]] = []
         kind = str(flow_run.flow_name).removeprefix("omnigrpo-")
@@ -59,37 +64,52 @@ class Session:
             NOTE_TAG: self._link,
         }
 
-    @cached_property
-    def run(self) -> TrackedRun:
-        """Opened on first use, so that it records the recipe of the innermost `open_session`."""
-        history = self.training and self.training.history
-        training = Training(history, self.recipe.train.steps) if history else None
-        opened = tracked_run(self.recipe.name, self._name, self._tags, self._builder.display.say, training)
-        run = self._stack.enter_context(opened)
-        get_run_logger().info("MLflow run %s", run.url)
-        self._board.link(run.url)
-        values = self.recipe.model_dump(mode="json")
-        run.log_params(values)
-        run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
-        return run
+    @property
+    def inputs(self) -> Inputs:
+        """The recipe's inputs. Unless the caller has pinned them, they are pinned on first use."""
+        self._inputs = self._inputs or Inputs.resolve(self.recipe)
+        return self._inputs
 
     @property
-    def mlflow_url(self) -> str:
-        return self.run.url
+    def run(self) -> TrackedRun:
+        assert self._run, "start_run has not been called"
+        return self._run
 
     def say(self, text: str) -> None:
         self._builder.display.say(text)
 
-    def report(self, markdown: str) -> None:
-        """Add a section to the flow run's summary in Prefect's UI."""
-        self._board.add_section(markdown)
+    def start_run(self, training: StageJob | None = None) -> None:
+        """Open the MLflow run and record the recipe in it, with its revisions if the inputs are pinned.
+
+        A flow that trains passes that job: a training has one MLflow run, however often it is resumed.
+        """
+        recipe = self._inputs.portable if self._inputs else self.recipe
+        resumed = Training(training.history, recipe.train.steps) if training and training.history else None
+        opened = tracked_run(recipe.name, self._name, self._tags, self._builder.display.say, resumed)
+        run = self._run = self._stack.enter_context(opened)
+        get_run_logger().info("MLflow run %s", run.url)
+        self._board.link(run.url)
+        values = recipe.model_dump(mode="json")
+        run.log_params(values)
+        run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
+        for name, value in commit_tags().items():
+            run.set_tag(name, value)
+
+    def finish(self, result: Result | None = None, /, **values: Any) -> Summary:
+        """Show a flow's results in Prefect and MLflow, and return them as its summary."""
+        if result:
+            values = result.summary | {"folder": str(result.folder)} | values
+        self._board.add_section(details := as_markdown(values))
+        self.conclude(*verdict_of(values), details)
+        ids = {"mlflow_experiment_id": self.run.experiment_id, "mlflow_run_id": self.run.id}
+        return values | {"stages": self.stages} | ids
 
     def conclude(self, verdict: str, why: str, details: str = "") -> None:
         """Begin the MLflow run's name with a short verdict, and its description with `why`, a plain text.
 
-        `details` is Markdown. A flow that has opened no run gets none for this.
+        `details` is Markdown. Nothing happens if no run was started.
         """
-        if "run" not in vars(self):
+        if not self._run:
             return
         if verdict:
             self.run.set_tag(NAME_TAG, f"{verdict}: {self._name}")
@@ -150,19 +170,9 @@ class Session:
             watcher(plan, folder, seconds)
 
 
-_open: ContextVar[Session | None] = ContextVar("session", default=None)
-
-
 @contextmanager
-def open_session(recipe: Recipe, training: StageJob | None = None) -> Iterator[Session]:
-    """Call this in a flow. Inside another session, it joins that one.
-
-    A flow that trains gives that plan: a training has one MLflow run, however often it is resumed.
-    """
-    if outer := _open.get():
-        outer.recipe, outer.training = recipe, training or outer.training
-        yield outer
-        return
+def open_session(recipe: Recipe, inputs: Inputs | None = None) -> Iterator[Session]:
+    """Open the current flow run's session. Pass the recipe's `inputs` if they are pinned already."""
     load_secret_blocks()
     with (
         servers("mlflow"),
@@ -170,8 +180,7 @@ def open_session(recipe: Recipe, training: StageJob | None = None) -> Iterator[S
         open_runner(recipe.cluster) as builder,
         ExitStack() as stack,
     ):
-        session = Session(recipe, training, builder, board, stack)
-        stack.callback(_open.reset, _open.set(session))
+        session = Session(recipe, inputs, builder, board, stack)
         try:
             yield session
         except BaseException as error:

@@ -34,7 +34,7 @@ def test_the_version_is_the_installed_one(tmp_path):
 
 
 def test_flows_tasks_and_recipes_import_no_torch():
-    modules = "omnigrpo.flows.grpo, omnigrpo.flows.recipe_commands, omnigrpo.flows.folder_commands"
+    modules = "omnigrpo.flows.grpo, omnigrpo.flows.cli.launch"
     assert not imported_by(modules) & {"torch", "transformers", "vllm", "megatron"}
 
 

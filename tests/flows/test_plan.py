@@ -10,7 +10,7 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.flows import check_commands
+from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight.review import require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs
 from omnigrpo.tasks.stages.keys import train_plan
@@ -25,7 +25,7 @@ def offline(home, *arguments, expect=0):
 
 
 def plan(*overrides):
-    return check_commands.plan("smoke", overrides)[0]
+    return checks.plan("smoke", overrides)[0]
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("omni-clevr-1n8g", 8), ("omni-mmpr-4n8g", 32)])
@@ -61,7 +61,8 @@ def test_a_recipe_that_cannot_fit_exits_2_and_its_suggestion_passes(tmp_path):
 
 
 def test_planning_imports_nothing_slow():
-    assert not imported_by("omnigrpo.flows.check_commands") & {"torch", "prefect", "mlflow", "ray"}
+    planned = imported_by("omnigrpo.flows.cli.checks as checks; checks.plan('smoke')")
+    assert not planned & {"torch", "prefect", "mlflow", "ray"}
 
 
 def test_every_problem_is_listed_at_once(tmp_path):

@@ -11,7 +11,7 @@ from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
-from omnigrpo.flows import check_commands
+from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
 from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
@@ -139,7 +139,7 @@ def test_a_users_own_file_is_told_how_to_move_to_a_rack(tmp_path):
 
 
 def test_padding_and_what_stays_in_bf16_are_reported():
-    values, text = check_commands.plan(CLEVR, ["train.precision=fp8"])
+    values, text = checks.plan(CLEVR, ["train.precision=fp8"])
     assert "Kept in bf16: the first and last layers" in values["notes"][0]
     assert "Mamba's input projection is 1288 x 2688" in text and "1296 x 2688" in values["notes"][1]
     assert len(plan(MMPR, "train.precision=fp8 train.parallel.tp=4")["notes"]) == 1
@@ -151,7 +151,7 @@ def test_padding_and_what_stays_in_bf16_are_reported():
 def test_the_disk_that_is_reported_is_the_disk_that_is_missed(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=2**30)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    text = " ".join(check_commands.plan(CLEVR, [])[1].split())
+    text = " ".join(checks.plan(CLEVR, [])[1].split())
     assert re.search(r"Peak disk (\S+) GiB", text)[1] == re.search(r"The run needs (\S+) GiB", text)[1]
 
 

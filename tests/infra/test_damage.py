@@ -30,7 +30,6 @@ from omnigrpo.core.results.manifest import describe
 from omnigrpo.core.results.slot import Slot
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.core.training.checkpointing import Progress, Saves
-from omnigrpo.flows.preflight import for_export
 from omnigrpo.infra.jobs.folder import JobFolder, Outcome
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import Spec
@@ -42,7 +41,7 @@ from omnigrpo.infra.storage import nights
 from omnigrpo.infra.storage.retention import clean, training_to
 from omnigrpo.tasks.nightly.budget import Ledger, OpenJob, Pace
 from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
-from omnigrpo.tasks.stages.inputs import resolve_source
+from omnigrpo.tasks.stages.inputs import resolve_checkpoint, resolve_source
 from tests.support.data import encoded, picture, write
 from tests.support.models import hub_folder
 
@@ -128,7 +127,7 @@ def a_save_that_is_resumed(home):
 @case
 def a_save_that_is_exported(home):
     folder = write_saves(home, 1).path(1)
-    return Stored(lambda: read_checkpoint(for_export(str(folder)).weights_folder()), one_of(REFUSED))
+    return Stored(lambda: read_checkpoint(resolve_checkpoint(str(folder)).weights_folder()), one_of(REFUSED))
 
 
 @case

@@ -59,9 +59,9 @@ def test_a_receiver_that_hangs_does_not_hold_up_the_run(hook, monkeypatch, capsy
 
 @pytest.mark.parametrize(
     ("error", "texts"),
-    [(UserError, ["outer failed. No rows."]), (JobPausedError, []), (KeyboardInterrupt, [])],
+    [(UserError, ["nightly failed. No rows."]), (JobPausedError, []), (KeyboardInterrupt, [])],
 )
-def test_a_failure_is_reported_once_and_a_requested_stop_never(hook, error, texts):
-    with pytest.raises(error), reporting_failure("outer"), reporting_failure("inner"):
+def test_a_failure_is_reported_and_a_requested_stop_never(hook, error, texts):
+    with pytest.raises(error), reporting_failure("nightly"):
         raise error("No rows.")
     assert [message["text"] for message in hook.messages] == texts

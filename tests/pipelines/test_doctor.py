@@ -19,7 +19,7 @@ from omnigrpo.core.planning.tiny_recipe import (
     shrunken_recipe,
 )
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.flows import check_commands
+from omnigrpo.flows.cli import checks as commands
 from omnigrpo.infra.services.service import free_port
 from omnigrpo.pipelines.doctor import main as examination
 from omnigrpo.pipelines.doctor.links import Link, judge, transports_in
@@ -87,7 +87,7 @@ def test_one_gpu_holds_the_recipes_own_layout_engine_and_precision(name, overrid
 
 def test_one_gpu_on_a_machine_without_one_says_so(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    values, _ = check_commands.doctor("smoke", [], on_cpus=False, one_gpu=True)
+    values, _ = commands.doctor("smoke", one_gpu=True)
     assert not values["ok"] and "needs 1 GPU, and this machine shows 0" in values["problems"][0]
 
 
@@ -134,5 +134,5 @@ def test_a_step_that_hangs_is_named(journal):
 
 
 def test_a_recipe_with_problems_is_not_examined():
-    values, _ = check_commands.doctor("smoke", ["train.parallel.ep=3"], on_cpus=True)
+    values, _ = commands.doctor("smoke", cpu=True, overrides=["train.parallel.ep=3"])
     assert (values["ok"], values["checks"]) == (False, []) and "ep (3)" in values["problems"][0]

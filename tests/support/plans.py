@@ -3,7 +3,7 @@
 import pytest
 
 from omnigrpo.core.planning.released import OMNI_30B
-from omnigrpo.flows import check_commands
+from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
 
@@ -17,4 +17,4 @@ def asking_nobody(monkeypatch):
 
 
 def plan(name, overrides=""):
-    return check_commands.plan(name, overrides.split())[0]
+    return checks.plan(name, overrides.split())[0]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.flows.process import guard
+from omnigrpo.flows.cli.output import guard
 from omnigrpo.infra.host.home import home
 from omnigrpo.tasks.decorators import flow
 from omnigrpo.tasks.stages.keys import StageJob
@@ -34,10 +34,10 @@ def scripted(name: str, control: Path, steps: int, stages: int = 1):
 
     recipe = load_recipe(None, [f"name={name}", f"train.steps={steps}"])
     plans = [counting(recipe, control, number) for number in range(stages)]
-    with open_session(load_recipe(None, ["name=outer"])) as outer:
-        outer.watch_jobs(pause_if_told)
-        with open_session(recipe, training=plans[0]) as session:
-            summaries = [train(session, plan) for plan in plans]
+    with open_session(recipe) as session:
+        session.watch_jobs(pause_if_told)
+        session.start_run(training=plans[0])
+        summaries = [train(session, plan) for plan in plans]
         print(json.dumps(summaries[0]))
 
 

@@ -19,8 +19,9 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.results.manifest import read_manifest
 from omnigrpo.core.rewards.formats import instruction
-from omnigrpo.flows import grpo, model_commands, reports
-from omnigrpo.flows.recipe_commands import drain_prefect
+from omnigrpo.flows import grpo
+from omnigrpo.flows.cli.launch import drain_prefect
+from omnigrpo.flows.cli.models import rollback
 from omnigrpo.infra.mlflow.champion_history import REFERENCE_TAG
 from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS
@@ -30,6 +31,7 @@ from omnigrpo.tasks.promotion import gate
 from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages import keys as plans
 from omnigrpo.tasks.stages import runner as builder
+from omnigrpo.tasks.stages.summary import findings
 from tests.support.data import facts, own_json_lines
 from tests.support.http import proxy
 from tests.support.scripted_models import ScriptedRuntime
@@ -89,7 +91,7 @@ def test_a_model_that_beats_the_base_is_promoted_once_with_its_lineage(team):
     assert (first["decision"]["promoted"], first["decision"]["against"]) == (True, None)
     assert again["decision"] == first["decision"] | {"repeated": True}
     assert events(team) == ["promotion"]
-    assert "It beats the base model on val: +30.0 points" in reports.of_flow(first)
+    assert "It beats the base model on val: +30.0 points" in str(findings(first))
     run, version = team.mlflow.get_run(first["mlflow_run_id"]), team.mlflow.get_model_version(NAME, "1")
     assert run.data.metrics["gate/smallest_detectable_gain"] == first["decision"]["smallest_detectable_gain"]
     assert (list(version.aliases), version.tags["image_digest"]) == (["champion"], "sha256:abc")
@@ -152,7 +154,7 @@ def test_when_the_champion_changes_during_the_gate_the_candidate_meets_the_new_o
     def after_a_rollback(name, decision, ancestors):
         opponents.append(decision.against)
         if len(opponents) == 1:
-            assert model_commands.rollback(NAME, None)[0]["champion"] == f"models:/{NAME}/1"
+            assert rollback(NAME, None)[0]["champion"] == f"models:/{NAME}/1"
         return apply_decision(name, decision, ancestors)
 
     monkeypatch.setattr(gate, "apply_decision", after_a_rollback)

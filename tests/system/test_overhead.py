@@ -29,10 +29,11 @@ import sys
 from omnigrpo.flows.cli import guard
 
 def command():
-    from omnigrpo.flows import grpo, recipe_commands
+    from omnigrpo.flows.cli import launch
+    from omnigrpo.flows import grpo
     from tests.support.scripted_flow import scripted
     scripted(*sys.argv[1:])
-    recipe_commands.drain_prefect()
+    launch.drain_prefect()
 
 sys.exit(guard(command, as_json=False))
 """

@@ -6,7 +6,7 @@ import pytest
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.flows.process import guard
+from omnigrpo.flows.cli.output import guard
 from omnigrpo.tasks.stages.job_monitor import Listener
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.runner import open_runner

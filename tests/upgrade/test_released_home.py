@@ -22,15 +22,14 @@ from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.slot import Slot
-from omnigrpo.flows import model_commands
+from omnigrpo.flows.cli.models import fetch
 from omnigrpo.flows.nightly import tonights_recipe
-from omnigrpo.flows.preflight import for_export
 from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.storage.retention import clean
 from omnigrpo.tasks.nightly.budget import Ledger
 from omnigrpo.tasks.promotion.gate import champion
-from omnigrpo.tasks.stages.inputs import Inputs
+from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint
 from omnigrpo.tasks.stages.keys import train_plan
 from omnigrpo.tasks.stages.lineage import trained_as
 from tests.support.command import Command
@@ -104,7 +103,7 @@ def test_retention_keeps_what_the_paused_training_needs(tmp_path, monkeypatch):
 
 
 def test_the_champion_is_found_with_its_lineage_and_can_be_fetched(site, tmp_path):
-    assert model_commands.fetch(f"models:/{NAME}@champion", tmp_path)[0]["model"] == f"models:/{NAME}/1"
+    assert fetch(f"models:/{NAME}@champion", tmp_path)[0]["model"] == f"models:/{NAME}/1"
     found = champion(NAME)
     assert (found.version, found.next_row, len(found.lineage.runs)) == (1, 4 * STEPS, 1)
     assert found.lineage == Lineage.load(tmp_path / "lineage") and found.lineage.seen
@@ -160,7 +159,7 @@ def test_the_new_version_has_the_image_settings_and_the_prompt_of_its_training(n
 
 def test_an_export_of_a_finished_training_is_told_how_that_was_prompted(site):
     trained = train_plan(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.folder
-    assert trained_as(for_export(str(trained))) == ModelSettings(context=128, split_images=False)
+    assert trained_as(resolve_checkpoint(str(trained))) == ModelSettings(context=128, split_images=False)
 
 
 def test_the_training_is_still_found_when_its_project_moves_and_not_when_its_reward_changes(night, tmp_path):

@@ -2,8 +2,6 @@
 
 from omnigrpo.core.recipes.section import Section, convergence, execution
 
-MODEL_HELP = "A hub id, a Hugging Face folder, a checkpoint, s3://..., or models:/NAME@ALIAS."
-
 
 class ModelSettings(Section):
     source: str = convergence(

@@ -20,7 +20,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.verification.parity import check_parity
 from omnigrpo.core.verification.probes import check_round_trip
-from omnigrpo.flows import check_commands, folder_commands
+from omnigrpo.flows.cli import checks, stages
 from tests.support.engines import new_engine
 from tests.support.models import HYBRID, SMOLVLM, converted, examples, hub_folder, model_settings, processor
 from tests.support.saved_models import TURN_END, copy_of, edit_json, end_turns, keep_batching
@@ -154,19 +154,19 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\n"
     ],
 )
 def test_a_file_that_is_missing_or_wrong_is_named_before_any_job(name, content, folder, tmp_path):
-    assert check_commands.plan("quickstart", [f"model.source={folder}"])[0]["ok"]
+    assert checks.plan("quickstart", [f"model.source={folder}"])[0]["ok"]
     (folder / name).write_bytes(content) if content else (folder / name).unlink()
-    [problem] = check_commands.plan("quickstart", [f"model.source={folder}"])[0]["problems"]
+    [problem] = checks.plan("quickstart", [f"model.source={folder}"])[0]["problems"]
     assert name in problem and str(folder) in problem
     with pytest.raises(UserError, match=name):
-        folder_commands.convert(str(folder), tmp_path / "out", None, None, [])
+        stages.convert(str(folder), tmp_path / "out")
     with pytest.raises(UserError, match=name):
-        folder_commands.prepare("synthetic:counting", tmp_path / "out", None, [f"model.source={folder}"])
+        stages.prepare("synthetic:counting", tmp_path / "out", None, [f"model.source={folder}"])
 
 
 def test_a_model_with_no_chat_template_is_refused_only_where_it_is_prompted(folder):
     (folder / "chat_template.jinja").unlink()
-    [problem] = check_commands.plan("quickstart", [f"model.source={folder}"])[0]["problems"]
+    [problem] = checks.plan("quickstart", [f"model.source={folder}"])[0]["problems"]
     assert "add chat_template.jinja" in problem
     resolve_model(model_settings(str(folder))).check_files()
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prefect.settings import PREFECT_API_URL, Settings, temporary_settings
 
-from omnigrpo.flows.deployments import commands
+from omnigrpo.flows.cli import serving
 from omnigrpo.infra.services.servers import SERVERS
 from tests.support.http import proxy
 
@@ -22,7 +22,7 @@ def deploy(prefect, tmp_path, monkeypatch):
 
     def deploy(*nights):
         (file := tmp_path / "schedules.yaml").write_text(f"version: 1\nnightly: [{', '.join(nights)}]")
-        return commands.deploy(file, pool)[0]
+        return serving.deploy(pool, file)[0]
 
     with temporary_settings({PREFECT_API_URL: url}):
         yield deploy

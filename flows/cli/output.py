@@ -1,14 +1,16 @@
-"""What every command promises as a process: its standard output, its exit code and its signals."""
+"""Handles what all commands share: standard output, exit codes and signals."""
 
 import atexit
 import gc
 import json
 import math
 import os
+import shlex
+import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, Self
 
@@ -20,13 +22,13 @@ from omnigrpo.infra.host.interruption import Interrupted
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.runtime import JobError
 
-type Report = tuple[dict[str, Any], str]  # the same outcome for a script and for a person
+type Report = tuple[dict[str, Any], str]  # a command's result as JSON values, and as text
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 
 class Output:
-    """While a command works, whatever a library or a child prints goes to standard error."""
+    """Keeps standard output for the result, by sending all else that is printed to standard error."""
 
     def __init__(self, as_json: bool, verbose: bool = False):
         self._as_json = as_json
@@ -53,10 +55,10 @@ class Output:
 
 
 def guard(command: Callable[[], int | None], as_json: bool) -> int:
-    """Run a command, and return its exit code. Only a fault of our own shows a traceback."""
+    """Run a command and return its exit code. Only a bug in omnigrpo shows a traceback."""
     turn_telemetry_off()
     _collect_less()
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would cut through ours
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble our progress bars
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
             signal.signal(number, _interrupt)
@@ -81,8 +83,21 @@ def guard(command: Callable[[], int | None], as_json: bool) -> int:
     return code
 
 
+def as_yaml(summary: Mapping[str, Any]) -> Report:
+    """Report a summary as YAML. The text omits its notes, which were shown when the stage ended."""
+    import yaml
+
+    shown = {name: value for name, value in summary.items() if name != "notes"}
+    return dict(summary), yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000).rstrip()
+
+
+def command_line(name: str) -> str:
+    """Return a command as the user can type it, whether or not the environment is activated."""
+    return f"{'omnigrpo' if shutil.which('omnigrpo') else shlex.quote(sys.argv[0])} {name}"
+
+
 def _collect_less() -> None:
-    """Prefect's and MLflow's imports make very many lasting objects. Searching them costs two seconds."""
+    """Collect garbage rarely. Scanning the objects of Prefect's and MLflow's imports costs two seconds."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
@@ -92,7 +107,7 @@ def _interrupt(number: int, _frame: FrameType | None) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinities with None, because JSON cannot express them."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

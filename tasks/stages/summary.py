@@ -1,31 +1,15 @@
-"""A command's outcome, as a person reads it."""
+"""Puts a flow's summary into words, for the terminal and for its pages in Prefect and MLflow."""
 
-import shlex
-import shutil
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from omnigrpo.core.publishing.card import as_text
-from omnigrpo.infra.services.servers import SERVERS
-
-
-def of_values(summary: Mapping[str, Any]) -> str:
-    values = {name: value for name, value in summary.items() if name != "notes"}  # shown as the stage ended
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=1000).rstrip()
-
-
-def of_flow(summary: Mapping[str, Any]) -> str:
-    rows = _findings(summary) + _user_interfaces(summary)
-    return "\n" + "\n".join(f"{label:<17}{text}" for label, text in rows)
 
 
 def as_markdown(summary: Mapping[str, Any]) -> str:
     return "\n".join(
         f"- **{label}:** {as_text(text)}" if label else f"  - {as_text(text)}"
-        for label, text in _findings(summary)
+        for label, text in findings(summary)
     )
 
 
@@ -49,13 +33,13 @@ def verdict_of(summary: Mapping[str, Any]) -> tuple[str, str]:
     return "", ""
 
 
-def _findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Labelled lines. One without a label goes on from the line before."""
+def findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the summary as labelled lines. A line without a label continues the one before it."""
     return _training(summary) + _scores(summary) + _places(summary) + _verdict(summary)
 
 
 def _training(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """For `train`, which has no scores and no gate to speak of it."""
+    """Describe the training of the `train` flow, which has no gate to report on its health."""
     if "steps" not in summary:
         return []
     problems = [("Unhealthy", problem) for problem in summary.get("health_problems", [])]
@@ -75,7 +59,7 @@ def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Difference", _difference(comparison)))
         if comparison["fixed"]:
             rows.append(
-                ("", f"{comparison['fixed_from_unreadable']} of the fixed had no readable answer before")
+                ("", f"{comparison['fixed_from_unreadable']} of the fixed rows had no readable answer before")
             )
     return rows + [("Warning", leak) for leak in summary.get("leaks", [])]
 
@@ -99,20 +83,14 @@ def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         return []
     outcome = "Promoted to champion" if decision["promoted"] else "Not promoted"
     if (gain := decision["smallest_detectable_gain"]) is None:
-        reach = "no gain on this set: it is too small, or the score to beat is too high"
+        reach = "no gain, because the held-out set is too small or the score to beat is too high"
     else:
-        reach = f"a gain of {100 * gain:.1f} points or more, four times in five"
+        reach = f"a gain of {100 * gain:.1f} points or more, with 80% probability"
     return [
         ("Gate", outcome + (", as an earlier run decided." if decision["repeated"] else ".")),
         *(("", reason) for reason in decision["reasons"]),
         ("Can detect", reach),
     ]
-
-
-def command(name: str) -> str:
-    """As the user can type it, whether or not the environment is activated."""
-    program = "omnigrpo" if shutil.which("omnigrpo") else shlex.quote(sys.argv[0])
-    return f"{program} {name}"
 
 
 def _score(score: Mapping[str, Any]) -> str:
@@ -125,15 +103,3 @@ def _difference(comparison: Mapping[str, Any]) -> str:
         f"{100 * comparison['difference']:+.1f} points: {comparison['fixed']} fixed, "
         f"{comparison['broken']} broken, p = {comparison['p_value']:.2g}"
     )
-
-
-def _user_interfaces(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    prefect, mlflow = SERVERS["prefect"].ui_address, SERVERS["mlflow"].ui_address
-    run_page = f"/#/experiments/{summary['mlflow_experiment_id']}/runs/{summary['mlflow_run_id']}"
-    run_page += "?workflowType=machine_learning"  # else the UI opens with its menus for traces
-    rows = [("MLflow run", mlflow + run_page if mlflow else summary["mlflow_run_id"])]
-    if prefect:
-        rows.append(("Prefect", prefect))
-    if not (prefect and mlflow):
-        rows.append(("Open the UIs", command("up")))
-    return rows
