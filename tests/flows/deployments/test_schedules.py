@@ -81,7 +81,7 @@ def test_a_verification_can_be_scheduled(load):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("tiny-omni", "tiny", "There is no card 'tiny'"),
+        ("tiny-omni", "tiny", "There is no verification card 'tiny'"),
         ("setup: cpu", "setup: tpu", "has no setup 'tpu'"),
         ("setup: cpu", "setup: library", "runs without the flow"),
         ("recompute=true", "seed=1", "With another train.seed"),
