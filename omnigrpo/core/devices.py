@@ -1,4 +1,4 @@
-"""The device that this process computes on, and the precision that suits it."""
+"""Chooses the device that this process computes on, and the dtype for a precision setting."""
 
 import torch
 

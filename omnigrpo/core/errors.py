@@ -1,9 +1,9 @@
-"""The errors that users are meant to read."""
+"""The errors that are shown to users as messages."""
 
 
 class UserError(Exception):
-    """Bad input. The message names the cause and the remedy; it is shown bare and never retried."""
+    """Bad input. The message gives the cause and the remedy. It has no traceback and is never retried."""
 
 
 class WatchdogError(UserError):
-    """The watchdog stopped a training. Resumed, it would only be stopped again."""
+    """The watchdog stopped a training run. It is not retried, as it would only be stopped again."""

@@ -1,4 +1,4 @@
-"""A prepared row, as training and evaluation read it."""
+"""The types for a prepared row, as training, evaluation and rewards receive it."""
 
 from dataclasses import dataclass
 

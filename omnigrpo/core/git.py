@@ -1,11 +1,11 @@
-"""Asking git, where there may be no git and no repository."""
+"""Runs git commands, tolerating a machine that has no git or no repository."""
 
 import subprocess
 from pathlib import Path
 
 
 def git(folder: Path, *arguments: str) -> str | None:
-    """What it printed, or None if it failed."""
+    """Run git in `folder` and return its output, or None if it failed."""
     command = ["git", "--no-optional-locks", *arguments]
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=30, check=True)

@@ -1,4 +1,4 @@
-"""The GPUs that we know, in one table. It drives `plan`, MFU and the presets. Loads no torch."""
+"""The table of known GPUs, which `plan`, MFU and the recipe presets use. It loads no torch."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Gpu:
     name: str
     architecture: str
     memory_gib: float  # what a process can allocate, a little under the nominal size
-    memory_gb_per_s: float  # its bandwidth, in 1e9 bytes
+    memory_gb_per_s: float  # memory bandwidth
     peak_tflops: Mapping[str, float]  # dense, by number format
     gpus_per_node: int = 8
     nvlink_domain: int = 8  # the GPUs that NVLink joins
@@ -26,7 +26,7 @@ class Gpu:
 
     @property
     def formats(self) -> tuple[str, ...]:
-        """The low precisions that it has hardware for."""
+        """The low precisions that this GPU has hardware for."""
         return _FORMATS[self.architecture]
 
     @property
@@ -35,7 +35,7 @@ class Gpu:
         return self.nvlink_domain > self.gpus_per_node
 
     def peak_flops(self, precision: str = "bf16") -> float:
-        """A second. What the GPU has no hardware for runs at bf16's rate, at best."""
+        """Return the peak FLOP/s. A precision that the GPU has no hardware for gets bf16's rate."""
         return 1e12 * self.peak_tflops[_MULTIPLIED_AS[precision] if precision in self.formats else "bf16"]
 
 
@@ -44,11 +44,11 @@ def _rates(*tflops: float) -> dict[str, float]:
 
 
 def _in_nvl72(gpu: Gpu) -> Gpu:
-    """A rack of 18 nodes. DeepEP cannot run there, as it takes NVLink to end at a node of eight."""
+    """Put a GPU in an 18-node NVL72 rack. DeepEP cannot run there: it assumes NVLink domains of eight."""
     return replace(gpu, gpus_per_node=4, nvlink_domain=72, dispatchers=("alltoall", "hybridep"))
 
 
-# The SXM parts, by their makers' figures. Only Hopper's memory was checked on a card.
+# The SXM models, from their published specifications. Only Hopper's memory was checked on a real GPU.
 GPUS = {
     gpu.name: gpu
     for gpu in (
@@ -65,8 +65,8 @@ LARGEST_GPU = max(GPUS.values(), key=lambda gpu: gpu.memory_gib)
 
 
 def find_gpu(device_name: str) -> Gpu | None:
-    """The row for a name as the driver gives it, such as "NVIDIA H100 80GB HBM3"."""
+    """Look up a GPU by the name that the driver reports, such as "NVIDIA H100 80GB HBM3"."""
     words = set(re.split(r"[\s-]+", device_name.upper()))
-    if words & {"PCIE", "NVL", "MIG", "40GB"}:  # slower or smaller cards under the same name
+    if words & {"PCIE", "NVL", "MIG", "40GB"}:  # slower or smaller GPUs under the same name
         return None
     return next((gpu for name, gpu in GPUS.items() if name in words), None)

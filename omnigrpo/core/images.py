@@ -1,4 +1,4 @@
-"""The one way from an image file to pixels, so that trainer, rollout and evaluation see the same."""
+"""Decodes image files. Training, rollouts and evaluation all use this, so they see the same pixels."""
 
 import hashlib
 import io
@@ -7,12 +7,12 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps
 
-# Pillow knows many more, some by running other programs.
+# Pillow reads many more formats, but some of them by running other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright 8-bit RGB, on white where the file is transparent. An animation gives its first frame."""
+    """Decode to upright 8-bit RGB, with white for transparency. An animation gives its first frame."""
     image = _open(data)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
@@ -27,13 +27,13 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def pixel_count(data: bytes) -> int:
-    """From the header alone."""
+    """Return width times height from the file's header, without decoding it."""
     width, height = _open(data).size
     return width * height
 
 
 def content_key(image: Image.Image) -> str:
-    """A hash of the pixels: the same picture has the same key, whichever way it was saved."""
+    """Hash the pixels, so that the same picture has the same key however it was saved."""
     digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
     digest.update(image.tobytes())
     return digest.hexdigest()[:32]
@@ -46,7 +46,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scale 16-bit or float grey to 8 bits. Pillow's own conversion clips at 255, giving white."""
     levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
     white = (1 if levels.max() <= 1 else 255) if image.mode == "F" else 65535
     grey = Image.fromarray(np.rint(levels.clip(0, white) * (255 / white)).astype(np.uint8))

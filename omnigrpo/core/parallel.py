@@ -1,4 +1,4 @@
-"""Spreads work: evenly over bins, or over whatever pool the caller has."""
+"""Balances work over bins, and maps a function over an executor with bounded memory."""
 
 import heapq
 from collections import deque
@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-# Like `map`: lazy, and in order. The functions and items that it is given can be pickled.
+# A function like `map`: lazy, and in order. The functions and items passed to it must be picklable.
 type ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 def share_out(costs: Sequence[int], bins: int) -> list[int]:
-    """A bin for each cost: the largest first, each into the bin that holds least so far."""
+    """Assign each cost a bin, greedily: the largest first, each to the bin that holds least so far."""
     loads = [(0, index) for index in range(bins)]
     owners = [0] * len(costs)
     for item in sorted(range(len(costs)), key=lambda i: -costs[i]):
@@ -21,7 +21,7 @@ def share_out(costs: Sequence[int], bins: int) -> list[int]:
 
 
 def bounded_map(submit: Callable[[Callable[[Any], Any], Any], Future[Any]], window: int) -> ParallelMap:
-    """A map over an executor's `submit` that reads at most `window` items ahead, so memory stays flat."""
+    """Return a `map` over an executor that reads at most `window` items ahead, so memory stays flat."""
 
     def run(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         pending: deque[Future[Any]] = deque()

@@ -1,4 +1,4 @@
-"""Changes other libraries in memory: replaces their parts, and hides notices that users cannot act on."""
+"""Patches other libraries in memory, and hides their warnings that users cannot act on."""
 
 import logging
 import warnings
@@ -15,13 +15,13 @@ _WARNINGS = (
 _LOG_LINES = {
     "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
     "megatron.core.tensor_parallel.random": "CPU RNG state changed",
-    # It checks Idefics3's default config, not the model's.
+    # This warning is about Idefics3's default config, not the model's.
     "transformers.configuration_utils": "got 128002",
 }
 
 
 def replace_attribute(owner: Any, name: str, value: Any) -> None:
-    """Fails, rather than patch nothing, if the library no longer has it."""
+    """Replace an attribute, and fail if the library no longer has it, so that no patch is silently lost."""
     if not hasattr(owner, name):
         raise AttributeError(f"{owner!r} has no {name} to patch; install the versions in uv.lock")
     setattr(owner, name, value)

@@ -1,10 +1,10 @@
-"""Randomness is derived, never carried, so a resumed run draws what an unbroken one would."""
+"""Derives seeds from names and counters. No RNG state is kept, so a resumed run draws the same."""
 
 import hashlib
 import json
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 62-bit seed from `parts`. Hashed, because vLLM seeds a request's samples `seed + index`."""
+    """Hash `parts` to a 62-bit seed. Consecutive seeds would collide, as vLLM adds a sample's index."""
     digest = hashlib.sha256(json.dumps(parts).encode()).digest()
     return int.from_bytes(digest[:8]) >> 2

@@ -1,1 +1,1 @@
-"""Benchmarks, each run beside its peer."""
+"""Benchmarks. Most run beside a peer: another library that does the same work."""

@@ -1,4 +1,4 @@
-"""`omnigrpo bench` for a machine that has the library and none of the orchestration."""
+"""Runs `omnigrpo bench` on a machine that has the library but not Prefect, Ray or MLflow."""
 
 import argparse
 import json

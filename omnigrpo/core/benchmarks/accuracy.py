@@ -1,4 +1,4 @@
-"""How far bf16 logprobs lie from transformers' in fp32: ours, and transformers' own."""
+"""Measures how far our bf16 logprobs, and transformers' own, are from transformers' in fp32."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from omnigrpo.core.groups import Group
 def run(
     model: str = "random:omni-slice", group_size: GroupSize = 8, tokens: PositiveInt = 1024
 ) -> dict[str, Any]:
-    """`error_ratio` is our mean absolute error over the peer's."""
+    """Measure both sides. `error_ratio` is our mean absolute error divided by the peer's."""
     processor = load_processor(model)
     family, groups = processor.family, make_groups(processor, 1, group_size, tokens)
     exact = _transformers_logprobs(family, groups, torch.float32)

@@ -1,4 +1,4 @@
-"""The time and memory of a round trip, on a sharded, hub-named Omni of real widths."""
+"""Measures the time and memory of converting and exporting a sharded Omni checkpoint of real widths."""
 
 import tempfile
 import time
@@ -17,7 +17,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 
 
 def run(model: str = "omni-slice", experts: int = 40, scratch: Path | None = None) -> dict[str, Any]:
-    """Needs three times the model's size in `scratch`: 26 GB by default."""
+    """Measure one round trip. It needs three times the model's size in `scratch`: 26 GB by default."""
     config = random_config(model)
     config["text_config"]["n_routed_experts"] = experts
     with tempfile.TemporaryDirectory(dir=scratch) as name:

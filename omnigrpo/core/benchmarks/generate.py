@@ -1,4 +1,4 @@
-"""Sampling with the Megatron engine, beside transformers' `generate`."""
+"""Times sampling with the Megatron engine, beside transformers' `generate`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def run(
     peer: bool = True,
     trace: Path | None = None,
 ) -> dict[str, Any]:
-    """From prompts to tokens, at temperature 1. Each side's TMPE is against its own forward pass."""
+    """Time sampling at temperature 1. Each side's TMPE is measured against its own forward pass."""
     processor = load_processor(model)
     workload = make_groups(processor, groups, group_size, tokens)
     ours = _time_ours(processor, workload, steps, trace)
@@ -79,7 +79,7 @@ def _time_peer(processor: Processor, workload: Sequence[Group], steps: int) -> d
 
 
 def _timed(generate: Callable[[], list[Group]], steps: int) -> tuple[list[Group], dict[str, Any]]:
-    """What the warm-up sampled, and the times."""
+    """Time `generate`, and return the warm-up's samples with the timings."""
     outputs: list[list[Group]] = []
     seconds = summarise([seconds_of(lambda: outputs.append(generate())) for _ in range(1 + steps)], warmup=1)
     tokens = sum(len(completion.token_ids) for group in outputs[-1] for completion in group.completions)
@@ -87,7 +87,7 @@ def _timed(generate: Callable[[], list[Group]], steps: int) -> tuple[list[Group]
 
 
 def _tmpe(gaps: torch.Tensor) -> dict[str, float]:
-    """From [completions, tokens]. A completion's tokens err together, so the error is over completions."""
+    """Return the TMPE of [completions, tokens] gaps. Tokens correlate, so its error is by completion."""
     each = gaps.abs().exp().mean(dim=1)
     return {"tmpe": each.mean().item(), "tmpe_standard_error": each.std().item() / math.sqrt(len(each))}
 
@@ -102,7 +102,7 @@ def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
 
 
 def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:
-    """Each decoding step reads the layers, the head and the cache so far, and some write the Mamba state."""
+    """Count the bytes that decoding must move: each step's weights and cache, and Mamba state writes."""
     language, shape = trainer.policy.language, trainer.policy.family.language
     weights = (
         sum(weight.nbytes for weight in language.decoder.parameters()) + language.output_layer.weight.nbytes

@@ -1,4 +1,4 @@
-"""The kernels behind the two Liger switches, forward and backward, at Omni's sizes."""
+"""Times our RMSNorm and cross-entropy beside Liger's, forward and backward, at Omni's sizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ def run(
     vocab: PositiveInt = 131072,
     steps: PositiveInt = 5,
 ) -> dict[str, Any]:
-    """`speedup` is the smaller of ours over Liger's."""
+    """Time both kernels. `speedup` is Liger's time divided by ours, for the kernel where that is lower."""
     require_liger()
     x, gain, head = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(scale).requires_grad_()
@@ -30,7 +30,7 @@ def run(
     )
     vars(head)["main_grad"] = torch.zeros_like(head, dtype=torch.float32)  # as in the trainer
     labels = torch.randint(vocab, (tokens,), device="cuda")
-    # In a step the host runs ahead. Here it would be what is timed, if a norm had only one row to do.
+    # Repeat the input, or the norm would be so short that the timing measured the host's launches.
     rows = x.detach().repeat(_NORM_ROWS, 1).requires_grad_()
     norms = {
         "ours": lambda: rms_norm(rows, gain, 1e-5),

@@ -1,4 +1,4 @@
-"""Time and memory, measured the same way for us and for a peer."""
+"""Measures time and memory, in the same way for us and for a peer."""
 
 import gc
 import json
@@ -18,7 +18,7 @@ import torch
 
 from omnigrpo.core.hardware import GIB
 
-_NAME_LENGTH = 120  # a C++ template's can run to thousands of characters
+_NAME_LENGTH = 120  # a C++ kernel's name can run to thousands of characters
 
 
 def device_name() -> str:
@@ -26,7 +26,7 @@ def device_name() -> str:
 
 
 def seconds_of(work: Callable[[], object]) -> float:
-    """By the wall clock, from an idle device until it is idle again."""
+    """Return the wall-clock time of `work`, synchronising the device before and after."""
     _wait_for_device()
     start = time.perf_counter()
     work()
@@ -35,7 +35,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def write_trace(work: Callable[[], object], path: Path) -> dict[str, float]:
-    """Saves a trace for Perfetto, and returns the seconds of each GPU kernel, the costliest first."""
+    """Save a trace for Perfetto, and return the seconds of each GPU kernel, the slowest first."""
     with torch.profiler.profile() as profiler:
         seconds_of(work)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ def summarise(seconds: Sequence[float], warmup: int) -> dict[str, float]:
 
 
 class GpuMemory:
-    """Allocated GPU memory, in GiB, from the moment this is made. All of it is 0 on a CPU."""
+    """Tracks allocated GPU memory, in GiB, from when it is created. Every value is 0 on a CPU."""
 
     def __init__(self) -> None:
         if torch.cuda.is_available():
@@ -75,7 +75,7 @@ class GpuMemory:
 
     @property
     def outside_torch(self) -> float:
-        """The CUDA context, NCCL's buffers, and any other process."""
+        """The memory that torch does not manage: the CUDA context, NCCL's buffers and other processes."""
         free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
         return (total - free - torch.cuda.memory_reserved()) / GIB
 
@@ -95,7 +95,7 @@ def _wait_for_device() -> None:
 
 
 def run_isolated[T](function: Callable[..., T], *args: Any) -> tuple[T, float]:
-    """The function's result, and the most resident memory that its process held, in GiB."""
+    """Call a function in a new process. Return its result and the peak resident memory in GiB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, function, *args).result()
 

@@ -1,4 +1,4 @@
-"""What each form of optimizer state costs and learns, and what offloading frees for a colocated engine."""
+"""Measures each form of optimizer state's memory and loss curve, and what offloading frees."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -22,7 +22,7 @@ def run(
     steps: Annotated[int, Field(ge=2)] = 12,
     lr: PositiveFloat = 1e-6,
 ) -> dict[str, Any]:
-    """Each form trains on one batch, again and again. `loss_gap` is the largest from fp32 state's curve."""
+    """Train each form on one batch repeatedly. `loss_gap` is the largest gap from fp32 state's losses."""
     processor = load_processor(model)
     groups = make_groups(processor, 2, group_size, tokens)
     forms: dict[str, dict[str, Any]] = {
@@ -40,7 +40,7 @@ def run(
 
 
 def _train(
-    family: Family, groups: Sequence[Group], steps: int, form: dict[str, Any], lends: bool
+    family: Family, groups: Sequence[Group], steps: int, form: dict[str, Any], offloads: bool
 ) -> dict[str, Any]:
     release_memory()
     memory = GpuMemory()
@@ -51,9 +51,9 @@ def _train(
     for step in range(steps):
         trainer.forward_backward(update)
         seconds.append(seconds_of(lambda: trainer.optimizer.step(trainer.settings.optimizer.lr)))
-        if lends and step == steps // 2:  # midway, so that the losses show that everything came back
-            _lend(trainer, memory)  # the first time also pins host memory
-            result["colocated"] = _lend(trainer, memory)
+        if offloads and step == steps // 2:  # midway, so that the losses show that everything came back
+            _time_offload(trainer, memory)  # the first time also pins host memory
+            result["colocated"] = _time_offload(trainer, memory)
         result["losses"].append(_loss(trainer, update))
     held = memory.now - memory.at_start
     parameters = sum(parameter.numel() for parameter in trainer.policy.parameters())
@@ -66,7 +66,7 @@ def _train(
 
 
 def _loss(trainer: Trainer, update: Update) -> float:
-    """Minus the mean of advantage times logprob. GRPO's own loss is zero on policy, whatever the weights."""
+    """Return minus the mean of advantage times logprob, because GRPO's own loss is zero on policy."""
     total = 0.0
     for row, logprobs in zip(update.rows, trainer.logprobs(update.rows), strict=True):
         assert logprobs is not None
@@ -74,7 +74,7 @@ def _loss(trainer: Trainer, update: Update) -> float:
     return total / update.normaliser
 
 
-def _lend(trainer: Trainer, memory: GpuMemory) -> dict[str, float]:
+def _time_offload(trainer: Trainer, memory: GpuMemory) -> dict[str, float]:
     offload = seconds_of(lambda: trainer.offload(weights=False))
     during_refit = memory.now - memory.at_start
     offload += seconds_of(lambda: trainer.offload(weights=True))

@@ -1,4 +1,4 @@
-"""transformers at its fastest on a GPU, for every benchmark that it is the peer in."""
+"""Gives transformers its fastest GPU kernels, for the benchmarks in which it is the peer."""
 
 import inspect
 import sys
@@ -18,7 +18,7 @@ from omnigrpo.core.errors import UserError
 
 @contextmanager
 def fast_kernels(device: torch.device) -> Iterator[None]:
-    """mamba_ssm's Triton scan and state update, and grouped expert products while decoding too."""
+    """Patch in mamba_ssm's Triton scan and state update, and keep grouped expert matmuls in decoding."""
     if device.type != "cuda":
         yield
         return
@@ -31,7 +31,7 @@ def fast_kernels(device: torch.device) -> Iterator[None]:
 
 
 def _while_decoding(_model: Any) -> Any:
-    """Its own choice copies an expert's weights for each token, and lets cuDNN plan anew for each length."""
+    """Replace transformers' decoding mode, which copies experts per token and replans cuDNN per length."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -53,6 +53,6 @@ def _mamba_kernels() -> dict[str, Any]:
 
 
 def _ignoring_extras(kernel: Any) -> Any:
-    """transformers passes on all that its forward was given, and its own wrapper drops the rest."""
+    """Wrap a kernel to drop the keyword arguments that it does not take, as transformers' wrapper does."""
     known = inspect.signature(kernel).parameters
     return lambda *args, **kwargs: kernel(*args, **{key: kwargs[key] for key in kwargs if key in known})

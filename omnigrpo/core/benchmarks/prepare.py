@@ -1,4 +1,4 @@
-"""Preparing data, beside a `datasets.map` that makes the same checks with the same functions and cores."""
+"""Times data preparation, beside a `datasets.map` that makes the same checks on the same cores."""
 
 import functools
 import json
@@ -41,7 +41,7 @@ def run(
     workers: PositiveInt = 2,
     model: str = ModelSettings().source,
 ) -> dict[str, Any]:
-    """Both sides on `images` images, then ours on `scale` times as many."""
+    """Time both sides on `images` images, then ours on `scale` times as many."""
     if not find_spec("datasets"):
         raise UserError(
             "This benchmark runs beside `datasets`. Install it with `uv sync --inexact --group bench`."
@@ -77,7 +77,7 @@ def run(
 
 
 def _measure(route: Route, recipe: Recipe, out: Path, workers: int) -> dict[str, Any]:
-    """In a process of its own, so that its peak memory is its own."""
+    """Time one route in a new process, so that the peak memory is that route's alone."""
     with ProcessPoolExecutor(1, _FORK) as pool:
         result = pool.submit(_timed, route, recipe, out, workers).result()
     shutil.rmtree(out)
@@ -105,7 +105,7 @@ def _ours(recipe: Recipe, out: Path, workers: int) -> Counts:
 
 
 def _datasets_map(recipe: Recipe, out: Path, workers: int, remember: bool) -> Counts:
-    """The usual script. It keeps paths and stores no images, which is less work than ours."""
+    """Prepare with `datasets.map`. It keeps paths and stores no images, which is less work than ours."""
     import datasets
 
     datasets.disable_progress_bars()

@@ -1,4 +1,4 @@
-"""Data of CLEVR's shape: 480×320 RGBA images with a renderer's grain, and ten questions on each."""
+"""Generates data like CLEVR's: 480×320 RGBA images with a renderer's noise, and ten questions on each."""
 
 import json
 import random

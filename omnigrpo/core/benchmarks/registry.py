@@ -38,4 +38,4 @@ def _parse(parameter: inspect.Parameter, text: str) -> Any:
     try:
         return TypeAdapter(parameter.annotation).validate_python(text)
     except ValidationError as error:
-        raise UserError(f"{parameter.name}={text} will not do. {error.errors()[0]['msg']}.") from None
+        raise UserError(f"{parameter.name}={text} is not valid. {error.errors()[0]['msg']}.") from None

@@ -1,4 +1,4 @@
-"""A whole GRPO step (prompts, sampling, rewards, update, refit) beside TRL's GRPOTrainer."""
+"""Times a whole GRPO step (prompts, sampling, rewards, update and weight sync) beside TRL's GRPOTrainer."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ def run(
     peer_micro_batch: PositiveInt | None = None,
     optimizer_state: OptimizerState = "fp32",
 ) -> dict[str, Any]:
-    """Both sides train every weight, and by default take a group to a micro-batch."""
+    """Time both sides. Each trains every weight, and by default has one group in a micro-batch."""
     if find_spec("trl") is None:
         raise UserError(
             "This benchmark runs TRL beside us. Install it with `uv sync --inexact --group bench`."
@@ -91,7 +91,7 @@ class _FixedLength:
 
 
 class _Enough(Exception):
-    """Leaves the loop before its last step, whose save would take longer than all the rest."""
+    """Raised to leave the loop before its last step, whose save would take longer than all the rest."""
 
 
 @dataclass
@@ -108,7 +108,7 @@ class _History:
 
 
 def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
-    """The train stage's own loop, trainer and engine, in one process."""
+    """Time the train stage's own loop, trainer and engine, in one process."""
     from omnigrpo.core.training.checkpoint_trainer import start_trainer
     from omnigrpo.core.training.checkpointing import Progress, Saves
     from omnigrpo.core.training.loop import run_grpo

@@ -1,4 +1,4 @@
-"""What both sides of the step benchmark are given."""
+"""The prompts, reward and settings that both sides of the step benchmark use."""
 
 import io
 import zlib
@@ -19,7 +19,7 @@ QUESTION = "How many objects are there in the image?"
 
 
 def scattered_reward(response: str, example: Example | None = None) -> float:
-    """Differs between any two responses, so that no advantage is zero and no work can be skipped."""
+    """Give every response a different reward, so that no advantage is zero and no work is skipped."""
     return zlib.crc32(response.encode()) / 2**32
 
 
@@ -37,7 +37,7 @@ class StepWorkload:
     optimizer_state: OptimizerState
 
     def images(self) -> list[Image.Image]:
-        """A new one for every prompt of every step, at CLEVR's size."""
+        """Return a new image, at CLEVR's size, for every prompt of every step."""
         colours = np.random.default_rng(0).integers(0, 256, (self.prompts * self.steps, 8, 12, 3), np.uint8)
         return [Image.fromarray(grid).resize((480, 320), Image.Resampling.NEAREST) for grid in colours]
 
@@ -50,7 +50,7 @@ class StepWorkload:
         return examples
 
     def recipe(self) -> Recipe:
-        """It has a step to spare, so that the timed ones end with no save."""
+        """Return our recipe. It has one extra step, so that no timed step saves a checkpoint."""
         prompt_tokens = len(self.processor().encode(self.examples()[0]).token_ids)
         return Recipe.model_validate(
             {

@@ -1,4 +1,4 @@
-"""Our side of the GPU benchmarks: the trainer that users run, on random weights made on the device."""
+"""Builds our side of the GPU benchmarks: the real trainer, with random weights made on the device."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -37,7 +37,7 @@ def load_processor(model: str) -> Processor:
 
 
 def build_trainer(family: Family, **settings: Any) -> Trainer:
-    """Every weight is trained, and no completion is masked for the sampler logprobs that it was given."""
+    """Build a trainer that trains every weight and masks no completion for its sampler logprobs."""
     release_memory()
     return Trainer(
         family,
@@ -51,7 +51,7 @@ def load_random_weights(family: Family, shards: ModelShards) -> None:
 
 
 def plan_update(trainer: Trainer, groups: Sequence[Group]) -> Update:
-    """Rewards alternate, so that no advantage is zero and nothing can be skipped."""
+    """Pack an update with alternating rewards, so that no advantage is zero and nothing is skipped."""
     rewarded = [
         RewardedGroup(group, [index % 2 for index in range(len(group.completions))]) for group in groups
     ]

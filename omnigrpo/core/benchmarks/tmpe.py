@@ -1,4 +1,4 @@
-"""The TMPE that a low precision alone gives: its logprobs against bf16's, and bf16's against fp32's."""
+"""Measures the TMPE (token multiplicative probability error) of a low precision, and of bf16 against fp32."""
 
 from typing import Any
 

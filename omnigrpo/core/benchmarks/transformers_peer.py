@@ -1,6 +1,6 @@
-"""Sampling and an update as transformers does them: a prompt and image for each completion.
+"""Samples and trains with transformers, which repeats the prompt and image for each completion.
 
-It gets its fast kernels, inputs that are already on the device, batches sorted by length, no attention
+The peer gets its fast kernels, inputs that are already on the device, batches sorted by length, no attention
 mask, logits for completions only, and the whole GPU with no optimizer state beside it.
 """
 
@@ -26,7 +26,7 @@ _PROBE_COMPLETIONS = 8  # a micro-batch is judged on at least this many
 
 
 @dataclass(frozen=True)
-class Batch:
+class PeerBatch:
     inputs: dict[str, Tensor]
     labels: Tensor
     advantages: Tensor
@@ -60,8 +60,8 @@ class TransformersPeer:
         else:
             self.model.gradient_checkpointing_disable()
 
-    def batches(self, groups: Sequence[Group], micro_batch: int) -> list[Batch]:
-        """Longest first. A batch of shorter completions takes more of them, up to the same tokens."""
+    def batches(self, groups: Sequence[Group], micro_batch: int) -> list[PeerBatch]:
+        """PeerBatch completions, longest first. Batches of shorter ones hold more, up to the same tokens."""
         samples = [(group, index) for group in groups for index in range(len(group.completions))]
         samples.sort(key=_tokens, reverse=True)
         budget, batches = micro_batch * _tokens(samples[0]), []
@@ -71,11 +71,11 @@ class TransformersPeer:
             samples = samples[size:]
         return batches
 
-    def logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: PeerBatch) -> Tensor:
         return self.model(**batch.inputs, logits_to_keep=batch.labels.shape[1], use_cache=False).logits
 
     def generate(self, groups: Sequence[Group], banned: Sequence[int], with_logprobs: bool) -> list[Group]:
-        """As many completions as these groups have, as long and in one batch, with no stop token."""
+        """Sample as many completions as `groups` have, equally long, in one batch with no stop token."""
         size, tokens = len(groups[0].completions), len(groups[0].completions[0].token_ids)
         output = self.model.generate(
             **self._inputs([group.prompt for group in groups for _ in range(size)]),
@@ -96,14 +96,14 @@ class TransformersPeer:
         return [Group(group.prompt, own) for group, own in zip(groups, by_group, strict=True)]
 
     def logprobs(self, groups: Sequence[Group]) -> Tensor:
-        """[completions, tokens], where all are equally long."""
+        """Return the logprobs of equally long completions, as [completions, tokens]."""
         losses = [
             _losses(self.logits(batch).flatten(0, 1).float(), batch.labels.flatten()).view_as(batch.labels)
             for batch in self.batches(groups, _PROBE_COMPLETIONS)
         ]
         return -torch.cat(losses).cpu()
 
-    def forward_backward(self, batches: Sequence[Batch]) -> None:
+    def forward_backward(self, batches: Sequence[PeerBatch]) -> None:
         tokens = sum(batch.labels.numel() for batch in batches)
         for batch in batches:
             losses = _losses(self.logits(batch).flatten(0, 1), batch.labels.flatten())
@@ -111,7 +111,7 @@ class TransformersPeer:
             (-(ratio * batch.advantages[:, None]).sum() / tokens).backward()
 
     def try_micro_batches(self, groups: Sequence[Group]) -> list[Trial]:
-        """Doubles the micro-batch until the memory or the completions run out."""
+        """Time doubling micro-batch sizes, until the memory or the completions run out."""
         # mamba_ssm tunes its kernels on the first batch that it sees, which should be a typical one.
         with suppress(torch.OutOfMemoryError):
             self.forward_backward(self.batches(groups, 4)[:1])
@@ -135,13 +135,13 @@ class TransformersPeer:
         seconds = seconds_of(lambda: self.forward_backward([longest] * repeats))
         return Trial(size, longest.inputs["input_ids"].numel(), seconds / (repeats * size), memory.growth)
 
-    def _batch(self, samples: Sequence[tuple[Group, int]]) -> Batch:
+    def _batch(self, samples: Sequence[tuple[Group, int]]) -> PeerBatch:
         prompts = [group.prompt for group, _ in samples]
         labels = [torch.tensor(group.completions[index].token_ids) for group, index in samples]
         ids = [
             torch.cat([torch.tensor(p.token_ids), own[:-1]]) for p, own in zip(prompts, labels, strict=True)
         ]
-        return Batch(
+        return PeerBatch(
             self._inputs(prompts) | {"input_ids": pad_sequence(ids, batch_first=True).to(self.device)},
             pad_sequence(labels, batch_first=True, padding_value=_PADDING).to(self.device),
             torch.tensor([index % 2 - 0.5 for _, index in samples], device=self.device),

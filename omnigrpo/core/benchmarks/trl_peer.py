@@ -19,13 +19,13 @@ from omnigrpo.core.devices import compute_device
 
 
 def adapt_omni(model: Any, processor: Any, grid: Tensor) -> None:
-    """Every image must have this grid of patches."""
+    """Adapt Omni to TRL's trainer. Every image must have this grid of patches."""
     _stack_images(model, processor, grid)
     _offer_backbone(model)
 
 
 def _stack_images(model: Any, processor: Any, grid: Tensor) -> None:
-    """TRL cannot cut packed patches into micro-batches. Images of one size can be stacked instead."""
+    """Stack equally sized images, because TRL cannot split packed patches into micro-batches."""
     process, encode = type(processor).__call__, model.get_image_features
 
     def stacked(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +44,7 @@ def _stack_images(model: Any, processor: Any, grid: Tensor) -> None:
 
 
 def _offer_backbone(model: Any) -> None:
-    """TRL applies the head itself, to the output of a headless model, which Omni does not have."""
+    """Give Omni the headless backbone that TRL expects, because TRL applies the head itself."""
     language = model.language_model
 
     def backbone(*args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: in
 
 
 def _load(workload: StepWorkload) -> tuple[Any, Any]:
-    """It has fp32 master weights, as we do, unless there are experts: their grouped products need bf16."""
+    """Load the model with fp32 weights like our masters, or bf16 where grouped expert matmuls need it."""
     ours, device = workload.processor(), compute_device()
     grouped = bool(ours.family.language.moe) and workload.precision == "bf16"
     model = ours.family.load_reference(

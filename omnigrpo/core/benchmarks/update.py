@@ -1,4 +1,4 @@
-"""The forward and backward passes of one GRPO update, ours beside transformers', and our optimizer step."""
+"""Times the forward and backward passes of a GRPO update beside transformers', and our optimizer step."""
 
 import re
 import time
@@ -56,10 +56,10 @@ def run(
     precision: LowPrecision | None = None,
     emulate: bool = False,
 ) -> dict[str, Any]:
-    """A case is a completion length, then any of -unshared, -ragged and -recompute; commas part cases.
+    """Time each comma-separated case: a completion length, then any of -unshared, -ragged and -recompute.
 
     `speedup` is the smallest of all cases. `traces` is a folder for a profiler trace of each.
-    A `precision` is timed too, and its `speedup` is over our bf16.
+    With `precision`, each case is also timed in that precision, and that `speedup` is over our bf16.
     """
     variants = {name: _parse_case(name) for name in cases.split(",")}
     processor = load_processor(model)
@@ -105,7 +105,7 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
     packing, passes, optimizer = [], [], []
     for _ in range(case.warmup + case.steps):
         start = time.perf_counter()
-        # Rows keep their kernels' plans, and training never sees a row twice.
+        # Pack anew each time: a row caches its kernels' metadata, and training never sees one twice.
         update = plan_update(trainer, case.groups)
         packing.append(time.perf_counter() - start)
         passes.append(seconds_of(lambda: trainer.forward_backward(update)))  # noqa: B023
@@ -139,7 +139,7 @@ def _time_peer(family: Family, cases: dict[str, _Case]) -> dict[str, dict[str, A
 
 
 def _peers_view(case: _Case) -> tuple[int, int, bool]:
-    """The peer never shares, so cases that differ only in that are timed once."""
+    """Return what distinguishes cases for the peer. It never shares prompts, so that flag is left out."""
     lengths = [len(completion.token_ids) for group in case.groups for completion in group.completions]
     return sum(lengths), max(lengths), case.recompute
 
@@ -164,7 +164,7 @@ def _time_peer_case(peer: TransformersPeer, case: _Case) -> dict[str, Any]:
 def _beside_peer(
     family: Family, case: _Case, settings: dict[str, Any], ours: dict[str, Any], peer: dict[str, Any]
 ) -> dict[str, Any]:
-    """Activation memory is compared on one row that has the tokens of the peer's micro-batch."""
+    """Compare with the peer. Activation memory is measured on a row as long as the peer's micro-batch."""
     trainer = build_trainer(family, **settings)
     row = trainer.batch_builder.packer.row(_fill_row(case, peer["tokens"]))
     update = replace(plan_update(trainer, case.groups[:1]), rows=[row])
@@ -178,7 +178,7 @@ def _beside_peer(
 
 
 def _fill_row(case: _Case, tokens: int) -> list[GroupChunk]:
-    """Completions in order, until the row has at least this many tokens or none is left."""
+    """Take completions in order, until the row has at least this many tokens or none is left."""
     pieces: list[GroupChunk] = []
     for group in case.groups:
         for completion in group.completions:

@@ -1,4 +1,4 @@
-"""Seeded groups for the GPU benchmarks: one image in a prompt, and completions of random tokens."""
+"""Makes seeded groups for the GPU benchmarks: one image in a prompt, and completions of random tokens."""
 
 import io
 from dataclasses import replace
@@ -18,7 +18,7 @@ SHORTEST_RAGGED = 32
 def make_groups(
     processor: Processor, count: int, size: int, tokens: int, ragged: bool = False
 ) -> list[Group]:
-    """Ragged lengths are uniform up to `tokens`. No sampler ran, so its logprobs are those of a guess."""
+    """Make groups whose sampler logprobs are placeholders. Ragged lengths are uniform up to `tokens`."""
     random = np.random.default_rng(0)
     vocab = processor.family.language.vocab
     allowed = np.setdiff1d(np.arange(vocab), processor.banned_token_ids)

@@ -1,1 +1,1 @@
-"""From data as people have it to prepared shards, and back out as examples."""
+"""Turns users' data sets into prepared shards, and reads those back as examples."""

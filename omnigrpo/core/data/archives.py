@@ -1,4 +1,4 @@
-"""Zip files, whole or cut into parts, read where they lie."""
+"""Reads zip archives in place, whether they are one file or split into parts."""
 
 import bisect
 import io
@@ -20,7 +20,7 @@ _HARMLESS_BYTES = 64 * 2**20  # below this, a high ratio is just compressible te
 
 
 class JoinedFile(io.RawIOBase):
-    """Several files read as their concatenation."""
+    """Reads several files as their concatenation."""
 
     def __init__(self, parts: Sequence[Path]) -> None:
         self._parts = parts
@@ -52,7 +52,7 @@ class JoinedFile(io.RawIOBase):
 
 
 def archive_parts(folder: Path, stem: str) -> tuple[Path, ...]:
-    """`stem.zip`, or else its parts `stem.zip_aa` or `stem.zip.001` onwards, in order."""
+    """Return `stem.zip`, or else its parts, from `stem.zip_aa` or `stem.zip.001` onwards, in order."""
     if (whole := folder / f"{stem}.zip").is_file():
         return (whole,)
     cut = [*folder.glob("*.zip_[a-z][a-z]"), *folder.glob("*.zip.[0-9][0-9]*")]
@@ -76,13 +76,13 @@ def list_members(parts: Sequence[Path], limits: LimitSettings) -> dict[str, zipf
 
 
 def find_member(members: dict[str, zipfile.ZipInfo], path: str) -> zipfile.ZipInfo | None:
-    """`images/a.png` is in images.zip under that name, without its first folder, or under one more."""
+    """Find a member by its path as given, without its first folder, or under the archive's top folder."""
     top = next(iter(members), "").partition("/")[0]
     return members.get(path) or members.get(path.partition("/")[2]) or members.get(f"{top}/{path}")
 
 
 def open_member(parts: Sequence[Path], info: zipfile.ZipInfo) -> IO[bytes]:
-    """Goes straight to the member, so that workers never load the directory of a huge archive."""
+    """Open a member by its offset, so that workers never load the directory of a huge archive."""
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         # Python cannot bound what the other methods expand to.
         raise UserError(f"{parts[0].name} is not compressed with deflate; zip it again, or unpack it.")
@@ -93,7 +93,7 @@ def open_member(parts: Sequence[Path], info: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def _check_expansion(names: str, size: int, members: list[zipfile.ZipInfo], limits: LimitSettings) -> None:
-    # A member is never read past its declared size, so the directory can be believed.
+    # A member is never read past its declared size, so the directory's sizes are a safe bound.
     expanded = sum(info.file_size for info in members)
     if expanded > limits.archive_gib * 2**30:
         raise UserError(

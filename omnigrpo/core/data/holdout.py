@@ -1,4 +1,4 @@
-"""Which rows are held out. No image, judged by its pixels, is ever on both sides."""
+"""Decides which rows are held out. No image, judged by its pixels, is both trained on and held out."""
 
 import hashlib
 
@@ -9,16 +9,16 @@ from omnigrpo.core.recipes.data import DataSettings
 
 _KEYS_IN = "SELECT key FROM kept JOIN shown USING (position) WHERE {}"
 _ROWS_SHOWING = "SELECT position FROM shown WHERE key IN ({})"
-_RESCUE_ATTEMPTS = 50
+_SPLIT_ATTEMPTS = 50  # each raises the threshold by one image, until some row is held out
 
 
 def draw(key: str) -> float:
-    """A fixed number in [0, 1) for an image. It takes no seed, so new data never moves an image."""
+    """Hash an image's key to a number in [0, 1). There is no seed, so new data never moves an image."""
     return int.from_bytes(hashlib.sha256(f"split {key}".encode()).digest()[:6]) / 2**48
 
 
 def assign_splits(source: DataSource, index: RowIndex, settings: DataSettings) -> list[str]:
-    """A training source keeps its own held-out sets; with none, and none in the recipe, some are drawn."""
+    """Hold out some of a source's rows, unless it or the recipe names a held-out set. Return notes."""
     splits = index.splits(source.number)
     if source.held_out_as or (TRAIN in splits and len(splits) > 1) or not splits:
         return []
@@ -32,7 +32,7 @@ def assign_splits(source: DataSource, index: RowIndex, settings: DataSettings) -
 
 
 def remove_leaks(index: RowIndex) -> None:
-    """A set that the data or the recipe names stays whole: training rows that show its images go."""
+    """Drop the training rows that show a held-out image, so that named held-out sets stay whole."""
     _return_to_training(index)
     held_out_images = _KEYS_IN.format("split != :train")
     index.execute(
@@ -43,7 +43,7 @@ def remove_leaks(index: RowIndex) -> None:
 
 
 def _split_by_image(index: RowIndex, source: int, name: str, share: float) -> list[str]:
-    """Hold out, as the set `name`, the source's rows whose first image draws below `share`. Gives notes."""
+    """Hold out, as the set `name`, the rows whose first image draws below `share`. Return notes."""
     index.create_function("draw", 1, draw)
     index.execute(
         "UPDATE rows SET drawn = draw(coalesce("
@@ -54,7 +54,7 @@ def _split_by_image(index: RowIndex, source: int, name: str, share: float) -> li
     # The image with the highest draw always trains, so even the smallest source has training rows.
     highest = index.value("SELECT max(drawn) FROM kept WHERE source = ?", source)
     limit = min(share, highest or 0)
-    for attempt in range(_RESCUE_ATTEMPTS):
+    for attempt in range(_SPLIT_ATTEMPTS):
         if _hold_out_below(index, source, name, limit):
             return [f"No image drew under data.held_out_share, so {name} has the nearest."] if attempt else []
         following = (
@@ -76,7 +76,7 @@ def _hold_out_below(index: RowIndex, source: int, name: str, limit: float) -> bo
 
 
 def _return_to_training(index: RowIndex) -> None:
-    """A drawn row that shares an image with a training row trains too, so no multi-image row is lost."""
+    """Move drawn rows that share an image with a training row to training, so that none is dropped."""
     sharing = _ROWS_SHOWING.format(_KEYS_IN.format("split = :train"))
     update = (
         "UPDATE rows SET split = :train WHERE drawn IS NOT NULL AND split != :train"

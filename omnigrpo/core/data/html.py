@@ -1,4 +1,4 @@
-"""Self-contained pages. Questions and responses are escaped, so they stay text."""
+"""Renders self-contained HTML pages. Questions and responses are escaped."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ _THUMBNAIL_SIZE = (240, 240)
 
 
 def render(template: str, **values: object) -> str:
-    """`template` is a path below omnigrpo/core."""
+    """Render a Jinja template, named by its path below omnigrpo/core."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,

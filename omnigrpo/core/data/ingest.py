@@ -1,4 +1,4 @@
-"""Reading sources into the index, row by row, and naming each image for decoding exactly once."""
+"""Checks each source's rows and adds them to the row index."""
 
 import hashlib
 import re
@@ -22,16 +22,16 @@ class DataSource:
     number: int
     given: str  # as the recipe names it
     layout: DataLayout
-    weight: float = 0.0  # in training
-    held_out_as: str = ""  # for a source that is only evaluated on
+    weight: float = 0.0  # its weight in the training mix
+    held_out_as: str = ""  # the set's name, if the source is only evaluated on
 
     @property
     def prefix(self) -> str:
-        """Keeps its rows' ids and its own sets' names apart from those of the first source."""
+        """The prefix that keeps this source's row ids and set names apart from the first source's."""
         return f"{self.held_out_as or f'mix{self.number}'}-" if self.number else ""
 
     def parts(self) -> list[RowFile]:
-        """A held-out source gives its split of that name, or else all but its training split."""
+        """Return the files to read. A held-out source prefers the split of its name, then all but train."""
         parts = self.layout.parts
         if not self.held_out_as:
             return parts
@@ -44,7 +44,7 @@ class DataSource:
 
 
 def ingest(source: DataSource, index: RowIndex, recipe: Recipe) -> Iterator[tuple[int, ImageSource]]:
-    """Enter every row, sound or not, and yield each image that no earlier row named."""
+    """Add every row to the index, as kept or dropped, and yield each image the first time it is named."""
     asked = instruction(recipe.rewards)
     for part in source.parts():
         for own_id, raw in part.read():
@@ -61,7 +61,7 @@ def ingest(source: DataSource, index: RowIndex, recipe: Recipe) -> Iterator[tupl
 
 
 def place_images[T](question: str, images: Sequence[T]) -> tuple[str, list[T]]:
-    """The question with exactly one plain placeholder per image, and the images in that order.
+    """Return the question with exactly one plain placeholder per image, and the images in that order.
 
     Plain placeholders take the images in turn. `<image_2>` takes the second, wherever it stands; named
     again, it becomes the words "image 2". Images that the text does not place go first.

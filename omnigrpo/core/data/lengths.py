@@ -1,4 +1,4 @@
-"""Measuring prompts with the model's own processor. A prompt that does not fit is dropped, never cut."""
+"""Measures prompts with the model's own processor. A prompt that does not fit is dropped, never cut."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ type PromptLength = tuple[int | None, str | None, str | None]  # tokens, or the 
 
 @dataclass(frozen=True)
 class PromptLengthFilter:
-    """What a worker needs to build the processor, which it then keeps."""
+    """Counts a prompt's tokens, or drops it. It is picklable: each worker builds the processor once."""
 
     folder: Path
     identity: str

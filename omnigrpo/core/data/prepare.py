@@ -1,6 +1,6 @@
-"""Preparation: read, decode each image once, measure each prompt, hold some out, write shards.
+"""Prepares data: reads rows, decodes each image once, measures prompts, holds rows out and writes shards.
 
-This process streams the rows through a index; decoding and measuring go to `parallel_map` in batches.
+This process streams the rows into a row index; decoding and measuring go to `parallel_map` in batches.
 Each finished batch is a file named after its inputs, so a second attempt does only what is missing.
 """
 
@@ -39,10 +39,10 @@ def prepare(
     remote: Remote | None = None,
     on_progress: OnProgress | None = None,
 ) -> PreparedSummary:
-    """Fill `out`, which is new, empty or left by an earlier call."""
+    """Prepare the recipe's data into `out`, which is new, empty or left by an earlier call."""
     progress = on_progress or (lambda done, total, note: None)
     length_filter = make_length_filter(recipe)
-    work = _start(out)
+    work = _reset_output(out)
     sources = _open_sources(recipe, remote, work)
     with closing(RowIndex(work / "rows.sqlite")) as index:
         for shard, results in parallel_map(store_images, _image_batches(sources, index, recipe, work)):
@@ -71,8 +71,8 @@ def make_length_filter(recipe: Recipe) -> PromptLengthFilter:
     return PromptLengthFilter(folder, processor_identity(folder, recipe), recipe.model, max_tokens)
 
 
-def _start(out: Path) -> Path:
-    """Clear what an earlier call wrote, except its finished batches."""
+def _reset_output(out: Path) -> Path:
+    """Clear what an earlier call wrote, except its finished batches, and return the work folder."""
     work = out / _WORK
     if out.exists() and any(out.iterdir()) and not work.is_dir() and not (out / INDEX).is_file():
         raise UserError(f"{out} holds other files. Prepare into a new or empty folder.")
@@ -123,7 +123,7 @@ def _write(
 ) -> PreparedSummary:
     images = write_images(index, out / _WORK, out, parallel_map)
     train, held_out = [], {}
-    for source in sorted(sources, key=lambda source: not source.held_out_as):  # the recipe's own sets lead
+    for source in sorted(sources, key=lambda source: not source.held_out_as):  # data.held_out comes first
         for split in index.splits(source.number):
             if split in held_out:
                 raise UserError(

@@ -1,4 +1,4 @@
-"""Prepared data, read back as examples: random access, with only a few row groups in memory."""
+"""Reads prepared data as examples, by random access, with only a few row groups in memory."""
 
 import bisect
 import itertools
@@ -36,17 +36,17 @@ ROW_SCHEMA = pa.schema(
 class RowSet(BaseModel):
     folder: str
     rows: int
-    weight: float = 0.0  # in training
+    weight: float = 0.0  # its weight in the training mix
 
 
 class PreparedSummary(BaseModel):
-    """The index of a prepared folder."""
+    """The contents of `prepared.json`, which lists a prepared folder's sets of rows."""
 
     format_version: int = FORMAT_VERSION
     train: list[RowSet]
     held_out: dict[str, RowSet]
     images: int
-    dropped: dict[str, int]  # by reason
+    dropped: dict[str, int]  # the count of rows for each reason
     notes: list[str]
 
     @property
@@ -119,7 +119,7 @@ class _Stored(_Examples):
 
 
 class _Mixture(_Examples):
-    """Each source fills its weight's share of an epoch. Every row is in it; lighter sources repeat."""
+    """Mixes sources so that each fills its weight's share of an epoch. Rows repeat; none is left out."""
 
     def __init__(self, sources: list[_Stored], weights: list[float]) -> None:
         self._sources = sources

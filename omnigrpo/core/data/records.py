@@ -1,4 +1,4 @@
-"""JSON Lines, JSON, CSV and Parquet as people save them, streamed as dictionaries."""
+"""Streams JSON Lines, JSON, CSV and Parquet files as dictionaries, tolerating the usual quirks."""
 
 import csv
 import io
@@ -33,7 +33,7 @@ _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
 
 
 class NoHeaderError(UserError):
-    """No line near a CSV's top names the columns that its reader needs."""
+    """No line near the top of a CSV file names the columns that its reader needs."""
 
 
 def column_name(name: str) -> str:
@@ -41,7 +41,7 @@ def column_name(name: str) -> str:
 
 
 def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> RawRecords:
-    """By the file's suffix, with `column_name` applied to the keys."""
+    """Yield a file's records, choosing the parser by its suffix. `column_name` normalises the keys."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         yield from _parquet_records(path)
@@ -60,13 +60,13 @@ def is_json_array(path: Path) -> bool:
 
 
 def has_json_keys(path: Path, *keys: str) -> bool:
-    """Whether a file is a JSON object that shows these keys near its start."""
+    """Return whether a file is a JSON object that has these keys near its start."""
     head = _head(path) if path.suffix.lower() == ".json" and path.is_file() else b""
     return not head.startswith(b"[") and all(f'"{key}"'.encode() in head for key in keys)
 
 
 def _head(path: Path) -> bytes:
-    """The file's start, in which ASCII can be looked for whatever its Unicode encoding."""
+    """Return the file's start without its BOM and zero bytes, so that UTF-16 can be searched as ASCII."""
     with path.open("rb") as file:
         return file.read(2**16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
@@ -91,7 +91,7 @@ def json_line_records(file: IO[bytes], name: str, max_kib: int) -> RawRecords:
 
 
 def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | None = None) -> RawRecords:
-    """The parser builds each item whole, so one far over `max_kib` is refused before it is built."""
+    """Yield an array's items. The parser builds each whole, so one far over `max_kib` is an error."""
     limit, number = max_kib * 1024 if max_kib else math.inf, 0
     unparsed = 0  # characters that were read since the last item ended
 
@@ -102,7 +102,7 @@ def json_array_records(file: IO[bytes], name: str, prefix: str, max_kib: int | N
                 f"{name}, item {number + 1} is far over data.limits.row_kib ({max_kib}). Raise it."
             )
         unparsed += len(chunk := text.read(size))
-        return chunk.encode()  # all that ijson takes
+        return chunk.encode()  # ijson takes only bytes
 
     with as_text(file, name) as text:
         try:
@@ -129,7 +129,7 @@ def _length(item: object) -> float:
 
 
 def _bounded_lines(text: IO[str], max_kib: int) -> Iterator[str | None]:
-    """None stands for a line that is too long; it is never held whole."""
+    """Yield each line, or None for one that is too long, without ever holding that one in memory."""
     limit = max_kib * 1024
     while line := text.readline(limit):
         if len(line) < limit or line.endswith("\n"):
@@ -147,7 +147,7 @@ def _parse_line(line: str) -> RawRecord:
         except json.JSONDecodeError:
             if not _TRAILING_COMMA.search(line):
                 raise
-            return _as_record(json5.loads(line))  # far slower, so only where it can help
+            return _as_record(json5.loads(line))  # json5 is far slower, so it comes second
     except (ValueError, RecursionError) as error:
         raise Drop(Reason.MALFORMED, f"not a JSON object on one line ({error}): {line[:60]}") from error
 
@@ -187,7 +187,7 @@ def _csv_lines(text: IO[str], name: str, max_kib: int) -> Iterator[str]:
 
 
 def _find_header(head: list[str], name: str, is_header: HeaderTest) -> tuple[int, str, list[str]]:
-    """The header is the first line that some delimiter cuts into the columns that we need."""
+    """Return the number, delimiter and cells of the first line that names the columns needed."""
     for (number, line), delimiter in itertools.product(enumerate(head, start=1), ",;\t|"):
         cells = next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
         header = [column_name(cell) for cell in cells]

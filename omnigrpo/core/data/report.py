@@ -16,12 +16,12 @@ from omnigrpo.core.example import Example
 DROPPED = "dropped.jsonl"
 REPORT = "report.html"
 _SMALL_SOURCE = 100  # rows; in fewer, a handful of bad ones says little about the rest
-_SAMPLES = 4  # of each set
+_SAMPLES = 4  # rows shown from each set
 _BARS = 12
 
 
 def list_drops(index: RowIndex, out: Path) -> dict[str, int]:
-    """Write a line for every dropped row, and give the counts by reason."""
+    """Write a line to `dropped.jsonl` for every dropped row, and return the counts by reason."""
     with (out / DROPPED).open("w") as file:
         for row_id, reason, detail in index.execute(
             "SELECT id, reason, detail FROM rows WHERE reason NOTNULL"

@@ -1,4 +1,4 @@
-"""Reading a file of responses to grade. No row is skipped, since verdicts are matched to rows by order."""
+"""Grades a file of responses. No row is skipped, because grades are matched to rows by their order."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +49,7 @@ def _row(record: dict[str, object], row_id: str) -> tuple[str, Example]:
 
 
 def grade_file(path: Path, settings: RewardSettings | None = None) -> list[Grade]:
-    """A grade for each row of a table with `response` and `answer`, and perhaps `question`."""
+    """Grade each row of a table that has `response` and `answer` columns, and optionally `question`."""
     rows = list(read_responses(path))  # a bad row is refused before any is graded
     settings = settings or RewardSettings()
     with Grader(settings, opens_thinking=False, code=reward_snapshot(settings)) as grader:

@@ -1,4 +1,4 @@
-"""The account of every row and image during preparation. It is SQLite on disk, so memory stays flat."""
+"""Tracks every row and image during preparation, in SQLite to keep memory flat, then writes the shards."""
 
 import itertools
 import sqlite3
@@ -65,7 +65,7 @@ class RowIndex:
         )
 
     def number_image(self, name: bytes) -> tuple[int, bool]:
-        """The image's number, and whether this is the first time that a row names it."""
+        """Return the image's number, and whether this is the first time that a row names it."""
         if known := self.execute("SELECT number FROM images WHERE name = ?", (name,)).fetchone():
             return known[0], False
         return self.value("INSERT INTO images (name) VALUES (?) RETURNING number", name), True
@@ -84,7 +84,7 @@ class RowIndex:
         )
 
     def drop_duplicates(self) -> None:
-        """Of rows with the same pixels, question and answer, the first stays."""
+        """Drop all but the first of the rows that have the same pixels, question and answer."""
         self.execute(
             """UPDATE rows SET reason = ?, detail = 'of ' || copies.first FROM (
                 SELECT position, row_number() OVER same AS copy, first_value(id) OVER same AS first
@@ -118,7 +118,7 @@ class RowIndex:
 
 
 def write_images(index: RowIndex, work: Path, out: Path, parallel_map: ParallelMap) -> int:
-    """Keep the first copy of each picture that a kept row shows, and give how many there are."""
+    """Store one copy of each image that a kept row shows, and return how many there are."""
     index.execute(
         """CREATE TABLE stored AS SELECT key, shard AS work_shard, slot AS work_slot,
             dense_rank() OVER (ORDER BY number - slot) - 1 AS shard,

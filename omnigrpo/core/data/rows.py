@@ -1,4 +1,4 @@
-"""Rows as a layout reads them, and the reasons for which one is dropped."""
+"""The types for rows as they are read, the reasons for dropping one, and parsers for their fields."""
 
 import math
 import re
@@ -11,7 +11,7 @@ TRAIN = "train"
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test)_?([ab])?(?![a-z])", re.IGNORECASE
 )
-# Only as a whole name: within one, as in `mmmu_eval_rows`, it may just say where the rows came from.
+# These count only as a whole name: in `mmmu_eval_rows`, "eval" may just say where the rows came from.
 _HELD_OUT = re.compile(r"(?:^|/)(?:eval(?:uation)?|h[eo]ld[ _-]?out)(?:$|[./])", re.IGNORECASE)
 
 
@@ -35,12 +35,12 @@ class Reason(StrEnum):
     UNCHECKABLE = "no checkable answer"
 
 
-# Sound data has these by design, so they do not count towards the limit on faulty rows.
+# Valid data has these by design, so they do not count towards the limit on faulty rows.
 EXPECTED_REASONS = (Reason.DUPLICATE, Reason.UNCHECKABLE)
 
 
 class Drop(Exception):
-    """Raised for one row or image; the others go on."""
+    """Raised to drop one row or image. Preparation carries on with the others."""
 
     def __init__(self, reason: Reason, detail: str = "") -> None:
         super().__init__(reason, detail)
@@ -92,7 +92,7 @@ def question_text(value: object) -> str:
 
 
 def answer_text(value: object, if_absent: Reason = Reason.NO_ANSWER) -> str:
-    """An answer of any scalar type, as a response would state it."""
+    """Convert an answer of any scalar type to the text that a response would give."""
     match value:
         case bool():
             return "yes" if value else "no"
@@ -110,7 +110,7 @@ def answer_text(value: object, if_absent: Reason = Reason.NO_ANSWER) -> str:
 
 
 def split_named_in(text: str) -> str:
-    """`train`, `val`, `valA`, `test` and so on, or nothing. In a path, the outermost name decides."""
+    """Return the split named in `text`, such as `train` or `valA`, or "". In a path, the first counts."""
     if not (match := _SPLIT.search(text)):
         return "val" if _HELD_OUT.search(text.strip()) else ""
     word, condition = match[1].lower(), (match[2] or "").upper()

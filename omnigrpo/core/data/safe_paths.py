@@ -1,4 +1,4 @@
-"""A data folder. Every path that the data names goes through it, and cannot leave it."""
+"""Resolves the paths that rows name, on disk or in archives, and refuses any that leave the data folder."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ from omnigrpo.core.recipes.data import LimitSettings
 
 @dataclass(frozen=True)
 class StoredFile:
-    """A file on disk or in an archive. Small enough to send to a worker."""
+    """The location of a file on disk or in an archive. It is small enough to send to a worker."""
 
     name: str
     size: int
@@ -50,7 +50,7 @@ class DataFolder:
         raise Drop(Reason.IMAGE_MISSING, f"{image.paths[0]} ({hint})")
 
     def _find(self, named: str) -> StoredFile | None:
-        """The file at this path, or in the archive that is named like the path's first folder."""
+        """Return the file at this path, or in the archive that is named like the path's first folder."""
         name = posixpath.normpath(named.replace("\\", "/"))
         try:
             path = Path(os.path.realpath(self.path / name))
@@ -74,7 +74,7 @@ class DataFolder:
 
 
 def _hub_cache_of(folder: Path) -> Path | None:
-    """In the hub's cache, every file of a snapshot is a link to a blob kept elsewhere in that cache."""
+    """Return the hub cache that holds `folder`, if any. A snapshot's files link to blobs in it."""
     for parent in folder.parents:
         if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
             return parent.parent.parent

@@ -1,4 +1,4 @@
-"""Image shards: Parquet with one row group an image, so that reading one reads no other."""
+"""Checks images and stores them in Parquet shards, one to a row group, so that each is read alone."""
 
 import hashlib
 import zipfile
@@ -31,7 +31,7 @@ _SCHEMA = pa.schema(
 
 
 class ImageCheck(NamedTuple):
-    """What decoding an image showed: its key and size, or why it is of no use."""
+    """The result of decoding an image: its key and size, or the reason for dropping it."""
 
     key: str | None = None
     width: int | None = None
@@ -49,7 +49,7 @@ class ImageBatch:
 
     @property
     def shard(self) -> Path:
-        """Named after what goes in, so that a later attempt finds it, and only if nothing changed."""
+        """The shard's path. It hashes the inputs, so a later attempt reuses it only if they match."""
         digest = hashlib.sha256(self.limits.model_dump_json().encode())
         for image in self.images:
             digest.update(
@@ -61,7 +61,7 @@ class ImageBatch:
 
 
 def store_images(batch: ImageBatch) -> tuple[str, list[tuple[int, ImageCheck]]]:
-    """Decode each image once and keep its file as it is. Gives the shard's name and a result per image."""
+    """Decode each image once and store its bytes unchanged. Return the shard's name and each result."""
     shard = batch.shard
     row_groups = (_row_group(image, batch.limits) for image in batch.images)
     write_unless_intact(shard, lambda file: _write(file, row_groups))

@@ -1,4 +1,4 @@
-"""Resolves what a data source names: a path, `s3://`, a commit of a hub data set or the generator."""
+"""Opens, pins and hashes data sources: a path, `s3://`, a hub data set or the synthetic generator."""
 
 import hashlib
 import json
@@ -28,23 +28,23 @@ _IN_THE_IDENTITY = {"source", "mix", "held_out", "synthetic"}
 
 
 class Remote(Protocol):
-    """An object store. Both methods take a prefix."""
+    """An object store, such as S3. Both methods take the URI of a prefix."""
 
     def identity(self, uri: str) -> str:
-        """A hash that changes when any object under the prefix does."""
+        """Return a hash that changes when any object under the prefix does."""
 
     def fetch(self, uri: str) -> Path:
-        """A folder that mirrors the prefix."""
+        """Return a local folder that mirrors the prefix."""
 
 
 def open_source(source: str, settings: DataSettings, remote: Remote | None, scratch: Path) -> DataLayout:
-    """Bring the source onto a disk, if it is not on one, and detect its layout."""
+    """Download or generate the source, unless it is on disk already, and detect its layout."""
     match _kind(source):
         case "synthetic":
             synthetic.write_counting_scenes(settings.synthetic, path := scratch)
         case "s3":
             prefix, file = _prefix_and_file(source)
-            if not (path := _needed(remote, source).fetch(prefix) / file).exists():
+            if not (path := _require_remote(remote, source).fetch(prefix) / file).exists():
                 raise UserError(f"There is no object {source}. Check the key.")
         case "hub":
             path = download(source)
@@ -54,7 +54,7 @@ def open_source(source: str, settings: DataSettings, remote: Remote | None, scra
 
 
 def pin_sources(settings: DataSettings) -> DataSettings:
-    """The same sources, named so that another process, later, reads what they mean now."""
+    """Return the settings with absolute paths and hub commits, so that a later job reads the same data."""
     pinned = {
         "source": _pin(settings.source),
         "mix": {_pin(source): weight for source, weight in settings.mix.items()},
@@ -64,7 +64,7 @@ def pin_sources(settings: DataSettings) -> DataSettings:
 
 
 def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, Any]:
-    """Other weights, reward weights or training settings give the same result here."""
+    """Return all that prepared data depends on, for the stage's key. The model's weights are not in it."""
     return {
         "data": data_identity(recipe.data, remote),
         "settings": keyed_values(
@@ -88,7 +88,7 @@ def processor_identity(folder: Path, recipe: Recipe) -> str:
 
 
 def data_identity(settings: DataSettings, remote: Remote | None = None) -> str:
-    """A hash of what the sources hold, with their weights and names. Moving a folder does not change it."""
+    """Hash the sources' contents, weights and set names. Moving a folder does not change the hash."""
     sources = [("source", settings.source), *((weight, source) for source, weight in settings.mix.items())]
     sources += settings.held_out.items()
     identities = [(role, _identity(source, settings, remote)) for role, source in sources]
@@ -125,7 +125,7 @@ def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str
             return f"{source} {synthetic.VERSION} {settings.synthetic.model_dump_json(include=set(keys))}"
         case "s3":
             prefix, file = _prefix_and_file(source)
-            return f"{_needed(remote, source).identity(prefix)} {file}"
+            return f"{_require_remote(remote, source).identity(prefix)} {file}"
         case "hub":
             return pin(source)
         case "path":
@@ -133,7 +133,7 @@ def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str
 
 
 def _content_hash(layout: DataLayout) -> str:
-    """Of the rows and the images that they name; other files in the folder do not matter."""
+    """Hash the rows and the images that they name. Other files in the folder do not count."""
     digest = hashlib.sha256()
     previous = None
     for part in layout.parts:
@@ -160,32 +160,32 @@ def _image_hash(layout: DataLayout, image: NamedImage | bytes) -> str:
 
 
 def _prefix_and_file(uri: str) -> tuple[str, str]:
-    """A table names its images relative to itself, so one object means its whole prefix."""
+    """Split a table's URI into prefix and name. Its images are beside it, so the prefix is fetched."""
     prefix, _, name = uri.rpartition("/")
     return (prefix, name) if name.lower().endswith(TABLE_SUFFIXES) else (uri, "")
 
 
-def _needed(remote: Remote | None, source: str) -> Remote:
+def _require_remote(remote: Remote | None, source: str) -> Remote:
     if remote is None:
         raise UserError(f"{source} needs an object store; pass `remote`, or copy the data to a folder.")
     return remote
 
 
 def pin(source: str) -> str:
-    """`owner/name@commit`, for whatever branch or tag `source` names now, or named when last online."""
+    """Return `owner/name@commit` for the revision that `source` names now, or named when last online."""
     repo, _, revision = source.partition("@")
-    with _explained(source):
+    with _hub_errors(source):
         return f"{repo}@{hub_client.resolve_commit(repo, revision or None, 'dataset')}"
 
 
 def download(source: str) -> Path:
     repo, _, commit = pin(source).partition("@")
-    with _explained(source):
+    with _hub_errors(source):
         return hub_client.download(repo, commit, "dataset")
 
 
 @contextmanager
-def _explained(source: str) -> Iterator[None]:
+def _hub_errors(source: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -196,7 +196,7 @@ def _explained(source: str) -> Iterator[None]:
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(
-            f"{source} is neither a path here nor a data set that the hub shows you. "
+            f"{source} is neither a path here nor a hub data set that you can access. "
             "Check the spelling; for a private or gated one, set HF_TOKEN."
         ) from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through

@@ -1,4 +1,4 @@
-"""Counting scenes from a seed, written in the CLEVR v1.0 layout."""
+"""Generates seeded scenes of shapes to count, and writes them in the CLEVR v1.0 layout."""
 
 import json
 import math

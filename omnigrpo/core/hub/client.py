@@ -10,24 +10,24 @@ from pathlib import Path
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 QUICK_ATTEMPTS = 3  # three seconds in all, so that `plan` still gets an answer from the cache
-PATIENT_ATTEMPTS = 12  # six minutes in all: the hub counts requests in windows of five
+MAX_ATTEMPTS = 12  # six minutes in all: the hub counts requests in windows of five
 
 
 def resolve_commit(repo: str, revision: str | None, repo_type: str) -> str:
-    """Return the commit that `revision` names now or, if the hub will not say, named when it last did."""
+    """Return the commit that `revision` names, or the cached one if the hub cannot be asked."""
     from huggingface_hub import HfApi, errors
 
     resolve = partial(HfApi().resolve_revision, repo, repo_type=repo_type, revision=revision)
     try:
         return _retrying(QUICK_ATTEMPTS)(resolve).resolved
     except errors.HfHubHTTPError as error:
-        if not _is_rate_limit(error):  # the client takes the cache by itself in an outage
+        if not _is_rate_limit(error):  # in an outage, the client falls back to the cache by itself
             raise
     with contextlib.suppress(errors.RevisionResolutionError):
         commit = resolve(local_files_only=True).resolved
-        print(f"The hub limits our requests, so {repo} stays at its cached commit {commit}.", file=sys.stderr)
+        print(f"The hub is rate-limiting, so {repo} stays at its cached commit {commit}.", file=sys.stderr)
         return commit
-    return _retrying(PATIENT_ATTEMPTS)(resolve).resolved
+    return _retrying(MAX_ATTEMPTS)(resolve).resolved
 
 
 def download(repo: str, commit: str, repo_type: str, patterns: Sequence[str] | None = None) -> Path:
@@ -50,14 +50,14 @@ def download(repo: str, commit: str, repo_type: str, patterns: Sequence[str] | N
             fetch()
         return folder
 
-    return _retrying(PATIENT_ATTEMPTS)(attempt)
+    return _retrying(MAX_ATTEMPTS)(attempt)
 
 
 def download_file(repo: str, name: str, revision: str | None) -> Path:
     """Return one file of a model. Under a rate limit, the client takes a cached one by itself."""
     from huggingface_hub import hf_hub_download
 
-    return Path(_retrying(PATIENT_ATTEMPTS)(hf_hub_download, repo, name, revision=revision))
+    return Path(_retrying(MAX_ATTEMPTS)(hf_hub_download, repo, name, revision=revision))
 
 
 def _retrying(attempts: int) -> Retrying:
@@ -70,7 +70,7 @@ def _retrying(attempts: int) -> Retrying:
 
 
 def _is_rate_limit(error: BaseException | None) -> bool:
-    """The client wraps a 429 in other errors when the cache cannot stand in."""
+    """Return whether an error was caused by HTTP 429, which the hub's client may wrap in other errors."""
     if error is None:
         return False
     status = getattr(getattr(error, "response", None), "status_code", None)

@@ -1,4 +1,4 @@
-"""Lays a recipe's ranks and replicas on nodes, so that neighbours share an NVLink domain."""
+"""Places trainer ranks and engine replicas on nodes, with neighbours in one NVLink domain, and draws them."""
 
 import math
 from collections import defaultdict
@@ -13,20 +13,20 @@ from omnigrpo.core.recipes.train import ParallelSettings
 
 type Device = dict[str, int]  # what runs on one GPU: a rank with its place in each group, and a replica
 
-MOST_NODES = 8
-MOST_COLUMNS = 16
+_MAX_NODES_DRAWN = 8
+_MAX_COLUMNS = 16
 _LABELS = {"rank": "trainer rank", "replica": "replica"}
 
 
 class NoRoomError(Exception):
-    """These nodes cannot hold the request. Others, or the same ones later, may."""
+    """These nodes cannot hold the run. Other nodes may, or the same ones later."""
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
     name: str
-    devices: int  # free for us: GPUs that each have a CPU, or CPUs for a run without GPUs
+    devices: int  # free GPUs that each have a CPU, or free CPUs for a run without GPUs
     domain: str | None = None  # the NVLink domain, where it reaches beyond the node
     rank: float = math.inf  # nodes that are close in the network have close ranks
 
@@ -34,7 +34,7 @@ class Node:
 @dataclass(frozen=True)
 class Place:
     node: Node
-    device: int  # counted among those that the run takes on that node
+    device: int  # its index among the devices that the run takes on that node
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Layout:
     replicas: tuple[Instance, ...]  # none where the trainer samples from its own weights
 
     def describe(self) -> list[str]:
-        """A line for each node."""
+        """Return a line for each node, with the ranks and replicas on it."""
         lines = []
         for node in self.devices:
             ranks = [rank for rank, place in enumerate(self.trainer.places) if place.node == node]
@@ -72,11 +72,11 @@ class Layout:
 
 
 def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
-    """On the best of `nodes`, or on pretend ones that are just as the recipe describes them."""
+    """Place the run on the best of `nodes` or, for None, on nodes as the recipe describes them."""
     if problems := placement_problems(recipe):
         raise UserError(" ".join(problems))
     demand = Demand(recipe)
-    chosen = _choose(demand, _pretend_nodes(demand) if nodes is None else nodes)
+    chosen = _choose(demand, _described_nodes(demand) if nodes is None else nodes)
     devices = dict(zip(chosen, demand.devices_by_node, strict=True))
     places = [Place(node, device) for node, count in devices.items() for device in range(count)]
     ranks = tuple(places[: recipe.trainer_ranks])
@@ -85,22 +85,22 @@ def lay_out(recipe: Recipe, nodes: Sequence[Node] | None = None) -> Layout:
 
 
 def in_topology_order(nodes: Iterable[Node]) -> list[list[Node]]:
-    """By domain: domains by their lowest rank, nodes by rank. A node without a domain stands alone."""
+    """Group nodes by NVLink domain, in order of network rank. A node without a domain stands alone."""
     domains = defaultdict(list)
     for node in sorted(nodes, key=lambda node: (node.rank, node.name, node.id)):
         domains[node.domain or node.id].append(node)
     return list(domains.values())
 
 
-def take_nodes(nodes: Sequence[Node], count: int, segment: int, insist: bool) -> list[Node]:
-    """`count` nodes, in runs of `segment` that each lie in one domain: all the runs, if we `insist`."""
-    domains = in_topology_order(node for node in nodes if node.domain or not insist)
+def take_nodes(nodes: Sequence[Node], count: int, segment: int, strict: bool) -> list[Node]:
+    """Pick `count` nodes, in segments that each lie in one domain. `strict` allows no broken segment."""
+    domains = in_topology_order(node for node in nodes if node.domain or not strict)
     if roomy := next((domain for domain in domains if len(domain) >= count), None):
         return roomy[:count]
     runs = [run for domain in domains for run in batched(domain, segment)]
     whole = [node for run in runs if len(run) == segment for node in run]
     broken = [node for run in runs if len(run) < segment for node in run]
-    if insist and len(whole) < count:
+    if strict and len(whole) < count:
         raise NoRoomError(
             f"{len(whole) // segment} of the {count // segment} segments of {segment} nodes "
             "fit inside an NVLink domain"
@@ -109,19 +109,19 @@ def take_nodes(nodes: Sequence[Node], count: int, segment: int, insist: bool) ->
 
 
 def _choose(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
-    """Training's nodes, then generation's, each in segments of its own span. The longer picks first."""
+    """Choose training's nodes, then generation's. The side with the longer segments picks first."""
     cluster, per_node = demand.recipe.cluster, demand.devices_by_node[0]
     usable = _usable(demand, nodes)
-    insist = bool(cluster.segment_size) and any(node.domain for node in nodes)
+    strict = bool(cluster.segment_size) and any(node.domain for node in nodes)
     for_ranks = cluster.segment_size or math.ceil(demand.trainer_span / per_node)
     for_replicas = math.ceil(demand.replica_span / per_node)
-    wishes = {
-        "training": (demand.trainer_nodes, for_ranks, insist),
-        "generation": (cluster.nodes - demand.trainer_nodes, for_replicas, insist and for_replicas > 1),
+    requests = {
+        "training": (demand.trainer_nodes, for_ranks, strict),
+        "generation": (cluster.nodes - demand.trainer_nodes, for_replicas, strict and for_replicas > 1),
     }
     taken = {}
-    for side in sorted(wishes, key=lambda side: -wishes[side][1]):
-        taken[side] = take_nodes(usable, *wishes[side])
+    for side in sorted(requests, key=lambda side: -requests[side][1]):
+        taken[side] = take_nodes(usable, *requests[side])
         usable = [node for node in usable if node not in taken[side]]
     return taken["training"] + taken["generation"]
 
@@ -153,7 +153,7 @@ def _replica_places(demand: Demand, places: Sequence[Place]) -> list[tuple[Place
     return [(places[index * len(places) // count],) * size for index in range(count)]
 
 
-def _pretend_nodes(demand: Demand) -> list[Node]:
+def _described_nodes(demand: Demand) -> list[Node]:
     cluster = demand.recipe.cluster
     domain = "pretend" if cluster.segment_size or cluster.strict_topology else None
     return [
@@ -175,7 +175,7 @@ def devices_by_node(recipe: Recipe, layout: Layout) -> dict[str, list[Device]]:
 
 
 def draw(nodes: dict[str, list[Device]]) -> list[str]:
-    """A column for each device, and a line for each kind of group that has more than one member."""
+    """Draw the placement as text: a column for each device, and a line for each parallelism in use."""
     everything = [device for devices in nodes.values() for device in devices]
     keys = [
         key
@@ -183,17 +183,19 @@ def draw(nodes: dict[str, list[Device]]) -> list[str]:
         if key in _LABELS or any(device.get(key) for device in everything)
     ]
     lines = []
-    for name, devices in list(nodes.items())[:MOST_NODES]:
-        for columns in batched(devices, MOST_COLUMNS):
+    for name, devices in list(nodes.items())[:_MAX_NODES_DRAWN]:
+        for columns in batched(devices, _MAX_COLUMNS):
             shown = [key for key in keys if any(key in device for device in columns)]
             for key in shown:
                 cells = "".join(f"{device.get(key, '.'):>4}" for device in columns)
                 lines.append(f"{name if key == shown[0] else '':<8}{_LABELS.get(key, '  ' + key):<13}{cells}")
-    return lines + ([f"and {len(nodes) - MOST_NODES} more nodes"] if len(nodes) > MOST_NODES else [])
+    return lines + (
+        [f"and {len(nodes) - _MAX_NODES_DRAWN} more nodes"] if len(nodes) > _MAX_NODES_DRAWN else []
+    )
 
 
 def _coordinates(rank: int, parallel: ParallelSettings, ranks: int) -> Device:
-    """Megatron's order: tp, cp, dp, pp from the innermost; and for experts, ep first."""
+    """Return a rank's index in each group, in Megatron's order: tp, cp, dp, pp; for experts, ep first."""
     per_stage, sharing = ranks // parallel.pp, parallel.tp * parallel.cp
     return {
         "rank": rank,

@@ -1,4 +1,4 @@
-"""The least costly change of execution settings under which a recipe fits. What is learnt stays."""
+"""Searches for the cheapest change of execution keys that makes a recipe fit. Convergence keys stay."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +15,10 @@ from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import Changes, as_overrides, changed, differing
 from omnigrpo.core.recipes.recipe import Recipe
 
-MORE_NODES = (1, 2, 4, 8, 16)  # times the recipe's
+MORE_NODES = (1, 2, 4, 8, 16)  # multiples of cluster.nodes to try
 _DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
 _FRACTIONS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-# How much a change of each slows a run, in rough proportion; the rest cost 1.
+# Roughly how much changing each key slows a run. Other keys cost 1.
 _COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp": 4, "train.row_tokens": 1.5}
 
 
@@ -29,9 +29,9 @@ def suggest(
     is_possible: Callable[[Recipe], bool],
     gpu: Gpu | None = None,
 ) -> list[str]:
-    """Overrides for `--set`, on as few nodes as will do, with tensor parallelism inside each.
+    """Return `--set` overrides that fit on the fewest nodes, with tensor parallelism inside each node.
 
-    `is_possible` judges the cluster section.
+    `is_possible` says whether a recipe's `cluster` section can be met.
     """
     for times in MORE_NODES if gpu_gib else (1,):
         nodes = {"cluster.nodes": recipe.cluster.nodes * times}
@@ -68,7 +68,7 @@ def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterat
 
 
 def _trainers(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
-    """For each layout that can fit, the least costly way to make it."""
+    """Yield each parallel layout that can fit, with the cheapest memory savings that make it fit."""
     train = recipe.train
     savers = [
         {"train.recompute": recompute, "train.offload_optimizer": offload, "train.row_tokens": row_tokens}

@@ -1,1 +1,1 @@
-"""A recipe: one YAML file, one pydantic model. Importing it loads no torch."""
+"""The recipe: the YAML file that configures a run, as a pydantic model. Importing it loads no torch."""

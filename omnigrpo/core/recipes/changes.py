@@ -1,4 +1,4 @@
-"""A copy of a recipe with some keys changed. It is not validated again, which a search could not afford."""
+"""Copies a recipe with some keys changed. The copy is not validated: `plan` makes too many of them."""
 
 import json
 from operator import attrgetter

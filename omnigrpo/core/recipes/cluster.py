@@ -1,4 +1,4 @@
-"""The `cluster.container`, `cluster.slurm` and `cluster.kuberay` sections."""
+"""The `cluster` section, which says where the stages run, and its subsection for each runtime."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +11,7 @@ type GpuName = Literal["A100", "H100", "H200", "B200", "B300", "GB200", "GB300"]
 
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$")
-# By these a job is found, followed and continued.
+# Users may not set these sbatch flags: omnigrpo relies on them to find, follow and requeue a job.
 _OUR_FLAGS = (
     *("--array", "--chdir", "--error", "--export", "--job-name", "--no-requeue", "--nodes", "--ntasks"),
     *("--ntasks-per-node", "--open-mode", "--output", "--signal", "--time", "--wait", "--wrap", "--clusters"),
@@ -26,7 +26,7 @@ def _has_no_secret(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-def _is_an_engine(address: str) -> str:
+def _is_an_engine_address(address: str) -> str:
     if not re.fullmatch(r"(ssh://|tcp://|unix:///)\S+", address):
         raise ValueError(f"give ssh://HOST, tcp://HOST:PORT or unix:///SOCKET, not {address!r}")
     return address
@@ -42,40 +42,46 @@ Variables = Annotated[dict[str, str], AfterValidator(_has_no_secret)]
 
 
 class ContainerSettings(Section):
-    hosts: list[Annotated[str, AfterValidator(_is_an_engine)]] = execution(
-        [], "An engine for each node, such as `ssh://node1`. Unset puts every node on this machine."
+    hosts: list[Annotated[str, AfterValidator(_is_an_engine_address)]] = execution(
+        [], "A container engine's address for each node, such as `ssh://node1`. Unset uses this machine."
     )
     mounts: list[Annotated[str, AfterValidator(_is_a_mount)]] = execution(
-        [], "More folders for the jobs, as `/path` or `/path:ro`. Those that the recipe names need no entry."
+        [], "More folders to mount, as `/path` or `/path:ro`. The recipe's own are mounted already."
     )
-    devices: list[str] = execution([], "More devices for the jobs on GPUs, such as `/dev/gdrdrv`.")
-    environment: Variables = execution({}, "Variables for the jobs, such as NCCL's. Not for secrets.")
+    devices: list[str] = execution([], "More devices to pass to GPU jobs, such as `/dev/gdrdrv`.")
+    environment: Variables = execution(
+        {}, "The jobs' environment variables, such as NCCL's. Not for secrets."
+    )
 
 
 class SlurmSettings(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     account: str | None = execution(None, "The account to charge.")
-    partition: str | None = execution(None, "The partition; by default, the cluster's.")
-    cpu_partition: str | None = execution(None, "Another partition for the stages that hold no GPU.")
+    partition: str | None = execution(None, "The partition. Unset uses the cluster's default.")
+    cpu_partition: str | None = execution(None, "A separate partition for the stages that use no GPU.")
     qos: str | None = execution(None, "The quality of service.")
-    time_limit_minutes: int = execution(240, "Of one allocation. Training goes on in the next.", ge=1)
+    time_limit_minutes: int = execution(
+        240, "Each allocation's time limit. Training resumes in the next.", ge=1
+    )
     save_seconds: int = execution(
         600,
-        "How long before the limit training is asked to stop: a step and a save must fit.",
+        "Ask training to stop this long before the time limit. A step and a checkpoint must fit in it.",
         ge=1,
         le=60_000,
     )
     container: Literal["pyxis", "apptainer", "none"] = execution(
-        "pyxis", "What runs `cluster.image`. With `none`, nodes run the flow's own Python, at the same path."
+        "pyxis", "The tool that runs `cluster.image`. With `none`, nodes run the flow's Python at its path."
     )
     mounts: list[str] = execution([], "More folders for the container, each as `PATH[:PATH_INSIDE][:ro]`.")
-    environment: Variables = execution({}, "Variables for the jobs, such as NCCL's. Not for secrets.")
+    environment: Variables = execution(
+        {}, "The jobs' environment variables, such as NCCL's. Not for secrets."
+    )
     flags: list[str] = execution([], "More `sbatch` flags for every stage, each as `--name=value`.")
-    gpu_flags: list[str] = execution(["--exclusive", "--mem=0"], "Flags for the stages that hold GPUs.")
-    cpu_flags: list[str] = execution(["--cpus-per-task=16", "--mem=128G"], "Flags for the other stages.")
+    gpu_flags: list[str] = execution(["--exclusive", "--mem=0"], "`sbatch` flags for the GPU stages.")
+    cpu_flags: list[str] = execution(["--cpus-per-task=16", "--mem=128G"], "`sbatch` flags for the others.")
     offline: bool = execution(
-        True, "Nodes reach neither the hub nor S3: the flow's host fetches for them, and uploads to S3."
+        True, "Assume that nodes cannot reach the hub or S3. The flow's host downloads and uploads for them."
     )
 
     @field_validator("flags", "gpu_flags", "cpu_flags")
@@ -107,32 +113,36 @@ class SlurmSettings(Section):
 class KubeRaySettings(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    namespace: str | None = execution(None, "By default, that of the kubeconfig's context or the flow's pod.")
-    service_account: str | None = execution(
-        None, "The pods'. If it may get nodes, their labels guide placement."
+    namespace: str | None = execution(
+        None, "Unset uses the kubeconfig context's namespace, or the flow pod's."
     )
-    labels: dict[str, str] = execution({}, "Of the RayJob, such as `kueue.x-k8s.io/queue-name`.")
+    service_account: str | None = execution(
+        None, "The pods' service account. If it may read nodes, their labels guide placement."
+    )
+    labels: dict[str, str] = execution({}, "The RayJob's labels, such as `kueue.x-k8s.io/queue-name`.")
     volumes: dict[str, dict[str, Any]] = execution(
-        {}, "A Kubernetes volume source for each path. One must hold OMNIGRPO_HOME, at the flow's path."
+        {}, "A Kubernetes volume source for each mount path. One must hold the flow's OMNIGRPO_HOME."
     )
     secrets: list[str] = execution(
-        [], "Secrets whose keys become the jobs' variables. With none, each job gets one with the flow's."
+        [], "Kubernetes Secrets to load into the jobs' environment. Unset passes on the flow's secrets."
     )
-    environment: Variables = execution({}, "Variables for the jobs, such as NCCL's. Not for secrets.")
-    cpus: int = execution(16, "Cores of a pod that holds no GPU.", ge=1)
-    memory_gib: int = execution(128, "Memory of a pod that holds no GPU.", ge=1)
-    cpus_per_gpu: int = execution(8, "Cores of the other pods, for each GPU.", ge=1)
-    memory_gib_per_gpu: int = execution(128, "Memory of the other pods, for each GPU.", ge=1)
-    shared_memory_gib: int = execution(64, "Size of /dev/shm. What is used of it counts as memory.", ge=1)
+    environment: Variables = execution(
+        {}, "The jobs' environment variables, such as NCCL's. Not for secrets."
+    )
+    cpus: int = execution(16, "Cores for a pod without GPUs.", ge=1)
+    memory_gib: int = execution(128, "Memory for a pod without GPUs.", ge=1)
+    cpus_per_gpu: int = execution(8, "Cores per GPU, for a pod with GPUs.", ge=1)
+    memory_gib_per_gpu: int = execution(128, "Memory per GPU, for a pod with GPUs.", ge=1)
+    shared_memory_gib: int = execution(64, "The size of /dev/shm. Its contents count as pod memory.", ge=1)
     rdma: dict[str, int] = execution(
-        {}, "Resources for each pod of a job on several nodes: `{rdma/ib: 1}`. `cluster.rdma` can find them."
+        {}, "RDMA resources per pod of a multi-node job, as `{rdma/ib: 1}`. `cluster.rdma` can find them."
     )
-    tolerations: list[dict[str, Any]] = execution([], "Of every pod, as Kubernetes writes them.")
-    node_selector: dict[str, str] = execution({}, "Labels of the nodes for the stages that hold GPUs.")
-    cpu_node_selector: dict[str, str] = execution({}, "Labels of the nodes for the other stages.")
-    pod_template: dict[str, Any] = execution({}, "Merged into every pod's template, for all else.")
+    tolerations: list[dict[str, Any]] = execution([], "Kubernetes tolerations for every pod.")
+    node_selector: dict[str, str] = execution({}, "The node selector for the stages that use GPUs.")
+    cpu_node_selector: dict[str, str] = execution({}, "The node selector for the other stages.")
+    pod_template: dict[str, Any] = execution({}, "Any other fields, merged into every pod's template.")
     start_seconds: float | None = execution(
-        1800, "How long pods may take to start; `null` is for ever. A suspended job's wait is free.", gt=0
+        1800, "How long pods may take to start, not counting time suspended. `null` is no limit.", gt=0
     )
 
     @field_validator("volumes")
@@ -148,31 +158,33 @@ class KubeRaySettings(Section):
 
 class ClusterSettings(Section):
     runtime: Literal["local", "container", "slurm", "kuberay", "ray"] = execution(
-        "local", "What runs the jobs. `local` starts Ray on this machine, unless an address is set."
+        "local", "Where the jobs run. `local` starts Ray on this machine, unless an address is set."
     )
     address: str | None = execution(
-        None, "An existing Ray cluster, such as `http://head:8265`. RAY_ADDRESS comes before it."
+        None, "An existing Ray cluster, such as `http://head:8265`. RAY_ADDRESS overrides it."
     )
-    image: str | None = execution(None, "Our image, for the `container`, `slurm` and `kuberay` runtimes.")
-    nodes: int = execution(1, "Nodes in all: training's, and generation's if it is not colocated.", ge=1)
+    image: str | None = execution(None, "The omnigrpo image, for `container`, `slurm` and `kuberay`.")
+    nodes: int = execution(1, "The total number of nodes, including those of a non-colocated engine.", ge=1)
     gpus_per_node: int = execution(
-        0, "GPUs on each node; 0 trains on CPUs. Unset, a local run takes GPUs if its vLLM needs them.", ge=0
+        0,
+        "GPUs on each node; 0 trains on CPUs. If unset, a local run takes GPUs if its vLLM needs them.",
+        ge=0,
     )
     gpu: GpuName | None = execution(
         None,
-        "The kind of GPU. `plan` judges by it, and a shipped recipe's layout follows it. "
-        "For any other kind, leave it unset and give `gpu_memory_gib`.",
+        "The GPU model that `plan` checks against, and that a shipped recipe's layout is adapted to. For any"
+        " other model, leave it unset and set `gpu_memory_gib`.",
     )
     gpu_memory_gib: float | None = execution(
         None,
-        "The memory of each GPU. `plan` judges by it, whatever `gpu` names or this machine has.",
+        "The memory per GPU that `plan` checks against. It overrides `gpu` and this machine's GPUs.",
         gt=0,
         le=4096,
     )
     share_gpus: bool = execution(
-        False, "For rehearsals on the `local` runtime: if this machine has fewer GPUs, ranks share them."
+        False, "Let ranks share GPUs if this machine has too few, to rehearse on the `local` runtime."
     )
-    cpu_ranks: int = execution(1, "Trainer processes, when there are no GPUs.", ge=1)
+    cpu_ranks: int = execution(1, "The number of trainer processes when there are no GPUs.", ge=1)
     segment_size: int | None = execution(
         None, "Take nodes in segments of this many, each inside one NVLink domain.", ge=1
     )

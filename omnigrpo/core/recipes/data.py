@@ -17,41 +17,44 @@ class ColumnSettings(Section):
 
 class LimitSettings(Section):
     faulty_share: float | None = convergence(
-        None, "Fail if more of a source is faulty. Unset is 0.1, or 0.5 under 100 rows.", ge=0, le=1
+        None,
+        "Fail if a source's share of faulty rows exceeds this. Unset is 0.1, or 0.5 under 100 rows.",
+        ge=0,
+        le=1,
     )
-    megapixels: float = convergence(64.0, "The largest image, judged from its header.", gt=0, le=170)
-    image_mib: float = convergence(64.0, "The largest image file.", gt=0)
-    row_kib: int = convergence(1024, "The most text in one row.", ge=1)
-    archive_gib: float = convergence(256.0, "The most that one archive may expand to.", gt=0)
-    archive_ratio: float = convergence(200.0, "The most times its own size that it may expand to.", ge=1)
+    megapixels: float = convergence(64.0, "Drop images that have more megapixels than this.", gt=0, le=170)
+    image_mib: float = convergence(64.0, "Drop image files that are larger than this.", gt=0)
+    row_kib: int = convergence(1024, "Drop rows that have more text than this.", ge=1)
+    archive_gib: float = convergence(256.0, "Refuse an archive that expands to more than this.", gt=0)
+    archive_ratio: float = convergence(200.0, "Refuse an archive with a higher compression ratio.", ge=1)
 
 
 class SyntheticSettings(Section):
-    seed: int = convergence(0, "The scenes derive from it.", ge=0)
-    images: int = convergence(320, "Scenes, each with one question.", ge=2)
-    size: int = convergence(512, "Their width and height in pixels.", ge=24, le=4096)
+    seed: int = convergence(0, "The seed of the generated scenes.", ge=0)
+    images: int = convergence(320, "The number of scenes, each with one question.", ge=2)
+    size: int = convergence(512, "The width and height of a scene in pixels.", ge=24, le=4096)
     max_objects: int = convergence(6, "Scenes hold from one to this many shapes, equally often.", ge=1, le=16)
 
 
 class DataSettings(Section):
     source: str = convergence(
         "synthetic:counting",
-        "A folder, a file, `s3://bucket/prefix`, a hub id with an optional `@revision`, or the generator.",
+        "A folder, a file, `s3://bucket/prefix`, a hub id (`owner/name@revision`), or `synthetic:counting`.",
         min_length=1,
     )
     mix: dict[str, PositiveFloat] = convergence(
-        {}, "More training sources, each with its weight in the prompts drawn. `source` weighs 1."
+        {}, "More training sources, each with its sampling weight. `data.source` has weight 1."
     )
     held_out: dict[SetName, str] = convergence(
-        {}, "Sources to evaluate on, by name; the first is the main one. Unset uses the source's own."
+        {}, "Sources to evaluate on, by name; the first is the main set. Unset uses the data's splits."
     )
     held_out_share: float = convergence(
-        0.1, "The share of images to hold out, when nothing else gives a held-out set.", gt=0, lt=1
+        0.1, "The share of images to hold out, if neither the data nor the recipe names a set.", gt=0, lt=1
     )
     max_prompt_tokens: int | None = convergence(
-        None, "Drop longer prompts. Unset drops those that leave no room in `model.context`.", ge=1
+        None, "Drop prompts longer than this. Unset drops those that leave no room in `model.context`.", ge=1
     )
     text_only_rows: bool = convergence(False, "Keep rows of your own tables that have no image.")
-    columns: ColumnSettings = section(ColumnSettings, "For your own JSON Lines, CSV or Parquet.")
-    limits: LimitSettings = section(LimitSettings, "What is refused.")
+    columns: ColumnSettings = section(ColumnSettings, "Column names in your own JSON Lines, CSV or Parquet.")
+    limits: LimitSettings = section(LimitSettings, "Limits on the size and quality of the data.")
     synthetic: SyntheticSettings = section(SyntheticSettings, "For `synthetic:counting` only.")

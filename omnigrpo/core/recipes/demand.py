@@ -1,4 +1,4 @@
-"""What a recipe asks of any cluster, and the requests that none could meet."""
+"""Works out the nodes and devices that a recipe needs, and finds requests that no cluster could meet."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 
 
 def span(tp: int, cp: int = 1, ep: int = 1, etp: int = 1) -> int:
-    """The neighbouring ranks that exchange activations in every layer. Pipeline stages do not."""
+    """Count the neighbouring ranks that exchange activations in every layer. Pipeline stages do not."""
     return max(tp * cp, etp * ep)
 
 
@@ -18,14 +18,14 @@ class Demand:
 
     @property
     def devices_by_node(self) -> list[int]:
-        """GPUs, or else processes spread evenly; the largest first."""
+        """The GPUs that each node gives, or its even share of the CPU processes, largest first."""
         cluster = self.recipe.cluster
         each, extra = divmod(self.recipe.trainer_ranks + self.recipe.generation.own_devices, cluster.nodes)
         return [each + (index < extra) for index in range(cluster.nodes)]
 
     @property
     def trainer_nodes(self) -> int:
-        """The last of them may also hold replicas that are not colocated."""
+        """The number of nodes with trainer ranks. The last may also hold non-colocated replicas."""
         return 1 + sum(total < self.recipe.trainer_ranks for total in accumulate(self.devices_by_node))
 
     @property
@@ -35,12 +35,12 @@ class Demand:
 
     @property
     def replica_span(self) -> int:
-        """From generation's own parallelism, never training's."""
+        """The `span` of an engine replica, from generation's own parallelism and never training's."""
         return span(self.recipe.generation.tp, ep=self.recipe.generation.ep)
 
 
 def placement_problems(recipe: Recipe) -> list[str]:
-    """Each is a cause and its remedy. Whether the model divides as asked is `models.layout`'s question."""
+    """List why no cluster could place the recipe, with remedies. The model's sizes are not checked."""
     cluster, own = recipe.cluster, recipe.generation.own_devices
     if recipe.trainer_ranks < 1:
         return [
@@ -52,10 +52,10 @@ def placement_problems(recipe: Recipe) -> list[str]:
             f"cluster.nodes is {cluster.nodes}, but there is work for {recipe.trainer_ranks + own}. "
             "Lower it, or raise cluster.cpu_ranks."
         ]
-    return list(_divisions(Demand(recipe)))
+    return list(_divisibility_problems(Demand(recipe)))
 
 
-def _divisions(demand: Demand) -> Iterator[str]:
+def _divisibility_problems(demand: Demand) -> Iterator[str]:
     recipe = demand.recipe
     cluster, size, key = recipe.cluster, recipe.generation.replica_size, _size_key(recipe)
     if cluster.segment_size and demand.trainer_nodes % cluster.segment_size:

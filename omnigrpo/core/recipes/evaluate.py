@@ -14,14 +14,16 @@ _BATCH_TOKENS = 2**24  # if none stops early: half the default stall limit at 10
 
 class EvaluateSettings(Section):
     engine: Literal["auto", "vllm", "megatron"] | None = execution(
-        None, "What samples when a model is scored; unset, `generation.engine`. Each has results of its own."
+        None,
+        "The engine for evaluation. Unset uses `generation.engine`. Each engine's results are stored "
+        "separately.",
     )
-    max_rows: int | None = convergence(None, "Score this many rows of each set, drawn by the seed.", ge=1)
+    max_rows: int | None = convergence(None, "Score only this many rows of each set, drawn at random.", ge=1)
     samples: int = convergence(1, "Responses per row. More than one gives pass@k.", ge=1)
     temperature: float = convergence(0.0, "The sampling temperature; 0 is greedy.", ge=0)
-    seed: int = convergence(0, "The rows drawn and the samples derive from it.", ge=0)
+    seed: int = convergence(0, "The seed for choosing rows and for sampling.", ge=0)
     batch_size: int | None = execution(
-        None, "Prompts of a set sent to the engine at once. Unset, enough to fill it; on CPUs, 64.", ge=1
+        None, "Prompts sent to the engine at once. Unset is enough to fill it, or 64 on CPUs.", ge=1
     )
 
     @model_validator(mode="after")

@@ -16,36 +16,40 @@ type DispatcherName = Literal["nccl", "nvls"]
 class GenerationSettings(Section):
     engine: Literal["auto", "vllm", "megatron"] = execution(
         "auto",
-        "What samples rollouts. `auto` is vLLM where the job finds it installed, else `megatron`. "
-        "Each engine has results of its own.",
+        "The engine that samples rollouts. `auto` is vLLM if the job has it installed, else `megatron`. "
+        "Results are stored separately for each engine.",
     )
-    max_new_tokens: int = convergence(1024, "The longest completion, if the context leaves room.", ge=1)
+    max_new_tokens: int = convergence(
+        1024, "The maximum tokens in a completion, within `model.context`.", ge=1
+    )
     temperature: float = convergence(1.0, "The sampling temperature.", gt=0)
     top_p: float = convergence(1.0, "Sample from the likeliest tokens with this much mass.", gt=0, le=1)
     top_k: int = convergence(0, "Sample from this many likeliest tokens; 0 keeps all.", ge=0)
     logprobs: Literal["processed", "raw"] = convergence(
         "processed",
-        "Take logprobs after temperature and banned tokens, or before. The trainer does the same.",
+        "Take logprobs after temperature and token bans (`processed`) or before, in the trainer too.",
     )
-    max_images: int = convergence(8, "The most images in one prompt; rows with more are dropped.", ge=1)
+    max_images: int = convergence(8, "Drop rows that have more images than this.", ge=1)
     tp: int = execution(1, "GPUs, or CPU processes, per engine replica (tensor parallelism).", ge=1)
     ep: int = execution(1, "For `megatron`: expert parallelism. A replica has max(tp, ep) ranks.", ge=1)
     dispatcher: DispatcherName = execution(
-        "nccl", "For `megatron`: how tokens reach other GPUs' experts. `nvls` goes through the NVLink switch."
+        "nccl", "For `megatron`: how tokens reach experts on other GPUs. `nvls` uses the NVLink switch."
     )
     colocated: bool = execution(
         True,
-        "Take turns with the trainer on its GPUs, or have GPUs of its own. "
-        "Colocated, `megatron` samples in the trainer's layout, and `tp` and `ep` are for evaluation.",
+        "Share the trainer's GPUs in turns; `false` gives the engine its own. A colocated `megatron` engine "
+        "samples in the trainer's layout, so `tp` and `ep` then apply only to evaluation.",
     )
-    replicas: int = execution(1, "Engine replicas. Colocated on GPUs, as many run as the GPUs hold.", ge=1)
+    replicas: int = execution(
+        1, "Engine replicas. When colocated on GPUs, it is ignored: they fill the GPUs.", ge=1
+    )
     overlap: bool = convergence(
-        False, "When not colocated: sample the next step's rollouts, one step stale, while training."
+        False, "Sample the next step's rollouts while training, one step stale. Needs `colocated: false`."
     )
     gpu_memory_fraction: float = execution(
-        0.5, "The share of each GPU that vLLM takes, or that `megatron`'s cache may.", gt=0, lt=1
+        0.5, "The share of each GPU's memory for vLLM, or for the `megatron` engine's cache.", gt=0, lt=1
     )
-    cpu_cache_gib: float = execution(0.5, "The engine's attention and Mamba cache, on a CPU.", gt=0)
+    cpu_cache_gib: float = execution(0.5, "The size of the engine's KV and Mamba cache on a CPU.", gt=0)
 
     @model_validator(mode="after")
     def _filters_need_raw_logprobs(self) -> Self:
@@ -72,17 +76,17 @@ class GenerationSettings(Section):
 
     @property
     def chosen_engine(self) -> EngineName:
-        """In this process's environment."""
+        """The engine, with `auto` resolved by what is installed in this process's environment."""
         return _default_engine() if self.engine == "auto" else self.engine
 
     @property
     def shares_weights(self) -> bool:
-        """Whether rollouts come from the trainer's own weights, and so in its layout."""
+        """Whether rollouts are sampled from the trainer's own weights, and so in its parallel layout."""
         return self.colocated and self.chosen_engine == "megatron"
 
     @property
     def parallel(self) -> ParallelSettings:
-        """Of an engine that has a model of its own."""
+        """The parallel layout of an engine that holds its own copy of the model."""
         return ParallelSettings(tp=self.tp, ep=self.ep)
 
     @property
@@ -91,7 +95,7 @@ class GenerationSettings(Section):
 
     @property
     def own_devices(self) -> int:
-        """The GPUs, or CPU ranks, that the trainer does not share."""
+        """The number of GPUs, or CPU ranks, that the engine does not share with the trainer."""
         return 0 if self.colocated else self.replicas * self.replica_size
 
     def for_evaluation(self, gpus_per_node: int, engine: str | None = None) -> Self:

@@ -22,11 +22,11 @@ _KNOWN_ELSEWHERE_AS = {
     "data.source": ("data.name", "data.path", "dataset"),
     "cluster.gpus_per_node": ("gpus", "num_gpus"),
 }
-_ALIKE = 0.7
+_MIN_SIMILARITY = 0.7
 
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its pydantic field, sections included, in the order of the model."""
+    """Yield every dotted key with its pydantic field, sections included, in the order of the model."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for nested in _sections_in(field.annotation):
@@ -44,7 +44,7 @@ def _sections_in(annotation: Any) -> list[type[Section]]:
 
 
 def explain(details: ErrorDetails, root: type[Section]) -> str:
-    """One of pydantic's complaints about a file that should hold a `root`."""
+    """Turn a pydantic error, from validating a file as `root`, into a line that names the key and remedy."""
     key = ".".join(str(part) for part in details["loc"])
     match details["type"]:
         case "extra_forbidden":
@@ -72,14 +72,14 @@ def did_you_mean(word: str, choices: Sequence[str]) -> str:
 
 def _suggest_key(key: str, root: type[Section]) -> str:
     keys = [known for known, _ in recipe_keys(root)]
-    key = _without_places(key)
+    key = _without_indices(key)
     if key in keys:
         return " Nest it, one part to a line; dots are for --set."
     section, _, name = key.lower().rpartition(".")
     renamed = [own for own, others in _KNOWN_ELSEWHERE_AS.items() if own in keys and {key, name} & {*others}]
     # The right name in the wrong section is likelier than a misspelling.
     misplaced = [known for known in keys if known.rpartition(".")[2] == name]
-    close = difflib.get_close_matches(name, _names_under(section, root), n=1, cutoff=_ALIKE)
+    close = difflib.get_close_matches(name, _names_under(section, root), n=1, cutoff=_MIN_SIMILARITY)
     misspelt = [f"{section}.{it}".lstrip(".") for it in close]
     return _one_of(renamed or misplaced or misspelt) or _keys_under(section, root)
 
@@ -89,7 +89,7 @@ def _one_of(choices: Sequence[str]) -> str:
 
 
 def _keys_under(section: str, root: type[Section]) -> str:
-    names = _names_under(_without_places(section), root)
+    names = _names_under(_without_indices(section), root)
     return f" The keys there are {', '.join(names)}." if names else ""
 
 
@@ -98,6 +98,6 @@ def _names_under(section: str, root: type[Section]) -> list[str]:
     return [name for parent, _, name in parts if parent == section]
 
 
-def _without_places(key: str) -> str:
-    """Less its place in any list."""
+def _without_indices(key: str) -> str:
+    """Remove list indices from a dotted key."""
     return re.sub(r"\.\d+(?=\.|$)", "", key)

@@ -1,4 +1,4 @@
-"""From a name or a file, and `--set` overrides, to a Recipe, or to every reason why not."""
+"""Loads a recipe from a name or a file, with `--set` overrides, or reports everything wrong with it."""
 
 import copy
 import os
@@ -26,14 +26,14 @@ def shipped_recipes() -> list[str]:
 def load_recipe(
     name_or_path: str | Path | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """`changes` are nested like a recipe, and `overrides` are `a.b=value`. No name means the defaults."""
+    """Load a recipe, or the defaults for None. `changes` are nested, and `overrides` are `a.b=value`."""
     return load_with_preset(name_or_path, overrides, changes)[0]
 
 
 def load_with_preset(
     name_or_path: str | Path | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
 ) -> tuple[Recipe, Changes]:
-    """Also what `cluster.gpu` changed. It changes only a shipped file's keys: all others are the user's."""
+    """Load a recipe, and also return what the preset for `cluster.gpu` changed in a shipped one."""
     problems: list[str] = []
     written = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
     values = _overridden(copy.deepcopy(written), changes or {}, overrides, problems)
@@ -54,7 +54,7 @@ def load_with_preset(
 def _overridden(
     values: dict[str, Any], changes: Mapping[str, Any], overrides: Sequence[str], problems: list[str]
 ) -> dict[str, Any]:
-    values = _changed(values, changes)
+    values = _merged(values, changes)
     for override in overrides:
         try:
             _apply(values, override)
@@ -90,20 +90,20 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
     return _anchor_paths(_drop_empty(values, section_keys()), path.resolve().parent)
 
 
-def _changed(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A blank changes nothing: it is what a form sends for a field that was typed in and cleared."""
+def _merged(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Merge nested changes into `values`. Blanks are skipped: a form sends them for cleared fields."""
     result, sections = dict(values), section_keys()
     for name, change in changes.items():
         old = values.get(name, {})
         if prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
-            result[name] = _changed(old, change, f"{prefix}{name}.")
+            result[name] = _merged(old, change, f"{prefix}{name}.")
         elif change not in (None, ""):
             result[name] = change
     return result
 
 
 def _drop_empty(values: dict[str, Any], sections: set[str], prefix: str = "") -> dict[str, Any]:
-    """A section whose keys are all commented out keeps its defaults."""
+    """Remove sections whose keys are all commented out, so that they keep their defaults."""
     return {
         key: _drop_empty(value, sections, f"{prefix}{key}.") if isinstance(value, dict) else value
         for key, value in values.items()
@@ -134,7 +134,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
 
 
 def _anchor_paths(value: Any, base: Path, key: str = "") -> Any:
-    """`value` is what the recipe has at the dotted `key`; by default, all of it."""
+    """Make the local paths under the dotted `key` absolute, because jobs run in another directory."""
     if isinstance(value, dict):
         return {
             _anchor_name(name, base, key): _anchor_paths(item, base, f"{key}.{name}".removeprefix("."))
@@ -158,7 +158,7 @@ def _anchor_name(name: Any, base: Path, section: str) -> Any:
 
 
 def _anchor_input(source: str, base: Path) -> str:
-    """What does not exist here may be a hub id, so it is left alone."""
+    """Make a path absolute if it exists. Anything else may be a hub id, so it is left alone."""
     path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
     return str(path.resolve()) if os.path.exists(path) else source  # noqa: PTH110 (and on a long name)
 

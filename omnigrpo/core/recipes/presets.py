@@ -1,7 +1,4 @@
-"""A layout that was written for one kind of GPU, moved to another by the hardware table.
-
-Only execution keys change, so the run learns the same.
-"""
+"""Adapts a shipped recipe to another kind of GPU. Only execution keys change, so it learns the same."""
 
 import math
 from collections.abc import Collection
@@ -16,7 +13,7 @@ ROOM_FOR_ACTIVATIONS = 1.5  # times the memory that a layout needed with recompu
 
 
 def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ()) -> Changes:
-    """What suits the recipe's `cluster.gpu`, if its layout is for `written`. The `kept` keys stay."""
+    """Return the changes that move a layout from `written` to `cluster.gpu`, except to the `kept` keys."""
     if not (recipe.cluster.gpu and recipe.cluster.gpus_per_node and written.gpu):
         return {}
     changes: Changes = {}
@@ -27,7 +24,7 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
 
 
 def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
-    """Smaller nodes, more of them, and tensor parallelism still inside one."""
+    """Use more nodes if each has fewer GPUs, and keep tensor parallelism inside one node."""
     if written.gpus_per_node <= (most := gpu.gpus_per_node):
         return {}
     return {
@@ -39,7 +36,7 @@ def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Change
 
 
 def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
-    """Ranks that exchange activations in every layer get nodes of one rack."""
+    """Keep ranks that exchange activations in every layer inside one NVLink rack."""
     demand, per_node = Demand(recipe), recipe.cluster.gpus_per_node
     nodes = math.ceil(demand.trainer_span / per_node)
     fits = gpu.is_in_rack and per_node < demand.trainer_span <= gpu.nvlink_domain

@@ -1,4 +1,4 @@
-"""The whole recipe."""
+"""The top-level recipe, which holds every section."""
 
 from typing import Self
 
@@ -23,13 +23,13 @@ class Recipe(Section):
     )
     model: ModelSettings = section(ModelSettings, "The starting checkpoint.")
     data: DataSettings = section(DataSettings, "The rows to train and evaluate on.")
-    rewards: RewardSettings = section(RewardSettings, "What a response earns.")
+    rewards: RewardSettings = section(RewardSettings, "How responses are graded.")
     generation: GenerationSettings = section(GenerationSettings, "How rollouts are sampled.")
-    train: TrainSettings = section(TrainSettings, "GRPO.")
+    train: TrainSettings = section(TrainSettings, "The GRPO training run.")
     evaluate: EvaluateSettings = section(EvaluateSettings, "How models are scored.")
-    publish: PublishSettings = section(PublishSettings, "Where the trained model goes.")
+    publish: PublishSettings = section(PublishSettings, "Where the trained model is stored.")
     gate: GateSettings = section(GateSettings, "When the published model becomes the champion.")
-    retention: RetentionSettings = section(RetentionSettings, "Clearing old results.")
+    retention: RetentionSettings = section(RetentionSettings, "When old results are deleted.")
     cluster: ClusterSettings = section(ClusterSettings, "Where the stages run.")
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The `publish`, `gate` and `retention` sections: what becomes of a trained model."""
+"""The `publish`, `gate` and `retention` sections: storing, promoting and deleting what a run made."""
 
 import re
 
@@ -10,7 +10,7 @@ from omnigrpo.core.recipes.section import Section, execution
 class PublishSettings(Section):
     uri: str | None = execution(
         None,
-        "A folder or `s3://bucket/prefix`; each model gets NAME/KEY in it. Unset is OMNIGRPO_HOME/models.",
+        "A folder or `s3://bucket/prefix`; each model goes to NAME/KEY in it. Unset is OMNIGRPO_HOME/models.",
         min_length=1,
     )
 
@@ -25,21 +25,24 @@ class PublishSettings(Section):
 class GateSettings(Section):
     false_promotion_rate: float = execution(
         0.025,
-        "The most often that a model no better than the champion is promoted. The p-value must be at most "
-        "twice this, as must one that shows a regression.",
+        "The highest acceptable chance of promoting a model that is no better than the champion. A gain or a"
+        " regression counts if its p-value is at most twice this.",
         gt=0,
         le=0.25,
     )
     max_guard_drop: float = execution(
         0.05,
-        "The most accuracy that a guard set (any held-out set but the first) may lose, even by chance.",
+        "Refuse a model whose accuracy falls by more than this, significantly or not, on a guard set: any "
+        "held-out set but the first.",
         ge=0,
         le=1,
     )
 
 
 class RetentionSettings(Section):
-    days: float = execution(14.0, "Clear results, saves, fetched copies and logs unused for this long.", ge=0)
+    days: float = execution(
+        14.0, "Delete results, checkpoints, downloads and logs unused for this long.", ge=0
+    )
     optimizer_days: float = execution(
-        2.0, "Clear a finished run's optimizer state after this long. Extending it then starts anew.", ge=0
+        2.0, "Delete a finished run's optimizer state after this long. Adding steps then restarts it.", ge=0
     )

@@ -1,4 +1,4 @@
-"""The `rewards` section: what a response earns, and so what the prompt asks for."""
+"""The `rewards` section: how responses are graded, and the answer format that the prompt asks for."""
 
 import difflib
 from typing import Literal, Self
@@ -15,17 +15,20 @@ BUILT_IN = ("format", *ANSWER_CHECKS)
 
 class RewardSettings(Section):
     answer_format: AnswerFormat = convergence(
-        "tags", "What the prompt asks for and `format` checks: a bare answer, answer tags or a box."
+        "tags", "The format that the prompt asks for and the `format` reward checks."
     )
     think: bool = convergence(False, "Also ask for, and check, reasoning in think tags before the answer.")
     weights: dict[str, NonNegativeFloat] = convergence(
         {"format": 0.1, "math": 0.9},
-        "By reward: `format`, `exact`, `choice`, `math`, or your `module:function`. Scaled to sum to 1.",
+        "Each reward's weight, scaled to sum to 1: `format`, `exact`, `choice`, `math` or `module:function`.",
     )
     accuracy: str | None = convergence(
-        None, "The reward whose full score means a right answer. Unset is the heaviest built-in answer check."
+        None,
+        "The reward whose full score counts as correct. Unset is the built-in answer check with most weight.",
     )
-    timeout_s: float = convergence(2.0, "For one symbolic comparison or one call of your own reward.", gt=0)
+    timeout_s: float = convergence(
+        2.0, "The time limit of a symbolic comparison or a custom reward's call.", gt=0
+    )
 
     @model_validator(mode="after")
     def _rewards_exist(self) -> Self:

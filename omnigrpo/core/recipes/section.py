@@ -1,4 +1,4 @@
-"""What every part of a recipe shares: strict keys, each described and tagged."""
+"""The base of every recipe section, with its tagged keys, and which of them go into a result's key."""
 
 from typing import Any
 
@@ -24,17 +24,17 @@ _ALWAYS_KEYED = {
 
 
 def convergence(default: Any, description: str, **constraints: Any) -> Any:
-    """A key that changes what is learnt or reported. It is part of a stage result's key."""
+    """Declare a key that changes what is learnt or reported. It is part of a stage result's key."""
     return Field(default, description=description, json_schema_extra={"tag": "convergence"}, **constraints)
 
 
 def execution(default: Any, description: str, **constraints: Any) -> Any:
-    """A key that changes only how fast, or where, the work is done."""
+    """Declare a key that changes only how fast, or where, the work is done."""
     return Field(default, description=description, json_schema_extra={"tag": "execution"}, **constraints)
 
 
 def section(kind: type["Section"], description: str) -> Any:
-    """A nested section, whose own keys carry the tags."""
+    """Declare a nested section, whose own keys carry the tags."""
     return Field(default_factory=kind, description=description)
 
 
@@ -42,7 +42,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def convergence_settings(self) -> dict[str, Any]:
-        """The convergence keys, nested as in the recipe, as JSON values."""
+        """Return the convergence keys as JSON values, nested as in the recipe."""
         dumped = self.model_dump(mode="json")
         settings = {}
         for name, field in type(self).model_fields.items():
@@ -55,7 +55,7 @@ class Section(BaseModel):
 
 
 def keyed_values(section: Section, key: str, values: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Return `values` without the later keys that are at their defaults.
+    """Return the values to hash for a result, without newer keys at their defaults, so old hashes hold.
 
     `key` is the section's dotted name. `values` is a dump of it, by default its convergence settings.
     """

@@ -1,4 +1,4 @@
-"""YAML without its traps, and with errors that a person can act on."""
+"""Parses YAML without guessing the types of scalars, and explains its errors."""
 
 from typing import Any, ClassVar
 

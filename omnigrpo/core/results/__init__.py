@@ -1,1 +1,1 @@
-"""Immutable folders, each described by the manifest that was written last."""
+"""Stores each stage's result as an immutable folder, with a manifest that is written last."""

@@ -1,4 +1,4 @@
-"""A folder's files: their names and checksums, and writing one whole."""
+"""Lists and checksums a folder's files, and writes files atomically."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from omnigrpo.core.errors import UserError
 
 
 def inside(folder: Path, name: str) -> Path:
-    """Where a name from a listing or a manifest goes. One that would leave `folder` is refused."""
+    """Join a name from a listing or a manifest to `folder`, and refuse one that would leave it."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts or not relative.parts:
         raise UserError(f"The file name {name!r} leads out of its folder. Remove or rename that file.")
@@ -24,7 +24,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Each file's SHA-256, or an empty string for one that is missing."""
+    """Return each file's SHA-256, or an empty string for a file that is missing."""
     files = {name: inside(folder, name) for name in names}
     with ThreadPoolExecutor() as pool:
         return dict(zip(files, pool.map(_sha256, files.values()), strict=True))
@@ -36,7 +36,7 @@ def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
 
 @contextmanager
 def written_whole(file: Path) -> Iterator[Path]:
-    """Gives a hidden name to write under, and renames it. Readers see the old content or all of the new."""
+    """Yield a temporary path, then rename it to `file`. Readers see the old content or all of the new."""
     partial = file.with_name(f".{file.name}.{secrets.token_hex(8)}.partial")
     try:
         yield partial
@@ -46,7 +46,7 @@ def written_whole(file: Path) -> Iterator[Path]:
 
 
 def write_whole(file: Path, text: str, *, durable: bool = False) -> None:
-    """`durable` waits for the disk, so that even a power cut leaves the old text or the new."""
+    """Replace a file's text atomically. `durable` calls fsync, so that this holds after a power cut."""
     with written_whole(file) as partial, partial.open("w", encoding="utf-8") as stream:
         stream.write(text)
         if durable:

@@ -1,4 +1,7 @@
-"""`manifest.json`: what a folder was made from and what it holds. A folder without one is unfinished."""
+"""Reads and writes `manifest.json`, which records a result's inputs and files, and other sealed JSON.
+
+A folder without a manifest is unfinished. A seal is a checksum that a JSON object holds of its other values.
+"""
 
 import hashlib
 import json
@@ -22,7 +25,7 @@ class DamagedManifestError(ValueError):
 
 
 def digest(value: Any) -> str:
-    """A short hash of a JSON value."""
+    """Return a short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
@@ -62,7 +65,7 @@ class Manifest(BaseModel):
 
     @property
     def content(self) -> str:
-        """Identifies the files' bytes, where `key` identifies what they were made from."""
+        """A hash of the files' bytes. `key`, in contrast, is a hash of what they were made from."""
         return digest(self.files)
 
     def to_bytes(self) -> bytes:
@@ -99,7 +102,7 @@ def sealed(values: Mapping[str, Any], indent: int | None = None) -> str:
 
 
 def unsealed(text: bytes | str) -> dict[str, Any]:
-    """Return the values, or raise ValueError. The first release wrote no seals, so none is required."""
+    """Parse sealed JSON, or raise ValueError. The first release wrote no seals, so none is required."""
     values = json.loads(text)
     if not isinstance(values, dict):
         raise ValueError("it is not a JSON object")

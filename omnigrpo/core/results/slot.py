@@ -1,4 +1,4 @@
-"""The place of one result: finding it intact, and filling it all at once."""
+"""Finds a stored result and checks it, or commits a new one atomically."""
 
 import errno
 import os
@@ -40,11 +40,11 @@ class Slot:
 
     @property
     def staging(self) -> Path:
-        """Where the result is built. Beside the folder, so that committing is one rename."""
+        """The folder to build the result in. It is beside `folder`, so that committing is one rename."""
         return self.folder.with_name(f".{self.key}.{digest(self.folder.name)[:6]}.partial")
 
     def find(self) -> Result | None:
-        """The result, checked against its hashes, or None if the place is free."""
+        """Return the result after checking its files' hashes, or None if the slot is empty."""
         if not self.folder.exists() or (self.folder.is_dir() and not any(self.folder.iterdir())):
             return None
         try:

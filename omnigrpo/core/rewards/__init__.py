@@ -1,1 +1,1 @@
-"""Grading a response against its answer."""
+"""Grades responses against their expected answers."""

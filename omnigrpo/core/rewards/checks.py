@@ -1,4 +1,8 @@
-"""The exact check: the same words or the same number, alone or as what a sentence comes to."""
+"""The built-in answer checks: `exact`, `choice` and `math`.
+
+`exact` accepts the same words or number, alone or as a sentence's conclusion. `choice` accepts one option,
+by its letter or its text. `math` settles numbers and words itself, and gives math-verify only expressions.
+"""
 
 import re
 from fractions import Fraction
@@ -99,13 +103,13 @@ def answer_kind(truth: str) -> str:
 
 
 def is_readable(answer: str, truth: str) -> bool:
-    """Whether the answer is of the kind that was asked for, right or wrong."""
+    """Return whether the answer is of the expected kind, such as a number, whether right or wrong."""
     readers = {"number": stated_quantity, "yes or no": _yes_or_no}
     return bool(readers.get(answer_kind(truth), conclusion)(normalise(answer[:LONGEST_ANSWER])))
 
 
 def conclusion(said: str) -> str | None:
-    """What follows the last "is" or "=", unless the sentence hedges or offers other values on the way."""
+    """Return what follows the last "is" or "=", or None if the sentence hedges or offers other values."""
     if _HEDGE.search(said):
         return None
     if label := _OPTION_LABEL.match(said):
@@ -118,7 +122,7 @@ def conclusion(said: str) -> str | None:
 
 
 def stated_quantity(said: str) -> Quantity | None:
-    """The number that an answer gives: bare, with a unit, or as the only one among plain words."""
+    """Return the number that an answer gives: bare, with a unit, or as the only one among plain words."""
     if (last := conclusion(said)) is None:
         return None
     if as_number((quantity := as_quantity(last)).amount) is not None:
@@ -136,7 +140,7 @@ def _is_plain(word: str) -> bool:
 
 
 def _yes_or_no(said: str) -> str | None:
-    """A reply such as "Yes, there is one" is a yes; "yes or no" and "no idea" are neither."""
+    """Read a reply as yes or no. "Yes, there is one" is a yes; "yes or no" and "no idea" are neither."""
     verdicts = {as_words(word) for word in _YES_OR_NO.findall(said)}
     opening = re.match(r"(yes|no|true|false)(?:$|[,.!;] (?!or\b))", said)
     verdict = as_words(opening[1]) if opening else conclusion(said)
@@ -150,7 +154,7 @@ def is_right_choice(answer: str, truth: str, question: str) -> bool:
 
 
 def listed_options(question: str) -> dict[str, str]:
-    """The question's options by letter: the last run of labels that goes A, B, C."""
+    """Return the question's options by letter, from the last run of labels that goes A, B, C."""
     labels = list(_LISTED.finditer(question))
     ends = [label.start() for label in labels[1:]] + [len(question)]
     runs: list[dict[str, str]] = [{}]
@@ -181,7 +185,7 @@ def chosen_option(answer: str, options: dict[str, str]) -> str | None:
 
 
 def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
-    """For answers that are not exactly equal: a verdict, or the two LaTeX expressions that decide it."""
+    """Compare unequal answers without sympy. Return a verdict, or two LaTeX expressions to compare."""
     if max(len(answer), len(truth)) > _LONGEST_EXPRESSION:
         return False
     said, expected = normalise(answer), normalise(truth)
@@ -201,7 +205,7 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
         return (
             _rounds_to(given, first, second)
             or _rounds_to(wanted, second, first)
-            or _is_share(given, first, wanted, second)
+            or _equal_as_percent(given, first, wanted, second)
         )
     pair = _to_latex(given.amount), _to_latex(wanted.amount)
     if any(pattern.search(side) for pattern in (_PROSE, _SIDE_BY_SIDE, _POWER_TOWER) for side in pair):
@@ -210,7 +214,7 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
 
 
 def are_equivalent(answer: str, truth: str) -> bool:
-    """May never return, so it runs only in the sandbox."""
+    """Compare two LaTeX expressions with math-verify. It may hang, so call it only in the sandbox."""
     from latex2sympy2_extended import NormalizationConfig
     from math_verify import LatexExtractionConfig, parse, verify
 
@@ -233,7 +237,7 @@ def _to_latex(text: str) -> str:
 
 
 def _rounds_to(written: Quantity, value: Fraction, other: Fraction) -> bool:
-    """Whether a long decimal is `other`, a fraction that no decimal writes out, to its last digit."""
+    """Return whether a long decimal equals `other`, a non-terminating fraction, up to its last digit."""
     decimals = re.fullmatch(r"-?\d*\.(\d+)", written.amount)
     endless = 10**40 % other.denominator != 0
     if (
@@ -245,5 +249,5 @@ def _rounds_to(written: Quantity, value: Fraction, other: Fraction) -> bool:
     return abs(value - other) < max(Fraction(1, 10 ** len(decimals[1])), abs(other) / 10**15)
 
 
-def _is_share(given: Quantity, first: Fraction, wanted: Quantity, second: Fraction) -> bool:
+def _equal_as_percent(given: Quantity, first: Fraction, wanted: Quantity, second: Fraction) -> bool:
     return first / (100 if given.unit == "%" else 1) == second / (100 if wanted.unit == "%" else 1)

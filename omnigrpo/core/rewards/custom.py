@@ -1,4 +1,8 @@
-"""Users' own rewards, named as `package.module:function` or `path/to/file.py:function`."""
+"""Names, loads and calls users' own rewards: `package.module:function` or `path/to/file.py:function`.
+
+Rewards are imported from a snapshot, so later edits to their files have no effect; `__file__` is unchanged.
+Result keys and published files use portable names, which leave out the folder that a reward is in.
+"""
 
 import importlib
 import logging
@@ -60,7 +64,7 @@ def by_portable_name[T](settings: RewardSettings, values: Mapping[str, T]) -> di
 
 
 def portable_settings(settings: RewardSettings) -> dict[str, Any]:
-    """Return the section as it goes into keys and cards."""
+    """Return the `rewards` section with portable names, for result keys and model cards."""
     values = keyed_values(settings, "rewards")
     accuracy = settings.accuracy and portable_names(settings)[settings.accuracy]
     return values | {"weights": by_portable_name(settings, values["weights"]), "accuracy": accuracy}
@@ -98,7 +102,7 @@ def call_reward(name: str, response: str, example: Example) -> float:
 
 
 def _import_from(snapshot: Snapshot) -> None:
-    """From now on, this process imports the snapshot's modules from the snapshot."""
+    """Make this process import the snapshot's modules from the snapshot, and not from their files."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder(snapshot))
 

@@ -1,4 +1,4 @@
-"""Finding the one answer that a response gives. The expected answer has no say in this."""
+"""Extracts the final answer from a response, without looking at the expected answer."""
 
 import re
 from collections.abc import Iterator
@@ -21,11 +21,11 @@ _SECOND_THOUGHTS = re.compile(
 _OPENING_ANSWER = re.compile(r"(?i:\byes\b|\bno\b(?! [a-z])|-?\d[\d.,/]*)[.!]?|\b[A-H]\b(?! [a-z])")
 _SIGN_OFF = re.compile(r"^(?:I hope|Hope|Let me know|Feel free)\D*$")
 _LONGEST_LIST_ITEM = 2  # words
-_TAIL = 2000  # characters; a final statement is within them
+_TAIL = 2000  # characters at the end of a response that are searched for a stated answer
 
 
 def final_answer(response: str) -> str | None:
-    """What the last answer tag or box holds; without either, the final stated answer."""
+    """Return the content of the last answer tag or box or, without either, the last stated answer."""
     marked = marked_answer(response)
     return (_stated_answer(response) if marked is None else marked) or None
 
@@ -40,7 +40,7 @@ def marked_answer(text: str) -> str | None:
 
 
 def box_spans(text: str) -> Iterator[tuple[int, slice]]:
-    """Yield where each closed box ends, and where its content is. Copies of nested ones are quadratic."""
+    """Yield each closed box's end and content, as a slice: copying nested boxes takes quadratic memory."""
     if "\\boxed" not in text:
         return
     opened: list[int | None] = []  # where a box's content starts; None for a plain brace

@@ -1,4 +1,4 @@
-"""Each answer format's instruction, beside the check of it, so that the two cannot disagree."""
+"""Each answer format's instruction and its check, kept together so that they cannot disagree."""
 
 import re
 
@@ -16,13 +16,13 @@ _LONGEST_BARE_ANSWER = 8  # words
 
 
 def instruction(settings: RewardSettings) -> str:
-    """The line that follows every question."""
+    """Return the line that is appended to every question."""
     text = (_THINKING_INSTRUCTION if settings.think else "") + _ANSWER_INSTRUCTIONS[settings.answer_format]
     return text[0].upper() + text[1:]
 
 
 def is_formatted(response: str, settings: RewardSettings, opens_thinking: bool) -> bool:
-    """One block of reasoning, if asked for or opened by the chat template, and then exactly one answer."""
+    """Check for one think block, if asked for or opened by the chat template, then exactly one answer."""
     text = response.strip()
     if opens_thinking or text.startswith("<think>"):
         thought, closed, text = text.removeprefix("<think>").partition("</think>")

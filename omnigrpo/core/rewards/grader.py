@@ -1,4 +1,4 @@
-"""What a response earns: the recipe's rewards, combined by weight."""
+"""Grades responses with the recipe's rewards, combined by weight."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from omnigrpo.core.rewards.snapshot import Snapshot
 logger = logging.getLogger(__name__)
 
 _WARM_UP = (r"\frac{\sqrt{2}}{2}\pi + x^2", r"0.5 \cdot (1 - y)")  # the parser builds its tables on first use
-TOLERATED_BATCHES = 2  # in a row, once a reward has been seen to work: a small batch can fail by chance
+TOLERATED_BATCHES = 2  # failed in a row, after one that worked: a small batch can fail by chance
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Grade:
     formatted: bool
     failed: bool = False  # a reward timed out or crashed, and so scored 0
     failure: str = ""
-    answer: str | None = None  # what was judged
-    readable: bool = False  # that is of the kind asked for, such as a number, right or wrong
+    answer: str | None = None  # the answer that was extracted from the response
+    readable: bool = False  # the answer is of the expected kind, such as a number, right or wrong
 
 
 class Grader:
-    """Safe to use from any thread. Only expressions and users' rewards start a helper process."""
+    """Grades responses, from any thread. Only expressions and custom rewards start the sandbox process."""
 
     def __init__(self, settings: RewardSettings, opens_thinking: bool, code: Snapshot | None = None) -> None:
         """With `code`, users' rewards are run from that snapshot rather than from their files."""
@@ -123,13 +123,13 @@ class FailureWatch:
         self._failed_batches = dict.fromkeys(custom_names(settings), TOLERATED_BATCHES)
 
     def check(self, grades: Sequence[Grade], what: str) -> None:
-        """Refuse a user's reward that failed on all of the first batch, or on all of several in a row."""
+        """Raise if a custom reward failed on all of the first batch, or on all of several in a row."""
         for name in self._failed_batches:
             has_failed = bool(grades) and all(f"; {name}: " in f"; {grade.failure}" for grade in grades)
             self._failed_batches[name] = self._failed_batches[name] + 1 if has_failed else 0
             if self._failed_batches[name] > TOLERATED_BATCHES:
                 raise UserError(
                     f"A reward failed on every response {what} ({len(grades)}). The first failure was "
-                    f"{grades[0].failure}\nMend it, and return 0 for a response that it cannot read. "
+                    f"{grades[0].failure}\nFix it, and return 0 for a response that it cannot read. "
                     "If it is only slow, raise rewards.timeout_s."
                 )

@@ -1,4 +1,4 @@
-"""Calls that may hang or crash, made in another process under a hard time limit.
+"""Runs calls that may hang or crash in another process, under a hard time limit.
 
 Signals work only on the main thread and cannot stop a long C call; killing a process always works.
 A supervisor imports what the calls need and forks the process that makes them, so replacing a killed
@@ -34,7 +34,7 @@ class CallFailed(Exception):
 
 
 class Sandbox:
-    """Safe to share between threads. It starts on first use, and again after `close`."""
+    """The client of the supervisor process, which starts on first use and after `close`. Thread-safe."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -44,7 +44,7 @@ class Sandbox:
         self._prepared: set[tuple[Any, ...]] = set()
 
     def prepare(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """Call once in the supervisor, outside the time limit, so that later calls find it warm."""
+        """Call a function once in the supervisor, outside the time limit, to warm up later calls."""
         with self._lock:
             self._connect()
             if (function, *arguments) not in self._prepared:

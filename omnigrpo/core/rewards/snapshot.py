@@ -1,4 +1,4 @@
-"""The source of users' rewards, and of the local modules that they import, as it was at one moment."""
+"""Takes a snapshot of the source of users' rewards, and of the local modules that they import."""
 
 import ast
 import contextlib
@@ -26,7 +26,7 @@ class Module:
 
     @property
     def file_name(self) -> str:
-        """Its path below the folder that it is imported from."""
+        """The module's path, relative to the folder that it is imported from."""
         depth = 0 if self.name.endswith(".py") else self.name.count(".") + self.is_package
         return Path(*self.path.parts[-1 - depth :]).as_posix()
 
@@ -42,7 +42,7 @@ class RewardCode:
 
     @property
     def identity(self) -> str:
-        """A hash of the code, wherever it lies. With no local imports it is that of the one file."""
+        """A hash of the code, independent of its folder. With no local imports, the file's SHA-256."""
         own, *imported = self.modules
         lines = [own.sha256, *sorted(f"{module.name} {module.sha256}" for module in imported)]
         return hashlib.sha256("\n".join(lines).encode()).hexdigest() if imported else own.sha256
@@ -82,7 +82,7 @@ def take_snapshot(names: Iterable[str]) -> Snapshot:
 
 
 def is_local(name: str, path: Path) -> bool:
-    """Whether a module is the user's own: not Python's, ours or part of an installed package."""
+    """Return whether a module is the user's own: not Python's, ours or part of an installed package."""
     if name.partition(".")[0] == OWN_PACKAGE or path.is_relative_to(sysconfig.get_path("stdlib")):
         return False
     depth = name.count(".") + (path.name == "__init__.py")
@@ -133,7 +133,7 @@ def _imports(module: Module) -> Iterator[str]:
     """Yield every name that may be a module, from the import statements at any depth."""
     try:
         tree = ast.parse(module.source or "")
-    except (SyntaxError, RecursionError):  # loading it says so, with the line
+    except (SyntaxError, RecursionError):  # reported, with its line, when the reward is loaded
         return
     package = module.name if module.is_package else module.name.rpartition(".")[0]
     for node in ast.walk(tree):

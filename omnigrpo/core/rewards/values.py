@@ -1,4 +1,4 @@
-"""Reading a short answer as text, as a number or as a quantity, whichever way it is written."""
+"""Normalises a short answer to text, a number or a quantity, however it is written."""
 
 import re
 import unicodedata
@@ -64,7 +64,7 @@ class Quantity(NamedTuple):
 
 
 def clean(text: str) -> str:
-    """Without markup, quotes and closing punctuation. Signs, points and case stay."""
+    """Strip markup, quotes and closing punctuation. Signs, decimal points and case are kept."""
     # NFKC alone would turn 2² into 22, and 1½ into 11/2.
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{match[0]}}}", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
     text = unicodedata.normalize("NFKC", text.replace("º", "°"))
@@ -75,7 +75,7 @@ def clean(text: str) -> str:
 
 
 def as_words(text: str) -> str:
-    """Cleaned text in the form in which it is compared: lower case, digits for numbers, yes for true."""
+    """Normalise cleaned text for comparison: lower case, digits for number words, and yes for true."""
     text = re.sub(r"^(?:an?|the) (?=[a-z]{2})", "", text.casefold())
     text = _SPELLED.sub(lambda match: str(sum(_NUMBER_WORDS[word] for word in match.groups() if word)), text)
     text = re.sub(r"^(?:minus |negative |- )(?=\d)", "-", text)
@@ -95,7 +95,7 @@ def as_quantity(text: str) -> Quantity:
 
 
 def as_number(text: str) -> Fraction | None:
-    """Exact, so that no two different decimals are ever equal."""
+    """Parse a decimal or a ratio as an exact fraction, so that different decimals are never equal."""
     if _NUMBER.fullmatch(text):
         return Fraction(text.replace(",", ""))
     if match := _RATIO.fullmatch(text):
@@ -105,5 +105,5 @@ def as_number(text: str) -> Fraction | None:
 
 
 def units_agree(first: Quantity, second: Quantity) -> bool:
-    """A unit may be left out, but not swapped for another."""
+    """Return whether the units are the same, or one of them is left out."""
     return not first.unit or not second.unit or first.unit == second.unit

@@ -80,7 +80,7 @@ def test_memory_shows_a_loss_that_falls_alike_with_every_state():
     [
         ("updat", {}, "Choose one of update"),
         ("update", {"step": "1"}, "no option 'step'. It takes model"),
-        ("update", {"steps": "0"}, "steps=0 will not do"),
+        ("update", {"steps": "0"}, "steps=0 is not valid"),
         ("update", {"cases": "32-shared"}, "is not a case"),
         ("update", {"model": "owner/name"}, "runs on random:omni-slice"),
     ],

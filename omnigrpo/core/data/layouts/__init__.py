@@ -1,1 +1,1 @@
-"""The ways in which data sets lie on disk. Each layout turns its files into parts that yield raw rows."""
+"""Readers for the layouts that data sets have on disk. Each turns its files into raw rows."""

@@ -1,4 +1,4 @@
-"""CLEVR v1.0, CoGenT and their relatives: questions in big JSON files, images beside them."""
+"""Reads CLEVR v1.0, CoGenT and their relatives: questions in large JSON files, with images beside them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ from omnigrpo.core.data.rows import (
     split_named_in,
 )
 
-# By how the name of a program's last function starts, as the CLEVR paper groups them.
+# The CLEVR paper's question types, by the prefix of the last function in a question's program.
 _QUESTION_TYPES = {
     "count": "count",
     "exist": "exist",

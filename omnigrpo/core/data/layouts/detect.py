@@ -1,4 +1,4 @@
-"""Which layout a folder or file has."""
+"""Detects the layout of a data folder or file."""
 
 from dataclasses import dataclass
 from pathlib import Path

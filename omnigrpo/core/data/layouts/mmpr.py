@@ -1,4 +1,4 @@
-"""MMPR v1.2 (an index of JSON Lines files of preference pairs) and the rows of MMPR-Tiny."""
+"""Reads MMPR v1.2, an index of JSON Lines files of preference pairs, and the rows of MMPR-Tiny."""
 
 import re
 import zipfile
@@ -57,7 +57,7 @@ def mmpr_parts(folder: DataFolder, index: Path) -> list[RowFile]:
 
 
 def tiny_row(record: RawRecord, images: tuple[NamedImage | bytes, ...]) -> RawRow:
-    """A row in verl's form: the answer under `reward_model`, the question under `extra_info` or `prompt`."""
+    """Parse a verl row: the answer is under `reward_model`, the question in `extra_info` or `prompt`."""
     match record:
         case {"extra_info": {"question": str(question)}} if question.strip():
             pass
@@ -102,7 +102,7 @@ def _pair_row(record: RawRecord, folder: str) -> RawRow:
 
 
 def _image(path: str) -> NamedImage:
-    """MMPR's paths start one folder above the download, with the data set's own name."""
+    """List where an image may be. MMPR's paths start with the data set's name, above the download."""
     return NamedImage((re.sub(r"^(?:\./)?(?:[\w-]+/)?MMPR[^/]*/", "", path), path, f"images/{path}"))
 
 

@@ -1,4 +1,4 @@
-"""Tables of image, question and answer: a user's own, and the hub's CoGenT and MMPR-Tiny Parquet."""
+"""Reads tables of image, question and answer: a user's own, and the hub's CoGenT and MMPR-Tiny Parquet."""
 
 import json
 import posixpath
@@ -43,7 +43,7 @@ _NUMBERED_IMAGE = re.compile(r"image_?(\d+)")
 
 
 def table_files(folder: Path) -> list[Path]:
-    """The tables nearest the top of the folder. Plain JSON is more often metadata, so it comes last."""
+    """Return the tables nearest the top of the folder. Plain JSON is often metadata, so it comes last."""
     for pattern in ("*.*", "*/*.*", "*/*/*.*"):
         found = [path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in TABLE_SUFFIXES]
         shown = [path for path in found if path.is_file() and "/." not in f"/{path.relative_to(folder)}"]
@@ -104,7 +104,7 @@ def _value(record: RawRecord, role: str, if_absent: Reason, settings: DataSettin
 
 
 def _image_values(record: RawRecord, settings: DataSettings) -> list[object]:
-    """From one column that holds an image or a list of them, or from `image_1`, `image_2` and so on."""
+    """Return a row's images, from one column of images or lists, or from `image_1`, `image_2` and so on."""
     if column := _column(record, "image", settings):
         value = record[column]
         if isinstance(value, str) and value.lstrip().startswith('["'):
