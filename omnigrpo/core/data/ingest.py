@@ -14,6 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.formats import instruction
 
 type ImageSource = StoredFile | bytes
+
 _NUMBERED = re.compile(r"<image[_ ]?(\d{1,4})>")
 
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from enum import StrEnum
 
 TRAIN = "train"
+
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test)_?([ab])?(?![a-z])", re.IGNORECASE
 )

@@ -15,7 +15,7 @@ from omnigrpo.core.evaluation.result import Evaluation, Response, ScoredRow, Set
 from omnigrpo.core.example import Example
 from omnigrpo.core.groups import Group
 from omnigrpo.core.parallel import bounded_map
-from omnigrpo.core.recipes.evaluate import EvaluateSettings
+from omnigrpo.core.recipes.generation import EvaluateSettings
 from omnigrpo.core.rewards.checks import answer_kind
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling

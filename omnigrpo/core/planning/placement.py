@@ -130,7 +130,7 @@ def _usable(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     cluster = demand.recipe.cluster
     roomy = [node for node in nodes if node.devices >= demand.devices_by_node[0]]
     if len(roomy) < cluster.nodes:
-        raise NoRoomError(f"{len(roomy)} of the {cluster.nodes} nodes have enough free")
+        raise NoRoomError(f"{len(roomy)} of the {cluster.nodes} nodes have enough free devices")
     usable = [node for node in roomy if node.domain or not cluster.strict_topology]
     if len(usable) < cluster.nodes:
         raise NoRoomError(

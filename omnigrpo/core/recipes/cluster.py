@@ -9,7 +9,6 @@ from omnigrpo.core.recipes.section import Section, execution, section
 
 type GpuName = Literal["A100", "H100", "H200", "B200", "B300", "GB200", "GB300"]
 
-
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$")
 # Users may not set these sbatch flags: omnigrpo relies on them to find, follow and requeue a job.
 _OUR_FLAGS = (

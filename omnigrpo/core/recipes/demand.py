@@ -49,7 +49,7 @@ def placement_problems(recipe: Recipe) -> list[str]:
         ]
     if recipe.trainer_ranks + own < cluster.nodes:
         return [
-            f"cluster.nodes is {cluster.nodes}, but there is work for {recipe.trainer_ranks + own}. "
+            f"cluster.nodes is {cluster.nodes}, but the run can use only {recipe.trainer_ranks + own}. "
             "Lower it, or raise cluster.cpu_ranks."
         ]
     return list(_divisibility_problems(Demand(recipe)))
@@ -61,7 +61,7 @@ def _divisibility_problems(demand: Demand) -> Iterator[str]:
     if cluster.segment_size and demand.trainer_nodes % cluster.segment_size:
         yield (
             f"cluster.segment_size ({cluster.segment_size}) must divide training's "
-            f"{demand.trainer_nodes} nodes. Change either."
+            f"{demand.trainer_nodes} nodes. Change one of them."
         )
     if not (gpus := cluster.gpus_per_node) or recipe.generation.shares_weights:
         return

@@ -1,4 +1,4 @@
-"""The `generation` section: how rollouts are sampled."""
+"""The `generation` and `evaluate` sections: how responses are sampled in training and in evaluation."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +11,11 @@ from omnigrpo.core.recipes.train import ParallelSettings
 
 type EngineName = Literal["vllm", "megatron"]
 type DispatcherName = Literal["nccl", "nvls"]
+
+CPU_BATCH_SIZE = 64
+# Four times what an engine decodes together, so that waiting prompts replace those that finish.
+_EVALUATION_SEQUENCES = 4096
+_EVALUATION_TOKENS = 2**24  # if none stops early: half the default stall limit at 10,000 tokens a second
 
 
 class GenerationSettings(Section):
@@ -107,6 +112,31 @@ class GenerationSettings(Section):
         if replica.chosen_engine == "vllm":  # it divides experts by tp, and has no dispatcher
             return replica.model_copy(update={"ep": 1, "dispatcher": "nccl"})
         return replica
+
+
+class EvaluateSettings(Section):
+    engine: Literal["auto", "vllm", "megatron"] | None = execution(
+        None,
+        "The engine for evaluation. Unset uses `generation.engine`. Each engine's results are stored "
+        "separately.",
+    )
+    max_rows: int | None = convergence(None, "Score only this many rows of each set, drawn at random.", ge=1)
+    samples: int = convergence(1, "Responses per row. More than one gives pass@k.", ge=1)
+    temperature: float = convergence(0.0, "The sampling temperature; 0 is greedy.", ge=0)
+    seed: int = convergence(0, "The seed for choosing rows and for sampling.", ge=0)
+    batch_size: int | None = execution(
+        None, "Prompts sent to the engine at once. Unset is enough to fill it, or 64 on CPUs.", ge=1
+    )
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("greedy samples are all the same; set a temperature above 0, or samples to 1")
+        return self
+
+    def prompts_per_batch(self, max_new_tokens: int) -> int:
+        sequences = min(_EVALUATION_SEQUENCES, _EVALUATION_TOKENS // max_new_tokens)
+        return self.batch_size or max(sequences // self.samples, 1)
 
 
 @cache

@@ -74,7 +74,7 @@ def _suggest_key(key: str, root: type[Section]) -> str:
     keys = [known for known, _ in recipe_keys(root)]
     key = _without_indices(key)
     if key in keys:
-        return " Nest it, one part to a line; dots are for --set."
+        return " Nest it in its section: dotted keys work only with --set."
     section, _, name = key.lower().rpartition(".")
     renamed = [own for own, others in _KNOWN_ELSEWHERE_AS.items() if own in keys and {key, name} & {*others}]
     # The right name in the wrong section is likelier than a misspelling.

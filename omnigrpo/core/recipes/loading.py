@@ -44,7 +44,7 @@ def load_with_preset(
     if problems:
         subject = f"The recipe {name_or_path}" if name_or_path else "The recipe"
         raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems]))
-    if str(name_or_path) not in shipped_recipes():
+    if str(name_or_path) not in shipped_recipes():  # every key in a user's file is theirs to set
         return recipe, {}
     own_keys = set(_dotted(_overridden({}, changes or {}, overrides, [])))
     fitted = preset(recipe, ClusterSettings(**written.get("cluster", {})), own_keys)

@@ -6,8 +6,7 @@ from pydantic import model_validator
 
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
-from omnigrpo.core.recipes.evaluate import CPU_BATCH_SIZE, EvaluateSettings
-from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.generation import CPU_BATCH_SIZE, EvaluateSettings, GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.release import GateSettings, PublishSettings, RetentionSettings
 from omnigrpo.core.recipes.rewards import RewardSettings

@@ -44,5 +44,7 @@ class RetentionSettings(Section):
         14.0, "Delete results, checkpoints, downloads and logs unused for this long.", ge=0
     )
     optimizer_days: float = execution(
-        2.0, "Delete a finished run's optimizer state after this long. Adding steps then restarts it.", ge=0
+        2.0,
+        "Delete a finished run's optimizer state after this long. Extending it then starts at step 1.",
+        ge=0,
     )

@@ -17,7 +17,7 @@ from omnigrpo.core.rewards.values import (
     units_agree,
 )
 
-LONGEST_ANSWER = 1000  # characters; longer text is compared whole, never interpreted
+_LONGEST_ANSWER = 1000  # characters; longer text is compared whole, never interpreted
 
 # With one of these, a sentence denies, bounds or lists values instead of giving one.
 _HEDGE = re.compile(
@@ -72,12 +72,12 @@ _TO_LATEX = [
 def is_same_text(answer: str, truth: str) -> bool:
     if answer.strip() == truth.strip():
         return True
-    short = max(len(answer), len(truth)) <= LONGEST_ANSWER
+    short = max(len(answer), len(truth)) <= _LONGEST_ANSWER
     return short and normalise(answer) == normalise(truth) != ""
 
 
 def is_exact(answer: str, truth: str) -> bool:
-    if (same := is_same_text(answer, truth)) or max(len(answer), len(truth)) > LONGEST_ANSWER:
+    if (same := is_same_text(answer, truth)) or max(len(answer), len(truth)) > _LONGEST_ANSWER:
         return same
     said, expected = normalise(answer), normalise(truth)
     if expected in ("yes", "no"):
@@ -89,12 +89,12 @@ def is_exact(answer: str, truth: str) -> bool:
             expected,
             *([counted[1]] if counted and _is_plain(counted[2]) else []),
         } - {""}
-    given = stated_quantity(said)
+    given = _stated_quantity(said)
     return given is not None and as_number(given.amount) == number and units_agree(given, wanted)
 
 
 def answer_kind(truth: str) -> str:
-    expected = normalise(truth[:LONGEST_ANSWER])
+    expected = normalise(truth[:_LONGEST_ANSWER])
     if as_number(as_quantity(expected).amount) is not None:
         return "number"
     if expected in ("yes", "no"):
@@ -104,8 +104,8 @@ def answer_kind(truth: str) -> str:
 
 def is_readable(answer: str, truth: str) -> bool:
     """Return whether the answer is of the expected kind, such as a number, whether right or wrong."""
-    readers = {"number": stated_quantity, "yes or no": _yes_or_no}
-    return bool(readers.get(answer_kind(truth), conclusion)(normalise(answer[:LONGEST_ANSWER])))
+    readers = {"number": _stated_quantity, "yes or no": _yes_or_no}
+    return bool(readers.get(answer_kind(truth), conclusion)(normalise(answer[:_LONGEST_ANSWER])))
 
 
 def conclusion(said: str) -> str | None:
@@ -121,7 +121,7 @@ def conclusion(said: str) -> str | None:
     return as_words(last) if len(numbers) <= 1 else None
 
 
-def stated_quantity(said: str) -> Quantity | None:
+def _stated_quantity(said: str) -> Quantity | None:
     """Return the number that an answer gives: bare, with a unit, or as the only one among plain words."""
     if (last := conclusion(said)) is None:
         return None
@@ -148,12 +148,12 @@ def _yes_or_no(said: str) -> str | None:
 
 
 def is_right_choice(answer: str, truth: str, question: str) -> bool:
-    options = listed_options(question)
-    expected = chosen_option(truth, options)
-    return expected is not None and chosen_option(answer, options) == expected
+    options = _listed_options(question)
+    expected = _chosen_option(truth, options)
+    return expected is not None and _chosen_option(answer, options) == expected
 
 
-def listed_options(question: str) -> dict[str, str]:
+def _listed_options(question: str) -> dict[str, str]:
     """Return the question's options by letter, from the last run of labels that goes A, B, C."""
     labels = list(_LISTED.finditer(question))
     ends = [label.start() for label in labels[1:]] + [len(question)]
@@ -166,8 +166,8 @@ def listed_options(question: str) -> dict[str, str]:
     return next((run for run in reversed(runs) if len(run) > 1), {})
 
 
-def chosen_option(answer: str, options: dict[str, str]) -> str | None:
-    if len(answer) > LONGEST_ANSWER:
+def _chosen_option(answer: str, options: dict[str, str]) -> str | None:
+    if len(answer) > _LONGEST_ANSWER:
         return None
     text = clean(answer)
     by_text = [letter for letter, option in options.items() if is_exact(text, option)]
@@ -197,7 +197,7 @@ def quick_verdict(answer: str, truth: str) -> bool | tuple[str, str]:
     last = said if whole else conclusion(said)
     if not last:
         return False
-    given, wanted = (not whole and stated_quantity(said)) or as_quantity(last), as_quantity(expected)
+    given, wanted = (not whole and _stated_quantity(said)) or as_quantity(last), as_quantity(expected)
     if not units_agree(given, wanted):
         return False
     first, second = as_number(given.amount), as_number(wanted.amount)

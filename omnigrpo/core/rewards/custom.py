@@ -26,7 +26,6 @@ from omnigrpo.core.rewards.snapshot import OWN_PACKAGE, Module, Snapshot, is_loc
 
 logger = logging.getLogger(__name__)
 
-
 type Reward = Callable[[str, Example], float]
 
 _loaded: dict[str, Reward] = {}

@@ -10,7 +10,7 @@ from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
 from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.example import Example
 from omnigrpo.core.groups import Completion, Group
-from omnigrpo.core.recipes.evaluate import EvaluateSettings
+from omnigrpo.core.recipes.generation import EvaluateSettings
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.engine import Request, Sampling

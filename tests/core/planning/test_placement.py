@@ -97,7 +97,7 @@ def test_cpu_ranks_and_their_replicas_are_spread_over_the_nodes():
     ("wanted", "said"),
     [
         (recipe(1, generation={"colocated": False, "replicas": 4}), "none of 4 for training"),
-        (recipe(3, gpus=0, cpu_ranks=2), "work for 2"),
+        (recipe(3, gpus=0, cpu_ranks=2), "can use only 2"),
         (recipe(3, segment_size=2), "must divide training's 3 nodes"),
         (recipe(4, segment_size=2, generation={"colocated": False, "tp": 4}), "training's 3 nodes"),
         (recipe(1, generation={"tp": 8}), "must divide the 4 GPUs"),
