@@ -1,4 +1,4 @@
-"""One node of a Ray cluster, in the foreground: `python -m omnigrpo.infra.ray_node --help`.
+"""Runs one node of a Ray cluster in the foreground: `python -m omnigrpo.infra.ray_node --help`.
 
 Without --join it is the head. It needs RAY_AUTH_TOKEN, and leaves no process or file behind.
 """
@@ -17,8 +17,8 @@ from typing import Any
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.results.files import write_whole
 from omnigrpo.infra.host.environment import LOOPBACK_ONLY
-from omnigrpo.infra.host.processes import is_there
-from omnigrpo.infra.ray.start import NodeSettings, joined_hosts, last_words, private_ray, start_node
+from omnigrpo.infra.host.processes import exists_on_nfs
+from omnigrpo.infra.ray.start import NodeSettings, joined_hosts, log_tail, private_ray, start_node
 
 POLL_SECONDS = 0.25
 
@@ -29,9 +29,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--host", help="this node's IP address (default: the one that leads to the head, or outwards)")
     add("--gpus", type=int, help="GPUs to offer (default: those it sees)")
     add("--address-file", type=Path, help="the head writes HOST:PORT here, and removes it when it ends")
-    add("--join", metavar="HOST:PORT|FILE", help="be a worker; with the head's file, while that exists")
-    add("--wait-seconds", type=float, default=180, help="for the head's file, or for --nodes")
-    add("--port", type=int, default=0, help="the head's (default: a free one)")
+    add("--join", metavar="HOST:PORT|FILE", help="be a worker; given the head's file, run while that exists")
+    add("--wait-seconds", type=float, default=180, help="to wait for the head's file, or for --nodes")
+    add("--port", type=int, default=0, help="the head's port (default: a free one)")
     add("--jobs-port", type=int, help="serve the Jobs API")
     add("--jobs-host", help="where the Jobs API listens (default: --host)")
     add("--nodes", type=int, default=1, help="how many must have joined, with the head, before the command")
@@ -61,11 +61,11 @@ def main(options: argparse.Namespace) -> int:
         if head_file and not head_file.exists():
             return 0
         process = dead[0][0]
-        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{last_words(process)}")
+        raise UserError(f"Ray's {process} died on {node.node_ip_address}.\n{log_tail(process)}")
 
 
 def _exit_once(number: int, _frame: object) -> None:
-    signal.signal(number, signal.SIG_IGN)  # a second would cut the cleaning up short
+    signal.signal(number, signal.SIG_IGN)  # a second signal would cut the cleanup short
     sys.exit(128 + number)
 
 
@@ -83,7 +83,7 @@ def _announced(node: Any, file: Path | None) -> Iterator[None]:
 
 def _await_text(file: Path, seconds: float) -> str:
     deadline = time.monotonic() + seconds
-    while not is_there(file):
+    while not exists_on_nfs(file):
         if time.monotonic() > deadline:
             raise UserError(f"No Ray head wrote {file} in {seconds:.0f} s. Is that folder on shared storage?")
         time.sleep(POLL_SECONDS)

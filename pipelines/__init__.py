@@ -1,1 +1,1 @@
-"""The programs that stages run on Ray, started by module name."""
+"""The program of each stage, which a runtime starts on Ray as `python -m omnigrpo.pipelines.STAGE`."""

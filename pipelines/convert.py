@@ -1,4 +1,4 @@
-"""Converts `recipe.model` to our checkpoint."""
+"""Converts `recipe.model` from Hugging Face's format to our Megatron checkpoint."""
 
 from omnigrpo.core.checkpoints.convert import convert
 from omnigrpo.core.checkpoints.source import resolve_model

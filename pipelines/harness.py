@@ -58,7 +58,7 @@ def _begin[S: Spec](job: JobFolder, kind: type[S]) -> S:
 
 
 def _unwrapped(error: Exception) -> Exception:
-    """Ray wraps a worker's error in one of the same class, whose text is the whole traceback."""
+    """Return a worker's original error. Ray wraps it in one whose text is the whole traceback."""
     from ray.exceptions import RayTaskError  # slow, and most programs need no Ray
 
     while isinstance(error, RayTaskError):

@@ -1,4 +1,4 @@
-"""The prepare stage: the library's preparation, with its batches run as Ray tasks."""
+"""Prepares the data set, with its batches run as Ray tasks."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Copies `recipe.model` to where others can take it. The result keeps the card and the checksums."""
+"""Copies `recipe.model` to its published location. The result keeps the card and the checksums."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ def main(spec: PublishSpec, journal: Journal) -> Summary:
     files, manifest = bundle(model, spec.card, spec.inputs, spec.out, spec.lineage, spec.verification)
     check_model(spec)  # what is copied must then match these hashes
     journal.progress(0, note="copying, then reading back")
-    put_patiently(location(spec.uri), files, manifest)
+    put_with_retries(location(spec.uri), files, manifest)
     return {"uri": spec.uri, "key": manifest.key, "content": manifest.content}
 
 
@@ -32,8 +32,8 @@ def main(spec: PublishSpec, journal: Journal) -> Summary:
     before_sleep=lambda state: print(state.outcome and state.outcome.exception(), flush=True),
     reraise=True,
 )
-def put_patiently(place: Location, files: Mapping[str, Path], manifest: Manifest) -> None:
-    """The pauses come to three minutes: a short outage should not fail a night's work."""
+def put_with_retries(place: Location, files: Mapping[str, Path], manifest: Manifest) -> None:
+    """Upload the model, retrying for three minutes so that a short outage does not fail a night's work."""
     place.put(files, manifest)
 
 

@@ -1,1 +1,1 @@
-"""This machine and this process: folders, environment, secrets, signals and the terminal."""
+"""Helpers for this machine and process: folders, variables, secrets, signals, GPUs and the terminal."""

@@ -34,7 +34,7 @@ OVERRIDES = (
 
 
 def writable_caches(scratch: Path) -> dict[str, str]:
-    """The variables to change, so that every cache can be written."""
+    """Return the variables that move each unwritable cache into `scratch`."""
     folders = {name: os.environ.get(name) or "~" for name in ROOTS}
     folders |= {name: os.environ[name] for name in OVERRIDES if os.environ.get(name)}
     moved = {name: scratch / name.lower() for name, folder in folders.items() if not _is_writable(folder)}
@@ -44,7 +44,7 @@ def writable_caches(scratch: Path) -> dict[str, str]:
 
     for folder in moved.values():
         folder.mkdir()
-    # What was downloaded, and the login, are still read where they are.
+    # Downloaded models and the hub's token are still read from their old place.
     kept = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_TOKEN_PATH": constants.HF_TOKEN_PATH}
     return kept | {name: str(folder) for name, folder in moved.items()}
 
@@ -53,6 +53,6 @@ def _is_writable(folder: str) -> bool:
     try:
         (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-    except (OSError, RuntimeError):  # the second is for a user who has no home
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home
         return False
     return True

@@ -10,9 +10,10 @@ import omnigrpo
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.git import git
 
-EXPECTED = "OMNIGRPO_CODE"
+CODE_VARIABLE = "OMNIGRPO_CODE"
 INSTALLED = Path(omnigrpo.__file__).parent
 PACKAGES_OF_JOBS = ("core", "infra", "pipelines")
+GIT_TAGS = "mlflow.source.git."  # MLflow's UI shows this commit beside the run
 
 
 def code_fingerprint(root: Path = INSTALLED) -> str:
@@ -24,8 +25,8 @@ def code_fingerprint(root: Path = INSTALLED) -> str:
 
 
 def check_same_code() -> None:
-    """Call this in a job."""
-    if (expected := os.environ.get(EXPECTED)) and expected != (found := code_fingerprint()):
+    """Refuse to run a job whose code differs from that of the flow that submitted it."""
+    if (expected := os.environ.get(CODE_VARIABLE)) and expected != (found := code_fingerprint()):
         raise UserError(
             f"The job's omnigrpo (code {found}, in {INSTALLED}) is not the flow's "
             f"(code {expected}). Build the image again with `make image`, or install the flow's version "
@@ -34,7 +35,7 @@ def check_same_code() -> None:
 
 
 def check_not_shadowed() -> None:
-    """For jobs that start in our working directory, where Python and Ray look first."""
+    """Refuse a different omnigrpo in the working directory, which local jobs would import first."""
     here = Path("omnigrpo")
     is_another = (here / "__init__.py").is_file() and not here.samefile(INSTALLED)
     if is_another and code_fingerprint(here) != code_fingerprint():
@@ -44,15 +45,12 @@ def check_not_shadowed() -> None:
         )
 
 
-OWN = "mlflow.source.git."  # MLflow's UI shows this commit beside the run
-
-
 def commit_tags() -> dict[str, str]:
-    """omnigrpo's own, and that of the working directory, where recipes and rewards usually live."""
+    """Return MLflow tags for omnigrpo's commit and the working directory's, where recipes usually live."""
     package = Path(omnigrpo.__file__).resolve().parent
     # An environment inside somebody's repository is not a checkout of omnigrpo.
     is_checkout = bool(git(package, "ls-files", "__init__.py"))
-    own = _tags(OWN, package) if is_checkout else _installed_commit()
+    own = _tags(GIT_TAGS, package) if is_checkout else _installed_commit()
     return own | _tags("project.", Path())
 
 
@@ -64,9 +62,9 @@ def _tags(prefix: str, folder: Path) -> dict[str, str]:
 
 
 def _installed_commit() -> dict[str, str]:
-    """As the installer noted it, or the image's build."""
+    """Return the tags for the commit that the installer or the image's build recorded."""
     origin = json.loads(distribution("omnigrpo").read_text("direct_url.json") or "{}")
     noted = origin.get("vcs_info", {}).get("commit_id") or os.environ.get("OMNIGRPO_COMMIT", "")
     commit, dirty, _ = noted.partition("-dirty")  # as `git describe` marks it
-    tags = {f"{OWN}commit": commit} if commit else {}
-    return tags | ({f"{OWN}dirty": "true"} if dirty else {})
+    tags = {f"{GIT_TAGS}commit": commit} if commit else {}
+    return tags | ({f"{GIT_TAGS}dirty": "true"} if dirty else {})

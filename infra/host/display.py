@@ -1,4 +1,4 @@
-"""What the terminal shows while stages run. It goes to standard error, and is plain lines in a log."""
+"""Shows the stages' progress on standard error: bars in a terminal, and plain lines in a log."""
 
 import os
 import time
@@ -59,7 +59,7 @@ class Display:
         )
 
     def bar(self, label: str, also: Callable[[StageProgress], None] = lambda progress: None) -> Bar:
-        """`also` is given each update."""
+        """Add a progress bar. `also` is called with each of its updates."""
         return Bar(self, label, self.bars.add_task(label, total=None, note=""), also)
 
     def say(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Environment variables that keep the libraries we start private and quiet."""
+"""Sets the environment variables that turn telemetry off, keep traffic local and configure jobs."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ NO_TELEMETRY = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 
-# For a cluster of one machine. Left alone, each of these listens on the outward address.
+# Keeps a one-machine cluster on loopback. By default, each library listens on the outward address.
 LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -26,7 +26,7 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
-# How the hub, S3 and MLflow are reached. A job must ask the ones that its flow checked.
+# Passed on to jobs, so that they use the same hub, S3 and MLflow servers that their flow checked.
 PASSED_ON = (
     "AWS_DEFAULT_REGION",
     "AWS_EC2_METADATA_DISABLED",
@@ -46,15 +46,15 @@ PASSED_ON = (
 
 
 def job_settings() -> dict[str, str]:
-    """For a job that does not inherit our environment. None of it is secret."""
-    from omnigrpo.infra.host.code_fingerprint import EXPECTED, code_fingerprint
+    """Return the variables for a job that does not inherit our environment. None of them is secret."""
+    from omnigrpo.infra.host.code_fingerprint import CODE_VARIABLE, code_fingerprint
 
     passed_on = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    return {**NO_TELEMETRY, **passed_on, "OMNIGRPO_HOME": str(home()), EXPECTED: code_fingerprint()}
+    return {**NO_TELEMETRY, **passed_on, "OMNIGRPO_HOME": str(home()), CODE_VARIABLE: code_fingerprint()}
 
 
 def turn_telemetry_off() -> None:
-    """Call this before importing Prefect, MLflow or Ray: they read their settings once."""
+    """Turn telemetry off. Call this before importing Prefect, MLflow or Ray, which read settings once."""
     os.environ.update(NO_TELEMETRY)
 
 

@@ -1,4 +1,4 @@
-"""This machine's GPUs, without loading CUDA."""
+"""Lists this machine's GPUs without loading CUDA."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """Return the ids of the usable GPUs, as CUDA_VISIBLE_DEVICES names them."""
     if not shutil.which("nvidia-smi"):
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
@@ -18,5 +18,5 @@ def visible_gpus() -> list[str]:
 
 
 def gpus_for(ranks: int) -> list[str]:
-    """Return a visible GPU for each rank, going round them again where there are fewer."""
+    """Return a visible GPU for each rank, round-robin if there are fewer GPUs than ranks."""
     return list(islice(cycle(visible_gpus()), ranks))

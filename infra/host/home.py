@@ -1,11 +1,11 @@
-"""Where state lives."""
+"""Locates OMNIGRPO_HOME, the folder that holds all state, and the paths inside it."""
 
 import os
 from pathlib import Path
 
 
 def home() -> Path:
-    """OMNIGRPO_HOME, or ~/.omnigrpo. Every node of a cluster must see it at the same path."""
+    """Return OMNIGRPO_HOME, or ~/.omnigrpo. Every node of a cluster must see it at the same path."""
     return Path(os.environ.get("OMNIGRPO_HOME") or "~/.omnigrpo").expanduser().resolve()
 
 

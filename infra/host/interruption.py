@@ -1,4 +1,4 @@
-"""How a command is stopped from outside."""
+"""Lets a command clean up when Ctrl-C or another signal stops it."""
 
 import signal
 import threading

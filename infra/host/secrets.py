@@ -1,11 +1,11 @@
-"""Credentials: from the environment, or else from Prefect's Secret blocks. They travel only as variables."""
+"""Reads credentials from the environment or Prefect's Secret blocks, and redacts them from text."""
 
 import os
 import re
 from functools import cache
 from secrets import token_hex
 
-MORE = "OMNIGRPO_SECRETS"  # names more variables, with commas: a reward's API key, say
+MORE_SECRETS = "OMNIGRPO_SECRETS"  # lists more secret variables, with commas: a reward's API key, for example
 
 FOR_JOBS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 FOR_FLOWS = (
@@ -30,14 +30,14 @@ def secret(name: str) -> str | None:
 
 
 def job_secrets() -> dict[str, str]:
-    """What a job needs to reach the hub and S3. Never put these in a file, a command or a record."""
+    """Return the credentials that a job needs. Pass them as variables, never in a file or a command."""
     found = {name: secret(name) for name in (*FOR_JOBS, *_more_names())}
     found["HF_TOKEN"] = found["HF_TOKEN"] or note_hub_login()  # jobs may not see its file
     return {name: value for name, value in found.items() if value}
 
 
 def note_hub_login() -> str | None:
-    """The token from `hf auth login`. It is in no variable, so `redacted` hides it only after this."""
+    """Return the token from `hf auth login`, and make `redacted` hide it although no variable holds it."""
     from huggingface_hub import get_token
 
     if token := get_token():
@@ -46,7 +46,7 @@ def note_hub_login() -> str | None:
 
 
 def new_token() -> str:
-    """A token for a Ray cluster of our own, which `redacted` hides too."""
+    """Return a new token for a Ray cluster that we start. `redacted` hides it too."""
     _tokens.add(token := token_hex(32))
     return token
 
@@ -54,7 +54,7 @@ def new_token() -> str:
 def redacted(text: str) -> str:
     names = {*FOR_JOBS, *FOR_FLOWS, *_more_names()} - {"AWS_ACCESS_KEY_ID"}  # a user's name, often a word
     values = _tokens | {os.environ.get(name, "").strip() for name in names}
-    for value in sorted(values, key=len, reverse=True):  # one may hold another
+    for value in sorted(values, key=len, reverse=True):  # one secret may contain another
         if len(value) >= SHORTEST_HIDDEN:
             text = text.replace(value, HIDDEN)
     return URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
@@ -65,7 +65,7 @@ def without_login(text: str) -> str:
 
 
 def load_secret_blocks() -> None:
-    """Set each missing variable that has a block, for the libraries that read them. Starts no server."""
+    """Set each missing secret variable from its Prefect block, if a Prefect server is configured."""
     if url := os.environ.get("PREFECT_API_URL"):
         blocks = _secret_blocks(url)
         for name in (*FOR_JOBS, *FOR_FLOWS, *_more_names()):
@@ -74,12 +74,12 @@ def load_secret_blocks() -> None:
 
 
 def block_name(variable: str) -> str:
-    """HF_TOKEN is in the block `omnigrpo-hf-token`."""
+    """Return the name of a variable's Secret block: `omnigrpo-hf-token` for HF_TOKEN."""
     return "omnigrpo-" + variable.removeprefix("OMNIGRPO_").lower().replace("_", "-")
 
 
 def _more_names() -> list[str]:
-    return os.environ.get(MORE, "").replace(",", " ").split()
+    return os.environ.get(MORE_SECRETS, "").replace(",", " ").split()
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Tells a chat channel, or any HTTP endpoint, what happened. Its address is a secret, and is never shown."""
+"""Posts events to a chat channel or any HTTP endpoint. Its URL is a secret, and is never shown."""
 
 import html
 import json
@@ -18,12 +18,12 @@ URL_VARIABLE = "OMNIGRPO_WEBHOOK_URL"
 FORMAT_VERSION = 1
 ATTEMPTS = 3
 PAUSE_SECONDS = 1.0
-PATIENCE_SECONDS = 20.0  # for all attempts together
+TIMEOUT_SECONDS = 20.0  # for all attempts together
 LONGEST_TEXT = 3000
 
 
 def notify(event: Event, text: str, **details: Any) -> None:
-    """Never raises, and never waits longer than PATIENCE_SECONDS."""
+    """Post an event, if a webhook is set. This never raises, and waits at most TIMEOUT_SECONDS."""
     try:
         if not (url := secret(URL_VARIABLE)):
             return
@@ -33,7 +33,7 @@ def notify(event: Event, text: str, **details: Any) -> None:
         problem: Future[str | None] = Future()
         body = json.dumps(message).encode()
         Thread(target=lambda: problem.set_result(_deliver(url.strip(), body)), daemon=True).start()
-        cause = problem.result(PATIENCE_SECONDS)
+        cause = problem.result(TIMEOUT_SECONDS)
     except Exception as error:
         cause = type(error).__name__
     if cause:
@@ -41,14 +41,14 @@ def notify(event: Event, text: str, **details: Any) -> None:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would turn the POST into a GET, and lose the message."""
+    """Refuses redirects: following one would turn the POST into a GET, and lose the message."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
 
 
 def _deliver(url: str, body: bytes) -> str | None:
-    """What went wrong, in words that cannot hold the address. urllib, because httpx logs every URL."""
+    """POST `body`, and return any failure's cause without the URL. httpx is avoided as it logs URLs."""
     if not url.startswith(("https://", "http://")):
         return "its address is not http or https"
     headers = {"Content-Type": "application/json", "User-Agent": "omnigrpo"}
@@ -56,7 +56,7 @@ def _deliver(url: str, body: bytes) -> str | None:
         time.sleep(attempt * PAUSE_SECONDS)
         try:
             request = urllib.request.Request(url, body, headers)
-            urllib.request.build_opener(_NoRedirects).open(request, timeout=PATIENCE_SECONDS).close()
+            urllib.request.build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS).close()
             return None
         except urllib.error.HTTPError as error:
             cause = f"HTTP {error.code}"

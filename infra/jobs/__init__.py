@@ -1,1 +1,1 @@
-"""The files through which a task and its job talk."""
+"""Defines a job: its spec, its folder, its journal, and the interface of the runtimes that run it."""

@@ -1,9 +1,11 @@
-"""The files through which a task and its job talk."""
+"""Reads and writes a job's folder, through which a task and its job exchange inputs and results."""
 
+import json
 import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,13 +20,13 @@ DEADLINE_FILE = "pause-at"  # seconds since the epoch, a space and the reason
 
 
 class Outcome(BaseModel):
-    """How a program ended. One that was killed leaves none."""
+    """How a job's program ended. A program that was killed writes none."""
 
     summary: Summary | None = None
     refusal: str | None = None
     by_watchdog: bool = False  # the refusal is the watchdog's
     crash: str | None = None
-    paused: str | None = None  # the reason that it was given
+    paused: str | None = None  # why it was asked to pause
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ class JobFolder:
         shutil.rmtree(self.out if resumable else self.path, ignore_errors=True)
 
     def request_pause(self, reason: str) -> None:
-        """Ask the job to save and end after its step. Only training listens."""
+        """Ask the job to save and end after its current step. Only training obeys this."""
         (self.path / PAUSE_FILE).write_text(reason, encoding="utf-8")
 
     def pause_at(self, when: float, reason: str) -> None:
-        """Pause from this `time.time()` on, even if the flow is gone by then. The last call counts."""
+        """Schedule a pause for this `time.time()`, even if the flow is gone by then. The last call wins."""
         self._write(DEADLINE_FILE, f"{when} {reason}")
 
     def pause_reason(self) -> str | None:
@@ -81,6 +83,10 @@ class JobFolder:
 
     def read_spec[S: Spec](self, kind: type[S]) -> S:
         return kind.model_validate_json((self.path / "spec.json").read_bytes())
+
+    def spec_values(self) -> dict[str, Any]:
+        """Return the spec unvalidated, for runtimes, which do not know its class."""
+        return json.loads((self.path / "spec.json").read_bytes())
 
     def write_provenance(self, provenance: dict[str, str]) -> None:
         self._write("provenance.json", sealed(provenance))
@@ -97,7 +103,7 @@ class JobFolder:
     def read_outcome(self) -> Outcome:
         try:
             return Outcome.model_validate(unsealed(self._read("outcome.json")))
-        except ValueError:  # a damaged one proves no more than none
+        except ValueError:  # a damaged outcome counts as a missing one
             return Outcome()
 
     def forget_outcome(self) -> None:

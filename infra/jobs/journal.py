@@ -1,7 +1,7 @@
-"""A job's progress, metrics and samples, as files.
+"""Logs a job's progress, metrics and samples to files.
 
-Jobs write here and their task passes it on to MLflow. So a tracking server that is down, or out of
-a node's reach, cannot hurt training, and a reused result can tell its curves again.
+The job's task forwards them to MLflow. So a tracking server that is down, or out of a node's reach,
+cannot hurt training, and a reused result can log its curves again.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ class StageProgress:
 
 @dataclass(frozen=True)
 class Journal:
-    """A `MetricsSink` that also takes progress. It holds only a path, so actors can be handed it."""
+    """A `MetricsSink` that also takes progress. It holds only a path, so it can be sent to actors."""
 
     folder: Path
 
@@ -54,7 +54,7 @@ class Journal:
         return self.entries_file.stat().st_size if self.entries_file.exists() else 0
 
     def progress(self, done: int, total: int | None = None, note: str = "") -> None:
-        """Move the stage's bar. Leave `total` out where it is unknown."""
+        """Update the stage's progress bar. Leave `total` out where it is unknown."""
         write_whole(self.progress_file, sealed(asdict(StageProgress(done, total, note))))
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -73,11 +73,11 @@ class Journal:
     def read_progress(self) -> StageProgress:
         try:
             return StageProgress(**unsealed(self.progress_file.read_bytes()))
-        except (OSError, ValueError, TypeError):  # a shared file system may show it as it is replaced
+        except (OSError, ValueError, TypeError):  # a shared file system may show it half replaced
             return StageProgress()
 
     def read_entries(self, offset: int = 0) -> tuple[list[JournalEntry], int]:
-        """The entries from a byte offset on, and the next offset. Steps done twice count once."""
+        """Return the entries after a byte offset, and the next offset. A repeated step counts once."""
         if not self.size:
             return [], offset
         with self.entries_file.open("rb") as file:

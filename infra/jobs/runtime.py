@@ -1,4 +1,4 @@
-"""The seam between a task and whatever runs its job."""
+"""Defines `Runtime`, the interface through which a task submits, follows and cancels a job."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +16,16 @@ class JobError(Exception):
 
 
 class JobStoppedError(JobError):
-    """Somebody stopped it, so it is not tried again."""
+    """Somebody stopped the job, so it is not retried."""
 
 
 class JobPausedError(JobError):
-    """The job was asked to pause, saved its work and ended. The same job continues it."""
+    """The job was asked to pause, saved its work and ended. Submitting it again resumes it."""
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What a stage needs in all. A runtime that starts a cluster for the job starts this much."""
+    """The nodes and GPUs that a stage needs. A runtime that starts a cluster for it asks for these."""
 
     nodes: int = 1
     gpus_per_node: int = 0
@@ -50,7 +50,7 @@ class Job(Protocol):
     def status(self) -> Status: ...
 
     def read_log(self) -> str:
-        """What was printed since the last call. Once the job has ended, all the rest."""
+        """Return the output since the last call. Once the job has ended, that is all the rest."""
 
     def cancel(self) -> None:
         """Stop the job, and wait a bounded time for that."""
@@ -58,15 +58,15 @@ class Job(Protocol):
 
 class Runtime(Protocol):
     def provenance(self) -> dict[str, str]:
-        """What the jobs run in, for the record: `image` and `image_digest`, where there is an image."""
+        """Return the `image` and `image_digest` that jobs run in, where there is an image."""
 
     def submit(self, request: JobRequest) -> Job:
-        """While a job with this key is unfinished, this gives that job rather than a second."""
+        """Submit a job, or return the unfinished one that has the same key."""
 
     def attach(self, key: str) -> Job | None:
-        """The unfinished job with this key, whoever submitted it."""
+        """Return the unfinished job with this key, whoever submitted it."""
 
 
-patiently = retry(
+with_retries = retry(
     retry=retry_if_exception_type(OSError), stop=stop_after_delay(60), wait=wait_fixed(2), reraise=True
 )

@@ -1,4 +1,4 @@
-"""What a task tells the job that it submits. Paths are absolute, on storage that every node sees."""
+"""Defines each stage's job spec. Paths are absolute, on storage that every node sees."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -19,16 +19,16 @@ class Spec(BaseModel):
     recipe: Recipe
     out: Path  # empty at the start, and the result if the job succeeds; `manifest.json` is taken
     work: Path  # on the same file system; outlives a failed job, so that the next can resume
-    pinned_model: ModelPin | None = None  # a local one that the job reads
+    pinned_model: ModelPin | None = None  # a local model, which must not change while the job reads it
 
 
 class PrepareSpec(Spec):
-    pinned_inputs: dict[str, Any] | None = None  # as the key has them
+    pinned_inputs: dict[str, Any] | None = None  # the inputs that the result's key was made from
 
 
 class TrainSpec(Spec):
     checkpoint: Path  # the converted model
-    data: Path  # prepared
+    data: Path  # the prepared data
     checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`
     reward_code: Snapshot | None = None
 
@@ -39,14 +39,14 @@ class ExportSpec(Spec):
 
 
 class EvaluateSpec(Spec):
-    """Scores `recipe.model`, a Hugging Face folder or hub id."""
+    """Asks for the scores of `recipe.model`, a Hugging Face folder or hub id."""
 
     data: Path
     reward_code: Snapshot | None = None
 
 
 class PublishSpec(Spec):
-    """Publishes `recipe.model`, a Hugging Face folder or hub id."""
+    """Asks to publish `recipe.model`, a Hugging Face folder or hub id."""
 
     uri: str
     card: str
@@ -56,18 +56,18 @@ class PublishSpec(Spec):
 
 
 class ProbeSpec(Spec):
-    """Looks at what no stage does, for a verification card."""
+    """Asks for a measurement that a verification card needs and no stage makes."""
 
     probe: Literal["device", "round_trip", "serve"]
     checkpoint: Path | None = None  # an export of `recipe.model`
 
 
 class DoctorSpec(Spec):
-    """`recipe` is the real one, so that the job is given the folders that its stages would be."""
+    """Asks for a cluster check. `recipe` is the real one, so the job gets its stages' mounts."""
 
-    rehearsal: Recipe
-    config: dict[str, Any]  # the shrunken model's
-    paths: dict[str, Path]  # that every node must see, by name
+    rehearsal: Recipe  # the tiny recipe that is run
+    config: dict[str, Any]  # the tiny model's config.json
+    paths: dict[str, Path]  # the folders that every node must see, by name
     uri: str | None  # where models are published, if the nodes do that
     mlflow: str | None
 

@@ -1,1 +1,1 @@
-"""MLflow: one run for each flow run, and the model registry."""
+"""Tracks runs in MLflow, and keeps published models and their champion in its registry."""

@@ -1,4 +1,4 @@
-"""Tries a run's artifact store, which may be a bucket that takes this machine's credentials."""
+"""Checks a run's artifact store, which may be a bucket that needs this machine's credentials."""
 
 import tempfile
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from tenacity import Retrying, stop_after_attempt, wait_fixed
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.host.secrets import without_login
-from omnigrpo.infra.mlflow.registry import outlasting_outages
+from omnigrpo.infra.mlflow.registry import retry_through_outages
 from omnigrpo.infra.mlflow.run import TrackedRun
 
 ATTEMPTS = 3
@@ -15,9 +15,9 @@ NOTE_FILE = "scores/README.txt"
 NOTE = "Later checks of a champion are compared with the evaluations in this folder. Keep them.\n"
 
 
-@outlasting_outages
+@retry_through_outages
 def check_artifact_store(run: TrackedRun) -> None:
-    """Refuse a store that could not keep a champion's scores: write a note beside them, and read it."""
+    """Refuse a store that could not keep a champion's scores, by writing and reading a small file."""
 
     def write_and_read() -> None:
         run.client.log_text(run.id, NOTE, NOTE_FILE)

@@ -12,12 +12,15 @@ from mlflow.exceptions import MlflowException
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.promotion.decision import FORMAT_VERSION, Decision
 from omnigrpo.infra.mlflow.client import mlflow_client, refusing_errors
-from omnigrpo.infra.mlflow.registry import WEIGHTS_TAG, outlasting_outages
+from omnigrpo.infra.mlflow.registry import WEIGHTS_TAG, retry_through_outages
 from omnigrpo.infra.mlflow.registry_lock import exclusively
 
 DECISION_TAG = "omnigrpo.decision"
 PROMOTED_TAG = "omnigrpo.promoted_at"
 ROLLED_BACK_TAG = "omnigrpo.rolled_back_at"
+ALIAS = "champion"
+_LONGEST_TAG = 5000
+_NO_SUCH_ALIAS = "omnigrpo-permission-check"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Version:
 
 @dataclass(frozen=True)
 class RegistryState:
-    """A registered model at one moment."""
+    """A snapshot of a registered model's versions and its champion."""
 
     versions: Mapping[int, Version]
     champion: Version | None
@@ -59,7 +62,7 @@ class RegistryState:
         return self.champion.number if self.champion else None
 
     def objections(self, candidate: Version, ancestors: Collection[str]) -> list[str]:
-        """What a person has turned down is never brought back by a test, and nor are its descendants."""
+        """Return reasons not to promote: past champions, rolled-back weights and their descendants."""
         found = []
         for version in self.versions.values():
             if version.weights in ancestors and version.rolled_back:
@@ -79,7 +82,7 @@ class RegistryState:
         return next((it for it in decisions if it and it.trial == trial), None)
 
     def predecessor(self, champion: Version) -> Version | None:
-        """The champion that it replaced. For an alias set by hand, the last that the gate promoted."""
+        """Return the version that `champion` replaced, or, if set by hand, the last that was promoted."""
         promoted = [it for it in self.versions.values() if PROMOTED_TAG in it.tags and not it.rolled_back]
         earlier = [it for it in promoted if it != champion]
         if (decision := champion.decision) and decision.promoted:
@@ -91,25 +94,20 @@ class RegistryState:
         return max(earlier, key=lambda it: it.tags[PROMOTED_TAG], default=None)
 
     def undone_by(self, restored: Version | None) -> list[Version]:
-        """The champion, and those between it and `restored`, as if they went one by one."""
+        """Return the versions that restoring `restored` rolls back: the champion and those between."""
         since = restored.tags.get(PROMOTED_TAG) if restored else None
         between = [it for it in self.versions.values() if since and it.tags.get(PROMOTED_TAG, "") > since]
         return [it for it in self.versions.values() if it == self.champion or it in between]
 
 
-ALIAS = "champion"
-_LONGEST_TAG = 5000
-_NO_SUCH_ALIAS = "omnigrpo-permission-check"
-
-
-@outlasting_outages
+@retry_through_outages
 def registry_state(name: str) -> RegistryState:
     return _read_state(mlflow_client(), name)
 
 
-@outlasting_outages
+@retry_through_outages
 def apply_decision(name: str, decision: Decision, ancestors: Collection[str]) -> Decision | None:
-    """Record the decision, and act on it. None if it is void, because the champion has changed since."""
+    """Record the decision and move the alias. Return None if the champion has changed since it was made."""
     client = mlflow_client()
     with exclusively(client, name) as check_lock:
         now = _read_state(client, name)
@@ -118,12 +116,12 @@ def apply_decision(name: str, decision: Decision, ancestors: Collection[str]) ->
             return _finish_promotion(client, candidate, recorded)
         if now.champion_number != decision.against:
             return None
-        # One trial has one result: a second look at noisy evaluations would be a second chance.
+        # A trial keeps its first decision, or noisy evaluations could be retried until they passed.
         if first := now.first_decision(decision.trial):
             decision = first.model_copy(update={"version": candidate.number, "repeated": not first.promoted})
         objections = now.objections(candidate, ancestors)
         decision = decision.overruled([it for it in objections if it not in decision.reasons])
-        if PROMOTED_TAG not in candidate.tags:  # else its decision says whom a rollback restores
+        if PROMOTED_TAG not in candidate.tags:  # else its decision must stay, for a rollback to read
             _tag(client, candidate, DECISION_TAG, _as_tag(decision))
             client.update_model_version(name, str(candidate.number), _description(decision))
         if not decision.promoted:
@@ -136,7 +134,7 @@ def apply_decision(name: str, decision: Decision, ancestors: Collection[str]) ->
 def roll_back(
     name: str, to: int | None, check: Callable[[Version], object]
 ) -> tuple[Version | None, Version | None]:
-    """The champions before and after. It is never retried, as a second try might go back twice."""
+    """Roll back, and return the old and the new champion. A retry might go back twice, so none is made."""
     with refusing_errors(f"roll {name} back"), exclusively(client := mlflow_client(), name) as check_lock:
         now = _read_state(client, name)
         if to is not None:
@@ -155,10 +153,10 @@ def roll_back(
 
 
 def _restore(client: MlflowClient, name: str, now: RegistryState, restored: Version | None) -> None:
-    """Mark the versions and move the alias, or else leave them as they were. The alias moves last."""
+    """Tag the rolled-back versions and then move the alias. If that fails, undo the tags."""
     undone = [version for version in now.undone_by(restored) if not version.rolled_back]
     if restored is None:
-        # Deleting an alias takes more rights than tagging, so that is tried first, on one that is not there.
+        # Deleting an alias takes more rights than tagging, so try that first, on an unused name.
         client.delete_registered_model_alias(name, _NO_SUCH_ALIAS)
     with ExitStack() as undo:
         if restored and restored.rolled_back:
@@ -173,9 +171,8 @@ def _restore(client: MlflowClient, name: str, now: RegistryState, restored: Vers
             else:
                 client.set_registered_model_alias(name, ALIAS, str(restored.number))
         except MlflowException:
-            if (
-                _read_state(client, name).champion_number == now.champion_number
-            ):  # else only its answer was lost
+            # If the alias has moved, only the reply was lost.
+            if _read_state(client, name).champion_number == now.champion_number:
                 raise
         undo.pop_all()
 
@@ -203,7 +200,7 @@ def _read_state(client: MlflowClient, name: str) -> RegistryState:
 
 
 def _finish_promotion(client: MlflowClient, champion: Version, decision: Decision) -> Decision:
-    """The tag comes last, so a run that died before it is completed, and announced, by the next."""
+    """Tag the champion as promoted. A run that dies before this leaves it for the next to announce."""
     if PROMOTED_TAG in champion.tags:
         return decision.model_copy(update={"repeated": True})
     _tag(client, champion, PROMOTED_TAG, _timestamp())
@@ -211,7 +208,7 @@ def _finish_promotion(client: MlflowClient, champion: Version, decision: Decisio
 
 
 def _as_tag(decision: Decision) -> str:
-    """With very many guard sets, the figures are left to the run's `gate/decision.json`."""
+    """Serialise a decision. If it is too long for a tag, only `gate/decision.json` has every set."""
     if len(text := decision.model_dump_json(exclude={"repeated"})) <= _LONGEST_TAG:
         return text
     brief = {"sets": dict([next(iter(decision.sets.items()))]), "reasons": decision.reasons[:5]}

@@ -1,4 +1,4 @@
-"""What MLflow remembers between checks of a champion: the evaluations to hold it to, and their curve."""
+"""Keeps a champion's reference evaluations in MLflow, and a curve of its scores over its checks."""
 
 import tempfile
 import time
@@ -15,7 +15,7 @@ from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.mlflow.artifacts import use_store
 from omnigrpo.infra.mlflow.client import legal_name, mlflow_client
-from omnigrpo.infra.mlflow.registry import outlasting_outages
+from omnigrpo.infra.mlflow.registry import retry_through_outages
 from omnigrpo.infra.mlflow.registry_lock import exclusively
 from omnigrpo.infra.mlflow.run import TrackedRun
 
@@ -25,11 +25,11 @@ REFERENCE_TAG = "omnigrpo.reference."  # on a version, for each set and settings
 LAST_CHECK_TAG = "omnigrpo.last_check."  # on the model, for each settings: `VERSION RUN/FOLDER`
 
 
-@outlasting_outages
+@retry_through_outages
 def keep_as_reference(
     run: TrackedRun, name: str, version: int, evaluation: Result, sets: Iterable[str] | None = None
 ) -> None:
-    """Hold later checks of this version to this evaluation: on these sets, or on all that have none."""
+    """Make this evaluation the version's reference, on `sets` or on all sets that have none."""
     client = mlflow_client()
     if sets is None:
         scored = Evaluation.load(evaluation.folder).sets
@@ -40,9 +40,9 @@ def keep_as_reference(
             client.set_model_version_tag(name, str(version), tag, stored)
 
 
-@outlasting_outages
+@retry_through_outages
 def references(name: str, version: int, evaluation: Result, sets: Iterable[str]) -> dict[str, SetResult]:
-    """By set, the first result of this version under the same settings, where there is one."""
+    """Return, by set, the version's reference result under the same settings, where it has one."""
     client = mlflow_client()
     tags = client.get_model_version(name, str(version)).tags
     places = {held_out: tags.get(_reference_tag(evaluation, held_out)) for held_out in sets}
@@ -50,25 +50,25 @@ def references(name: str, version: int, evaluation: Result, sets: Iterable[str])
     return {it: loaded[place][it] for it, place in places.items() if place and it in loaded[place]}
 
 
-@outlasting_outages
+@retry_through_outages
 def earlier_champion(name: str, version: int, evaluation: Result) -> tuple[int, dict[str, SetResult]] | None:
-    """The last check under the same settings, if it was of another version."""
+    """Return the version and results of the last check with these settings, if that was of another one."""
     client = mlflow_client()
     last = client.get_registered_model(name).tags.get(LAST_CHECK_TAG + _settings(evaluation), "")
     number, _, place = last.partition(" ")
     return (int(number), _load(client, place)) if last and int(number) != version else None
 
 
-@outlasting_outages
+@retry_through_outages
 def last_version(run: TrackedRun, name: str) -> int | None:
     """Return the version of the last check, whatever its settings were."""
     curves = mlflow_client().search_runs([run.experiment_id], f"tags.`{CURVE_TAG}` = '{name}'", max_results=1)
     return int(curves[0].data.metrics.get("version", 0)) or None if curves else None
 
 
-@outlasting_outages
+@retry_through_outages
 def record_check(
-    run: TrackedRun, name: str, version: int, evaluation: Result, figures: Mapping[str, float]
+    run: TrackedRun, name: str, version: int, evaluation: Result, metrics: Mapping[str, float]
 ) -> None:
     """Add a point to the one run that charts every check. Its step counts the checks."""
     client = mlflow_client()
@@ -77,9 +77,9 @@ def record_check(
         curve = _curve(client, run.experiment_id, name)
         if client.get_run(curve).data.tags.get("last_scores") != stored:
             step, now = len(client.get_metric_history(curve, "version")) + 1, int(time.time() * 1000)
-            points = {**figures, "version": version}
-            metrics = [Metric(legal_name(key), value, now, step) for key, value in points.items()]
-            client.log_batch(curve, metrics, tags=[RunTag("last_scores", stored)])
+            points = {**metrics, "version": version}
+            batch = [Metric(legal_name(key), value, now, step) for key, value in points.items()]
+            client.log_batch(curve, batch, tags=[RunTag("last_scores", stored)])
         client.set_registered_model_tag(name, tag, f"{version} {stored}")
 
 
@@ -92,7 +92,7 @@ def _curve(client: MlflowClient, experiment: str, name: str) -> str:
 
 
 def _settings(evaluation: Result) -> str:
-    """Scores under other decoding settings, prompts, graders or engines are not comparable."""
+    """Hash the decoding settings, prompts, grader and engine: scores compare only if these match."""
     facts = evaluation.summary | evaluation.manifest.inputs
     return digest([facts.get(name) for name in ("settings", "reward_code", "engine", "prompt_form")])[:12]
 
@@ -109,7 +109,7 @@ def _store(client: MlflowClient, run: TrackedRun, evaluation: Result) -> str:
 
 
 def _load(client: MlflowClient, place: str) -> dict[str, SetResult]:
-    """Nothing, if somebody has purged that run."""
+    """Download the results stored at `RUN/FOLDER`. There are none if somebody has purged that run."""
     run_id, _, folder = place.partition("/")
     try:
         if len(client.list_artifacts(run_id, folder)) < len(FILES):

@@ -29,6 +29,8 @@ REMEDIES = {
         "or undoes another rollback, takes MANAGE."
     ),
 }
+LONGEST_NAME = 250
+LONGEST_PARAM = 1000  # a hundred of them must fit one request
 
 
 def mlflow_client() -> MlflowClient:
@@ -42,7 +44,7 @@ def mlflow_client() -> MlflowClient:
 
 @contextmanager
 def refusing_errors(action: str) -> Iterator[None]:
-    """For first contact, where a failure most likely means a wrong address, name or password."""
+    """Turn MLflow's errors into UserErrors. At first contact, most mean a wrong address or password."""
     try:
         yield
     except MlflowException as error:
@@ -55,12 +57,8 @@ def refusal(action: str, error: MlflowException) -> UserError:
     return UserError(f"{without_login(message)}\n{remedy}")
 
 
-LONGEST_NAME = 250
-LONGEST_PARAM = 1000  # a hundred of them must fit one request
-
-
 def legal_name(name: str) -> str:
-    """The name itself where MLflow takes it. Else a hash keeps `pass@1` apart from `pass#1`."""
+    """Return a name that MLflow accepts. A changed one gets a hash, to keep `pass@1` apart from `pass#1`."""
     legal = re.sub(r"[^\w./ -]", "_", name)
     if posixpath.normpath(legal) != legal or legal.startswith((".", "/")):
         legal = re.sub(r"[./]", "_", legal)

@@ -1,4 +1,4 @@
-"""Published models, by folder, `s3://` or `models:/` name."""
+"""Finds and fetches a published model by its folder, `s3://` URI or `models:/` name."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def location(uri: str) -> Location:
 
 
 def fetch(model: str, out: Path | None = None) -> Result:
-    """A verified copy in `out`, or under OMNIGRPO_HOME."""
+    """Copy a published model into `out`, or under OMNIGRPO_HOME, and verify its checksums."""
     uri, registered_content = _look_up(model) if model.startswith(REGISTRY_SCHEME) else (model, None)
     source = location(uri)
     try:

@@ -1,4 +1,4 @@
-"""Whether the configured MLflow can be used and answers, without importing its client."""
+"""Checks that the configured MLflow is supported and answers, without importing its slow client."""
 
 import os
 import re

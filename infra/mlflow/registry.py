@@ -1,4 +1,4 @@
-"""Published models in MLflow's registry."""
+"""Registers published models in MLflow's registry, and looks them up."""
 
 import functools
 import re
@@ -21,11 +21,11 @@ OUTAGE_SECONDS = 900
 PAUSE_SECONDS = 3
 
 
-def outlasting_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
-    """For an action that is safe to repeat from any point."""
+def retry_through_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
+    """Retry `action` through an outage of the registry. It must be safe to repeat from any point."""
 
     @functools.wraps(action)
-    def patient(*arguments: P.args, **options: P.kwargs) -> R:
+    def retried(*arguments: P.args, **options: P.kwargs) -> R:
         retrying = Retrying(
             retry=retry_if_exception(_is_outage),
             stop=stop_after_delay(OUTAGE_SECONDS),
@@ -40,14 +40,14 @@ def outlasting_outages[**P, R](action: Callable[P, R]) -> Callable[P, R]:
                 raise
             raise refusal("use the registry", error) from None
 
-    return patient
+    return retried
 
 
-@outlasting_outages
+@retry_through_outages
 def register(
     name: str, uri: str, key: str, content: str, run_id: str, tags: Mapping[str, str] | None = None
 ) -> int:
-    """The model's version number. A model that has one keeps it."""
+    """Register a model and return its version number. One that is already registered keeps its number."""
     client = mlflow_client()
     try:
         client.create_registered_model(name)
@@ -65,12 +65,12 @@ def register(
 
 
 def pin(reference: str) -> str:
-    """`NAME/VERSION`, for the version that `NAME@ALIAS` or `NAME/VERSION` names now."""
+    """Resolve `NAME@ALIAS` or `NAME/VERSION` to the `NAME/VERSION` that it names now."""
     return _find(reference)[0]
 
 
 def look_up(reference: str) -> tuple[str, str]:
-    """The location and content hash of `NAME@ALIAS` or `NAME/VERSION`."""
+    """Return the location and content hash of `NAME@ALIAS` or `NAME/VERSION`."""
     _, tags = _find(reference)
     return tags[URI_TAG], tags[CONTENT_TAG]
 
@@ -97,7 +97,7 @@ def _find(reference: str) -> tuple[str, Mapping[str, str]]:
 
 
 def _is_outage(error: BaseException) -> bool:
-    """The client reports a lost connection as an internal error too."""
+    """Return whether a retry may help. The client reports a lost connection as a server error too."""
     if isinstance(error, MlflowException):
         return error.get_http_status_code() >= 500 or error.error_code == "REQUEST_LIMIT_EXCEEDED"
     return isinstance(error, LockLapsedError)

@@ -1,4 +1,4 @@
-"""One writer at a time for a registered model, among machines that share nothing but MLflow.
+"""Locks a registered model for one writer, among machines that share nothing but MLflow.
 
 MLflow has no compare-and-set. So each writer tags the model with a claim, and goes on only if it then sees
 no other: of two that claim at once, at least one sees both, and steps back.
@@ -27,8 +27,8 @@ class LockLapsedError(OSError):
 
 @contextlib.contextmanager
 def exclusively(client: MlflowClient, name: str) -> Iterator[Callable[[], None]]:
-    """Yields a check to make before the write that counts. It raises if others may take us for dead."""
-    # The same on a retry, so that a claim which an outage left behind is no obstacle.
+    """Hold the model's lock. Yield a check, for before the deciding write, that raises if it has lapsed."""
+    # A retry uses the same tag, so it is not blocked by its own claim that an outage left behind.
     own = f"{CLAIM_TAG}{_PROCESS}-{os.getpid()}-{threading.get_native_id()}"
     try:
         claimed_at = _claim(client, name, own)

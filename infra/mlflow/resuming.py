@@ -1,4 +1,4 @@
-"""Runs that earlier flows left: the one that a training goes on in, and those that were cut off."""
+"""Handles the MLflow runs of earlier flows: resumes a training's run, and closes those cut off."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from omnigrpo.core.results.manifest import digest, sealed, unsealed
-from omnigrpo.infra.mlflow.durable_queue import FORMAT_VERSION, Record, Spool, handover
+from omnigrpo.infra.mlflow.durable_queue import FORMAT_VERSION, MlflowRecord, Spool, claim_lock
 
 ENDING_TAG = "omnigrpo.ending"
 PUBLISHED_TAG = "published_uri"
@@ -21,7 +21,7 @@ def step_fact(step: int) -> str:
 
 @dataclass(frozen=True)
 class Training:
-    folder: Path  # of its checkpoints: without them it starts again, and so in a new run
+    folder: Path  # of its checkpoints; if they are deleted, training restarts in a new run
     steps: int
 
     def note_run(self, experiment: str, experiment_id: str, run_id: str) -> None:
@@ -30,13 +30,13 @@ class Training:
         self._note(experiment).write_text(sealed(noted))
 
     def claim_run(self, client: MlflowClient, experiment: str) -> tuple[str, Spool] | None:
-        """The experiment's id and the run, if this training continues one that no living flow has."""
+        """Return the experiment id and claimed spool of the run to continue, if no flow has that run."""
         try:
             noted = unsealed(self._note(experiment).read_bytes())
             experiment_id, spool = noted["experiment_id"], Spool(noted["run_id"])
         except (FileNotFoundError, ValueError, KeyError):
             return None
-        with handover():
+        with claim_lock():
             if not spool.claim():
                 return None
         if not self._continues(client, spool) or _is_gone(client, spool.run_id):
@@ -48,7 +48,7 @@ class Training:
         if spool.knows(step_fact(self.steps + 1)):
             return False
         if spool.knows(step_fact(self.steps)):
-            return spool.status != "FINISHED"  # else this only repeats it
+            return spool.status != "FINISHED"  # a finished run would only be repeated
         # More steps make another model, whose scores and decision would replace those of the run's version.
         return not _has_published(client, spool)
 
@@ -56,27 +56,27 @@ class Training:
         return self.folder / f"mlflow-{digest(experiment)}.json"
 
 
-def settle_abandoned(client: MlflowClient, warn: Callable[[str], None]) -> None:
-    """Deliver what ended flows could not, and mark the runs of killed ones."""
-    for spool in Spool.unsettled():
-        with handover():
+def close_abandoned_runs(client: MlflowClient, warn: Callable[[str], None]) -> None:
+    """Deliver the records that ended flows left behind, and mark the runs of killed flows."""
+    for spool in Spool.unfinished():
+        with claim_lock():
             if not spool.claim():
                 continue
             try:
                 if not _is_gone(client, spool.run_id):  # it may belong to another server
-                    _settle(client, spool, warn)
+                    _close_run(client, spool, warn)
             finally:
                 spool.release()
 
 
-def ending_records(status: str, reason: str) -> list[Record]:
+def ending_records(status: str, reason: str) -> list[MlflowRecord]:
     return [
-        Record(kind="tag", values={"name": ENDING_TAG, "value": reason}),
-        Record(kind="end", values={"status": status, "time": int(time.time() * 1000)}),
+        MlflowRecord(kind="tag", values={"name": ENDING_TAG, "value": reason}),
+        MlflowRecord(kind="end", values={"status": status, "time": int(time.time() * 1000)}),
     ]
 
 
-def _settle(client: MlflowClient, spool: Spool, warn: Callable[[str], None]) -> None:
+def _close_run(client: MlflowClient, spool: Spool, warn: Callable[[str], None]) -> None:
     if not spool.status:
         for record in ending_records("KILLED", "Its flow was killed."):
             spool.add(record)
@@ -87,11 +87,11 @@ def _settle(client: MlflowClient, spool: Spool, warn: Callable[[str], None]) -> 
         except Exception as error:
             client.get_run(spool.run_id)  # raises in an outage, and the record goes on waiting
             warn(f"MLflow refused a record of the earlier run {spool.run_id}, which is left out: {error}")
-        spool.settle(file, record)
+        spool.mark_delivered(file, record)
 
 
 def _has_published(client: MlflowClient, spool: Spool) -> bool:
-    """If the server does not answer, a run that finished is taken to have."""
+    """Return whether the run published a model. In an outage, a finished run is assumed to have."""
     if any(record.values.get("name") == PUBLISHED_TAG for _, record in spool.waiting()):
         return True
     try:
@@ -101,7 +101,7 @@ def _has_published(client: MlflowClient, spool: Spool) -> bool:
 
 
 def _is_gone(client: MlflowClient, run_id: str) -> bool:
-    """A server that does not answer is taken to have the run still."""
+    """Return whether the run was deleted. In an outage, it is assumed to exist."""
     try:
         return bool(client.get_run(run_id).info.lifecycle_stage == "deleted")
     except MlflowException as error:

@@ -1,4 +1,4 @@
-"""The one MLflow run of a flow run, or of a training. Once it is open, nothing here waits or raises."""
+"""Logs a flow run, or a resumed training, to one MLflow run. Logging never blocks or raises."""
 
 import base64
 import contextlib
@@ -18,10 +18,21 @@ from omnigrpo.infra.host.secrets import redacted, without_login
 from omnigrpo.infra.jobs.journal import Journal, JournalEntry
 from omnigrpo.infra.jobs.runtime import JobPausedError, JobStoppedError
 from omnigrpo.infra.mlflow.client import flattened, legal_name, mlflow_client, refusing_errors, shortened
-from omnigrpo.infra.mlflow.durable_queue import Outbox, Record, Spool
-from omnigrpo.infra.mlflow.resuming import ENDING_TAG, Training, ending_records, settle_abandoned, step_fact
+from omnigrpo.infra.mlflow.durable_queue import BackgroundSender, MlflowRecord, Spool
+from omnigrpo.infra.mlflow.resuming import (
+    ENDING_TAG,
+    Training,
+    close_abandoned_runs,
+    ending_records,
+    step_fact,
+)
 
-PATIENCE_SECONDS = {"FINISHED": 30, "FAILED": 10, "KILLED": 5}  # a cancelled flow has 30 s in all
+FLUSH_SECONDS = {"FINISHED": 30, "FAILED": 10, "KILLED": 5}  # a cancelled flow has 30 s in all
+STYLE = (
+    "body{font:14px system-ui;margin:1em;background:#fff;color:#111}img{max-width:280px;margin-right:.5em}"
+    "td,p{white-space:pre-wrap;overflow-wrap:anywhere}td{border-top:1px solid #ddd;padding:.2em 1em .2em 0}"
+    "th{text-align:left;padding-right:1em}"
+)
 
 type Point = tuple[str, float, int]  # name, value, step
 
@@ -29,16 +40,16 @@ type Point = tuple[str, float, int]  # name, value, step
 class TrackedRun:
     def __init__(self, client: MlflowClient, experiment_id: str, spool: Spool, warn: Callable[[str], None]):
         self.client, self.experiment_id, self.id = client, experiment_id, spool.run_id
-        self.paused: str | None = None  # the reason, if a flow took a pause in its stride
+        self.paused: str | None = None  # the reason, if the flow handled a pause and ended normally
         self._spool, self._warn = spool, warn
-        self._outbox = Outbox(lambda: client.get_experiment(experiment_id), warn)
-        self._outbox.put(lambda: settle_abandoned(client, warn))
+        self._sender = BackgroundSender(lambda: client.get_experiment(experiment_id), warn)
+        self._sender.put(lambda: close_abandoned_runs(client, warn))
         for file, record in spool.waiting():
             self._queue(file, record)
 
     @property
     def url(self) -> str:
-        """Its page. The query keeps the UI from opening with its menus for traces."""
+        """The run's page. The query keeps the UI from opening with its menus for traces."""
         server = without_login(self.client.tracking_uri).rstrip("/")
         return f"{server}/#/experiments/{self.experiment_id}/runs/{self.id}?workflowType=machine_learning"
 
@@ -46,12 +57,12 @@ class TrackedRun:
         self._add("params", params={legal_name(key): shortened(value) for key, value in flattened(values)})
 
     def log_metrics(self, steps: Mapping[int, Mapping[str, float]], prefix: str = "") -> None:
-        """A point that the run already has is left out."""
+        """Log metrics by step, leaving out the points that the run already has."""
         points = _points(steps, prefix)
         self._add_points({f"{step} {name} = {value}": (name, value, step) for name, value, step in points})
 
     def log_curves(self, steps: Mapping[int, Mapping[str, float]]) -> None:
-        """MLflow cannot replace a point. So a step that is done again after a fault keeps its first."""
+        """Log a job's metrics. MLflow cannot replace a point, so a repeated step keeps its first values."""
         points = {f"{step} {name}": (name, value, step) for name, value, step in _points(steps, "")}
         self._add_points(points, [step_fact(step) for step in steps])
 
@@ -82,10 +93,10 @@ class TrackedRun:
             self._queue(self._spool.add(record), record)
         self._spool.note_status(status)
         try:
-            if not self._outbox.flush(PATIENCE_SECONDS[status]):
+            if not self._sender.flush(FLUSH_SECONDS[status]):
                 self._warn("MLflow is still down. This run's records are kept, and the next run sends them.")
         finally:
-            self._outbox.close()
+            self._sender.close()
             self._spool.release()
 
     def _add_points(self, by_fact: Mapping[str, Point], more_facts: Sequence[str] = ()) -> None:
@@ -93,15 +104,15 @@ class TrackedRun:
             self._add("metrics", [*new, *more_facts], points=list(new.values()), time=int(time.time() * 1000))
 
     def _add(self, kind: str, facts: Sequence[str] = (), **values: Any) -> None:
-        record = Record(kind=kind, values=values, facts=list(facts))
+        record = MlflowRecord(kind=kind, values=values, facts=list(facts))
         self._queue(self._spool.add(record), record)
 
-    def _queue(self, file: Path, record: Record) -> None:
+    def _queue(self, file: Path, record: MlflowRecord) -> None:
         def send() -> None:
             record.deliver(self.client, self.id)
-            self._spool.settle(file, record)
+            self._spool.mark_delivered(file, record)
 
-        self._outbox.put(send)
+        self._sender.put(send)
 
 
 @contextlib.contextmanager
@@ -125,6 +136,24 @@ def tracked_run(
     run.end(*(("KILLED", run.paused) if run.paused else ("FINISHED", "Finished.")))
 
 
+def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[JournalEntry]) -> None:
+    """Log a journal's entries to the run. Each step is sent once, however often it is read again."""
+    steps: dict[int, dict[str, float]] = defaultdict(dict)
+    for entry in entries:
+        for name, value in entry.get("metrics", {}).items():
+            steps[entry["step"]][name if "/" in name else f"{stage}/{name}"] = value
+    run.log_curves(steps)
+    for entry in entries:
+        if "samples" in entry:
+            page = partial(samples_page, entry, journal.folder)
+            run.log_text_once(page, f"samples/step-{entry['step']:05}.html")
+
+
+def samples_page(entry: JournalEntry, images: Path) -> str:
+    head = f'<!doctype html><meta charset="utf-8"><style>{STYLE}</style><h2>Step {entry["step"]}</h2>'
+    return head + "".join(_group(sample, images) for sample in entry["samples"])
+
+
 def _open(
     experiment: str,
     name: str,
@@ -132,7 +161,7 @@ def _open(
     warn: Callable[[str], None],
     training: Training | None,
 ) -> TrackedRun:
-    """Only a new run needs the server to answer."""
+    """Resume the training's run, or create a new one. Only creating needs the server to answer."""
     with refusing_errors(f"start a run in the experiment {experiment!r}"):
         client = mlflow_client()
         if training and (claimed := training.claim_run(client, experiment)):
@@ -170,31 +199,6 @@ def _points(steps: Mapping[int, Mapping[str, float]], prefix: str) -> Iterator[P
     for step, values in steps.items():
         for name, value in values.items():
             yield legal_name(prefix + name), float(value), step
-
-
-STYLE = (
-    "body{font:14px system-ui;margin:1em;background:#fff;color:#111}img{max-width:280px;margin-right:.5em}"
-    "td,p{white-space:pre-wrap;overflow-wrap:anywhere}td{border-top:1px solid #ddd;padding:.2em 1em .2em 0}"
-    "th{text-align:left;padding-right:1em}"
-)
-
-
-def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[JournalEntry]) -> None:
-    """The run gets each step once, however often a retry, a reuse or another flow reads it again."""
-    steps: dict[int, dict[str, float]] = defaultdict(dict)
-    for entry in entries:
-        for name, value in entry.get("metrics", {}).items():
-            steps[entry["step"]][name if "/" in name else f"{stage}/{name}"] = value
-    run.log_curves(steps)
-    for entry in entries:
-        if "samples" in entry:
-            page = partial(samples_page, entry, journal.folder)
-            run.log_text_once(page, f"samples/step-{entry['step']:05}.html")
-
-
-def samples_page(entry: JournalEntry, images: Path) -> str:
-    head = f'<!doctype html><meta charset="utf-8"><style>{STYLE}</style><h2>Step {entry["step"]}</h2>'
-    return head + "".join(_group(sample, images) for sample in entry["samples"])
 
 
 def _group(sample: dict[str, Any], images: Path) -> str:

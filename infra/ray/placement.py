@@ -25,10 +25,101 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.ray.topology import DOMAIN_PREFIX, RANK, labelled_domain, node_resources
 
 _SHOWN_NODES = 32
-_ANSWER_SECONDS = 180  # a worker's first start, from a cold shared file system
+_ANSWER_SECONDS = 180  # enough for a worker's first start from a cold shared file system
+_GRANT_SECONDS = 10  # for Ray to grant nodes that looked free a moment ago
+_POLL_SECONDS = 1
 
 
-class Survey:
+@dataclass(frozen=True)
+class ActorPlacement:
+    place: Place
+    options: dict[str, Any]  # for `ray.remote(...).options`
+
+
+@dataclass(frozen=True)
+class _Share:
+    """The GPUs and cores that a reservation holds on one node."""
+
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; fewer than our devices where ranks share them
+    cores: int
+
+
+@dataclass(frozen=True)
+class Reservation:
+    layout: Layout
+    _shares: Mapping[Node, _Share]
+
+    def placements(
+        self, instance: Instance, busy_together: Sequence[Instance], **settings: str
+    ) -> list[ActorPlacement]:
+        """Return the placement of each rank of `instance`, with `settings` as more variables.
+
+        The processes of `busy_together` run at the same time, so they divide each node's cores.
+        """
+        busy = Counter(place.node for other in busy_together for place in other.places)
+        placements = []
+        for rank, place in enumerate(instance.places):
+            share = self._shares[place.node]
+            # NCCL and vLLM's own all-reduce use NVLink only between GPUs that a process can see.
+            beside = [other.device for other in instance.places if other.node == place.node]
+            gpus = list(islice(cycle(share.gpus), self.layout.devices[place.node]))
+            variables = {
+                "CUDA_VISIBLE_DEVICES": ",".join(gpus[device] for device in beside if gpus),
+                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+                "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
+                "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
+            } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
+            if len(share.gpus) < len(gpus):
+                variables |= _on_a_shared_gpu(gpus[place.device])
+            # The placement group holds the devices and the actors ask for none, so colocated ones share them.
+            # Inside the group, an actor whose node died while it started would stay pending for ever.
+            options = on_node(place.node.id) | {"runtime_env": {"env_vars": variables | settings}}
+            placements.append(ActorPlacement(place, options))
+        return placements
+
+
+@contextmanager
+def reserve(recipe: Recipe) -> Iterator[Reservation]:
+    """Reserve all of the recipe's nodes or none, waiting at most `cluster.wait_seconds`."""
+    demand, survey = Demand(recipe), ClusterSurvey(recipe.cluster)
+    deadline = time.monotonic() + recipe.cluster.wait_seconds
+    while True:
+        try:
+            layout = lay_out(recipe, survey.nodes())
+        except NoRoomError as error:
+            obstacle = str(error)
+        else:
+            with _group(demand, list(layout.devices)) as group:
+                if group.wait(_GRANT_SECONDS):
+                    _warn_if_unconstrained(recipe, layout)
+                    yield Reservation(layout, _query_shares(group, layout, survey))
+                    return
+            obstacle = "Ray did not grant the nodes that looked free"
+        if time.monotonic() >= deadline:
+            raise UserError(_refusal(demand, obstacle, survey))
+        # Ask for any nodes of that size, so that the request joins Ray's queue and an autoscaler sees it.
+        with _group(demand) as group:
+            group.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
+        time.sleep(_POLL_SECONDS)
+
+
+def local_placements(count: int) -> list[ActorPlacement]:
+    """Return placements for `count` ranks on this job's own node, on the GPUs that the job holds."""
+    if not ray.is_initialized():
+        ray.init()
+    node = Node(ray.get_runtime_context().get_node_id(), socket.gethostname(), count)
+    gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    instance = Instance(tuple(Place(node, device) for device in range(count)), count)
+    share = _Share(gpus, len(os.sched_getaffinity(0)))
+    return Reservation(Layout({node: count}, instance, ()), {node: share}).placements(instance, [instance])
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    """Return Ray's options for a task or actor that must run on this node, and reserves nothing."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+class ClusterSurvey:
     def __init__(self, cluster: ClusterSettings) -> None:
         self._cluster = cluster
         self._alive: dict[str, dict[str, Any]] = {}
@@ -36,7 +127,7 @@ class Survey:
         self._discovered: dict[str, dict[str, float]] = {}
 
     def nodes(self) -> list[Node]:
-        """As they are now."""
+        """Return the living nodes, with the devices that are free now."""
         self._alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         if self._cluster.gpus_per_node and (self._cluster.nodes > 1 or self._cluster.strict_topology):
             self._discover()
@@ -47,13 +138,13 @@ class Survey:
         return int(self._alive[node.id]["Resources"]["CPU"])
 
     def free_lines(self) -> list[str]:
-        """The emptiest nodes first, as `nodes` last found them."""
+        """Describe each node's free resources as of the last `nodes` call, the emptiest first."""
         nodes = sorted(map(self._node, self._alive), key=lambda node: (-node.devices, node.rank, node.name))
         rest = [f"and {len(nodes) - _SHOWN_NODES} more nodes"] if len(nodes) > _SHOWN_NODES else []
         return [self._free_line(node) for node in nodes[:_SHOWN_NODES]] + rest
 
     def answers(self, calls: Mapping[Any, str]) -> list[Any]:
-        """The results of tasks, given with the names of their nodes."""
+        """Return the results of Ray tasks, which `calls` maps to their nodes' names, or time out."""
         _, silent = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)
         if silent:
             names = ", ".join(calls[call] for call in silent)
@@ -61,7 +152,7 @@ class Survey:
         return ray.get(list(calls))
 
     def _discover(self) -> None:
-        """Ask the nodes that were started without our resources, as KubeRay's and a team's own are."""
+        """Query the topology of nodes that do not advertise it, such as KubeRay's or a team's own."""
         unknown = [
             node_id
             for node_id, node in self._alive.items()
@@ -69,9 +160,7 @@ class Survey:
             if node_id not in self._discovered
         ]
         calls = {
-            ray.remote(node_resources)
-            .options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))
-            .remote(): self._name(node_id)
+            ray.remote(node_resources).options(**on_node(node_id)).remote(): self._name(node_id)
             for node_id in unknown
         }
         if calls:
@@ -102,57 +191,8 @@ class Survey:
         return f"{node.name}: {', '.join(amounts)}, {domain}"
 
 
-_GRANT_SECONDS = 10  # for what looked free a moment ago
-_POLL_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class ActorPlacement:
-    place: Place
-    options: dict[str, Any]  # Ray's, for the actor that takes it
-
-
-@dataclass(frozen=True)
-class _Share:
-    """What we hold of one node."""
-
-    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; fewer than our devices where ranks share them
-    cores: int
-
-
-@dataclass(frozen=True)
-class Reservation:
-    layout: Layout
-    _shares: Mapping[Node, _Share]
-
-    def placements(
-        self, instance: Instance, busy_together: Sequence[Instance], **settings: str
-    ) -> list[ActorPlacement]:
-        """By rank. The processes of `busy_together` divide each node's cores between them.
-
-        `settings` are further environment variables.
-        """
-        busy = Counter(place.node for other in busy_together for place in other.places)
-        placements = []
-        for rank, place in enumerate(instance.places):
-            share = self._shares[place.node]
-            # NCCL and vLLM's own all-reduce use NVLink only between GPUs that a process can see.
-            beside = [other.device for other in instance.places if other.node == place.node]
-            gpus = list(islice(cycle(share.gpus), self.layout.devices[place.node]))
-            variables = {
-                "CUDA_VISIBLE_DEVICES": ",".join(gpus[device] for device in beside if gpus),
-                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-                "LOCAL_RANK": str(sum(other.node == place.node for other in instance.places[:rank])),
-                "OMP_NUM_THREADS": str(max(share.cores // busy[place.node], 1)),
-            } | ({} if instance.nvls else {"NCCL_NVLS_ENABLE": "0"})
-            if len(share.gpus) < len(gpus):
-                variables |= _on_a_shared_gpu(gpus[place.device])
-            placements.append(_placement(place, variables | settings))
-        return placements
-
-
 def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
-    """NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they meet over loopback."""
+    """Return variables that make a rank pose as its own host: NCCL refuses two ranks on one GPU."""
     return {
         "CUDA_VISIBLE_DEVICES": gpu,
         "LOCAL_RANK": "0",
@@ -165,54 +205,9 @@ def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
     }
 
 
-def _placement(place: Place, variables: Mapping[str, str]) -> ActorPlacement:
-    # The group holds the devices and the actors ask for none, so colocated ones can share them.
-    # Inside the group, an actor whose node died while it started would stay pending for ever.
-    on_node = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
-    return ActorPlacement(
-        place, {"num_cpus": 0, "scheduling_strategy": on_node, "runtime_env": {"env_vars": variables}}
-    )
-
-
-def local_placements(count: int) -> list[ActorPlacement]:
-    """For one world on this job's own node, and on the GPUs that the job holds."""
-    if not ray.is_initialized():
-        ray.init()
-    node = Node(ray.get_runtime_context().get_node_id(), socket.gethostname(), count)
-    gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
-    instance = Instance(tuple(Place(node, device) for device in range(count)), count)
-    share = _Share(gpus, len(os.sched_getaffinity(0)))
-    return Reservation(Layout({node: count}, instance, ()), {node: share}).placements(instance, [instance])
-
-
-@contextmanager
-def reserve(recipe: Recipe) -> Iterator[Reservation]:
-    """All of the recipe's nodes or none of them, within `cluster.wait_seconds`."""
-    demand, survey = Demand(recipe), Survey(recipe.cluster)
-    deadline = time.monotonic() + recipe.cluster.wait_seconds
-    while True:
-        try:
-            layout = lay_out(recipe, survey.nodes())
-        except NoRoomError as error:
-            obstacle = str(error)
-        else:
-            with _group(demand, list(layout.devices)) as group:
-                if group.wait(_GRANT_SECONDS):
-                    _warn_if_unconstrained(recipe, layout)
-                    yield Reservation(layout, _look_at_shares(group, layout, survey))
-                    return
-            obstacle = "Ray did not grant the nodes that looked free"
-        if time.monotonic() >= deadline:
-            raise UserError(_refusal(demand, obstacle, survey))
-        # Any nodes of that size: the request queues behind earlier ones, and an autoscaler sees it.
-        with _group(demand) as group:
-            group.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
-        time.sleep(_POLL_SECONDS)
-
-
 @contextmanager
 def _group(demand: Demand, nodes: Sequence[Node] = ()) -> Iterator[Any]:
-    """A bundle on each node, with a CPU for each device."""
+    """Hold a placement group that has one bundle on each node, with a CPU for each device."""
     on_gpus = bool(demand.recipe.cluster.gpus_per_node)
     bundles = [{"CPU": count, "GPU": count * on_gpus} for count in demand.devices_by_node]
     pins = [{"ray.io/node-id": node.id} for node in nodes]
@@ -223,10 +218,12 @@ def _group(demand: Demand, nodes: Sequence[Node] = ()) -> Iterator[Any]:
         remove_placement_group(group)
 
 
-def _look_at_shares(group: Any, layout: Layout, survey: Survey) -> dict[Node, _Share]:
+def _query_shares(group: Any, layout: Layout, survey: ClusterSurvey) -> dict[Node, _Share]:
     bundles = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(layout.devices))]
     looks = [
-        ray.remote(_look_around).options(scheduling_strategy=bundle, num_gpus=spec.get("GPU", 0)).remote()
+        ray.remote(_own_gpus_and_cores)
+        .options(scheduling_strategy=bundle, num_gpus=spec.get("GPU", 0))
+        .remote()
         for bundle, spec in zip(bundles, group.bundle_specs, strict=True)
     ]
     found = survey.answers(dict(zip(looks, (node.name for node in layout.devices), strict=True)))
@@ -236,7 +233,7 @@ def _look_at_shares(group: Any, layout: Layout, survey: Survey) -> dict[Node, _S
     }
 
 
-def _look_around() -> tuple[list[str], int]:
+def _own_gpus_and_cores() -> tuple[list[str], int]:
     gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
     return gpus, len(os.sched_getaffinity(0))
 
@@ -244,13 +241,13 @@ def _look_around() -> tuple[list[str], int]:
 def _warn_if_unconstrained(recipe: Recipe, layout: Layout) -> None:
     if recipe.cluster.segment_size and not any(node.domain for node in layout.devices):
         print(
-            "No node tells its NVLink domain, so cluster.segment_size has no effect. "
+            "No node reports its NVLink domain, so cluster.segment_size has no effect. "
             "cluster.strict_topology would refuse such nodes.",
             flush=True,
         )
 
 
-def _refusal(demand: Demand, obstacle: str, survey: Survey) -> str:
+def _refusal(demand: Demand, obstacle: str, survey: ClusterSurvey) -> str:
     cluster, devices = demand.recipe.cluster, demand.devices_by_node[0]
     each = f"{devices} GPUs and {devices} CPUs" if cluster.gpus_per_node else f"{devices} CPUs"
     return "\n".join(
@@ -258,7 +255,7 @@ def _refusal(demand: Demand, obstacle: str, survey: Survey) -> str:
             f"Training cannot be placed after {cluster.wait_seconds:g} s: {obstacle}.",
             f"Needed: {cluster.nodes} x ({each} on one node). Free:",
             *(f"  {line}" for line in survey.free_lines()),
-            "Nothing stays reserved. Add nodes, raise cluster.wait_seconds to outwait other jobs, "
+            "Nothing stays reserved. Add nodes, raise cluster.wait_seconds to wait for other jobs, "
             "or ask for less in the recipe's cluster section.",
         ]
     )

@@ -1,4 +1,4 @@
-"""Starts a node's Ray processes as our children, through Ray's internals: few, quiet and behind a token."""
+"""Starts a node's Ray processes as our children. Ray's internals let us start fewer, behind a token."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ class NodeSettings:
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
-    """Enter it before Ray is imported, which reads these settings. Leaving it ends all of Ray."""
+    """Configure a private Ray, and end its processes on exit. Enter this before importing Ray."""
     # Ray's sockets live in here, and a socket's path may not pass 107 bytes: TMPDIR could be too long.
     with tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         os.environ.update({**FRUGAL, **FULL_PRIORITY, **os.environ, **NO_TELEMETRY, "RAY_AUTH_MODE": "token"})
@@ -71,7 +71,7 @@ def _raise_limits() -> None:
 
 
 def _patch_dashboard(home: str) -> None:
-    """It gets a home of its own, and starts two of its ten processes. Ray has no setting for either."""
+    """Give the dashboard its own HOME, and start two of its ten modules. Ray has no setting for either."""
     from ray._private import ray_constants, services
 
     start = services.start_ray_process
@@ -86,7 +86,7 @@ def _patch_dashboard(home: str) -> None:
 
 
 def start_node(settings: NodeSettings) -> Any:
-    """A raylet gives its agents only seconds to start, which a busy node or a cold file system can miss."""
+    """Start a node, with retries: a raylet's agents get only seconds, which a busy node can miss."""
     attempts = 0
     while True:
         try:
@@ -95,9 +95,9 @@ def start_node(settings: NodeSettings) -> Any:
             if "timed out during startup" not in str(error):  # Ray has no class for it
                 raise
             if (attempts := attempts + 1) == START_ATTEMPTS:
-                error.add_note(last_words("raylet"))
+                error.add_note(log_tail("raylet"))
                 raise
-            print(f"Ray did not start. Trying again.\n{last_words('raylet')}", file=sys.stderr)
+            print(f"Ray did not start. Trying again.\n{log_tail('raylet')}", file=sys.stderr)
             end_descendants()
 
 
@@ -140,7 +140,7 @@ def joined_hosts(node: Any) -> list[str]:
     return sorted(info.node_manager_address for info in nodes if info.state == info.ALIVE)
 
 
-def last_words(process: str) -> str:
-    """Ray's logs go with the node's folder."""
+def log_tail(process: str) -> str:
+    """Return the end of a Ray process's logs, which are deleted with the node's folder."""
     logs = sorted(Path(os.environ["RAY_TMPDIR"]).glob(f"ray/session_latest/logs/{process}.*"))
     return "\n".join(line for log in logs for line in log.read_text(errors="replace").splitlines()[-10:])

@@ -1,4 +1,4 @@
-"""Where this node sits: its NVLink domain, and a rank that is close to its network neighbours'."""
+"""Finds this node's NVLink domain, and a topology rank that is close to its network neighbours'."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _BLOCKS, _NODES_IN_BLOCK = 9_999, 10**10  # Ray holds quantities below 1e14
 
 
 def node_resources() -> dict[str, float]:
-    """For `ray start --resources`. The rank is never 0, which Ray would drop."""
+    """Return the node's topology as Ray resources. The rank is never 0, which Ray would drop."""
     labels = _kubernetes_labels()
     resources = {RANK: float(1 + _rank(labels))}
     if domain := _fabric_domain() or labelled_domain(labels):
@@ -38,14 +38,14 @@ def labelled_domain(labels: Mapping[str, str]) -> str | None:
 
 
 def address_environment(host: str) -> dict[str, str]:
-    """Left alone, gloo goes by the host's name, which often means loopback, and vLLM by the default route."""
+    """Bind gloo and vLLM to `host`. By default they follow the hostname and the default route."""
     interfaces = psutil.net_if_addrs()
     own = [name for name in interfaces if any(found.address == host for found in interfaces[name])]
     return {"VLLM_HOST_IP": host} | ({"GLOO_SOCKET_IFNAME": own[0]} if own else {})
 
 
 def _fabric_domain() -> str | None:
-    """As Kubernetes' clique label spells it. Where NVLink ends at the node, the UUID is absent or zero."""
+    """Return the multi-node NVLink domain from nvidia-smi, spelt as Kubernetes' clique label is."""
     try:
         report = subprocess.run(["nvidia-smi", "-q"], capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -75,7 +75,7 @@ def _number(name: str, limit: int) -> int:
 
 
 def _kubernetes_labels() -> dict[str, str]:
-    """A pod is not shown its node's labels, so this takes a service account that may `get` nodes."""
+    """Return the labels of this pod's node. That takes a service account that may `get` nodes."""
     if not (name := os.environ.get(KUBERNETES_NODE)):
         return {}
     from kubernetes import client, config
@@ -85,7 +85,7 @@ def _kubernetes_labels() -> dict[str, str]:
         config.load_incluster_config(settings)
         settings.retries = 0
         node = client.CoreV1Api(client.ApiClient(settings)).read_node(name, _request_timeout=5)
-    except Exception as error:  # nvidia-smi still tells the domain
+    except Exception as error:  # nvidia-smi still reports the domain
         print(f"The labels of node {name} cannot be read ({type(error).__name__}).", file=sys.stderr)
         return {}
     return (node.metadata.labels if node.metadata else None) or {}

@@ -1,4 +1,4 @@
-"""The runtime that a recipe's `cluster` section and the environment ask for."""
+"""Chooses, checks and opens the runtime that a recipe's `cluster` section and the environment ask for."""
 
 import importlib
 import os
@@ -13,12 +13,12 @@ from omnigrpo.infra.host.secrets import note_hub_login
 from omnigrpo.infra.jobs.runtime import Runtime
 from omnigrpo.infra.runtimes import local
 
-# Those that start a Ray cluster for each job. Each has a `runtime` module with `open_NAME` and `problems`.
+# These start a Ray cluster for each job. Each has a `runtime` module with `open_NAME` and `problems`.
 LAUNCHERS = ("container", "slurm", "kuberay")
 
 
 def ray_address(cluster: ClusterSettings) -> str | None:
-    """An existing cluster's address. The environment comes first, as it does for Ray's own commands."""
+    """Return an existing cluster's address. The environment wins, as it does for Ray's own commands."""
     if cluster.runtime in LAUNCHERS:
         return None
     return os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS") or cluster.address
@@ -27,7 +27,7 @@ def ray_address(cluster: ClusterSettings) -> str | None:
 @contextmanager
 def open_runtime(cluster: ClusterSettings) -> Iterator[Runtime]:
     _refuse(settings_problems(cluster))
-    note_hub_login()  # a job may read it itself, or have it from an earlier flow
+    note_hub_login()  # redact the token even if a job reads it itself, or has it from an earlier flow
     if cluster.runtime in LAUNCHERS:
         with getattr(_launcher(cluster), f"open_{cluster.runtime}")(cluster) as runtime:
             yield runtime
@@ -42,7 +42,7 @@ def open_runtime(cluster: ClusterSettings) -> Iterator[Runtime]:
 
 
 def settings_problems(cluster: ClusterSettings) -> list[str]:
-    """What is wrong with the section on any machine."""
+    """Return the problems of the `cluster` section that do not depend on the machine."""
     hosts = cluster.container.hosts
     if cluster.share_gpus and (cluster.runtime != "local" or ray_address(cluster)):
         return ["cluster.share_gpus is only for the local runtime, with no Ray address. Turn it off."]
@@ -55,7 +55,7 @@ def settings_problems(cluster: ClusterSettings) -> list[str]:
 
 
 def runtime_problems(cluster: ClusterSettings) -> list[str]:
-    """What is missing on this machine. It starts nothing. An existing Ray cluster is taken on trust."""
+    """Return what the runtime lacks on this machine. An existing Ray cluster is not checked."""
     if cluster.runtime in LAUNCHERS:
         return _launcher(cluster).problems(cluster)
     if ray_address(cluster):
@@ -64,12 +64,12 @@ def runtime_problems(cluster: ClusterSettings) -> list[str]:
 
 
 def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
-    """The only folders that jobs see. None if that is unknown, or if they see all that the recipe names."""
-    return _launcher(cluster).mounted_paths(cluster) if cluster.runtime == "kuberay" else None
+    """Return the only folders that jobs see, or None if unknown or if they see all that they need."""
+    return [Path(path) for path in cluster.kuberay.volumes] if cluster.runtime == "kuberay" else None
 
 
 def _launcher(cluster: ClusterSettings) -> ModuleType:
-    """Imported late: each has a slow client library."""
+    """Import a runtime's module on demand, as each has a client library that is slow to import."""
     return importlib.import_module(f"omnigrpo.infra.runtimes.{cluster.runtime}.runtime")
 
 

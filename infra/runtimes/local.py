@@ -1,4 +1,4 @@
-"""The `local` runtime: a private Ray cluster on this machine, for as long as the flow runs."""
+"""Runs jobs on a private Ray cluster on this machine, which lasts as long as the flow."""
 
 import ctypes.util
 import importlib.metadata
@@ -48,7 +48,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
 
 
 def engine_problems(recipe: Recipe, key: str = "generation.engine") -> list[str]:
-    """For jobs that run in this very environment."""
+    """Return why the vLLM that is installed here cannot run the recipe, if the recipe uses vLLM."""
     problem = recipe.generation.chosen_engine == "vllm" and _vllm_problem(recipe.cluster.gpus_per_node > 0)
     return [f"{problem} `{key}: megatron` needs no vLLM."] if problem else []
 

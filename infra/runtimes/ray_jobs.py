@@ -1,4 +1,4 @@
-"""A Runtime on a Ray cluster's Jobs API."""
+"""Runs jobs on a Ray cluster through its Jobs API."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,13 @@ from ray.job_submission import JobSubmissionClient
 from tenacity import retry_if_exception_type
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.host.code_fingerprint import EXPECTED, code_fingerprint
+from omnigrpo.infra.host.code_fingerprint import CODE_VARIABLE, code_fingerprint
 from omnigrpo.infra.host.environment import NO_TELEMETRY
 from omnigrpo.infra.host.home import home, lock_file
 from omnigrpo.infra.host.secrets import redacted, secret
-from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Status, patiently
+from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Status, with_retries
 
-# It announces the end of every log stream.
+# This logger announces the end of every log stream.
 logging.getLogger("ray.dashboard.modules.job.sdk").setLevel(logging.WARNING)
 
 CANCEL_SECONDS = 15
@@ -43,19 +43,19 @@ class _OutageError(OSError):
 
 
 class _Client(JobSubmissionClient):
-    """Adds a timeout to Ray's client, tells an outage from a refusal, and knows a cluster that is ours."""
+    """Ray's client with a timeout, which tells outages from refusals and notices if our cluster dies."""
 
     is_running: Callable[[], bool] | None = None
     variables: Mapping[str, str]  # of every job
 
-    @patiently
+    @with_retries
     def submit_once(self, id: str, entrypoint: str, gpus: int) -> None:
         try:
             self.submit_job(
                 submission_id=id,
                 entrypoint=entrypoint,
                 entrypoint_num_gpus=gpus or None,
-                metadata={"gpus": str(gpus)},  # Ray does not report the above
+                metadata={"gpus": str(gpus)},  # Ray does not report `entrypoint_num_gpus`
                 runtime_env={"env_vars": dict(self.variables)},
             )
         except (_OutageError, RuntimeError) as error:
@@ -79,11 +79,11 @@ class RayJobs:
         wait_seconds: float = math.inf,
         is_running: Callable[[], bool] | None = None,
     ):
-        """`is_running` is for a cluster of our own. Without `token`, RAY_AUTH_TOKEN is used."""
+        """Connect with `token` or RAY_AUTH_TOKEN. `is_running` is given for a cluster that we started."""
         self._wait_seconds, self._is_ours = wait_seconds, is_running is not None
         token, shown = token or secret("RAY_AUTH_TOKEN"), redacted(address)
         # Only an outage is waited out: a wrong address is refused at once.
-        connect = patiently(_Client).retry_with(retry=retry_if_exception_type(_OutageError))
+        connect = with_retries(_Client).retry_with(retry=retry_if_exception_type(_OutageError))
         try:
             self._client = connect(address, headers={"Authorization": f"Bearer {token}"} if token else None)
         except AuthenticationError:
@@ -111,12 +111,12 @@ class RayJobs:
         return job if exists else None
 
     def _variables(self) -> dict[str, str]:
-        """Ray shows these to all who can list its jobs, so credentials must be the cluster's own."""
-        code = {} if self._is_ours else {EXPECTED: code_fingerprint()}
+        """Return the jobs' variables. Ray shows them to all its users, so they hold no credentials."""
+        code = {} if self._is_ours else {CODE_VARIABLE: code_fingerprint()}
         return {**NO_TELEMETRY, "OMNIGRPO_HOME": str(home()), **code}
 
     def _latest(self, key: str) -> tuple["RayJob", bool]:
-        """Attempts are numbered, and Ray takes each id once. This is the first that has not ended."""
+        """Return the first numbered attempt that has not ended, and whether it was already submitted."""
         for attempt in itertools.count(1):
             job = RayJob(self._client, f"{key}-{attempt}", self._wait_seconds)
             try:
@@ -139,13 +139,13 @@ class RayJob:
         self._characters_read = 0
         self._stream: threading.Thread | None = None
 
-    @patiently
+    @with_retries
     def status(self) -> Status:
         job = self._client.get_job_info(self.id)
         if self._was_pending and job.error_type == START_TIMEOUT and _gpus(job):
             job = self._queue_again(job)
         status = cast(Status, job.status.value.lower())
-        if status == "pending" and self._given_up(job).exists():
+        if status == "pending" and self._stop_marker(job).exists():
             status = "stopped"
         elif status == "pending" and _gpus(job) and time.monotonic() - self._created > self._wait_seconds:
             self.cancel()
@@ -176,12 +176,12 @@ class RayJob:
         while self.status() in UNFINISHED and time.monotonic() < deadline:
             time.sleep(0.2)
 
-    @patiently
+    @with_retries
     def _stop(self) -> None:
         self._was_pending = False  # so that it is not queued again
         self._client.stop_job(self.id)
         if (job := self._client.get_job_info(self.id)).status.value == "PENDING" and _gpus(job):
-            self._given_up(job).touch()
+            self._stop_marker(job).touch()
 
     def _queue_again(self, job: Any) -> Any:
         """Submit the next attempt, so that `wait_seconds` ends the wait for GPUs, and not Ray's own limit."""
@@ -190,11 +190,11 @@ class RayJob:
         self.id, self._stream, self._streamed, self._characters_read = next_id, None, [], 0
         return self._client.get_job_info(self.id)
 
-    def _given_up(self, job: Any) -> Path:
-        """Ray stops a job that waits for GPUs only once it has them. Until then this file says so."""
+    def _stop_marker(self, job: Any) -> Path:
+        """Return the file that marks a pending job as stopped. Ray stops it only once it has its GPUs."""
         return lock_file(f"stopped-{self.id}-{job.start_time}")
 
-    @patiently
+    @with_retries
     def _whole_log(self) -> str:
         # Where a job never started, or its node died, only the message says why.
         job = self._client.get_job_info(self.id)

@@ -1,1 +1,1 @@
-"""Servers that start on this machine when none is configured, and stop with their last user."""
+"""Starts Prefect, MLflow and Ray on this machine if none is configured, and stops them after use."""

@@ -1,4 +1,4 @@
-"""A private Ray cluster on this machine: loopback only, behind a token."""
+"""Runs a private Ray cluster on this machine, on loopback only and behind a token."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ from omnigrpo.infra.services.service import HOST, PYTHON, Launch, Service, relea
 
 
 class LocalRay:
-    """Creating one starts the cluster without waiting for it.
+    """A cluster that starts in the background when this object is created.
 
     It offers `gpus`, or else those that are visible. A GPU that is named twice is offered twice.
     """
@@ -24,7 +24,7 @@ class LocalRay:
         self.jobs_url = self._service.url
 
     def wait(self) -> str:
-        """Block until it is up, and return the address that `ray.init` takes."""
+        """Block until the cluster is up, and return the address that `ray.init` takes."""
         address_file = self._folder / "address"
         try:
             self._service.wait_until(address_file.exists)

@@ -1,4 +1,4 @@
-"""`mlflow`'s command line, with a server whose pages open on runs rather than on traces."""
+"""Wraps `mlflow`'s command line, so that the server's pages open on runs rather than on traces."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ PREFERENCES = {
 
 
 def main() -> None:
-    """`--app-name` takes only an entry point, so the app is replaced in the command that starts uvicorn."""
+    """Run MLflow's CLI with our app in uvicorn's command, as `--app-name` takes only an entry point."""
     from mlflow.cli import cli
 
     # An MLflow that has renamed it still serves, with its own defaults.

@@ -1,4 +1,4 @@
-"""The embedded Prefect server's app, with transactions that wait for SQLite's write lock."""
+"""Creates the embedded Prefect server's app, with transactions that wait for SQLite's write lock."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -1,4 +1,4 @@
-"""Finds the configured Prefect and MLflow servers, or starts embedded ones on the state in OMNIGRPO_HOME."""
+"""Finds the configured Prefect and MLflow servers or starts embedded ones, and starts Prefect's worker."""
 
 import os
 import re
@@ -27,39 +27,65 @@ from omnigrpo.infra.services.service import (
 from omnigrpo.infra.storage.in_use_locks import try_lock
 
 WAIT_SECONDS = 3  # for a server that is just ending
-
-
-def claim(state: Path, variable: str) -> int:
-    """Return a descriptor that owns the folder `state` until it is closed, or refuse and name the owner."""
-    lock = state.with_name(f"{state.name}.owner")  # beside it, as a half-made state is removed
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + WAIT_SECONDS
-    while not try_lock(descriptor):
-        if time.monotonic() > deadline:
-            os.close(descriptor)
-            owner = lock.read_text(errors="replace") or "another machine"
-            raise UserError(
-                f"The embedded {state.name} server of this OMNIGRPO_HOME is running on {owner}, and its "
-                f"database in {state} takes one server at a time. Work on {owner}, or run `omnigrpo down` "
-                f"there and let its runs end. To work on both, set {variable} to a server that both reach."
-            )
-        time.sleep(0.1)
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, socket.gethostname().encode())
-    os.fsync(descriptor)
-    return descriptor
-
-
-type Name = Literal["prefect", "mlflow"]
-
-# They poll for automations, paused runs and concurrency leases, none of which we use.
+# These services poll for automations, paused runs and concurrency leases, none of which we use.
 IDLE_PREFECT_SERVICES = ("CLEANUP_RECONCILER", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "TRIGGERS")
+WORKER = "worker"
+WORKER_GRACE_SECONDS = 90  # for its runs to stop their jobs, and record that
+
+type ServerName = Literal["prefect", "mlflow"]
 
 
-def runtime_folder(name: str) -> Path:
-    """Leases and process ids mean nothing on another machine that shares the home."""
-    return home() / "servers" / "running" / socket.gethostname() / name
+@dataclass(frozen=True)
+class Server:
+    name: ServerName
+    variable: str  # where its clients look for it
+    api_path: str
+    launch: Callable[[Path, int], Launch]
+
+    @property
+    def configured(self) -> str | None:
+        return os.environ.get(self.variable) or None
+
+    @property
+    def state(self) -> Path:
+        return home() / "servers" / self.name
+
+    @property
+    def runtime_folder(self) -> Path:
+        return runtime_folder(self.name)
+
+    @property
+    def ui_address(self) -> str | None:
+        """The address for a browser, or None if the server ends with this process."""
+        if self.configured:
+            address = _prefect_ui(self.configured) if self.name == "prefect" else self.configured
+            return re.sub(r"//[^/@]+@", "//", address).rstrip("/").removesuffix(self.api_path)
+        supervisor = supervisor_of(self.runtime_folder)
+        stays = keepalive_of(self.runtime_folder).find() and supervisor.find()
+        return f"http://{HOST}:{supervisor.detail('port')}" if stays else None
+
+    @property
+    def _unfinished(self) -> Path:
+        return self.state / "being-created"
+
+    def join(self, preferred_port: int = 0) -> Service:
+        return Service(self.name, self.runtime_folder, self._launch_on_valid_state, preferred_port)
+
+    def wait(self, service: Service) -> None:
+        service.wait_until(lambda: service.answers(f"{self.api_path}/health"))
+        self._unfinished.unlink(missing_ok=True)
+
+    def _launch_on_valid_state(self, port: int) -> Launch:
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, owner := _claim_state(self.state, self.variable))
+            # A first start that was interrupted leaves half a schema, from which neither server recovers.
+            if self._unfinished.exists():
+                shutil.rmtree(self.state)
+            if not self.state.exists():
+                self.state.mkdir(parents=True)
+                self._unfinished.touch()
+            on_failure.pop_all()
+        return replace(self.launch(self.state, port), locks=[owner])
 
 
 def _launch_prefect(state: Path, port: int) -> Launch:
@@ -92,74 +118,15 @@ def _launch_mlflow(state: Path, port: int) -> Launch:
     return Launch(command, settings, cwd=state)
 
 
-def _prefect_ui(api_url: str) -> str:
-    """Prefect Cloud serves its pages from another host than its API, and so may a team's server."""
-    cloud = r"https://api\.prefect\.cloud/api/accounts/([^/]+)/workspaces/"
-    pages = r"https://app.prefect.cloud/account/\1/workspace/"
-    return os.environ.get("PREFECT_UI_URL") or re.sub(cloud, pages, api_url)
-
-
-@dataclass(frozen=True)
-class Server:
-    name: Name
-    variable: str  # where its clients look for it
-    api_path: str
-    launch: Callable[[Path, int], Launch]
-
-    @property
-    def configured(self) -> str | None:
-        return os.environ.get(self.variable) or None
-
-    @property
-    def state(self) -> Path:
-        return home() / "servers" / self.name
-
-    @property
-    def runtime_folder(self) -> Path:
-        return runtime_folder(self.name)
-
-    @property
-    def ui_address(self) -> str | None:
-        """Where a browser finds it, if it is there once this process ends."""
-        if self.configured:
-            address = _prefect_ui(self.configured) if self.name == "prefect" else self.configured
-            return re.sub(r"//[^/@]+@", "//", address).rstrip("/").removesuffix(self.api_path)
-        keeper, holder = supervisor_of(self.runtime_folder), keepalive_of(self.runtime_folder)
-        return f"http://{HOST}:{keeper.detail('port')}" if holder.find() and keeper.find() else None
-
-    @property
-    def _unfinished(self) -> Path:
-        return self.state / "being-created"
-
-    def join(self, preferred_port: int = 0) -> Service:
-        return Service(self.name, self.runtime_folder, self._launch_on_sound_state, preferred_port)
-
-    def wait(self, service: Service) -> None:
-        service.wait_until(lambda: service.answers(f"{self.api_path}/health"))
-        self._unfinished.unlink(missing_ok=True)
-
-    def _launch_on_sound_state(self, port: int) -> Launch:
-        with ExitStack() as on_failure:
-            on_failure.callback(os.close, owner := claim(self.state, self.variable))
-            # A first start that was interrupted leaves half a schema, from which neither server recovers.
-            if self._unfinished.exists():
-                shutil.rmtree(self.state)
-            if not self.state.exists():
-                self.state.mkdir(parents=True)
-                self._unfinished.touch()
-            on_failure.pop_all()
-        return replace(self.launch(self.state, port), locks=[owner])
-
-
-SERVERS: dict[Name, Server] = {
+SERVERS: dict[ServerName, Server] = {
     "prefect": Server("prefect", "PREFECT_API_URL", "/api", _launch_prefect),
     "mlflow": Server("mlflow", "MLFLOW_TRACKING_URI", "", _launch_mlflow),
 }
 
 
 @contextmanager
-def servers(*names: Name, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Inside, each server's variable is set. Those not configured start together, during `meanwhile`."""
+def servers(*names: ServerName, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Set each server's variable inside the block. Those not configured start while `meanwhile` runs."""
     with _joined(dict.fromkeys(names, 0)) as services, ExitStack() as stack:
         for server, service in services.items():
             stack.enter_context(environment(_client_settings(server, service)))
@@ -170,7 +137,32 @@ def servers(*names: Name, meanwhile: Callable[[], object] = lambda: None) -> Ite
 
 
 @contextmanager
-def _joined(ports: dict[Name, int]) -> Iterator[dict[Server, Service]]:
+def serving(ports: dict[ServerName, int]) -> Iterator[None]:
+    """Start the servers that are not configured. If the block succeeds, they outlive this process."""
+    with _joined(ports) as services:
+        yield
+        for server, service in services.items():
+            server.wait(service)
+            service.keep_alive()
+
+
+def start_worker(pool: str) -> None:
+    """Start the worker of `omnigrpo up`, inside `servers("prefect")`. Its runs get our environment."""
+    service = Service("The worker", runtime_folder(WORKER), partial(_launch_worker, pool))
+    try:
+        service.wait_until(lambda: service.answers("/health"))
+        service.keep_alive()
+    finally:
+        release(service)
+
+
+def runtime_folder(name: str) -> Path:
+    """Return a server's folder for leases and process ids. It is per host, as hosts may share a home."""
+    return home() / "servers" / "running" / socket.gethostname() / name
+
+
+@contextmanager
+def _joined(ports: dict[ServerName, int]) -> Iterator[dict[Server, Service]]:
     services = {}
     try:
         for server in (SERVERS[name] for name in ports if not SERVERS[name].configured):
@@ -187,31 +179,29 @@ def _client_settings(server: Server, service: Service) -> dict[str, str]:
     return settings
 
 
-@contextmanager
-def serving(ports: dict[Name, int]) -> Iterator[None]:
-    """Start the servers that are not configured. If the block succeeds, they outlive this process."""
-    with _joined(ports) as services:
-        yield
-        for server, service in services.items():
-            server.wait(service)
-            service.hold()
+def _claim_state(state: Path, variable: str) -> int:
+    """Lock a server's state folder for this host and return the descriptor, or refuse and name the owner."""
+    lock = state.with_name(f"{state.name}.owner")  # beside it, as a half-made state is removed
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not try_lock(descriptor):
+        if time.monotonic() > deadline:
+            os.close(descriptor)
+            owner = lock.read_text(errors="replace") or "another machine"
+            raise UserError(
+                f"The embedded {state.name} server of this OMNIGRPO_HOME is running on {owner}, and its "
+                f"database in {state} takes one server at a time. Work on {owner}, or run `omnigrpo down` "
+                f"there and let its runs end. To work on both, set {variable} to a server that both reach."
+            )
+        time.sleep(0.1)
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, socket.gethostname().encode())
+    os.fsync(descriptor)
+    return descriptor
 
 
-WORKER = "worker"
-GRACE_SECONDS = 90  # for its runs to stop their jobs, and record that
-
-
-def start_worker(pool: str) -> None:
-    """Call this inside `servers("prefect")`. The worker, and so its runs, get this process's environment."""
-    service = Service("The worker", runtime_folder(WORKER), partial(_launch, pool))
-    try:
-        service.wait_until(lambda: service.answers("/health"))
-        service.hold()
-    finally:
-        release(service)
-
-
-def _launch(pool: str, port: int) -> Launch:
+def _launch_worker(pool: str, port: int) -> Launch:
     command = [*PYTHON, "-m", "omnigrpo.infra.worker", f"--pool={pool}", "--with-healthcheck"]
     settings = {
         "OMNIGRPO_HOME": str(home()),  # runs start in another folder
@@ -219,4 +209,11 @@ def _launch(pool: str, port: int) -> Launch:
         "PREFECT_WORKER_WEBSERVER_HOST": HOST,
         "PREFECT_WORKER_WEBSERVER_PORT": str(port),
     }
-    return Launch(command, settings, GRACE_SECONDS, cwd=runtime_folder(WORKER))
+    return Launch(command, settings, WORKER_GRACE_SECONDS, cwd=runtime_folder(WORKER))
+
+
+def _prefect_ui(api_url: str) -> str:
+    """Return the address of Prefect's UI, which Prefect Cloud or a team may serve from another host."""
+    cloud = r"https://api\.prefect\.cloud/api/accounts/([^/]+)/workspaces/"
+    pages = r"https://app.prefect.cloud/account/\1/workspace/"
+    return os.environ.get("PREFECT_UI_URL") or re.sub(cloud, pages, api_url)

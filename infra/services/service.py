@@ -1,4 +1,4 @@
-"""One loopback server, shared by the processes that hold its lease (see `keeper`)."""
+"""Shares one loopback server between the processes that hold its lease (see `supervisor`)."""
 
 import contextlib
 import fcntl
@@ -17,6 +17,7 @@ import psutil
 from filelock import FileLock
 
 from omnigrpo.infra.host.environment import NO_TELEMETRY
+from omnigrpo.infra.storage.in_use_locks import try_lock
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -31,7 +32,7 @@ class Launch:
     grace_seconds: float = 5
     scratch: Path | None = None  # removed when the server ends
     cwd: Path | None = None  # uvicorn imports from it, whatever -P says
-    locks: Sequence[int] = ()  # locked descriptors, which the keeper takes over until the server has ended
+    locks: Sequence[int] = ()  # locked descriptors, which the supervisor holds until the server ends
 
 
 def free_port(preferred: int = 0) -> int:
@@ -46,7 +47,7 @@ def free_port(preferred: int = 0) -> int:
 
 @dataclass(frozen=True)
 class KnownProcess:
-    """A process noted in a file. Its start time tells it from a later one with the same id."""
+    """A process recorded in a file. Its start time tells it from a later one with the same id."""
 
     file: Path
 
@@ -75,40 +76,40 @@ def _start_ticks(pid: int) -> str:
 
 
 class Service:
-    """Creating one joins the server that runs from `folder`, or starts it without waiting."""
+    """A lease on the server that runs from `folder`. If there is none, it starts in the background."""
 
     def __init__(self, name: str, folder: Path, launch: Callable[[int], Launch], preferred_port: int = 0):
         folder.mkdir(parents=True, exist_ok=True)
         self.name, self.folder = name, folder
         self.log_file = folder / "server.log"
-        self._keeper = supervisor_of(folder)
+        self._supervisor = supervisor_of(folder)
         self._lease_file = folder / "lease"
         self.lease = os.open(self._lease_file, os.O_RDWR | os.O_CREAT)
         fcntl.flock(self.lease, fcntl.LOCK_SH)
         with FileLock(folder / "start.lock"):
-            if not self._keeper.find():
+            if not self._supervisor.find():
                 port = free_port(preferred_port)
                 try:
-                    self._keeper.note(self._start(launch(port)), port=port)
+                    self._supervisor.note(self._start(launch(port)), port=port)
                 except BaseException:
                     os.close(self.lease)
                     raise
-            self.port = self._keeper.detail("port")
-            # Kept open, as a keeper removes its scratch folder when the server dies.
+            self.port = self._supervisor.detail("port")
+            # Kept open, as a supervisor removes its scratch folder when the server dies.
             self._log = self.log_file.open(errors="replace")
         self.url = f"http://{HOST}:{self.port}"
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not ready():
-            if not self._keeper.find() or time.monotonic() > deadline:
+            if not self._supervisor.find() or time.monotonic() > deadline:
                 log = self.log_file if self.log_file.exists() else "its log"
                 tail = "".join(self._log.readlines()[-20:]).rstrip()
                 raise OSError(f"{self.name} did not start. The end of {log}:\n{tail}")
             time.sleep(0.2)
 
     def close(self) -> None:
-        """Give the lease up, without waiting for the server to end."""
+        """Release the lease, without waiting for the server to end."""
         self._log.close()
         os.close(self.lease)
 
@@ -120,23 +121,22 @@ class Service:
             except (OSError, http.client.HTTPException):
                 return False
 
-    def hold(self) -> None:
-        """Keep the server until `stop_service`, by handing the lease to a process that only sleeps."""
+    def keep_alive(self) -> None:
+        """Keep the server running until `stop_service`, by passing the lease to a process that sleeps."""
         if not keepalive_of(self.folder).find():
-            nowhere = subprocess.DEVNULL
             sleeper = subprocess.Popen(
                 ["sleep", "infinity"],
                 pass_fds=[self.lease],
-                stdin=nowhere,
-                stdout=nowhere,
-                stderr=nowhere,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
             keepalive_of(self.folder).note(sleeper.pid)
 
     def _start(self, launch: Launch) -> int:
-        keeper = [*PYTHON, "-m", "omnigrpo.infra.services.supervisor", f"--lease={self._lease_file}"]
-        keeper += [
+        supervisor = [*PYTHON, "-m", "omnigrpo.infra.services.supervisor", f"--lease={self._lease_file}"]
+        supervisor += [
             f"--grace={launch.grace_seconds}",
             f"--log={self.log_file}",
             *([f"--scratch={launch.scratch}"] if launch.scratch else []),
@@ -145,9 +145,9 @@ class Service:
             for descriptor in launch.locks:
                 handed_over.callback(os.close, descriptor)
             log.truncate(0)
-            # In a session of its own, Ctrl-C spares it, and the run can still record how it ended.
+            # Its own session shields the server from Ctrl-C, so the run can still record how it ended.
             return subprocess.Popen(
-                [*keeper, "--", *launch.command],
+                [*supervisor, "--", *launch.command],
                 env={**os.environ, **NO_TELEMETRY, **launch.environment},
                 cwd=launch.cwd,
                 stdin=subprocess.DEVNULL,
@@ -159,7 +159,7 @@ class Service:
 
 
 def release(*services: Service) -> None:
-    """Give the leases up. A server's last user returns only when its processes are gone."""
+    """Release the leases. A server's last user returns only when the server's processes are gone."""
     for service in services:
         service.close()
     for service in services:
@@ -167,13 +167,13 @@ def release(*services: Service) -> None:
 
 
 def stop_service(folder: Path) -> str:
-    """Undo `Service.hold`, and say how that leaves the server."""
-    if holder := keepalive_of(folder).find():
-        holder.terminate()
+    """Undo `Service.keep_alive`, and return the server's state in words."""
+    if keepalive := keepalive_of(folder).find():
+        keepalive.terminate()
         keepalive_of(folder).wait()
     if not wait_if_unused(folder):
         return "in use by a run, and stops with it"
-    return "stopped" if holder else "not running"
+    return "stopped" if keepalive else "not running"
 
 
 def keepalive_of(folder: Path) -> KnownProcess:
@@ -185,25 +185,17 @@ def supervisor_of(folder: Path) -> KnownProcess:
 
 
 def wait_if_unused(folder: Path) -> bool:
-    """Wait for the server of `folder` to end, unless somebody holds its lease. True if it has ended."""
-    while keeper := supervisor_of(folder).find():
+    """Wait for the server to end, unless somebody holds its lease. Return whether it has ended."""
+    while supervisor := supervisor_of(folder).find():
         if _has_users(folder / "lease"):
             return False
         with contextlib.suppress(psutil.TimeoutExpired):
-            keeper.wait(timeout=0.5)
+            supervisor.wait(timeout=0.5)
     return True
 
 
 def _has_users(lease_file: Path) -> bool:
-    """Users share the lock, and a keeper that is stopping holds it alone."""
+    """Return whether the lease is held shared, as by users. A stopping supervisor holds it exclusively."""
     with contextlib.suppress(FileNotFoundError), lease_file.open("r+") as lease:
-        return not _can_lock(lease.fileno(), fcntl.LOCK_EX) and _can_lock(lease.fileno(), fcntl.LOCK_SH)
+        return not try_lock(lease.fileno()) and try_lock(lease.fileno(), fcntl.LOCK_SH)
     return False
-
-
-def _can_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

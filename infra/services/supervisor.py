@@ -1,6 +1,6 @@
 """Runs a server while anyone holds its lease, then ends every process that the server started.
 
-A lease is a shared `flock`, which the kernel drops however its holder dies. So nothing is left
+A lease is a shared `flock`, which the kernel drops however its process dies. So nothing is left
 behind even after `kill -9`.
 """
 
@@ -45,7 +45,7 @@ def main() -> None:
     threading.Thread(target=_reap_until_exit, args=(server.pid, over), daemon=True).start()
     while not over.wait(LOG_CHECK_SECONDS):
         _rotate(arguments.log)
-    _let_finish(server.pid, arguments.grace)
+    _stop_server(server.pid, arguments.grace)
     end_descendants(arguments.grace)
     if arguments.scratch:
         shutil.rmtree(arguments.scratch, ignore_errors=True)
@@ -72,12 +72,12 @@ def _reap_until_exit(server_pid: int, over: threading.Event) -> None:
         while (ended := os.wait())[0] != server_pid:
             pass
         # A server that a signal kills may say nothing itself.
-        print(f"It ended with code {os.waitstatus_to_exitcode(ended[1])}.", flush=True)
+        print(f"The server ended with code {os.waitstatus_to_exitcode(ended[1])}.", flush=True)
     over.set()
 
 
-def _let_finish(server_pid: int, grace: float) -> None:
-    """The server alone hears first, so that it can end its own children in good order."""
+def _stop_server(server_pid: int, grace: float) -> None:
+    """Send SIGTERM to the server alone first, so that it can end its own children in good order."""
     for server in psutil.Process().children():
         if server.pid == server_pid and grace:
             with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):

@@ -1,1 +1,1 @@
-"""What is kept under OMNIGRPO_HOME and in S3, and when it is cleared."""
+"""Stores data and models under OMNIGRPO_HOME and in S3, and clears what is no longer needed."""

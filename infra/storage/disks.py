@@ -1,4 +1,4 @@
-"""Telling a full disk, which libraries report in their own words or not at all."""
+"""Detects a full disk, which libraries report in their own words or not at all."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ PROBE_BYTES = 1 << 20
 
 
 def lack_of_space(*folders: Path | None) -> str | None:
-    """In words, if one of them takes no more. Only a real write finds a quota."""
+    """Return a message if one of the folders is full. It really writes, as only that finds a quota."""
     for folder in filter(None, folders):
         try:
             with tempfile.TemporaryFile(dir=folder) as probe:

@@ -1,4 +1,4 @@
-"""Which stored folders and logs are in use, and when each last was. Retention leaves a held one alone."""
+"""Locks the stored folders and logs that are in use, so that retention skips them, and dates each use."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ _held: dict[Path, int] = {}
 
 
 def hold(path: Path) -> None:
-    """Keep what `path` lies in, until `holding` or this process ends. Call it before looking at `path`."""
+    """Protect the stored item around `path` until `holding` or the process ends. Call it before reading."""
     if (item := _item_of(path)) is None or item in _held:
         return
     with contextlib.suppress(OSError):  # in a home that cannot be written, nothing can be cleared either
@@ -27,7 +27,7 @@ def hold(path: Path) -> None:
 
 @contextlib.contextmanager
 def holding() -> Iterator[None]:
-    """Ends the holds that were taken inside."""
+    """Release, on exit, the holds that were taken inside the block."""
     before = set(_held)
     try:
         yield
@@ -41,7 +41,7 @@ def holding() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unless_held(item: Path) -> Iterator[bool]:
-    """Whether nobody holds it. If so, nobody can until this ends."""
+    """Yield whether nobody holds `item`. If so, nobody can until the block ends."""
     descriptor = _open_lock(item)
     try:
         yield try_lock(descriptor)
@@ -49,9 +49,9 @@ def unless_held(item: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -77,7 +77,7 @@ def _lock_of(item: Path) -> Path:
 
 
 def _open_lock(item: Path) -> int:
-    """A lock's time is the item's last use, so making the file must not count as one."""
+    """Open an item's lock file. Its mtime is the item's last use, so a new one is dated 1970."""
     lock = _lock_of(item)
     with contextlib.suppress(FileExistsError):
         lock.touch(exist_ok=False)

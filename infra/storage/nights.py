@@ -1,4 +1,4 @@
-"""What a recipe's nights keep between them: how far its rows have been used."""
+"""Stores the state that a recipe's nightly runs share, such as the next row to train on."""
 
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -22,7 +22,7 @@ def nights_folder(name: str) -> Path:
 
 
 def night_of(moment: datetime, timezone: str) -> str:
-    """A night lasts from noon to noon, and has the date of its evening."""
+    """Return the date of the night around `moment`. A night runs from noon to noon, dated by its evening."""
     try:
         zone = ZoneInfo(timezone)
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -49,7 +49,7 @@ class StateFile(BaseModel):
         except ValueError as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             raise UserError(
-                f"{file} is damaged: {cause}. Remove it, or mend it and take out its `seal`."
+                f"{file} is damaged: {cause}. Remove it, or correct it and take out its `seal`."
             ) from None
 
     def write(self, file: Path) -> None:
@@ -65,5 +65,5 @@ def next_row(name: str) -> int:
 
 
 def use_rows(name: str, up_to: int) -> None:
-    """Until this is called every night starts from the same row, and so continues the same training."""
+    """Mark the rows before `up_to` as used. Until then, every night resumes the same training."""
     _Rows(next_row=up_to).write(nights_folder(name) / "rows.json")

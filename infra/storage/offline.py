@@ -1,16 +1,16 @@
-"""For nodes that reach neither the hub nor S3: the flow's host fetches first, onto shared storage."""
+"""Fetches a job's inputs onto shared storage, for nodes that reach neither the hub nor S3."""
 
 import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.source import Remote, open_source
 from omnigrpo.core.families.random_configs import RANDOM_PREFIX
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.storage.s3 import S3Remote
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}  # for the job
@@ -20,7 +20,7 @@ _READ_WEIGHTS = ("convert", "evaluate", "publish")
 
 
 def fetch_inputs(stage: str, job_folder: Path) -> None:
-    recipe = Recipe.model_validate(_spec(job_folder)["recipe"])
+    recipe = Recipe.model_validate(JobFolder(job_folder).spec_values()["recipe"])
     if stage in ("prepare", *_READ_WEIGHTS) and not recipe.model.source.startswith(RANDOM_PREFIX):
         model = resolve_model(recipe.model)
         model.metadata_folder()
@@ -31,18 +31,14 @@ def fetch_inputs(stage: str, job_folder: Path) -> None:
 
 
 def uploads(stage: str, job_folder: Path) -> bool:
-    """Whether the job's work is to write to a bucket, which only the flow's host can do."""
-    return stage == "publish" and _spec(job_folder)["uri"].startswith("s3://")
+    """Return whether the job writes to a bucket, which only the flow's host can do."""
+    return stage == "publish" and JobFolder(job_folder).spec_values()["uri"].startswith("s3://")
 
 
 def data_remote(job_folder: Path) -> Remote:
-    """For the job: S3, as the flow's host mirrored it if it did. Each prefix is fetched only once."""
+    """Return the job's view of S3: the flow's mirrors, if it made any. Each prefix is fetched once."""
     file = job_folder / MIRRORS
     return _Mirrors(json.loads(file.read_bytes())["folders"]) if file.exists() else _Mirrors()
-
-
-def _spec(job_folder: Path) -> dict[str, Any]:
-    return json.loads((job_folder / "spec.json").read_bytes())
 
 
 def _fetch_data(recipe: Recipe, job_folder: Path) -> None:
@@ -59,7 +55,7 @@ class _Mirrors(S3Remote):
     folders: dict[str, str] = field(default_factory=dict)
 
     def identity(self, uri: str) -> str:
-        """Return that of the copy that is read, whatever the bucket holds by now. It names the mirror."""
+        """Return the mirrored copy's digest, which is its folder's name, even if the bucket has changed."""
         return self.fetch(uri).name
 
     def fetch(self, uri: str) -> Path:

@@ -1,4 +1,7 @@
-"""Clears what OMNIGRPO_HOME can do without. It never looks into `models/`, `lineage/` or `servers/`."""
+"""Clears what OMNIGRPO_HOME can do without, and keeps notes on the unfinished runs that it must spare.
+
+It never looks into `models/`, `lineage/` or `servers/`.
+"""
 
 import json
 import os
@@ -25,6 +28,7 @@ OPTIMIZER_STATE = "checkpoints/step-*/optimizer"
 _STORES = ("results/*/*", "training/*", "fetched/*", "mirrors/*")
 _OURS = re.compile(r"[0-9a-f]{20}|\.([0-9a-f]{20})\..*partial.*")  # a key, or where one is being built
 _TRASH = ".clearing-"
+FORMAT_VERSION = 1
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Cleaning:
 
 
 def clean(recipe: Recipe, dry_run: bool = False) -> Cleaning:
-    """Applies the recipe's `retention` to the whole home. It is safe beside running flows."""
+    """Apply the recipe's `retention` to the whole home. This is safe beside running flows."""
     settings, cleaning = recipe.retention, Cleaning(dry_run)
     found = sorted(path for pattern in _STORES for path in home().glob(pattern) if path.is_dir())
     items = [path for path in found if _OURS.fullmatch(path.name) and not path.is_symlink()]
@@ -58,6 +62,39 @@ def clean(recipe: Recipe, dry_run: bool = False) -> Cleaning:
         if trash.name.startswith(_TRASH) and not dry_run:  # from a cleaning that was interrupted
             shutil.rmtree(trash, ignore_errors=True)
     return cleaning
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    paused: bool  # it was paused on request, so somebody means to continue it
+    needs: list[Path]
+
+
+@contextmanager
+def training_to(steps: int, history: Path, needs: Sequence[Path]) -> Iterator[None]:
+    """Note beside the saves that a run to `steps` is unfinished, until the block ends without an error."""
+    history.mkdir(parents=True, exist_ok=True)
+    note = json.dumps({"format_version": FORMAT_VERSION, "needs": list(map(str, needs))})
+    (history / f"{steps}.started").write_text(note, encoding="utf-8")
+    try:
+        yield
+    except JobPausedError:
+        (history / f"{steps}.paused").write_text(note, encoding="utf-8")
+        raise
+    except WatchdogError:  # a nightly gives it up, so a note of an earlier pause would keep it for ever
+        (history / f"{steps}.paused").unlink(missing_ok=True)
+        raise
+    for file in _notes(history):
+        if int(file.stem) <= steps:
+            file.unlink(missing_ok=True)
+
+
+def unfinished(history: Path) -> Unfinished | None:
+    if not (notes := _notes(history)):
+        return None
+    return Unfinished(
+        any(it.suffix == ".paused" for it in notes), [it for note in notes for it in _needs(note)]
+    )
 
 
 def _clear(item: Path, settings: RetentionSettings, needed: dict[str, str], cleaning: Cleaning) -> None:
@@ -97,7 +134,7 @@ def _expired(item: Path, settings: RetentionSettings) -> list[Path]:
 
 
 def _needed(items: list[Path], settings: RetentionSettings) -> dict[str, str]:
-    """Texts that name the folders on which unfinished work depends, each with the reason to show."""
+    """Map texts that name the folders on which unfinished work depends to the reason for keeping them."""
     needed = {}
     for item in items:
         try:
@@ -128,7 +165,7 @@ def _keep_manifest(result: Path, dry_run: bool) -> None:
 
 
 def _remove(path: Path, cleaning: Cleaning, trash: Path | None = None) -> None:
-    """A folder goes by one rename, so nothing half removed is ever taken for a result."""
+    """Remove a file or folder. A folder is renamed first, so half of one is never taken for a result."""
     size = sum(status.st_size for status in _statuses(path))
     if not cleaning.dry_run:
         if trash:
@@ -150,54 +187,17 @@ def _is_locked(lock: Path) -> bool:
 
 
 def _idle_days(path: Path) -> float:
-    return (
-        time.time() - max((status.st_mtime for status in _statuses(path)), default=time.time())
-    ) / DAY_SECONDS
+    changed = max((status.st_mtime for status in _statuses(path)), default=time.time())
+    return (time.time() - changed) / DAY_SECONDS
 
 
 def _statuses(path: Path) -> Iterator[os.stat_result]:
-    """Of the path and all below it. Links are not followed."""
+    """Yield the `lstat` of the path and of every file below it."""
     for entry in [path, *(folder / name for folder, _, names in path.walk() for name in names)]:
         try:
             yield entry.lstat()
         except FileNotFoundError:
             continue
-
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Unfinished:
-    paused: bool  # on request, so somebody means to continue it
-    needs: list[Path]
-
-
-@contextmanager
-def training_to(steps: int, history: Path, needs: Sequence[Path]) -> Iterator[None]:
-    """The note stays unless this ends well, so it outlasts `kill -9`."""
-    history.mkdir(parents=True, exist_ok=True)
-    note = json.dumps({"format_version": FORMAT_VERSION, "needs": list(map(str, needs))})
-    (history / f"{steps}.started").write_text(note, encoding="utf-8")
-    try:
-        yield
-    except JobPausedError:
-        (history / f"{steps}.paused").write_text(note, encoding="utf-8")
-        raise
-    except WatchdogError:  # a nightly gives it up, so a note of an earlier pause would keep it for ever
-        (history / f"{steps}.paused").unlink(missing_ok=True)
-        raise
-    for file in _notes(history):
-        if int(file.stem) <= steps:
-            file.unlink(missing_ok=True)
-
-
-def unfinished(history: Path) -> Unfinished | None:
-    if not (notes := _notes(history)):
-        return None
-    return Unfinished(
-        any(it.suffix == ".paused" for it in notes), [it for note in notes for it in _needs(note)]
-    )
 
 
 def _notes(history: Path) -> list[Path]:

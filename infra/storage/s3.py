@@ -1,4 +1,4 @@
-"""S3 and its likes, through boto3 and its usual settings (AWS_ENDPOINT_URL, profiles, roles)."""
+"""Reads S3 and compatible stores, with boto3's usual settings (AWS_ENDPOINT_URL, profiles, roles)."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +56,7 @@ class Prefix:
             ) from None
 
     def listing(self) -> dict[str, tuple[str, int]]:
-        """Each name's ETag and size."""
+        """Return each object's ETag and size, by name."""
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.key())
         return {
             item["Key"].removeprefix(self.key()): (item["ETag"], item["Size"])
@@ -71,7 +71,7 @@ class Prefix:
 
     @contextmanager
     def refusing_errors(self) -> Iterator[None]:
-        """For first contact, where a failure most likely means a wrong address or wrong credentials."""
+        """Turn boto3's errors into UserErrors. At first contact, most mean a wrong address or key."""
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
@@ -83,7 +83,7 @@ class Prefix:
 
 
 class S3Remote:
-    """Data sources in a bucket, mirrored under OMNIGRPO_HOME."""
+    """Mirrors data sources from a bucket under OMNIGRPO_HOME."""
 
     def identity(self, uri: str) -> str:
         return digest(self._listing(Prefix(uri)))

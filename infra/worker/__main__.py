@@ -1,4 +1,4 @@
-"""`prefect worker start`, with its options, for a worker whose runs end before it does.
+"""Wraps `prefect worker start`, with its options, so that the worker's runs end before it does.
 
 Told to stop, Prefect's worker kills its runs outright, which would leave their jobs on the cluster.
 """
@@ -29,7 +29,7 @@ def main() -> int:
 
 
 def _stop(worker_pid: int) -> None:
-    for number in STOPS:  # a second signal would cut a run's cleaning up short
+    for number in STOPS:  # a second signal would cut a run's cleanup short
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(psutil.NoSuchProcess):
         worker = psutil.Process(worker_pid)

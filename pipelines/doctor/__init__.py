@@ -1,1 +1,1 @@
-"""The job of `omnigrpo doctor`: every node is probed, and a shrunken model then goes through a real step."""
+"""The job of `omnigrpo doctor`: it probes every node, then takes a tiny model through a real step."""

@@ -1,4 +1,4 @@
-"""The real fleets, with a shrunken model. Each method does one step, and says what it saw or raises."""
+"""Checks the real trainer and engine workers on a tiny model. Each check returns its finding or raises."""
 
 import io
 import random
@@ -44,10 +44,10 @@ class DoctorChecks:
     def check_collectives(self, seconds: float) -> str:
         calls = self._trainer.start_on_all("run", on_ranks.wrong_collectives)
         done, waiting = ray.wait(list(calls), num_returns=len(calls), timeout=seconds)
-        verdicts = dict.fromkeys(waiting, f"was still waiting after {seconds:g} s")
+        problems = dict.fromkeys(waiting, f"was still waiting after {seconds:g} s")
         for call, wrong in zip(done, results({call: calls[call] for call in done}), strict=True):
-            verdicts[call] = f"got a wrong {', '.join(wrong)}" * bool(wrong)
-        self._blame_ranks([verdicts[call] for call in calls])
+            problems[call] = f"got a wrong {', '.join(wrong)}" * bool(wrong)
+        self._blame_ranks([problems[call] for call in calls])
         return "all-reduce, all-gather and all-to-all, in every group"
 
     def wake(self) -> str:
@@ -66,7 +66,7 @@ class DoctorChecks:
         return "the trained tensors" if version else "all tensors"
 
     def generate(self, version: int) -> list[Group]:
-        """The same prompts each time, so that a cache that a refit left stale would show."""
+        """Sample from the same prompts each time, so that a cache that a refit left stale would show."""
         settings, train = self._recipe.generation, self._recipe.train
         count = max(
             FEWEST_PROMPTS, self._replicas, self._recipe.trainer_ranks // train.parallel.ranks_per_replica
@@ -85,15 +85,15 @@ class DoctorChecks:
         self._engine.sleep()
         freed = np.subtract(self._engine.on_ranks(on_ranks.free_share), before)
         share = self._recipe.generation.gpu_memory_fraction
-        if keeping := [index for index, own in enumerate(freed) if own < share / 4]:
-            name, own = self._engine.names[keeping[0]], freed[keeping[0]]
+        if still_full := [index for index, own in enumerate(freed) if own < share / 4]:
+            name, own = self._engine.names[still_full[0]], freed[still_full[0]]
             detail = f"The {name} freed {own:.1%} of its GPU, and its share is {share:.0%}."
-            raise Fault(detail, [self._engine.hosts[index] for index in keeping])
+            raise Fault(detail, [self._engine.hosts[index] for index in still_full])
         self._trainer.restore()
         return f"each engine process freed at least {freed.min():.1%} of its GPU"
 
     def check_agreement(self, groups: Sequence[Group]) -> str:
-        """Every replica is compared with every rank, which shows whose fault a difference is."""
+        """Compare every engine replica's logprobs with every trainer rank's, to show which is at fault."""
         by_rank = self._tmpe_by_rank(groups)
         wrong = {rank: ~(tmpe < self._limit) for rank, tmpe in by_rank.items()}
         worst = f"TMPE {np.max(list(by_rank.values())):.5f}, limit {self._limit}"
@@ -125,11 +125,11 @@ class DoctorChecks:
     def resume(self, folder: Path, groups: Sequence[Group]) -> str:
         self._train(groups, step=2)  # or doing nothing would pass
         results(self._trainer.start_on_all("call", "resume", folder))
-        verdicts = []
+        problems = []
         for saved, found in zip(self._saved, self._in_ranks(on_ranks.checksums), strict=True):
             lost = [name for name in saved if not np.allclose(found[name], saved[name], rtol=1e-5, atol=0)]
-            verdicts.append(f"did not get its {' and '.join(lost)} back" * bool(lost))
-        self._blame_ranks(verdicts)
+            problems.append(f"did not get its {' and '.join(lost)} back" * bool(lost))
+        self._blame_ranks(problems)
         return "after another update, every rank has the saved weights and optimizer state"
 
     def _train(self, groups: Sequence[Group], step: int) -> float:
@@ -137,12 +137,12 @@ class DoctorChecks:
         return self._trainer.train(rewarded, step)["grad_norm"]
 
     def _tmpe_by_rank(self, groups: Sequence[Group]) -> dict[int, np.ndarray]:
-        """Against each replica, which was dealt the groups in turn. For the ranks that have logprobs."""
+        """Return the TMPE of each rank that has logprobs, by replica. Groups go to replicas round-robin."""
         packer = BatchBuilder(self._recipe.train, 1, self._processor.family).packer
-        pieces = [
+        chunks = [
             GroupChunk(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups
         ]
-        rows = [packer.row([piece]) for piece in pieces]
+        rows = [packer.row([chunk]) for chunk in chunks]
         tmpe = {}
         for rank, found in enumerate(self._in_ranks(on_ranks.logprobs, rows)):
             if found is not None:
@@ -155,10 +155,10 @@ class DoctorChecks:
     def _in_ranks(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return results(self._trainer.start_on_all("__ray_call__", function, *arguments))
 
-    def _blame_ranks(self, verdicts: Sequence[str]) -> None:
-        if ranks := [rank for rank, verdict in enumerate(verdicts) if verdict]:
+    def _blame_ranks(self, problems: Sequence[str]) -> None:
+        if ranks := [rank for rank, problem in enumerate(problems) if problem]:
             others = f" Ranks {', '.join(map(str, ranks[1:]))} failed too." * (len(ranks) > 1)
-            detail = f"The {self._trainer.names[ranks[0]]} {verdicts[ranks[0]]}.{others}"
+            detail = f"The {self._trainer.names[ranks[0]]} {problems[ranks[0]]}.{others}"
             raise Fault(detail, [self._trainer.hosts[rank] for rank in ranks])
 
     def _prompt(self, index: int) -> Prompt:
@@ -170,7 +170,7 @@ class DoctorChecks:
 
 
 def tmpe_limit(recipe: Recipe) -> float:
-    """On GPUs, vLLM's Triton kernels may round fp32 products to TF32."""
+    """Return the highest acceptable TMPE. On GPUs, vLLM's kernels may round fp32 products to TF32."""
     if recipe.train.precision != "fp32":
         return 1.1
     return 1.01 if recipe.cluster.gpus_per_node else 1.001

@@ -1,6 +1,6 @@
-"""How the ranks of each process group reach each other, and how fast.
+"""Measures each process group's transports and all-reduce bandwidth.
 
-Each group is made anew for this, so that NCCL connects it, and logs its transports, while we look.
+Each group is created anew, so that NCCL connects it and logs its transports during the measurement.
 """
 
 import os
@@ -33,8 +33,8 @@ type Members = Sequence[tuple[WorkerGroup, int]]  # a group's actors, by their r
 
 
 @dataclass(frozen=True)
-class Link:
-    """What one rank saw of its group."""
+class LinkMeasurement:
+    """One rank's measurement of its process group."""
 
     transports: set[str]
     gb_per_s: float  # the bus bandwidth of an all-reduce, as nccl-tests counts it
@@ -51,12 +51,12 @@ def check_links(recipe: Recipe, engine: RolloutEngine, trainer: TrainerWorkers) 
     size = _FAST_BYTES if cluster.gpus_per_node and not cluster.share_gpus else _SLOW_BYTES
     for name, groups in _groups(recipe, engine, trainer).items():
         if len(groups[0]) > 1:
-            hosts = [fleet.hosts[index] for members in groups for fleet, index in members]
+            hosts = [workers.hosts[index] for members in groups for workers, index in members]
             yield judge(f"{name}, {len(groups[0])} ranks", _measure_all(groups, size), hosts)
 
 
-def judge(group: str, links: Sequence[Link], hosts: Sequence[str]) -> Check:
-    """Report a kind of group by its slowest rank, and warn if it crosses nodes over TCP unasked."""
+def judge(group: str, links: Sequence[LinkMeasurement], hosts: Sequence[str]) -> Check:
+    """Report a kind of group by its slowest rank, and warn if NCCL fell back to TCP between nodes."""
     transports = sorted({name for link in links for name in link.transports})
     detail = f"{group}: {' and '.join(transports) or 'not logged'}, {min(k.gb_per_s for k in links):.3g} GB/s"
     slow = [
@@ -86,25 +86,25 @@ def _groups(recipe: Recipe, engine: RolloutEngine, trainer: TrainerWorkers) -> d
     return groups
 
 
-def _in(fleet: WorkerGroup, groups: Iterable[Sequence[int]]) -> list[Members]:
-    return [[(fleet, index) for index in group] for group in groups]
+def _in(workers: WorkerGroup, groups: Iterable[Sequence[int]]) -> list[Members]:
+    return [[(workers, index) for index in group] for group in groups]
 
 
-def _measure_all(groups: Sequence[Members], size: int) -> list[Link]:
-    """All groups of a kind at once, as they share the network in training."""
+def _measure_all(groups: Sequence[Members], size: int) -> list[LinkMeasurement]:
+    """Measure all groups of a kind at once, as they share the network in training."""
     calls: dict[Any, str] = {}
     for members in groups:
         leader, first = members[0]
         (address,) = results(leader.start_call(first, "listen"))
-        for rank, (fleet, index) in enumerate(members):
-            calls |= fleet.start_call(
+        for rank, (workers, index) in enumerate(members):
+            calls |= workers.start_call(
                 index, "__ray_call__", _measure, Rendezvous(address, rank, len(members)), size
             )
     return results(calls)
 
 
-def _measure(actor: Any, rendezvous: Rendezvous, size: int) -> Link:
-    """Runs in each actor of a group."""
+def _measure(actor: Any, rendezvous: Rendezvous, size: int) -> LinkMeasurement:
+    """Join a new group from inside an actor, and time an all-reduce of `size` bytes."""
     logged = len(_nccl_log())
     group, data = actor.join(rendezvous), torch.zeros(size // 4, device=compute_device())
     _all_reduce_seconds(group, data[:1])  # a large one may go through the switch, and connect no ring
@@ -112,7 +112,9 @@ def _measure(actor: Any, rendezvous: Rendezvous, size: int) -> Link:
     transports = transports_in(_nccl_log()[logged:]) if data.is_cuda else {"gloo"}
     group.shutdown()
     asked = os.environ.get("NCCL_IB_DISABLE") == "1" or os.environ.get("NCCL_NET", "").lower() == "socket"
-    return Link(transports, 2 * (rendezvous.size - 1) / rendezvous.size * size / seconds / 1e9, asked)
+    return LinkMeasurement(
+        transports, 2 * (rendezvous.size - 1) / rendezvous.size * size / seconds / 1e9, asked
+    )
 
 
 def _all_reduce_seconds(group: Any, data: torch.Tensor) -> float:

@@ -1,4 +1,4 @@
-"""The steps, in the order in which a run would meet them."""
+"""Runs the doctor's steps, in the order in which a training run would meet them."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,35 +18,35 @@ from omnigrpo.infra.ray.placement import reserve
 from omnigrpo.pipelines.doctor.checks import DoctorChecks
 from omnigrpo.pipelines.doctor.links import check_links, nccl_logging
 from omnigrpo.pipelines.doctor.nodes import probe_nodes
-from omnigrpo.pipelines.doctor.report import Chart
+from omnigrpo.pipelines.doctor.report import DoctorReport
 from omnigrpo.pipelines.workers.launch import start_fleets
 
 STEP_SECONDS = 300
 ANSWER_SECONDS = 120  # for a step that can say which node or rank was silent
-COMPILING_SECONDS = 900  # more for a step in which kernels compile, or an image is first read from disk
+COMPILING_SECONDS = 900  # extra time for a step in which kernels compile, or an image is first read from disk
 
 
 def main(spec: DoctorSpec, journal: Journal) -> Summary:
-    chart = Chart(journal, STEP_SECONDS)
+    report = DoctorReport(journal, STEP_SECONDS)
     if not ray.is_initialized():
         ray.init()
-    chart.follow(lambda: _examine(spec, chart))
-    return {"checks": [check.model_dump() for check in chart.checks]}
+    report.run(lambda: _run_steps(spec, report))
+    return {"checks": [check.model_dump() for check in report.checks]}
 
 
-def _examine(spec: DoctorSpec, chart: Chart) -> None:
+def _run_steps(spec: DoctorSpec, report: DoctorReport) -> None:
     recipe = spec.rehearsal
-    with chart.step("placement", recipe.cluster.wait_seconds) as step, reserve(recipe) as reservation:
+    with report.step("placement", recipe.cluster.wait_seconds) as step, reserve(recipe) as reservation:
         nodes = list(reservation.layout.devices)
-        chart.nodes = [node.name for node in nodes]
+        report.nodes = [node.name for node in nodes]
         step.detail = "; ".join(reservation.layout.describe())
         probes = list(probe_nodes(spec, nodes, ANSWER_SECONDS))
     for check in probes:
-        chart.add(check)
-    if chart.has_failed:
+        report.add(check)
+    if report.has_failed:
         return
     with ExitStack() as stack:
-        with chart.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
+        with report.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
             checkpoint = shrunken_checkpoint(spec)
             engine, trainer = stack.enter_context(
                 start_fleets(recipe, checkpoint, None, **nccl_logging(spec.work))
@@ -54,12 +54,12 @@ def _examine(spec: DoctorSpec, chart: Chart) -> None:
             own = 0 if engine.shares_weights else sum(map(len, engine.hosts_by_replica))
             name = recipe.generation.chosen_engine
             step.detail = f"{len(trainer.actors)} trainer and {own} engine processes; the engine is {name}"
-        with chart.step("links") as step:
+        with report.step("links") as step:
             for check in check_links(recipe, engine, trainer):
-                chart.add(check)
+                report.add(check)
             step.detail = "an all-reduce was timed in every group of several ranks"
         processor = Processor(checkpoint.metadata_folder, recipe.model)
-        _rehearse(DoctorChecks(recipe, processor, engine, trainer), chart, spec.work / "save")
+        _check_training(DoctorChecks(recipe, processor, engine, trainer), report, spec.work / "save")
 
 
 def shrunken_checkpoint(spec: DoctorSpec) -> Checkpoint:
@@ -69,31 +69,31 @@ def shrunken_checkpoint(spec: DoctorSpec) -> Checkpoint:
     return Checkpoint(folder)
 
 
-def _rehearse(patient: DoctorChecks, chart: Chart, save: Path) -> None:
-    with chart.step("collectives") as step:
-        step.detail = patient.check_collectives(ANSWER_SECONDS)
-    groups = _hand_over_and_sample(patient, chart, version=0)
-    with chart.step("update", COMPILING_SECONDS) as step:
-        step.detail = patient.update(groups)
-    with chart.step("save") as step:
-        step.detail = patient.save(save)
-    # Now the engine must give up what it had, and keep the frozen tensors through its sleep.
-    groups = _hand_over_and_sample(patient, chart, version=1)
-    with chart.step("resume") as step:
-        step.detail = patient.resume(save, groups)
+def _check_training(checks: DoctorChecks, report: DoctorReport, save: Path) -> None:
+    with report.step("collectives") as step:
+        step.detail = checks.check_collectives(ANSWER_SECONDS)
+    groups = _refit_and_sample(checks, report, version=0)
+    with report.step("update", COMPILING_SECONDS) as step:
+        step.detail = checks.update(groups)
+    with report.step("save") as step:
+        step.detail = checks.save(save)
+    # This time the engine must replace its trained weights, and keep the frozen ones through its sleep.
+    groups = _refit_and_sample(checks, report, version=1)
+    with report.step("resume") as step:
+        step.detail = checks.resume(save, groups)
 
 
-def _hand_over_and_sample(patient: DoctorChecks, chart: Chart, version: int) -> list[Group]:
+def _refit_and_sample(checks: DoctorChecks, report: DoctorReport, version: int) -> list[Group]:
     again = " again" * bool(version)
-    with chart.step(f"wake{again}") as step:
-        step.detail = patient.wake()
-    with chart.step(f"refit{again}") as step:
-        step.detail = patient.refit(version)
-    with chart.step(f"generate{again}", COMPILING_SECONDS) as step:
-        groups = patient.generate(version)
+    with report.step(f"wake{again}") as step:
+        step.detail = checks.wake()
+    with report.step(f"refit{again}") as step:
+        step.detail = checks.refit(version)
+    with report.step(f"generate{again}", COMPILING_SECONDS) as step:
+        groups = checks.generate(version)
         step.detail = f"{sum(len(group.completions) for group in groups)} completions"
-    with chart.step(f"sleep{again}") as step:
-        step.detail = patient.sleep()
-    with chart.step(f"tmpe{again}", COMPILING_SECONDS) as step:
-        step.detail = patient.check_agreement(groups)
+    with report.step(f"sleep{again}") as step:
+        step.detail = checks.sleep()
+    with report.step(f"tmpe{again}", COMPILING_SECONDS) as step:
+        step.detail = checks.check_agreement(groups)
     return groups

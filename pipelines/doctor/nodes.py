@@ -1,4 +1,4 @@
-"""What each node can reach: the shared storage, the place to publish, and MLflow."""
+"""Checks that each node reaches the shared storage, the place to publish, and MLflow."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -7,17 +7,17 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.planning.placement import Node
 from omnigrpo.infra.jobs.specs import Check, DoctorSpec
 from omnigrpo.infra.mlflow.model_uris import location
 from omnigrpo.infra.mlflow.reach import mlflow_problem
+from omnigrpo.infra.ray.placement import on_node
 
 
 def probe_nodes(spec: DoctorSpec, nodes: Sequence[Node], seconds: float) -> Iterator[Check]:
-    """Every node is heard, whichever fails."""
+    """Yield a check for each probe on each node, carrying on after a failure."""
     token = secrets.token_hex(8)
     (spec.work / "token").write_text(token)
     probes = {
@@ -25,7 +25,7 @@ def probe_nodes(spec: DoctorSpec, nodes: Sequence[Node], seconds: float) -> Iter
         **({"mlflow": (mlflow_problem, spec.mlflow)} if spec.mlflow else {}),
     }
     for step, (probe, *arguments) in probes.items():
-        calls = [ray.remote(probe).options(**_on(node)).remote(*arguments) for node in nodes]
+        calls = [ray.remote(probe).options(**on_node(node.id)).remote(*arguments) for node in nodes]
         answered = ray.wait(calls, num_returns=len(calls), timeout=seconds)[0]
         for node, call in zip(nodes, calls, strict=True):
             problem = _answer(call) if call in answered else f"It gave no answer within {seconds:g} s."
@@ -33,10 +33,6 @@ def probe_nodes(spec: DoctorSpec, nodes: Sequence[Node], seconds: float) -> Iter
                 yield _storage_check(node, problem or _unseen_reply(spec.work / node.id))
             else:
                 yield _mlflow_check(node, problem)
-
-
-def _on(node: Node) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False)}
 
 
 def _answer(call: Any) -> str | None:
@@ -47,7 +43,7 @@ def _answer(call: Any) -> str | None:
 
 
 def _storage_problem(spec: DoctorSpec, token: str) -> str | None:
-    """Runs on the node. A folder of the same name is not enough: it must hold what was just written."""
+    """Check the storage from a node. It must show the token just written, not merely the same path."""
     unseen = {name: path for name, path in spec.paths.items() if not path.exists()}
     if not ((file := spec.work / "token").is_file() and file.read_text() == token):
         unseen["OMNIGRPO_HOME"] = spec.paths["OMNIGRPO_HOME"]

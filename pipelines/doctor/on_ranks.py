@@ -1,4 +1,4 @@
-"""What the doctor runs inside the actors."""
+"""Holds the functions that the doctor runs inside the trainer's and the engine's actors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ VALUES = 2**16  # for each peer: past the size at which NCCL leaves its path for
 
 
 def wrong_collectives() -> list[str]:
-    """Those that gave this rank a wrong result, in any group that training uses."""
+    """Return the collectives that gave this rank a wrong result, in any group that training uses."""
     return [
         f"{collective} over {name}"
         for name, group in _groups().items()
@@ -53,7 +53,7 @@ def _collectives(group: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 
 def logprobs(actor: Any, rows: Sequence[Row]) -> list[list[float]] | None:
-    """By row. Only the last pipeline stage has them."""
+    """Return each row's logprobs on the last pipeline stage, and None on the others."""
     found = actor.trainer.logprobs(rows)
     return None if found[0] is None else [own.tolist() for own in found]
 
@@ -67,6 +67,6 @@ def checksums(actor: Any) -> dict[str, list[float]]:
 
 
 def free_share() -> float:
-    """Of this actor's GPU."""
+    """Return the fraction of this actor's GPU memory that is free."""
     free, total = torch.cuda.mem_get_info()
     return free / total

@@ -1,4 +1,4 @@
-"""The record of an examination: its steps, one after another, each with a time limit."""
+"""Runs the doctor's steps under time limits, and records the result of each."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ POLL_SECONDS = 0.2
 
 
 class Fault(Exception):
-    """A step's own finding, on these nodes."""
+    """A step found a problem on these nodes."""
 
     def __init__(self, detail: str, nodes: Sequence[str]):
         super().__init__(detail)
@@ -22,7 +22,7 @@ class Fault(Exception):
 
 
 @dataclass
-class Step:
+class TimedStep:
     name: str
     seconds: float
     detail: str = ""
@@ -33,20 +33,20 @@ class Step:
         return time.monotonic() - self.began > self.seconds
 
 
-class Chart:
+class DoctorReport:
     def __init__(self, journal: Journal, seconds: float):
         self.checks: list[Check] = []
         self.nodes: list[str] = []  # all of the run's, once they are known
         self._journal, self._seconds = journal, seconds
-        self._current = Step("start", float("inf"))
+        self._current = TimedStep("start", float("inf"))
 
     @property
     def has_failed(self) -> bool:
         return any(check.status == "failed" for check in self.checks)
 
     @contextmanager
-    def step(self, name: str, more_seconds: float = 0) -> Iterator[Step]:
-        self._current = step = Step(name, self._seconds + more_seconds)
+    def step(self, name: str, more_seconds: float = 0) -> Iterator[TimedStep]:
+        self._current = step = TimedStep(name, self._seconds + more_seconds)
         self._journal.progress(0, note=name)
         yield step
         self.add(Check(step=name, detail=step.detail))
@@ -55,23 +55,23 @@ class Chart:
         self.checks.append(check)
         print(f"{check.status}: {check}", flush=True)
 
-    def follow(self, examine: Callable[[], None]) -> None:
-        """Until it ends, fails, or hangs. The job's end then frees whatever it held."""
-        thread = threading.Thread(target=self._noting_failure, args=[examine], daemon=True)
+    def run(self, steps: Callable[[], None]) -> None:
+        """Run `steps` until they end, fail or time out. The job's exit then frees whatever they held."""
+        thread = threading.Thread(target=self._noting_failure, args=[steps], daemon=True)
         thread.start()
         while thread.is_alive() and not self._current.is_overdue:
             thread.join(POLL_SECONDS)
         if thread.is_alive() and not self.has_failed:
             self._fail(f"It did not end within {self._current.seconds:g} s.", self.nodes)
 
-    def _noting_failure(self, examine: Callable[[], None]) -> None:
+    def _noting_failure(self, steps: Callable[[], None]) -> None:
         try:
-            examine()
+            steps()
         except Fault as fault:
             self._fail(str(fault), fault.nodes)
         except Exception as error:
             traceback.print_exc()
-            # The fleets' errors say which actor it was, and on which node.
+            # A worker group's errors say which actor it was, and on which node.
             named = [node for node in self.nodes if f" on {node} " in str(error)]
             self._fail(str(error) or type(error).__name__, named or self.nodes)
 

@@ -9,8 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.mlflow import champion as alias
-from omnigrpo.infra.mlflow import registry, registry_lock
+from omnigrpo.infra.mlflow import champion, registry, registry_lock
 from omnigrpo.infra.services.service import free_port
 from tests.support.http import proxy
 from tests.support.scores import changed, decided
@@ -28,19 +27,19 @@ class Model:
 
     def decide(self, version, against, scores=BETTER, ancestors=(), trial=None):
         decision = decided(scores, version=version, against=against, trial=trial or f"{version} {against}")
-        return alias.apply_decision(self.name, decision, ancestors)
+        return champion.apply_decision(self.name, decision, ancestors)
 
     def promote(self, *weights):
         for each in weights:
             assert self.decide(self.register(each), self.champion).promoted
 
     def roll_back(self, to=None, check=lambda version: None):
-        alias.roll_back(self.name, to, check)
+        champion.roll_back(self.name, to, check)
         return self.champion
 
     @property
     def champion(self):
-        return alias.registry_state(self.name).champion_number
+        return champion.registry_state(self.name).champion_number
 
 
 @pytest.fixture
@@ -63,7 +62,7 @@ def test_rolling_back_retraces_the_promotions_and_passes_over_the_rest(model, ml
 def test_going_back_several_at_once_rolls_back_those_between(model):
     model.promote("a", "b", "c")
     assert model.roll_back(to=1) == 1
-    assert [it.rolled_back for it in alias.registry_state(model.name).versions.values()] == [
+    assert [it.rolled_back for it in champion.registry_state(model.name).versions.values()] == [
         False,
         True,
         True,
@@ -75,7 +74,7 @@ def test_an_alias_set_by_hand_is_rolled_back_but_not_to_a_model_that_is_gone(mod
         raise UserError(f"{version.reference} is gone")
 
     model.promote("a")
-    mlflow.set_registered_model_alias(model.name, alias.ALIAS, str(model.register("b")))
+    mlflow.set_registered_model_alias(model.name, champion.ALIAS, str(model.register("b")))
     with pytest.raises(UserError, match="/1 is gone"):
         model.roll_back(check=refuse)
     with pytest.raises(UserError, match="no other version 9"):
@@ -97,11 +96,11 @@ def test_with_the_edit_permission_a_rollback_is_done_whole_or_refused_untouched(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
         model.promote("a", "b")
         assert model.roll_back() == 1
-        before = alias.registry_state(model.name)
+        before = champion.registry_state(model.name)
         for to in (None, 2):
             with pytest.raises(UserError, match="takes MANAGE"):
                 model.roll_back(to)
-            assert alias.registry_state(model.name) == before
+            assert champion.registry_state(model.name) == before
 
 
 @pytest.mark.parametrize("arrives", [False, True])
@@ -120,7 +119,7 @@ def test_a_rollback_whose_alias_fails_is_undone_unless_only_the_answer_was_lost(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
         model.roll_back(to=1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
-    marked = [it.rolled_back for it in alias.registry_state(model.name).versions.values()]
+    marked = [it.rolled_back for it in champion.registry_state(model.name).versions.values()]
     assert (model.champion, marked) == ((1, [False, True, True]) if arrives else (3, [False] * 3))
 
 
@@ -150,16 +149,16 @@ def test_a_rerun_gets_the_first_decision_and_does_not_undo_a_change_by_hand(mode
     assert not model.decide(lost, 2, EQUAL).repeated
     luckier = model.decide(lost, 2, BETTER)
     assert (luckier.promoted, luckier.repeated) == (False, True)
-    mlflow.set_registered_model_alias(model.name, alias.ALIAS, "1")
+    mlflow.set_registered_model_alias(model.name, champion.ALIAS, "1")
     assert not model.decide(2, 1).promoted and model.champion == 1
 
 
 def test_a_promotion_that_was_cut_short_is_completed_and_announced_by_the_next_run(model, mlflow):
     model.promote("a")
     for lost_alias in (False, True):
-        mlflow.delete_model_version_tag(model.name, "1", alias.PROMOTED_TAG)
+        mlflow.delete_model_version_tag(model.name, "1", champion.PROMOTED_TAG)
         if lost_alias:
-            mlflow.delete_registered_model_alias(model.name, alias.ALIAS)
+            mlflow.delete_registered_model_alias(model.name, champion.ALIAS)
         completed = model.decide(1, model.champion)
         assert (completed.promoted, completed.repeated, model.champion) == (True, False, 1)
 
@@ -193,8 +192,8 @@ def test_a_dead_writers_claim_is_waited_out_and_a_slow_writer_does_not_write(mod
 def test_registering_outlasts_an_outage_or_says_how_to_complete_it(model, mlflow_server, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setattr(registry, "PAUSE_SECONDS", 0.1)
-    with monkeypatch.context() as impatient, pytest.raises(OSError, match="run the same command"):
-        impatient.setattr(registry, "OUTAGE_SECONDS", 0)
+    with monkeypatch.context() as no_wait, pytest.raises(OSError, match="run the same command"):
+        no_wait.setattr(registry, "OUTAGE_SECONDS", 0)
         model.register("a")
     threading.Timer(0.5, monkeypatch.setenv, ["MLFLOW_TRACKING_URI", mlflow_server]).start()
     assert model.register("a") == 1

@@ -6,10 +6,9 @@ from omnigrpo.core.evaluation.result import Evaluation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.results.manifest import Manifest
 from omnigrpo.core.results.slot import Result
-from omnigrpo.infra.mlflow import champion_history as checks
-from omnigrpo.infra.mlflow import registry
+from omnigrpo.infra.mlflow import champion_history, registry
 from omnigrpo.infra.mlflow.run import tracked_run
-from omnigrpo.tasks.stages import keys as plans
+from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs
 from tests.support.scores import scored
 
@@ -17,17 +16,17 @@ from tests.support.scores import scored
 def test_a_score_is_held_only_to_one_of_the_same_engine_grader_and_prompts(mlflow, tmp_path, monkeypatch):
     def result(*overrides):
         inputs = Inputs.resolve(load_recipe("smoke", ["generation.engine=vllm", *overrides]))
-        plan = plans.evaluate_plan(inputs, plans.Weights("/export", "content"))
+        plan = keys.evaluate_plan(inputs, keys.Weights("/export", "content"))
         return Result(tmp_path, Manifest.of(plan.stage, plan.inputs, summary, {}))
 
     def has_reference(*overrides):
-        return bool(checks.references(name, version, result(*overrides), ["val"]))
+        return bool(champion_history.references(name, version, result(*overrides), ["val"]))
 
     summary = {"prompt_form": "first"}
     Evaluation({"val": scored([1, 0])}).save(tmp_path)
     with tracked_run("tests", "run", {}, print) as run:
         version = registry.register(name := secrets.token_hex(4), "/model", name, name, run.id, {})
-        checks.keep_as_reference(run, name, version, result())
+        champion_history.keep_as_reference(run, name, version, result())
     assert has_reference("generation.engine=megatron", "evaluate.engine=vllm")
     assert not has_reference("evaluate.engine=megatron")
     for part, is_comparable in (
@@ -36,7 +35,7 @@ def test_a_score_is_held_only_to_one_of_the_same_engine_grader_and_prompts(mlflo
         ("prompt_version", False),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(plans, part, lambda *_: 1)
+            patch.setattr(keys, part, lambda *_: 1)
             assert has_reference() == is_comparable
     summary["prompt_form"] = "second"
     assert not has_reference()

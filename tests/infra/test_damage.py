@@ -33,7 +33,7 @@ from omnigrpo.core.training.checkpointing import Progress, Saves
 from omnigrpo.infra.jobs.folder import JobFolder, Outcome
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import Spec
-from omnigrpo.infra.mlflow.durable_queue import Record, Spool
+from omnigrpo.infra.mlflow.durable_queue import MlflowRecord, Spool
 from omnigrpo.infra.mlflow.model_uris import fetch, location
 from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.services.service import KnownProcess
@@ -219,10 +219,12 @@ def the_records_for_mlflow(home):
     facts, spool = [f"step {step}" for step in range(10)], Spool("run")
     spool.claim()
     for step in (1, 2, 3):
-        record = Record(kind="metrics", values={"points": [["reward", 0.25, step]]}, facts=[facts[step]])
+        record = MlflowRecord(
+            kind="metrics", values={"points": [["reward", 0.25, step]]}, facts=[facts[step]]
+        )
         file = spool.add(record)
         if step < 3:
-            spool.settle(file, record)
+            spool.mark_delivered(file, record)
     spool.note_status("FAILED")
     spool.release()
     return Stored(read, a_part)

@@ -19,10 +19,10 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import bundle
 from omnigrpo.core.publishing.location import copy_verified
 from omnigrpo.infra.mlflow.model_uris import fetch, location
-from omnigrpo.infra.storage import s3_models as s3_location
+from omnigrpo.infra.storage import s3_models
 from omnigrpo.infra.storage.s3 import Prefix, S3Remote
 from omnigrpo.infra.storage.s3_models import PART_BYTES, S3Location
-from omnigrpo.pipelines.publish import put_patiently
+from omnigrpo.pipelines.publish import put_with_retries
 from tests.support.disks import small_disk
 from tests.support.http import proxy
 from tests.support.link import Link
@@ -88,7 +88,7 @@ def test_what_is_fetched_is_what_was_published(uri, model, tmp_path):
 
 def test_runs_that_publish_at_once_leave_one_intact_model(uri, model, tmp_path):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda place: put_patiently(place, *model), [location(uri) for _ in range(3)]))
+        list(pool.map(lambda place: put_with_retries(place, *model), [location(uri) for _ in range(3)]))
     assert fetch(uri, tmp_path / "fetched").manifest == model[1]
 
 
@@ -106,7 +106,7 @@ def test_an_upload_that_is_cut_shows_no_model_and_continues_with_the_parts_it_la
     bucket, large, monkeypatch, tmp_path
 ):
     uri, size = f"s3://{bucket}/model", large[0]["model.safetensors"].stat().st_size
-    monkeypatch.setattr(s3_location, "TRANSFERS_AT_ONCE", 1)  # so that whole parts arrive before the cut
+    monkeypatch.setattr(s3_models, "TRANSFERS_AT_ONCE", 1)  # so that whole parts arrive before the cut
     with Link(os.environ["AWS_ENDPOINT_URL"]) as link:
         with monkeypatch.context() as through_the_link:
             through_the_link.setenv("AWS_ENDPOINT_URL", link.url)

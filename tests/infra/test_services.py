@@ -9,11 +9,11 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.jobs.runtime import JobError
-from omnigrpo.infra.services import servers as ownership
-from omnigrpo.infra.services import supervisor as keeper
+from omnigrpo.infra.services import servers
 from omnigrpo.infra.services.local_ray import LocalRay
 from omnigrpo.infra.services.servers import Server
 from omnigrpo.infra.services.service import Launch, Service, release, supervisor_of
+from omnigrpo.infra.services.supervisor import LOG_BYTES
 from tests.support.processes import addresses, alive, descendants, eventually
 
 # Like Ray, it leaves a process in another session; and that one ignores SIGTERM.
@@ -34,8 +34,8 @@ def start(folder):
 
 
 def processes_of(folder):
-    keeper = supervisor_of(folder).find()
-    return {keeper} | descendants(keeper.pid)
+    supervisor = supervisor_of(folder).find()
+    return {supervisor} | descendants(supervisor.pid)
 
 
 def test_users_share_a_server_and_the_last_one_ends_all_its_processes(tmp_path):
@@ -48,7 +48,7 @@ def test_users_share_a_server_and_the_last_one_ends_all_its_processes(tmp_path):
     assert alive(processes) == []
 
 
-def test_a_server_hears_sigint_even_if_its_user_ignores_it(tmp_path):
+def test_a_server_receives_sigint_even_if_its_user_ignores_it(tmp_path):
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         service = start(tmp_path)
@@ -76,13 +76,13 @@ def test_nothing_is_left_when_the_user_is_killed(tmp_path):
 
 def test_a_server_that_dies_at_start_shows_its_log(tmp_path):
     service = Service("broken", tmp_path, lambda port: Launch(["sh", "-c", "echo no database; exit 1"]))
-    with pytest.raises(OSError, match=r"no database\nIt ended with code 1"):
+    with pytest.raises(OSError, match=r"no database\nThe server ended with code 1"):
         service.wait_until(lambda: False)
     release(service)
 
 
 def test_a_servers_log_is_bounded_and_keeps_its_end(tmp_path):
-    flood = f"yes locked | head -c {3 * keeper.LOG_BYTES}; echo before; read _ < go; echo after; sleep 600"
+    flood = f"yes locked | head -c {3 * LOG_BYTES}; echo before; read _ < go; echo after; sleep 600"
     os.mkfifo(tmp_path / "go")
     service = Service("loud", tmp_path, lambda port: Launch(["sh", "-c", flood], {}, 0.2, cwd=tmp_path))
     older = tmp_path / "server.log.1"
@@ -92,7 +92,7 @@ def test_a_servers_log_is_bounded_and_keeps_its_end(tmp_path):
         eventually(lambda: service.log_file.read_text() == "after\n", 10)
     finally:
         release(service)
-    assert older.stat().st_size == keeper.LOG_BYTES
+    assert older.stat().st_size == LOG_BYTES
 
 
 def test_a_second_host_of_a_home_is_refused_its_server_until_the_first_has_ended(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_second_host_of_a_home_is_refused_its_server_until_the_first_has_ended
         return server.join()
 
     monkeypatch.setenv("OMNIGRPO_HOME", str(tmp_path))
-    monkeypatch.setattr(ownership, "WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(servers, "WAIT_SECONDS", 0.3)
     server = Server("mlflow", "MLFLOW_TRACKING_URI", "", launch)
     first = join_on("login-1")
     try:

@@ -32,7 +32,7 @@ def test_an_artifact_root_in_a_bucket_is_really_written(mlflow, bucket, become_r
         artifacts.check_artifact_store(run)
 
 
-def test_a_deleted_experiment_is_refused_with_a_command_that_mends_it(mlflow):
+def test_a_deleted_experiment_is_refused_with_a_command_that_restores_it(mlflow):
     mlflow.delete_experiment(mlflow.create_experiment(name := secrets.token_hex(4)))
     with pytest.raises(UserError, match="was deleted") as refusal, tracked_run(name, "run", {}, print):
         pass

@@ -17,7 +17,7 @@ from omnigrpo.infra.mlflow.durable_queue import Spool
 from omnigrpo.infra.mlflow.model_uris import fetch, location
 from omnigrpo.infra.mlflow.registry import register
 from omnigrpo.infra.mlflow.resuming import Training
-from omnigrpo.infra.mlflow.run import PATIENCE_SECONDS, relay, tracked_run
+from omnigrpo.infra.mlflow.run import FLUSH_SECONDS, relay, tracked_run
 from omnigrpo.infra.services.service import free_port
 from tests.support.link import Link
 from tests.support.processes import eventually
@@ -112,12 +112,12 @@ def test_points_logged_during_an_outage_arrive_later(mlflow, link):
 
 
 def test_a_run_that_ends_in_an_outage_is_completed_by_the_next(mlflow, link, monkeypatch):
-    monkeypatch.setitem(PATIENCE_SECONDS, "FINISHED", 0.1)
+    monkeypatch.setitem(FLUSH_SECONDS, "FINISHED", 0.1)
     with open_run() as run:
         link.cut()
         run.log_curves({1: {"reward": 1, "loss": math.nan}})
         run.log_text("page", "page.html")
-    monkeypatch.setitem(PATIENCE_SECONDS, "FINISHED", 60)
+    monkeypatch.setitem(FLUSH_SECONDS, "FINISHED", 60)
     link.mend()
     assert (curve(mlflow, run, "reward"), mlflow.get_run(run.id).info.status) == ([], "RUNNING")
     with open_run():
@@ -125,7 +125,7 @@ def test_a_run_that_ends_in_an_outage_is_completed_by_the_next(mlflow, link, mon
     assert (curve(mlflow, run, "reward"), mlflow.get_run(run.id).info.status) == ([(1, 1)], "FINISHED")
     assert math.isnan(mlflow.get_run(run.id).data.metrics["loss"])
     assert [file.path for file in mlflow.list_artifacts(run.id)] == ["page.html"]
-    assert Spool.unsettled() == []
+    assert Spool.unfinished() == []
 
 
 def test_the_run_of_a_killed_flow_is_completed_and_marked_but_a_living_one_is_left(mlflow, link):
@@ -179,7 +179,7 @@ def test_a_run_that_published_goes_on_to_its_gate_but_not_to_more_steps(
         link.mend()
         return run.id
 
-    monkeypatch.setitem(PATIENCE_SECONDS, "KILLED", 5 if delivered else 0.2)
+    monkeypatch.setitem(FLUSH_SECONDS, "KILLED", 5 if delivered else 0.2)
     assert publish_and_stop() == (first := publish_and_stop())
     assert train(tmp_path, 4).id != first
 

@@ -18,7 +18,7 @@ def hook(monkeypatch):
         yield server
 
 
-def test_text_stays_text_and_secrets_stay_home(hook, monkeypatch, caplog):
+def test_text_stays_text_and_secrets_are_not_sent(hook, monkeypatch, caplog):
     monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_token")
     with caplog.at_level(logging.DEBUG):
         webhook.notify("failure", f"<!channel> hf_not_a_real_token {hook.url}", model="nightly")
@@ -31,7 +31,7 @@ def test_text_stays_text_and_secrets_stay_home(hook, monkeypatch, caplog):
     ("statuses", "attempts", "warning"),
     [([503, 429], 3, None), ([500] * 3, 3, "HTTP 500"), ([404], 1, "HTTP 404"), ([302], 1, "HTTP 302")],
 )
-def test_a_passing_fault_is_retried_and_a_lasting_one_is_only_mentioned(
+def test_a_transient_fault_is_retried_and_a_lasting_one_is_only_mentioned(
     hook, capsys, statuses, attempts, warning
 ):
     hook.statuses += statuses
@@ -51,7 +51,7 @@ def test_a_wrong_address_is_neither_raised_nor_shown(hook, monkeypatch, capsys, 
 
 
 def test_a_receiver_that_hangs_does_not_hold_up_the_run(hook, monkeypatch, capsys):
-    monkeypatch.setattr(webhook, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 0.2)
     hook.answering.clear()
     webhook.notify("promotion", "text")
     assert "TimeoutError" in capsys.readouterr().err

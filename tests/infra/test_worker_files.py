@@ -19,8 +19,8 @@ FOLDER = Path(omnigrpo.infra.__file__).parent / "worker"
 def test_systemd_finds_nothing_wrong_with_a_unit(name, tmp_path):
     unit = (FOLDER / name).read_text().replace("%h/omnigrpo/.venv/bin", str(Path(sys.executable).parent))
     (tmp_path / name).write_text(unit)
-    verdict = subprocess.run(["systemd-analyze", "verify", tmp_path / name], capture_output=True, text=True)
-    assert (verdict.returncode, [line for line in verdict.stderr.splitlines() if name in line]) == (0, [])
+    checked = subprocess.run(["systemd-analyze", "verify", tmp_path / name], capture_output=True, text=True)
+    assert (checked.returncode, [line for line in checked.stderr.splitlines() if name in line]) == (0, [])
 
 
 def test_every_field_of_the_manifest_is_one_that_kubernetes_has():

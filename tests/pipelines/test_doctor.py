@@ -21,9 +21,9 @@ from omnigrpo.core.planning.tiny_recipe import (
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli import checks as commands
 from omnigrpo.infra.services.service import free_port
-from omnigrpo.pipelines.doctor import main as examination
-from omnigrpo.pipelines.doctor.links import Link, judge, transports_in
-from omnigrpo.pipelines.doctor.report import Chart
+from omnigrpo.pipelines.doctor.links import LinkMeasurement, judge, transports_in
+from omnigrpo.pipelines.doctor.main import main
+from omnigrpo.pipelines.doctor.report import DoctorReport
 from tests.support.doctor import doctor_spec
 
 
@@ -104,7 +104,7 @@ def test_one_gpu_on_a_machine_without_one_says_so(monkeypatch):
 )
 def test_a_link_is_named_by_nccls_log_and_unasked_tcp_is_a_warning(ending, asked, status, shown):
     log = f"a:1:2 [0] NCCL INFO NET/Socket : Using [0]eth0\na:1:2 [0] NCCL INFO Channel 00/0 : {ending}\n"
-    links = [Link(set(), 40.0), Link(transports_in(log), 2.5, asked)]
+    links = [LinkMeasurement(set(), 40.0), LinkMeasurement(transports_in(log), 2.5, asked)]
     check = judge("ep, 16 ranks", links, ["near", "far"])
     assert check.detail.startswith(f"ep, 16 ranks: {shown}, 2.5 GB/s")
     assert (check.status, check.node) == (status, "far" if status == "warning" else None)
@@ -113,26 +113,26 @@ def test_a_link_is_named_by_nccls_log_and_unasked_tcp_is_a_warning(ending, asked
 def test_a_node_that_lacks_a_folder_is_named_and_nothing_is_started(ray_driver, journal, tmp_path):
     paths = {"OMNIGRPO_HOME": tmp_path, "the data": tmp_path / "unmounted"}
     spec = doctor_spec(tmp_path, paths=paths, mlflow=f"http://127.0.0.1:{free_port()}")
-    checks = examination.main(spec, journal)["checks"]
+    checks = main(spec, journal)["checks"]
     statuses = [(check["step"], check["status"]) for check in checks]
     assert statuses == [("placement", "ok"), ("storage", "failed"), ("mlflow", "warning")]
     assert socket.gethostname() in checks[1]["node"] and "does not share the data" in checks[1]["detail"]
 
 
 def test_a_step_that_hangs_is_named(journal):
-    def examine():
-        with chart.step("quick", more_seconds=60):
+    def steps():
+        with report.step("quick", more_seconds=60):
             pass
-        with chart.step("stuck"):
+        with report.step("stuck"):
             released.wait()
 
-    chart, released = Chart(journal, seconds=0.1), threading.Event()
-    chart.nodes = ["node7"]
-    chart.follow(examine)
-    assert [str(check) for check in chart.checks[1:]] == ["stuck on node7: It did not end within 0.1 s."]
+    report, released = DoctorReport(journal, seconds=0.1), threading.Event()
+    report.nodes = ["node7"]
+    report.run(steps)
+    assert [str(check) for check in report.checks[1:]] == ["stuck on node7: It did not end within 0.1 s."]
     released.set()
 
 
-def test_a_recipe_with_problems_is_not_examined():
+def test_a_recipe_with_problems_is_not_checked_on_the_cluster():
     values, _ = commands.doctor("smoke", cpu=True, overrides=["train.parallel.ep=3"])
     assert (values["ok"], values["checks"]) == (False, []) and "ep (3)" in values["problems"][0]

@@ -12,7 +12,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.pipelines import prepare, publish
 from omnigrpo.pipelines.harness import run_job
-from omnigrpo.tasks.stages import keys as plans
+from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs
 from tests.support import data as sets
 from tests.support.models import OMNI, converted, hub_folder
@@ -50,7 +50,7 @@ def test_a_table_that_is_edited_after_the_start_is_refused(when, run, tmp_path, 
 
     original = library._open_sources
     source = sets.own_json_lines(tmp_path / "data", sets.facts(12))
-    plan = plans.prepare_plan(Inputs.resolve(sets.recipe_for(source)))
+    plan = keys.prepare_plan(Inputs.resolve(sets.recipe_for(source)))
     assert run(plan, prepare.prepare).summary["kept"] == 12
     monkeypatch.setattr(library, "_open_sources", edit_and_read)
     if when == "before the job":
@@ -69,7 +69,7 @@ def test_objects_that_reach_a_bucket_after_the_start_are_refused(bucket, run, tm
             boto3.client("s3").upload_file(str(file), bucket, f"data/{file.relative_to(folder)}")
 
     upload(6)
-    plan = plans.prepare_plan(Inputs.resolve(sets.recipe_for(f"s3://{bucket}/data")))
+    plan = keys.prepare_plan(Inputs.resolve(sets.recipe_for(f"s3://{bucket}/data")))
     assert run(plan, prepare.prepare).summary["kept"] == 6
     upload(7)
     assert "The data has changed" in run(plan, prepare.prepare).refusal
@@ -80,12 +80,12 @@ def test_a_model_that_is_edited_before_or_during_a_job_is_refused(stage, run, tm
     original = converted(OMNI).folder if stage == "export" else hub_folder(OMNI)
     model = shutil.copytree(original, tmp_path / "model")
     inputs = Inputs.resolve(load_recipe("smoke", [f"model.source={model}"]))
-    recipe, weights = inputs.recipe, plans.Weights.of_source(inputs.model)
+    recipe, weights = inputs.recipe, keys.Weights.of_source(inputs.model)
     plan = {
-        "convert": lambda: plans.convert_plan(recipe, inputs.model),
-        "export": lambda: plans.export_plan(recipe, model, inputs.model.identity, inputs.model.pin),
-        "evaluate": lambda: plans.evaluate_plan(inputs, weights),
-        "publish": lambda: plans.publish_plan(recipe, weights, "card", None),
+        "convert": lambda: keys.convert_plan(recipe, inputs.model),
+        "export": lambda: keys.export_plan(recipe, model, inputs.model.identity, inputs.model.pin),
+        "evaluate": lambda: keys.evaluate_plan(inputs, weights),
+        "publish": lambda: keys.publish_plan(recipe, weights, "card", None),
     }[stage]()
     assert run(plan, lambda *_: {}).summary == {}
     assert "has changed since this run started" in run(plan, lambda *_: edit_config(model) or {}).refusal
@@ -95,7 +95,7 @@ def test_a_model_that_is_edited_before_or_during_a_job_is_refused(stage, run, tm
 def test_a_model_that_is_edited_while_it_is_hashed_is_not_published(tmp_path, journal):
     model = shutil.copytree(hub_folder(OMNI), tmp_path / "model")
     inputs = Inputs.resolve(load_recipe("smoke", [f"model.source={model}", f"publish.uri={tmp_path}/out"]))
-    plan = plans.publish_plan(inputs.recipe, plans.Weights.of_source(inputs.model), "card", None)
+    plan = keys.publish_plan(inputs.recipe, keys.Weights.of_source(inputs.model), "card", None)
     edit_config(model)
     with pytest.raises(UserError, match="has changed"):
         publish.main(plan.spec(out=tmp_path, work=tmp_path, **plan.fields), journal)

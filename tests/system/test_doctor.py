@@ -90,31 +90,31 @@ def test_each_check_finds_its_fault(ray_driver, tmp_path):
     spec = doctor_spec(tmp_path, "train.parallel.tp=1", "train.parallel.ep=1", "train.precision=bf16")
     recipe, checkpoint = spec.rehearsal, shrunken_checkpoint(spec)
     with start_fleets(recipe, checkpoint, None) as (engine, trainer):
-        patient = DoctorChecks(recipe, Processor(checkpoint.metadata_folder, recipe.model), engine, trainer)
-        patient.refit(0)
-        print(patient.check_agreement(groups := patient.generate(0)))
+        checks = DoctorChecks(recipe, Processor(checkpoint.metadata_folder, recipe.model), engine, trainer)
+        checks.refit(0)
+        print(checks.check_agreement(groups := checks.generate(0)))
 
-        patient.save(early := tmp_path / "early")
-        print(patient.update(groups))
+        checks.save(early := tmp_path / "early")
+        print(checks.update(groups))
         with pytest.raises(Fault, match="replica 0 disagrees with every trainer rank"):
-            patient.check_agreement(patient.generate(1))  # with no refit
-        patient.refit(1)
-        print(patient.check_agreement(groups := patient.generate(1)))
+            checks.check_agreement(checks.generate(1))  # with no refit
+        checks.refit(1)
+        print(checks.check_agreement(groups := checks.generate(1)))
 
-        patient.save(save := tmp_path / "save")
-        patient.resume(save, groups)
+        checks.save(save := tmp_path / "save")
+        checks.resume(save, groups)
         shutil.rmtree(save / "optimizer")
         shutil.copytree(early / "optimizer", save / "optimizer")
         with pytest.raises(Fault, match=r"rank 0 on .* did not get its .*optimizer state back"):
-            patient.resume(save, groups)
+            checks.resume(save, groups)
 
         ray.get([actor.call.remote("resume", early) for actor in trainer.actors])
-        patient.refit(2)
+        checks.refit(2)
         ray.get(trainer.actors[1].__ray_call__.remote(spoil))
         with pytest.raises(Fault, match=r"^The trainer's rank 1 on .* disagrees with the engine[^R]*$"):
-            patient.check_agreement(patient.generate(2))
+            checks.check_agreement(checks.generate(2))
 
-        patient.check_collectives(seconds=30)
+        checks.check_collectives(seconds=30)
         ray.kill(trainer.actors[1])
         with pytest.raises(ActorError, match=r"rank 1 on .* died"):
-            patient.check_collectives(seconds=30)
+            checks.check_collectives(seconds=30)

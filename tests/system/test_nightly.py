@@ -48,8 +48,10 @@ class Site:
 
     def processes(self, service="*"):
         folders = self.home.glob(f"servers/running/*/{service}")
-        supervisors = [keeper for folder in folders if (keeper := supervisor_of(folder).find())]
-        return {process for keeper in supervisors for process in {keeper} | descendants(keeper.pid)}
+        supervisors = [supervisor for folder in folders if (supervisor := supervisor_of(folder).find())]
+        return {
+            process for supervisor in supervisors for process in {supervisor} | descendants(supervisor.pid)
+        }
 
     def running(self, *words):
         found = []

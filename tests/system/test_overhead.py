@@ -41,7 +41,9 @@ sys.exit(guard(command, as_json=False))
 
 def cpu_seconds(*servers):
     supervisors = [supervisor_of(SERVERS[name].runtime_folder).find() for name in servers]
-    return sum(sum(process.cpu_times()[:2]) for keeper in supervisors for process in descendants(keeper.pid))
+    return sum(
+        sum(process.cpu_times()[:2]) for supervisor in supervisors for process in descendants(supervisor.pid)
+    )
 
 
 @pytest.mark.parametrize("stages", [7, 1])  # as in `omnigrpo run`, and a stage on its own

@@ -1,1 +1,1 @@
-"""Runs jobs on Docker or Podman."""
+"""Runs each job in Docker or Podman containers, one for each Ray node."""

@@ -28,51 +28,9 @@ from omnigrpo.infra.host.processes import end_child, start_child
 
 # These end a stream, such as a log's, whose machine has been silent for a minute.
 KEEP_ALIVE = ("-o", "ServerAliveInterval=15", "-o", "ServerAliveCountMax=4")
-
-
-class SshTunnel:
-    """Each connection to `address` gets an `ssh` of its own, with the user's own settings and keys."""
-
-    def __init__(self, remote: str):
-        # ssh takes the user and the port from such an address, and from its config where it has none.
-        self._command = ["ssh", *KEEP_ALIVE, "--", remote, "docker system dial-stdio"]
-        # Only its owner can enter it. A socket's path may not pass 107 bytes: TMPDIR could be too long.
-        self._folder = tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp")
-        self._errors = Path(self._folder.name, "errors")
-        self._errors.touch()
-        self._listener = socket.create_server(f"{self._folder.name}/engine", family=socket.AF_UNIX)
-        self.address = f"unix://{self._listener.getsockname()}"
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
-
-    def last_error(self) -> str:
-        """The last line that ssh or the remote command printed."""
-        return self._errors.read_text(errors="replace").strip().rpartition("\n")[2]
-
-    def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        self._listener.close()
-        self._folder.cleanup()
-
-    def _serve(self) -> None:
-        children: list[subprocess.Popen[bytes]] = []
-        with contextlib.suppress(OSError):  # from `close`
-            while True:
-                with self._listener.accept()[0] as connection, self._errors.open("a") as errors:
-                    children = [child for child in children if child.poll() is None]
-                    try:
-                        ends = {"stdin": connection, "stdout": connection, "stderr": errors}
-                        children.append(start_child(self._command, **ends))
-                    except OSError as error:
-                        print(error, file=errors)
-        for child in children:
-            end_child(child)
-
-
-# Older ones accept a request for GPUs through the Docker API, and ignore it.
+# Older Podmans accept a request for GPUs through the Docker API, and ignore it.
 PODMAN_WITH_GPUS = (5, 4)
-# Left unset through the Docker API, Podman's is 0: `podman stop` would kill a node, which looks like a crash.
+# Through the Docker API, Podman's default is 0: `podman stop` would kill a node, which looks like a crash.
 STOP_SECONDS = 30
 
 
@@ -95,7 +53,7 @@ def local_engine() -> str:
     )
 
 
-class Engine:
+class ContainerEngine:
     def __init__(self, address: str, timeout: int = 120):
         self.address = address
         self._tunnel = SshTunnel(address) if address.startswith("ssh://") else None
@@ -108,9 +66,10 @@ class Engine:
             raise refusal from None
 
     def unreachable(self, error: Exception) -> UserError:
-        said = self._tunnel and self._tunnel.last_error()
+        ssh_error = self._tunnel and self._tunnel.last_error()
+        cause = f"{error} ({ssh_error})" if ssh_error else error
         return UserError(
-            f"Cannot reach the container engine at {self.address}: {error}{f' ({said})' if said else ''}. "
+            f"Cannot reach the container engine at {self.address}: {cause}. "
             "Check that it runs, and that `docker --host` reaches it without a prompt."
         )
 
@@ -136,17 +95,17 @@ class Engine:
 
     @property
     def node_address(self) -> str | None:
-        """Where other nodes reach its machine, if the engine's address tells."""
+        """The IP address at which other nodes reach this engine's machine, if its URL gives one."""
         with contextlib.suppress(OSError):  # it may be an alias that only ssh knows
             if name := urlsplit(self.address).hostname:
                 found = socket.gethostbyname(name)
                 return None if ipaddress.ip_address(found).is_loopback else found
         return None
 
-    def caller(self) -> dict[str, Any]:
-        """The options under which a container's files belong to the user who runs the flow."""
+    def user_options(self) -> dict[str, Any]:
+        """Return the options under which a container's files belong to the user who runs the flow."""
         if self.is_rootless:
-            return {"user": "0:0"}  # which is that user, outside
+            return {"user": "0:0"}  # root inside a rootless container is that user outside
         return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
 
     def gpu_request(self, gpus: Sequence[str]) -> DeviceRequest:
@@ -161,7 +120,7 @@ class Engine:
         return DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={gpu}" for gpu in gpus])
 
     def find_image(self, name: str) -> Image | None:
-        """None is an image that can be pulled. A bare name never is: the hub's would be a stranger's."""
+        """Return the image, or None if it can be pulled. A bare name cannot: a stranger may own it."""
         try:
             return self.client.images.get(name)
         except NotFound:
@@ -193,7 +152,7 @@ class Engine:
         )
 
     def create(self, image: Image, options: dict[str, Any]) -> Container:
-        """As `containers.create`, which takes no stop timeout."""
+        """Create a container as `containers.create` does, but with a stop timeout."""
         api = self.client.api
         own = {name: options[name] for name in ("name", "labels", "command", "environment", "user")}
         host = api.create_host_config(**{name: options[name] for name in options.keys() - own.keys()})
@@ -225,6 +184,46 @@ class Engine:
 
 
 def image_digest(image: Image) -> str:
-    """The registry's, by which it can be pulled again; an image that was never pushed has only its id."""
+    """Return the registry's digest, by which the image can be pulled, or its id if never pushed."""
     digests = image.attrs.get("RepoDigests")
     return digests[0].rpartition("@")[2] if digests else str(image.id)
+
+
+class SshTunnel:
+    """A local socket that forwards each connection through `ssh`, with the user's settings and keys."""
+
+    def __init__(self, remote: str):
+        # ssh takes the user and the port from such an address, and from its config where it has none.
+        self._command = ["ssh", *KEEP_ALIVE, "--", remote, "docker system dial-stdio"]
+        # The folder is private. A socket's path may not pass 107 bytes: TMPDIR could be too long.
+        self._folder = tempfile.TemporaryDirectory(prefix="omnigrpo-", dir="/tmp")
+        self._errors = Path(self._folder.name, "errors")
+        self._errors.touch()
+        self._listener = socket.create_server(f"{self._folder.name}/engine", family=socket.AF_UNIX)
+        self.address = f"unix://{self._listener.getsockname()}"
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def last_error(self) -> str:
+        """Return the last line that ssh or the remote command printed."""
+        return self._errors.read_text(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._listener.close()
+        self._folder.cleanup()
+
+    def _serve(self) -> None:
+        children: list[subprocess.Popen[bytes]] = []
+        with contextlib.suppress(OSError):  # from `close`
+            while True:
+                with self._listener.accept()[0] as connection, self._errors.open("a") as errors:
+                    children = [child for child in children if child.poll() is None]
+                    try:
+                        ends = {"stdin": connection, "stdout": connection, "stderr": errors}
+                        children.append(start_child(self._command, **ends))
+                    except OSError as error:
+                        print(error, file=errors)
+        for child in children:
+            end_child(child)

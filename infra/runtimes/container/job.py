@@ -1,4 +1,4 @@
-"""A job as containers: the head runs its program, and all are removed when it ends."""
+"""Follows a job's containers. The head runs the job's program, and all are removed when it ends."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from docker.errors import APIError, DockerException, NotFound
 from docker.models.containers import Container
 
-from omnigrpo.infra.jobs.runtime import UNFINISHED, Status, patiently
+from omnigrpo.infra.jobs.runtime import UNFINISHED, Status, with_retries
 
 TERMINATED = 128 + signal.SIGTERM  # as `docker stop` leaves it
 ENDINGS: dict[int, Status] = {0: "succeeded", TERMINATED: "stopped"}
@@ -73,7 +73,7 @@ class ContainerJob:
 
 
 def remove(containers: Iterable[Container]) -> None:
-    """One engine that is down must not keep the others' containers. The next run clears its own."""
+    """Remove containers, skipping those whose engine is down. The next run removes those."""
     for container in containers:
         with contextlib.suppress(DockerException, OSError):
             with contextlib.suppress(APIError):  # it has ended already
@@ -81,7 +81,7 @@ def remove(containers: Iterable[Container]) -> None:
             container.remove(force=True)
 
 
-@patiently
+@with_retries
 def _exit_code(container: Container) -> int | None:
     try:
         container.reload()

@@ -1,4 +1,4 @@
-"""What the container of one Ray node is given: its command, variables, folders and devices."""
+"""Builds the options of each Ray node's container: its command, variables, mounts and devices."""
 
 import os
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.host.secrets import job_secrets, new_token
 from omnigrpo.infra.jobs.runtime import JobRequest
-from omnigrpo.infra.runtimes.container.engine import Engine
+from omnigrpo.infra.runtimes.container.engine import ContainerEngine
 from omnigrpo.infra.runtimes.mounts import Mount, hub_cache, job_mounts, names_devices, wants_rdma
 
 INHERITED = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "OMP_NUM_THREADS")
 
 
 @dataclass(frozen=True)
-class Node:
-    engine: Engine
-    options: dict[str, Any]  # of `Engine.create`
+class NodeContainer:
+    engine: ContainerEngine
+    options: dict[str, Any]  # of `ContainerEngine.create`
     rdma: bool = False  # add its host's RDMA devices, if it has any
 
 
@@ -31,8 +31,10 @@ def address_file(request: JobRequest) -> Path:
     return request.folder / "ray-address"
 
 
-def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobRequest) -> list[Node]:
-    """The head first. `engines` has one for each node; nodes that share one share out its GPUs."""
+def job_nodes(
+    cluster: ClusterSettings, engines: list[ContainerEngine], request: JobRequest
+) -> list[NodeContainer]:
+    """Return the nodes, head first. `engines` has one for each; nodes on one engine divide its GPUs."""
     cache = _hub_cache(cluster)
     mounts = job_mounts(request, Mount(cache), *map(Mount.parse, cluster.container.mounts))
     shared = {
@@ -41,7 +43,7 @@ def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobReque
         "network_mode": "host",  # for InfiniBand, and for an S3 server or a proxy on loopback
         "pids_limit": -1,  # Podman's default is too few threads for eight ranks
         "security_opt": ["no-new-privileges", "label=disable"],  # SELinux would hide the mounts
-        "log_config": LogConfig(type=LogConfig.types.JSON),  # one that can be read back
+        "log_config": LogConfig(type=LogConfig.types.JSON),  # a log driver that can be read back
     }
     rdma = wants_rdma(cluster, request.resources) and not names_devices(cluster)
     nodes = []
@@ -50,10 +52,10 @@ def job_nodes(cluster: ClusterSettings, engines: list[Engine], request: JobReque
         own = {
             "command": _command(cluster, request, index, host),
             "shm_size": engine.memory_bytes // 2,  # as on a host: a limit, not a reservation
-            **engine.caller(),
+            **engine.user_options(),
             **_devices(cluster, engine, request.resources.gpus_per_node, engines[:index].count(engine)),
         }
-        nodes.append(Node(engine, shared | own, rdma))
+        nodes.append(NodeContainer(engine, shared | own, rdma))
     return nodes
 
 
@@ -79,7 +81,7 @@ def _variables(cluster: ClusterSettings) -> dict[str, str]:
 
 
 def _hub_cache(cluster: ClusterSettings) -> Path:
-    """The flow's own, unless other machines may lack it."""
+    """Return the flow's hub cache, or one in OMNIGRPO_HOME if other machines may not see the flow's."""
     shared = [Mount(home()), *map(Mount.parse, cluster.container.mounts)]
     is_seen = not cluster.container.hosts or any(mount.covers(Mount(hub_cache())) for mount in shared)
     cache = hub_cache() if is_seen else home() / "hub"
@@ -87,14 +89,15 @@ def _hub_cache(cluster: ClusterSettings) -> Path:
     return cache
 
 
-def _devices(cluster: ClusterSettings, engine: Engine, count: int, nodes_before: int) -> dict[str, Any]:
+def _devices(
+    cluster: ClusterSettings, engine: ContainerEngine, count: int, nodes_before: int
+) -> dict[str, Any]:
     if not count:
         return {}
     first = count * nodes_before
     here = not cluster.container.hosts and engine.address.startswith("unix://")
     gpus = visible_gpus()[first : first + count] if here else [str(first + gpu) for gpu in range(count)]
     options = {"device_requests": [engine.gpu_request(gpus)], "devices": cluster.container.devices}
-    # RDMA pins memory. Only root may lift that limit.
-    return (
-        options if engine.is_rootless else options | {"ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)]}
-    )
+    if not engine.is_rootless:  # RDMA pins memory, and only root may lift that limit
+        options["ulimits"] = [Ulimit(name="memlock", soft=-1, hard=-1)]
+    return options

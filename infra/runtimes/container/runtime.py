@@ -1,4 +1,4 @@
-"""A Runtime that starts a Ray cluster for each job, in containers, through the Docker API."""
+"""Starts a Ray cluster for each job, in containers, through the Docker API."""
 
 import os
 import sys
@@ -16,18 +16,18 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import JobRequest
-from omnigrpo.infra.runtimes.container.engine import Engine, image_digest, local_engine
+from omnigrpo.infra.runtimes.container.engine import ContainerEngine, image_digest, local_engine
 from omnigrpo.infra.runtimes.container.job import ContainerJob, remove
-from omnigrpo.infra.runtimes.container.node import Node, address_file, job_nodes
-from omnigrpo.infra.runtimes.mounts import DEVICES, Mount
+from omnigrpo.infra.runtimes.container.node import NodeContainer, address_file, job_nodes
+from omnigrpo.infra.runtimes.mounts import RDMA_DEVICES, Mount
 
 JOB, NODE, FOLDER, OWNER = (f"omnigrpo.{name}" for name in ("job", "node", "folder", "owner"))
 CHECK_SECONDS = 30  # Podman takes seconds to answer on a busy machine
 
 
 class Containers:
-    def __init__(self, cluster: ClusterSettings, engines: list[Engine]):
-        """The image is pinned here, so a tag that moves during a run changes nothing."""
+    def __init__(self, cluster: ClusterSettings, engines: list[ContainerEngine]):
+        """Pull and pin the image, so that a tag that moves during a run changes nothing."""
         self._cluster, self._engines = cluster, engines
         self._images = {engine: engine.image(image_name(cluster)) for engine in dict.fromkeys(engines)}
         if len({tuple(image.attrs["RootFS"]["Layers"]) for image in self._images.values()}) > 1:
@@ -50,7 +50,7 @@ class Containers:
         address_file(request).unlink(missing_ok=True)
         nodes = job_nodes(self._cluster, self._engines[: request.resources.nodes], request)
         try:
-            # The head last: while it runs, the job is whole.
+            # Start the head last, so that a running head means that every node was started.
             started = [self._start(request, index, nodes[index]) for index in reversed(range(len(nodes)))]
         except BaseException:
             remove(self._labelled(JOB, request.key))
@@ -58,10 +58,10 @@ class Containers:
         return ContainerJob(request.key, started[::-1])
 
     def clear_abandoned(self) -> None:
-        """A job whose flow was killed leaves its containers, and a later run may take only its result."""
+        """Remove the containers that killed flows left, once their job's folder is gone."""
         remove(node for node in self._labelled(OWNER, _owner()) if not Path(node.labels[FOLDER]).exists())
 
-    def _start(self, request: JobRequest, index: int, node: Node) -> Container:
+    def _start(self, request: JobRequest, index: int, node: NodeContainer) -> Container:
         labels = {JOB: request.key, NODE: str(index), FOLDER: str(request.folder), OWNER: _owner()}
         options = node.options | {"name": f"{request.key}-{index}", "labels": labels}
         try:
@@ -73,14 +73,16 @@ class Containers:
                 "needs the job's folders at the same paths and, for GPUs, NVIDIA's container toolkit."
             ) from None
 
-    def _start_with_rdma(self, engine: Engine, options: dict[str, Any]) -> Container | None:
-        """None if its host has no such devices, which the Docker API tells only by refusing them."""
+    def _start_with_rdma(self, engine: ContainerEngine, options: dict[str, Any]) -> Container | None:
+        """Start a container with RDMA devices. Return None if the engine refuses them as missing."""
         try:
-            return engine.start(self._images[engine], options | {"devices": [*options["devices"], DEVICES]})
+            return engine.start(
+                self._images[engine], options | {"devices": [*options["devices"], RDMA_DEVICES]}
+            )
         except APIError as error:
-            if DEVICES not in str(error.explanation):
+            if RDMA_DEVICES not in str(error.explanation):
                 raise
-        print(f"{engine.address} has no {DEVICES}, so NCCL will use TCP between nodes.", file=sys.stderr)
+        print(f"{engine.address} has no {RDMA_DEVICES}, so NCCL will use TCP between nodes.", file=sys.stderr)
         return None
 
     def _labelled(self, label: str, value: str) -> list[Container]:
@@ -92,7 +94,9 @@ class Containers:
 def open_container(cluster: ClusterSettings) -> Iterator[Containers]:
     addresses = _addresses(cluster)
     with ExitStack() as stack:
-        engines = {address: stack.enter_context(closing(Engine(address))) for address in set(addresses)}
+        engines = {
+            address: stack.enter_context(closing(ContainerEngine(address))) for address in set(addresses)
+        }
         runtime = Containers(cluster, [engines[address] for address in addresses])
         runtime.clear_abandoned()
         yield runtime
@@ -103,7 +107,7 @@ def image_name(cluster: ClusterSettings) -> str:
 
 
 def problems(cluster: ClusterSettings) -> list[str]:
-    """What is missing here. It starts and pulls nothing."""
+    """Return what the container runtime lacks here, without starting or pulling anything."""
     found = [
         f"{path}, of cluster.container.mounts, does not exist. Correct it."
         for path in (Mount.parse(mount).path for mount in cluster.container.mounts)
@@ -126,7 +130,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
 
 def _engine_problem(address: str, cluster: ClusterSettings) -> str | None:
     try:
-        with closing(Engine(address, CHECK_SECONDS)) as engine:
+        with closing(ContainerEngine(address, CHECK_SECONDS)) as engine:
             try:
                 if cluster.gpus_per_node:
                     engine.gpu_request(["0"])

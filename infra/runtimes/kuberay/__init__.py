@@ -1,1 +1,1 @@
-"""Runs jobs on Kubernetes, with KubeRay."""
+"""Runs each job on Kubernetes, as a RayJob of KubeRay's operator."""

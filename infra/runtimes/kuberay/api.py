@@ -1,4 +1,4 @@
-"""The few calls that we make to Kubernetes. docs/kubernetes.md has the role that allows them."""
+"""Wraps the few calls that we make to Kubernetes. docs/kubernetes.md has the role that allows them."""
 
 import json
 import os
@@ -11,14 +11,14 @@ import yaml
 from kubernetes import client, config
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes.kuberay.manifest import Manifest
+from omnigrpo.infra.runtimes.kuberay.manifest import KubeObject
 
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 NOT_FOUND, CONFLICT, TOO_MANY = 404, 409, 429
 
 
 class RefusedError(Exception):
-    """The server will not do it. Where trying again may help, the error is an OSError instead."""
+    """Kubernetes refused a request. Where a retry may help, the error is an OSError instead."""
 
     def __init__(self, status: int, message: str):
         super().__init__(message)
@@ -37,13 +37,13 @@ class Api:
     def close(self) -> None:
         self._client.close()
 
-    def create(self, job: Manifest, dry_run: bool = False) -> Manifest:
-        """Strictly: a misspelt field of a toleration or a volume would otherwise be dropped."""
+    def create(self, job: KubeObject, dry_run: bool = False) -> KubeObject:
+        """Create a RayJob with strict validation, as a misspelt field would otherwise be dropped."""
         create = client.CustomObjectsApi(self._client).create_namespaced_custom_object
         dry = "All" if dry_run else None
         return self._call(create, *self._ray_jobs, job, field_validation="Strict", dry_run=dry)
 
-    def get(self, name: str) -> Manifest | None:
+    def get(self, name: str) -> KubeObject | None:
         get = client.CustomObjectsApi(self._client).get_namespaced_custom_object
         try:
             return self._call(get, *self._ray_jobs, name)
@@ -52,8 +52,8 @@ class Api:
                 raise
             return None
 
-    def delete(self, job: Manifest) -> None:
-        """This very job, not a later one of its name. It stays listed until its pods are gone."""
+    def delete(self, job: KubeObject) -> None:
+        """Delete this job, but not a later one of its name. It stays listed until its pods are gone."""
         delete = client.CustomObjectsApi(self._client).delete_namespaced_custom_object
         options = {"propagationPolicy": "Foreground", "preconditions": {"uid": job["metadata"]["uid"]}}
         try:
@@ -62,24 +62,24 @@ class Api:
             if error.status not in (NOT_FOUND, CONFLICT):
                 raise
 
-    def create_secret(self, name: str, values: dict[str, str], owner: Manifest) -> None:
-        """Kubernetes deletes it with its owner."""
+    def create_secret(self, name: str, values: dict[str, str], owner: KubeObject) -> None:
+        """Create a Secret that Kubernetes deletes together with `owner`."""
         reference = {key: owner[key] for key in ("apiVersion", "kind")}
         reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
         secret = {"metadata": {"name": name, "ownerReferences": [reference]}, "stringData": values}
         self._call(client.CoreV1Api(self._client).create_namespaced_secret, self.namespace, secret)
 
-    def pods(self, job: Manifest) -> list[Manifest]:
+    def pods(self, job: KubeObject) -> list[KubeObject]:
         if not (cluster := job.get("status", {}).get("rayClusterName")):
             return []
         list_pods = client.CoreV1Api(self._client).list_namespaced_pod
         return self._call(list_pods, self.namespace, label_selector=f"ray.io/cluster={cluster}")["items"]
 
-    def nodes(self, labels: dict[str, str]) -> list[Manifest]:
+    def nodes(self, labels: dict[str, str]) -> list[KubeObject]:
         selector = ",".join(f"{name}={value}" for name, value in labels.items())
         return self._call(client.CoreV1Api(self._client).list_node, label_selector=selector)["items"]
 
-    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Manifest:
+    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> KubeObject:
         try:
             answer = method(*arguments, **options, _preload_content=False, _request_timeout=self._seconds)
             status, body = answer.status, answer.data
@@ -95,7 +95,7 @@ class Api:
 
 
 def _configure(settings: client.Configuration, namespace: str | None) -> str:
-    """As kubectl does: from a kubeconfig, or else as the pod that we run in. Returns the namespace."""
+    """Load a kubeconfig, or else this pod's credentials, as kubectl does. Return the namespace."""
     files = os.environ.get("KUBECONFIG") or "~/.kube/config"
     try:
         if any(Path(file).expanduser().is_file() for file in files.split(os.pathsep)):
@@ -107,7 +107,7 @@ def _configure(settings: client.Configuration, namespace: str | None) -> str:
     except (config.ConfigException, OSError, yaml.YAMLError, TypeError) as error:
         cause = "it is not YAML" if isinstance(error, yaml.YAMLError) else error  # which may quote a token
         raise UserError(
-            f"cluster.runtime is kuberay, but {files} names no cluster and this is no pod ({cause}). "
+            f"cluster.runtime is kuberay, but {files} names no cluster and this is not a pod ({cause}). "
             "Set KUBECONFIG."
         ) from None
     return namespace or own or "default"

@@ -1,4 +1,4 @@
-"""The RayJob of one stage: a cluster of its own, whose head is also its first node."""
+"""Builds the RayJob of one stage: a cluster of its own, whose head is also its first node."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from omnigrpo.infra.ray.start import FEWEST_CPUS, FULL_PRIORITY
 from omnigrpo.infra.ray.topology import KUBERNETES_NODE
 from omnigrpo.infra.runtimes.mounts import hub_cache
 
-type Manifest = dict[str, Any]
+type KubeObject = dict[str, Any]
 
 LOG = "log"  # in the job's folder, where it outlives the pods
 FOLDER_ANNOTATION = "omnigrpo/job-folder"
@@ -24,8 +24,8 @@ GPU = "nvidia.com/gpu"
 BEFORE_RAY = "ulimit -S -l hard && echo {} > ~/ray_bootstrap_config.yaml"
 
 
-def ray_job(cluster: ClusterSettings, request: JobRequest, secrets: list[str]) -> Manifest:
-    """`secrets` are names. KubeRay makes Ray's token, and keeps it in a Secret that goes with the cluster."""
+def ray_job(cluster: ClusterSettings, request: JobRequest, secrets: list[str]) -> KubeObject:
+    """Return the manifest. `secrets` names Secrets; KubeRay adds one of its own for Ray's token."""
     settings, needs = cluster.kuberay, request.resources
     node = {
         "rayStartParams": {
@@ -69,7 +69,7 @@ def _entrypoint(request: JobRequest, cpus: int) -> str:
     return shlex.join(["bash", "-o", "pipefail", "-c", logged])
 
 
-def _pod(cluster: ClusterSettings, needs: Resources, secrets: list[str]) -> Manifest:
+def _pod(cluster: ClusterSettings, needs: Resources, secrets: list[str]) -> KubeObject:
     settings = cluster.kuberay
     shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{settings.shared_memory_gib}Gi"}}
     sources = {"/dev/shm": shared_memory, **settings.volumes}
@@ -102,7 +102,7 @@ def _pod(cluster: ClusterSettings, needs: Resources, secrets: list[str]) -> Mani
     return {"spec": spec}
 
 
-def _variables(settings: KubeRaySettings) -> list[Manifest]:
+def _variables(settings: KubeRaySettings) -> list[KubeObject]:
     cache = hub_cache() if is_mounted(hub_cache(), settings) else home() / "hub"
     values = {**job_settings(), **FULL_PRIORITY, "HF_HUB_CACHE": str(cache), **settings.environment}
     return [
@@ -117,7 +117,7 @@ def _cpus(settings: KubeRaySettings, needs: Resources) -> int:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """As `kubectl patch` does: mappings by key, and a list's items by their `name`, or else added."""
+    """Merge as `kubectl patch` does: mappings by key, and list items by `name` or else appended."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
     if isinstance(ours, list) and isinstance(theirs, list):

@@ -1,8 +1,7 @@
-"""A Runtime on Kubernetes: one RayJob for each stage, which KubeRay's operator runs."""
+"""Submits one RayJob for each stage, which KubeRay's operator runs."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from secrets import token_hex
 
 from filelock import FileLock
@@ -11,10 +10,10 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.host.home import home, lock_file
 from omnigrpo.infra.host.secrets import job_secrets
-from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Resources, Runtime, patiently
+from omnigrpo.infra.jobs.runtime import UNFINISHED, JobError, JobRequest, Resources, Runtime, with_retries
 from omnigrpo.infra.runtimes.kuberay.api import CONFLICT, NOT_FOUND, Api, RefusedError
 from omnigrpo.infra.runtimes.kuberay.job import KubeRayJob, remove, status_of
-from omnigrpo.infra.runtimes.kuberay.manifest import GPU, LOG, Manifest, is_mounted, ray_job
+from omnigrpo.infra.runtimes.kuberay.manifest import GPU, LOG, KubeObject, is_mounted, ray_job
 from omnigrpo.infra.runtimes.mounts import wants_rdma
 
 CHECK_SECONDS = 4
@@ -31,7 +30,7 @@ def open_kuberay(cluster: ClusterSettings) -> Iterator[Runtime]:
 
 
 def problems(cluster: ClusterSettings) -> list[str]:
-    """The server judges training's RayJob in a dry run, and stores nothing."""
+    """Return what Kubernetes objects to in a dry run of training's RayJob, which stores nothing."""
     found = [] if cluster.image else [NO_IMAGE]
     needs = Resources(cluster.nodes, cluster.gpus_per_node)
     request = JobRequest(f"omnigrpo-plan-{token_hex(4)}", "omnigrpo.pipelines.train", home(), resources=needs)
@@ -44,7 +43,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
 
 
 def offered_rdma(cluster: ClusterSettings, api: Api) -> dict[str, int]:
-    """One of each `rdma/` resource that all the GPU nodes offer. Nothing, if we may not list nodes."""
+    """Return one of each `rdma/` resource that all GPU nodes offer, or none if we may not list nodes."""
     try:
         nodes = api.nodes(cluster.kuberay.node_selector)
     except RefusedError:
@@ -53,10 +52,6 @@ def offered_rdma(cluster: ClusterSettings, api: Api) -> dict[str, int]:
     offers = [{name for name, amount in own.items() if amount != "0"} for own in amounts]
     common = set.intersection(*[own for own in offers if GPU in own] or [set()])
     return {name: 1 for name in sorted(common) if name.startswith("rdma/")}
-
-
-def mounted_paths(cluster: ClusterSettings) -> list[Path] | None:
-    return [Path(path) for path in cluster.kuberay.volumes]
 
 
 class KubeRay:
@@ -73,38 +68,40 @@ class KubeRay:
         if not is_mounted(request.folder, self._cluster.kuberay):
             raise UserError(f"The pods cannot see {request.folder}. Add it to cluster.kuberay.volumes.")
         with FileLock(lock_file(request.key)), _explained(self._api):
-            if earlier := patiently(self._api.get)(request.key):
+            if earlier := with_retries(self._api.get)(request.key):
                 if status_of(earlier) in UNFINISHED:
                     return self._follow(earlier)
                 if not remove(self._api, earlier, REMOVAL_SECONDS):
-                    raise JobError(f"The earlier RayJob {request.key} does not go. Is its operator running?")
+                    raise JobError(
+                        f"The earlier RayJob {request.key} cannot be deleted. Is its operator running?"
+                    )
             (request.folder / LOG).unlink(missing_ok=True)
             return self._follow(self._create(request))
 
     def attach(self, key: str) -> KubeRayJob | None:
         with _explained(self._api):
-            job = patiently(self._api.get)(key)
+            job = with_retries(self._api.get)(key)
         return self._follow(job) if job and status_of(job) in UNFINISHED else None
 
-    def _follow(self, job: Manifest) -> KubeRayJob:
+    def _follow(self, job: KubeObject) -> KubeRayJob:
         self._latest = KubeRayJob(self._api, job, self._cluster.kuberay.start_seconds)
         return self._latest
 
-    def _create(self, request: JobRequest) -> Manifest:
+    def _create(self, request: JobRequest) -> KubeObject:
         cluster, named = self._cluster, self._cluster.kuberay.secrets
         if wants_rdma(cluster, request.resources) and not cluster.kuberay.rdma:
-            found = {"rdma": patiently(offered_rdma)(cluster, self._api)}
+            found = {"rdma": with_retries(offered_rdma)(cluster, self._api)}
             cluster = cluster.model_copy(update={"kuberay": cluster.kuberay.model_copy(update=found)})
         values, own = {} if named else job_secrets(), f"{request.key}-{token_hex(3)}"
         try:
-            job = patiently(self._api.create)(ray_job(cluster, request, [own] if values else named))
+            job = with_retries(self._api.create)(ray_job(cluster, request, [own] if values else named))
         except RefusedError as error:
             # Our own first try arrived, though its answer did not.
             if error.status != CONFLICT or not (arrived := self._api.get(request.key)):
                 raise
             job = arrived
         try:
-            if values:  # only now can it have an owner; the pods wait for it
+            if values:  # the Secret needs the job as its owner; the pods wait for it
                 self._api.create_secret(own, values, owner=job)
         except BaseException:
             self._api.delete(job)

@@ -1,1 +1,1 @@
-"""Runs jobs on Slurm."""
+"""Runs each job on Slurm, and requeues it when a time limit or a preemption ends its allocation."""

@@ -1,4 +1,4 @@
-"""The files through which the flow, the batch script and the nodes of a Slurm job talk."""
+"""Defines the files that the flow, the batch script and the nodes of a Slurm job exchange."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,22 +7,22 @@ from typing import Literal
 from pydantic import BaseModel
 
 from omnigrpo.core.results.files import write_whole
-from omnigrpo.infra.host.processes import is_there
+from omnigrpo.infra.host.processes import exists_on_nfs
 from omnigrpo.infra.jobs.folder import JobFolder
 
 FOLDER = "slurm"  # inside the job's folder, and so removed with it
-SCRIPT, LOG, ORDER = "batch.sh", "log", "order.json"
+SCRIPT, LOG, SPEC = "batch.sh", "log", "order.json"  # SPEC holds an AllocationSpec
 MARKS = "marks"  # what had been saved when each allocation began, one a line
-# These hold for one allocation.
+# Each allocation starts by removing these.
 ADDRESS = "address"  # of Ray's head
 WARNED = "warned"  # the time limit is near
 ENDING = "ending"  # Slurm is ending the job now
-VERDICT = "verdict"  # the stage's exit code, or CONTINUE
+EXIT_STATUS = "verdict"  # the stage's exit code, or CONTINUE
 CONTINUE = "continue"
 
 
-class Order(BaseModel):
-    """What the nodes are to run. It holds no secret."""
+class AllocationSpec(BaseModel):
+    """Tells the nodes what to run. It holds no secret."""
 
     format_version: Literal[1] = 1
     module: str
@@ -42,7 +42,7 @@ class AllocationFolder:
         return JobFolder(self.path.parent)
 
     def has(self, name: str) -> bool:
-        return is_there(self.path / name)
+        return exists_on_nfs(self.path / name)
 
     def read(self, name: str) -> str:
         return (self.path / name).read_text(encoding="utf-8") if self.has(name) else ""

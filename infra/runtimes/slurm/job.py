@@ -1,4 +1,4 @@
-"""One Slurm job, through all of its allocations."""
+"""Follows one Slurm job through all of its allocations."""
 
 import os
 import re
@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.host.processes import GrowingLog, is_there
+from omnigrpo.infra.host.processes import LogTail, exists_on_nfs
 from omnigrpo.infra.jobs.runtime import UNFINISHED, Status
 from omnigrpo.infra.runtimes.slurm import allocation as files
 from omnigrpo.infra.runtimes.slurm.allocation import AllocationFolder
 
 CANCEL_SECONDS = 20
-LONGEST_POLL_SECONDS = 30  # the controller is everybody's
+LONGEST_POLL_SECONDS = 30  # all the cluster's users share the controller
 
-# Any other state is a kind of waiting.
+# Any other state counts as pending.
 STATUSES: dict[str, Status] = {
     **dict.fromkeys(("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"), "running"),
     **dict.fromkeys(("FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), "failed"),
@@ -25,21 +25,21 @@ STATUSES: dict[str, Status] = {
     "COMPLETED": "succeeded",
     "CANCELLED": "stopped",
 }
-# Slurm takes such a job, and keeps it in the queue for ever.
-HOPELESS = re.compile(
+# Slurm accepts a job with one of these reasons, but keeps it in the queue for ever.
+NEVER_STARTS = re.compile(
     r"PartitionTimeLimit|PartitionConfig|DependencyNeverSatisfied"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
-# Slurm holds such a job, though it may well start on other nodes.
+# Slurm holds a job whose launch failed, though it may well start on other nodes.
 FAILED_LAUNCH = re.compile(r".*fail.*requeued.held")
-# No release would help these.
+# Releasing a job that is held for one of these reasons would not help.
 HELD_FOR_GOOD = re.compile(r"BadConstraints|JobHoldMaxRequeue|Reservation(Deleted| .* was deleted)")
 MOST_RELEASES = 3
 HOLD_SECONDS = 3600  # for any other hold, such as an administrator's
 
 
 class SlurmError(OSError):
-    """A command of Slurm's failed. The message is what it said."""
+    """A Slurm command failed. The message is its standard error."""
 
 
 def call(*command: str, environment: Mapping[str, str] | None = None, seconds: float = 120) -> str:
@@ -57,7 +57,7 @@ def call(*command: str, environment: Mapping[str, str] | None = None, seconds: f
 
 
 @dataclass(frozen=True)
-class Listed:
+class QueuedJob:
     id: str
     state: str
     reason: str
@@ -70,12 +70,12 @@ class Listed:
         return STATUSES.get(self.state, "pending")
 
 
-def listed(key: str) -> list[Listed]:
-    """This user's jobs of that name. Slurm forgets one some minutes after its end."""
+def squeue(key: str) -> list[QueuedJob]:
+    """Return this user's jobs named `key`. Slurm forgets a job some minutes after it ends."""
     options = [f"--name={key}", "--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
     lines = call("squeue", *options, "--format=%i\t%T\t%r\t%P\t%Z\t%Q").splitlines()
     return [
-        Listed(id, state, reason, partitions, folder, is_held=priority == ["0"])
+        QueuedJob(id, state, reason, partitions, folder, is_held=priority == ["0"])
         for id, state, reason, partitions, folder, *priority in (line.split("\t") for line in lines)
     ]
 
@@ -84,7 +84,7 @@ class SlurmJob:
     def __init__(self, key: str, id: str, folder: Path):
         self.id = id
         self._key, self._folder = key, AllocationFolder(folder)
-        self._log = GrowingLog(folder / files.LOG)
+        self._log = LogTail(folder / files.LOG)
         self._status: Status = "pending"
         self._files: set[Path] = set()
         self._releases = 0
@@ -97,7 +97,7 @@ class SlurmJob:
             except OSError as error:  # the job runs on without its controller
                 self._log.remark(f"Slurm does not answer ({error}). Still following job {self.id}.")
             if self._status not in UNFINISHED:
-                is_there(self._folder.path)  # so that NFS shows the outcome beside it
+                exists_on_nfs(self._folder.path)  # so that NFS shows the outcome beside it
         return self._status
 
     def read_log(self) -> str:
@@ -113,7 +113,7 @@ class SlurmJob:
         self._next_poll = 0
 
     def _poll_is_due(self) -> bool:
-        """Each second after the allocation's files have changed, and ever more rarely while they do not."""
+        """Return whether to ask Slurm: each second after the job's files change, then ever more rarely."""
         now = time.monotonic()
         if (found := set(self._folder.path.glob("*"))) != self._files:
             self._files, self._changed, self._next_poll = found, now, now
@@ -121,13 +121,13 @@ class SlurmJob:
             self._next_poll = now + min(1 + (now - self._changed) / 10, LONGEST_POLL_SECONDS)
         return due
 
-    def _find(self) -> Listed | None:
-        return next((job for job in listed(self._key) if job.id == self.id), None)
+    def _find(self) -> QueuedJob | None:
+        return next((job for job in squeue(self._key) if job.id == self.id), None)
 
     def _ask(self) -> Status:
         if (job := self._find()) is None:
             return self._status_once_forgotten()
-        if job.state == "PENDING" and HOPELESS.fullmatch(job.reason) and "," not in job.partitions:
+        if job.state == "PENDING" and NEVER_STARTS.fullmatch(job.reason) and "," not in job.partitions:
             raise UserError(
                 f"Slurm will never start job {self.id}: {job.reason}. Change the recipe's cluster.slurm "
                 "section; `scontrol show partition` and `sacctmgr show qos` list the limits."
@@ -135,7 +135,7 @@ class SlurmJob:
         if job.status == "pending" and self._handle_hold(job):
             return "pending"
         self._held_since = time.monotonic()
-        too_late = job.state == "TIMEOUT" and self._folder.read(files.VERDICT) == files.CONTINUE
+        too_late = job.state == "TIMEOUT" and self._folder.read(files.EXIT_STATUS) == files.CONTINUE
         if (job.state == "PREEMPTED" or too_late) and self._requeue():
             return "pending"
         if job.status == "pending":
@@ -146,8 +146,8 @@ class SlurmJob:
             self._log.remark(f"Slurm job {self.id} ended as {job.state} ({job.reason}).{hint}")
         return job.status
 
-    def _handle_hold(self, job: Listed) -> bool:
-        """Release a job whose launch failed, or refuse one that would stay held. False if it is not held."""
+    def _handle_hold(self, job: QueuedJob) -> bool:
+        """Release a job whose launch failed, or refuse one that stays held. Return whether it was held."""
         if FAILED_LAUNCH.fullmatch(job.reason):
             if self._releases == MOST_RELEASES:
                 raise UserError(
@@ -172,7 +172,7 @@ class SlurmJob:
         return True
 
     def _requeue(self) -> bool:
-        """For a job that could not do so itself: some partitions cancel what they preempt."""
+        """Requeue a job that could not do so itself, as some partitions cancel what they preempt."""
         try:
             call("scontrol", "requeue", self.id)
         except OSError as error:
@@ -181,7 +181,7 @@ class SlurmJob:
         return True
 
     def _status_once_forgotten(self) -> Status:
-        if self._folder.read(files.VERDICT) == "0":
+        if self._folder.read(files.EXIT_STATUS) == "0":
             return "succeeded"
         self._log.remark(f"Slurm no longer lists job {self.id}. `sacct -j {self.id}` tells how it ended.")
         return "failed"

@@ -1,4 +1,4 @@
-"""A Runtime on Slurm: one job for each stage, which starts Ray on its nodes."""
+"""Submits one Slurm job for each stage, which starts Ray on its nodes."""
 
 import os
 import re
@@ -24,20 +24,20 @@ from omnigrpo.infra.jobs.runtime import (
     JobRequest,
     Resources,
     Runtime,
-    patiently,
+    with_retries,
 )
 from omnigrpo.infra.runtimes.mounts import Mount, hub_cache, job_mounts
 from omnigrpo.infra.runtimes.slurm import allocation as files
-from omnigrpo.infra.runtimes.slurm.allocation import AllocationFolder, Order
-from omnigrpo.infra.runtimes.slurm.job import SlurmError, SlurmJob, call, listed
-from omnigrpo.infra.runtimes.slurm.script import batch_script, following_flags, image_file, resource_flags
-from omnigrpo.infra.runtimes.slurm.upload import Upload
+from omnigrpo.infra.runtimes.slurm.allocation import AllocationFolder, AllocationSpec
+from omnigrpo.infra.runtimes.slurm.job import SlurmError, SlurmJob, call, squeue
+from omnigrpo.infra.runtimes.slurm.script import batch_script, image_file, job_flags, resource_flags
+from omnigrpo.infra.runtimes.slurm.upload import HostUploadJob
 from omnigrpo.infra.storage import offline
 
 CHECK_SECONDS = 4
 BUSY = re.compile(r"did not answer|timed out|Unable to contact|temporarily unavailable")
 IN_SERVICE = re.compile(r"(idle|mixed|allocated|completing|planned)[~#+-]?")
-# The flow's own business, which may include an allocation that it runs in itself.
+# Variables that concern only the flow, including those of an allocation that it may itself run in.
 NOT_FOR_JOBS = re.compile(
     r"(MLFLOW|PREFECT|SRUN)_.*|RAY_(AUTH_.*|.*ADDRESS)|SLURM_(?!CONF).*|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP"
 )
@@ -51,7 +51,7 @@ def open_slurm(cluster: ClusterSettings) -> Iterator[Runtime]:
 
 
 def problems(cluster: ClusterSettings) -> list[str]:
-    """Slurm judges the largest request and the smallest, and queues neither."""
+    """Return what Slurm objects to in the largest and the smallest request, without queueing either."""
     found = _local_problems(cluster)
     if not shutil.which("sbatch"):
         return found
@@ -62,7 +62,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
         except TimeoutError:
             break  # a busy controller is no reason to refuse
         except SlurmError as error:
-            if not _waits_for_repairs(flags, needs):
+            if not _too_many_nodes_down(flags, needs):
                 found.append(_refusal(flags, error))
     return found
 
@@ -70,7 +70,7 @@ def problems(cluster: ClusterSettings) -> list[str]:
 class Slurm:
     def __init__(self, cluster: ClusterSettings):
         self._cluster = cluster
-        self._uploads: dict[str, Upload] = {}
+        self._uploads: dict[str, HostUploadJob] = {}
 
     def provenance(self) -> dict[str, str]:
         if self._cluster.slurm.container == "none":
@@ -86,7 +86,7 @@ class Slurm:
             if self._cluster.slurm.offline:
                 stage = request.module.rpartition(".")[2]
                 if offline.uploads(stage, request.folder):
-                    self._uploads[request.key] = Upload(request)
+                    self._uploads[request.key] = HostUploadJob(request)
                     return self._uploads[request.key]
                 offline.fetch_inputs(stage, request.folder)
             return self._queue(request)
@@ -95,15 +95,15 @@ class Slurm:
         if (upload := self._uploads.get(key)) and upload.status() in UNFINISHED:
             return upload
         try:
-            jobs = [job for job in patiently(listed)(key) if job.status in UNFINISHED]
+            jobs = [job for job in with_retries(squeue)(key) if job.status in UNFINISHED]
         except OSError as error:
             raise JobError(f"Cannot ask Slurm for its jobs: {error}") from None
         return SlurmJob(key, jobs[0].id, Path(jobs[0].folder)) if jobs else None
 
     def _queue(self, request: JobRequest) -> Job:
-        folder = self._lay_out(request)
+        folder = self._write_files(request)
         flags = resource_flags(self._cluster, request.resources, self._in_blocks)
-        command = ["sbatch", "--parsable", *following_flags(self._cluster, request.key, folder), *flags]
+        command = ["sbatch", "--parsable", *job_flags(self._cluster, request.key, folder), *flags]
         try:
             answer = call(
                 *command, str(folder / files.SCRIPT), environment=self._environment(request.resources)
@@ -116,14 +116,14 @@ class Slurm:
             raise UserError(_refusal(flags, error)) from None
         return SlurmJob(request.key, answer.split()[-1].partition(";")[0], folder)
 
-    def _lay_out(self, request: JobRequest) -> Path:
+    def _write_files(self, request: JobRequest) -> Path:
         cluster, needs = self._cluster, request.resources
         folder = AllocationFolder(request.folder / files.FOLDER)
         shutil.rmtree(folder.path, ignore_errors=True)
         folder.path.mkdir()
         variables = {**job_settings(), "HF_HUB_CACHE": str(hub_cache())}
         variables |= offline.OFFLINE if cluster.slurm.offline else {}
-        order = Order(
+        spec = AllocationSpec(
             module=request.module,
             nodes=needs.nodes,
             gpus_per_node=needs.gpus_per_node,
@@ -131,14 +131,14 @@ class Slurm:
             save_seconds=cluster.slurm.save_seconds,
             environment=variables | cluster.slurm.environment,
         )
-        folder.write(files.ORDER, order.model_dump_json(indent=2))
+        folder.write(files.SPEC, spec.model_dump_json(indent=2))
         hub_cache().mkdir(parents=True, exist_ok=True)
         mounts = job_mounts(request, Mount(hub_cache()))
         folder.write(files.SCRIPT, batch_script(cluster, needs, folder.path, mounts))
         return folder.path
 
     def _environment(self, needs: Resources) -> dict[str, str]:
-        """Secrets reach a job only this way, and an offline one has no use for the hub's or S3's."""
+        """Return `sbatch`'s environment, which carries the job's secrets. An offline job gets none."""
         withheld = {*secrets.FOR_FLOWS, *(secrets.FOR_JOBS if self._cluster.slurm.offline else ())}
         variables = {**secrets.job_secrets(), **os.environ}
         variables["NVIDIA_VISIBLE_DEVICES"] = "all" if needs.gpus else "void"  # Pyxis adds the driver by this
@@ -146,7 +146,7 @@ class Slurm:
 
     @cached_property
     def _in_blocks(self) -> bool:
-        """Only then does Slurm take `--segment`."""
+        """Whether the cluster uses block topology, without which Slurm refuses `--segment`."""
         return bool(self._cluster.segment_size) and "topology/block" in call("scontrol", "show", "config")
 
 
@@ -166,8 +166,8 @@ def _local_problems(cluster: ClusterSettings) -> list[str]:
     return found
 
 
-def _waits_for_repairs(flags: list[str], needs: Resources) -> bool:
-    """The test refuses a job for which too many nodes are out of service, though the queue takes it."""
+def _too_many_nodes_down(flags: list[str], needs: Resources) -> bool:
+    """Return whether too many nodes are down: `--test-only` then refuses a job that the queue takes."""
     partition = [flag for flag in flags if flag.startswith("--partition=")][-1:]
     try:
         listing = call("sinfo", "--noheader", "--Node", "--format=%P %T", *partition, seconds=CHECK_SECONDS)
@@ -183,7 +183,7 @@ def _refusal(flags: list[str], error: Exception) -> str:
 
 
 def _file_digest(file: Path) -> str:
-    """Remembered, as an image is many gigabytes. An unpacked folder has none."""
+    """Return an image file's digest, cached as it has many gigabytes. An unpacked folder has none."""
     if not file.is_file():
         return ""
     status = file.stat()

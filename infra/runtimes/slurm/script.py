@@ -1,4 +1,4 @@
-"""What `sbatch` is given: the flags that ask for an allocation, and the script that runs in it."""
+"""Builds what `sbatch` is given: the flags that ask for an allocation, and the script that runs in it."""
 
 import shlex
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.jobs.runtime import Resources
-from omnigrpo.infra.runtimes.mounts import DEVICES, Mount, wants_rdma
+from omnigrpo.infra.runtimes.mounts import RDMA_DEVICES, Mount, wants_rdma
 from omnigrpo.infra.runtimes.slurm import allocation as files
 
 CLEANUP_SECONDS = 15  # between giving up on a save and the limit, to end Ray and requeue
@@ -18,7 +18,7 @@ SCRIPT = f"""\
 # One allocation of an omnigrpo stage. Slurm starts it in the folder that holds its files.
 trap 'touch {files.WARNED}' USR1
 trap 'touch {files.ENDING}' TERM
-rm -f {files.ADDRESS} {files.WARNED} {files.ENDING} {files.VERDICT}
+rm -f {files.ADDRESS} {files.WARNED} {files.ENDING} {files.EXIT_STATUS}
 echo "Slurm job $SLURM_JOB_ID, allocation $((${{{{SLURM_RESTART_COUNT:-0}}}} + 1)), on $SLURM_JOB_NODELIST"
 
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
@@ -29,23 +29,24 @@ step=$!
 while wait $step; code=$?; kill -0 $step 2>/dev/null; do :; done
 
 ls >/dev/null  # NFS shows what the nodes wrote
-verdict=$(cat {files.VERDICT} 2>/dev/null) || exit $((code ? code : 1))
-[ "$verdict" = {files.CONTINUE} ] || exit "$verdict"
+status=$(cat {files.EXIT_STATUS} 2>/dev/null) || exit $((code ? code : 1))
+[ "$status" = {files.CONTINUE} ] || exit "$status"
 [ -e {files.ENDING} ] && exit 1  # cancelled, or Slurm is requeueing it already
 echo "Going on in the next allocation."
 scontrol requeue "$SLURM_JOB_ID" || echo "Slurm refused to requeue the job. Run again to continue."
 exit 1
 """
-# Where a site hides /dev from containers, enroot's hook adds these cards. It fails on a node that has none.
+# Where a site hides /dev from containers, enroot's hook adds Mellanox NICs. It fails on a node that has none.
 MELLANOX = f"""\
-if [ -e {DEVICES}/rdma_cm ] && compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then
+if [ -e {RDMA_DEVICES}/rdma_cm ] &&
+    compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then
     export MELLANOX_VISIBLE_DEVICES=${{MELLANOX_VISIBLE_DEVICES:-all}}
 fi
 """
 
 
 def resource_flags(cluster: ClusterSettings, needs: Resources, in_blocks: bool = False) -> list[str]:
-    """The user's own come last, where they win."""
+    """Return the flags that request nodes and GPUs. The user's own come last, so that they win."""
     slurm = cluster.slurm
     in_segments = in_blocks and cluster.segment_size and needs.nodes % cluster.segment_size == 0
     values = {
@@ -62,7 +63,7 @@ def resource_flags(cluster: ClusterSettings, needs: Resources, in_blocks: bool =
     return [*flags, *slurm.flags, *(slurm.gpu_flags if needs.gpus else slurm.cpu_flags)]
 
 
-def following_flags(cluster: ClusterSettings, key: str, folder: Path) -> list[str]:
+def job_flags(cluster: ClusterSettings, key: str, folder: Path) -> list[str]:
     return [
         f"--job-name={key}",
         f"--chdir={folder}",
@@ -84,7 +85,7 @@ def batch_script(cluster: ClusterSettings, needs: Resources, folder: Path, mount
 
 
 def image_file(cluster: ClusterSettings) -> Path | None:
-    """None if a registry holds the image."""
+    """Return the image's path, or None if the image is in a registry."""
     image = cluster.image or ""
     is_file = image.startswith(("/", ".", "~")) or ("://" not in image and image.endswith((".sif", ".sqsh")))
     return Path(image).expanduser().absolute() if is_file else None

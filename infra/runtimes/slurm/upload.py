@@ -1,20 +1,20 @@
-"""An upload to S3, run on the flow's own host because the nodes are offline. It needs no Ray."""
+"""Runs an upload to S3 on the flow's own host, for clusters whose nodes are offline. It needs no Ray."""
 
 import os
 import subprocess
 import sys
 
 from omnigrpo.infra.host.environment import job_settings
-from omnigrpo.infra.host.processes import GrowingLog, end_child, start_child
+from omnigrpo.infra.host.processes import LogTail, end_child, start_child
 from omnigrpo.infra.host.secrets import job_secrets
 from omnigrpo.infra.jobs.runtime import JobRequest, Status
 
 
-class Upload:
-    """It ends with the flow. Nothing is lost by that: a model is published once its manifest is there."""
+class HostUploadJob:
+    """A job that ends with the flow. That is safe: a model is published only once its manifest is."""
 
     def __init__(self, request: JobRequest):
-        self._log = GrowingLog(request.folder / "log")
+        self._log = LogTail(request.folder / "log")
         self._cancelled = False
         with self._log.file.open("w") as log:
             self._process = start_child(

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.infra.runtimes.container.engine import Engine
+from omnigrpo.infra.runtimes.container.engine import ContainerEngine
 from tests.support.docker_api import address_of, docker_api
 from tests.support.processes import alive
 
@@ -42,7 +42,7 @@ def test_a_silent_host_is_given_up_on_and_was_dialled_as_configured(address, use
     (tmp_path / "config").write_text(f"Host node1\n Port 2222\n User ops\n ProxyCommand {silent}\n")
     set_ssh(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/config "$@"\n')
     with pytest.raises(UserError, match=r"Cannot reach the container engine at ssh://.*timed out"):
-        Engine(f"ssh://{address}", timeout=1)
+        ContainerEngine(f"ssh://{address}", timeout=1)
     assert (tmp_path / "used").read_text().strip() == used
     assert "ssh" not in [child.name() for child in alive(psutil.Process().children())]
 
@@ -50,14 +50,14 @@ def test_a_silent_host_is_given_up_on_and_was_dialled_as_configured(address, use
 def test_what_ssh_says_of_a_failure_is_shown(set_ssh):
     set_ssh("#!/bin/sh\necho 'ops@node1: Permission denied (publickey).' >&2; exit 255\n")
     with pytest.raises(UserError, match=r"Permission denied \(publickey\)"):
-        Engine("ssh://node1")
+        ContainerEngine("ssh://node1")
 
 
 def test_an_image_is_pulled_through_ssh(set_ssh, monkeypatch):
     set_ssh(f"#!{sys.executable}{DIAL_STDIO}")
     with docker_api(has_image=False, pull=[{"status": "Downloading"}]) as server:
         monkeypatch.setenv("ENGINE_PORT", str(server.server_port))
-        with closing(Engine("ssh://node1")) as engine:
+        with closing(ContainerEngine("ssh://node1")) as engine:
             assert engine.image(IMAGE).id == "sha256:abc"
 
 
@@ -65,7 +65,7 @@ def test_a_pull_that_fails_midway_gives_its_cause():
     events = [{"status": "Downloading"}, {"error": "write /var/lib/docker: no space left on device"}]
     with (
         docker_api(has_image=False, pull=events) as server,
-        closing(Engine(address_of(server))) as engine,
+        closing(ContainerEngine(address_of(server))) as engine,
         pytest.raises(UserError, match="no space left on device"),
     ):
         engine.image(IMAGE)

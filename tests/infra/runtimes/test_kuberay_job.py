@@ -105,7 +105,7 @@ def test_pods_that_a_policy_forbids_are_refused_at_once(api, job):
         job.status()
 
 
-def test_a_full_quota_is_told_at_once_and_refused_if_it_lasts(api, job, monkeypatch):
+def test_a_full_quota_is_reported_at_once_and_refused_if_it_lasts(api, job, monkeypatch):
     refuse_pods(api, QUOTA)
     assert (job.status(), QUOTA in job.read_log()) == ("pending", True)
     monkeypatch.setattr(kuberay_job, "CREATION_SECONDS", 0)

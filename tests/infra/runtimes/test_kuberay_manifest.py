@@ -63,7 +63,7 @@ def test_the_entrypoint_keeps_its_log_its_exit_code_and_its_folders_name(tmp_pat
     assert (folder / "log").read_text() == f"{folder}\n"
 
 
-def test_all_that_is_missing_is_told_at_once(tmp_path, monkeypatch):
+def test_all_that_is_missing_is_reported_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     image, cluster = problems(ClusterSettings(runtime="kuberay"))

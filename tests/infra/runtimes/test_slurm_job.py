@@ -57,12 +57,12 @@ def test_a_job_whose_launch_failed_is_released_a_few_times(status_when, tmp_path
         "RESV_DEL_HOLD|Reservation night was deleted|0",
     ],
 )
-def test_a_hold_that_no_release_would_mend_is_refused_with_its_reason(status_when, listing):
+def test_a_hold_that_no_release_would_fix_is_refused_with_its_reason(status_when, listing):
     with pytest.raises(UserError, match=listing.split("|")[1]):
         status_when(listing)
 
 
-def test_a_persons_hold_is_told_and_never_released_and_a_long_one_is_refused(
+def test_a_persons_hold_is_reported_and_never_released_and_a_long_one_is_refused(
     job, status_when, tmp_path, monkeypatch
 ):
     assert status_when("PENDING|JobHeldAdmin|0") == "pending"

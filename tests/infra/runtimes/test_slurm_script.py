@@ -68,7 +68,7 @@ def test_settings_that_cannot_work_are_refused(slurm, cause):
         ClusterSettings(slurm=slurm)
 
 
-def test_all_that_is_missing_is_told_at_once(monkeypatch, tmp_path):
+def test_all_that_is_missing_is_reported_at_once(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     sbatch, image = problems(ClusterSettings(runtime="slurm", image=str(tmp_path / "none.sqsh")))
     assert "login node" in sbatch and "There is no image" in image
