@@ -31,7 +31,7 @@ from omnigrpo.tasks.preflight.review import FLOW_STAGES, Review, require_runnabl
 from omnigrpo.tasks.promotion import gate, monitoring
 from omnigrpo.tasks.stages import tasks as stages
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint, resolve_other_model, resolve_source
-from omnigrpo.tasks.stages.keys import Weights, train_plan, training_settings
+from omnigrpo.tasks.stages.keys import Weights, train_job, training_settings
 from omnigrpo.tasks.stages.lineage import lineage_folder, lineage_of, record_training, trained_as
 from omnigrpo.tasks.stages.session import Session, open_session
 
@@ -135,7 +135,7 @@ def after_preflight(name: str, review: Review, inputs: Inputs | None) -> Flow[..
 
 def run_in(session: Session) -> Summary:
     recipe, inputs = session.recipe, session.inputs
-    session.start_run(train_plan(inputs))
+    session.start_run(train_job(inputs))
     check_artifact_store(session.run)
     results = _ready_to_train(session, inputs)
     base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
@@ -184,7 +184,7 @@ def monitor_in(session: Session) -> Summary:
 
 def train_in(session: Session) -> Summary:
     inputs = session.inputs
-    session.start_run(train_plan(inputs))
+    session.start_run(train_job(inputs))
     results = _ready_to_train(session, inputs)
     trained = stages.train(session, inputs)
     record_training(inputs, results | {"train": trained})

@@ -1,4 +1,4 @@
-"""The scheduled flows: a night's training, and a night's evaluation of the champion."""
+"""The scheduled flows: nightly training, and nightly evaluation of the champion."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,17 +28,17 @@ from omnigrpo.tasks.stages.session import Session
 
 @flow(name="omnigrpo-nightly-training", on_crashed=[report_crash])
 def train(recipe: str, timezone: str, gpu_hours: float | None = None) -> State:
-    """Train from the champion on the next unseen rows, or go on with a stopped run; then the gate."""
-    return _night(_train, recipe, timezone, gpu_hours, "training")
+    """Train from the champion on the next unseen rows, or resume a stopped run, and then run the gate."""
+    return _run_nightly(_train, recipe, timezone, gpu_hours, "training")
 
 
 @flow(name="omnigrpo-nightly-evaluation", on_crashed=[report_crash])
 def evaluate(recipe: str, timezone: str, gpu_hours: float | None = None) -> State:
-    """Score the champion afresh, and flag a regression."""
-    return _night(_evaluate, recipe, timezone, gpu_hours, "evaluation")
+    """Score the champion again, and flag a regression."""
+    return _run_nightly(_evaluate, recipe, timezone, gpu_hours, "evaluation")
 
 
-def _night(
+def _run_nightly(
     work: Callable[[Recipe, Budget], State], name: str, timezone: str, gpu_hours: float | None, kind: str
 ) -> State:
     with reporting_failure(name):
@@ -54,13 +54,13 @@ def _night(
         except SkipError as reason:
             return Completed(name="Skipped", message=str(reason))
         except JobPausedError as reason:
-            return Completed(name="Unfinished", message=f"{str(reason).rstrip('.')}. The next night goes on.")
+            return Completed(name="Unfinished", message=f"{str(reason).rstrip('.')}. The next night resumes.")
 
 
 def _train(recipe: Recipe, budget: Budget) -> State:
-    clean(recipe)  # first, as a night that fails for want of disk would never get to it
+    clean(recipe)  # first, or a run that fails on a full disk would never reach it
     summary = _train_once(recipe, budget)
-    # That training was already done: by hand, or by a night that ended before its gate.
+    # Go on to new rows if these were trained already: by hand, or by a run that ended before its gate.
     while summary["stages"]["train"] == "reused" or summary["training"]["resumed_from"] == recipe.train.steps:
         summary = _train_once(recipe, budget)
     decision = summary["decision"]
@@ -71,17 +71,17 @@ def _train(recipe: Recipe, budget: Budget) -> State:
 def _train_once(recipe: Recipe, budget: Budget) -> Summary:
     tonight = tonights_recipe(recipe)
     get_run_logger().info("Training %s from row %d", tonight.model.source, tonight.train.first_row)
-    with giving_up_if_unsound(tonight), _budgeted_session(tonight, "run", budget) as session:
+    with skipping_rows_if_diverged(tonight), _budgeted_session(tonight, "run", budget) as session:
         summary = grpo.run_in(session)
     nights.use_rows(recipe.name, up_to=summary["training"]["next_row"])
     return summary
 
 
 @contextmanager
-def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
+def skipping_rows_if_diverged(tonight: Recipe) -> Iterator[None]:
     try:
         yield
-    except WatchdogError:  # resumed, it would be stopped again every night
+    except WatchdogError:  # resuming would trip the watchdog again every night
         train = tonight.train
         most_rows = train.steps * train.prompts_per_step * train.sampling_rounds
         nights.use_rows(tonight.name, up_to=train.first_row + most_rows)
@@ -89,7 +89,7 @@ def giving_up_if_unsound(tonight: Recipe) -> Iterator[None]:
 
 
 def tonights_recipe(recipe: Recipe) -> Recipe:
-    """With the same champion and rows as an unfinished night, this is that night's recipe, and resumes it."""
+    """Start the recipe from the champion and the next rows. If neither changed, a stopped run resumes."""
     model, first_row = recipe.model, max(recipe.train.first_row, nights.next_row(recipe.name))
     if best := champion(recipe.name, recipe.publish.uri):
         model = model.model_copy(update={"source": best.reference, "revision": None, "hf_config": None})
@@ -118,5 +118,5 @@ def _budgeted_session(recipe: Recipe, name: str, budget: Budget) -> Iterator[Ses
             yield session
         finally:
             get_run_logger().info("Tonight has used %.3g GPU-hours", budget.used_hours)
-            if session.stages:  # else there is no MLflow run
+            if session.stages:  # else there may be no MLflow run
                 session.run.log_metrics({0: {"gpu_hours": budget.used_hours}}, "night/")

@@ -1,1 +1,1 @@
-"""One Prefect task per stage."""
+"""What flows are made of: preflight checks, the stages' tasks, promotion and nightly scheduling."""

@@ -1,7 +1,7 @@
-"""Prefect's `flow` and `task`, with failures that a person can read.
+"""Wraps Prefect's `flow` and `task`, so that their failures are easy to read.
 
 Given an exception, Prefect logs its traceback three times, pickles it into PREFECT_HOME, and calls a
-cancelled task Crashed. So these hand it a final state instead. Callers still get the exception.
+cancelled task Crashed. So these return a final state instead. Callers still get the exception.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
 
 STOPS = (JobStoppedError, TerminationSignal, Interrupted, KeyboardInterrupt)
-_LOGGED = "_omnigrpo_logged"  # an attribute of exceptions
+_LOGGED = "_omnigrpo_logged"  # set on an exception once it is logged
 
 
 def flow[**P, R](**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -88,12 +88,12 @@ def task[**P, R](
 
 
 def cause_of(error: Exception) -> str:
-    """Return an error as a person should read it. One that is a fault of ours also names its type."""
+    """Return an error's message without secrets. An unexpected error also names its type."""
     return redacted(str(error) if _is_expected(error) else f"{type(error).__name__}: {error}")
 
 
 class _RaisingTask[**P, R](Task[P, R]):
-    """Prefect hands a state that a task returns to its caller. This raises the error in it."""
+    """A task that raises the error in a state that it returns. Prefect would give the caller the state."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         outcome = super().__call__(*arguments, **keywords)
@@ -120,7 +120,7 @@ def _add_artifact(error: Exception) -> None:
 
 
 def _is_not_logged_yet(record: logging.LogRecord) -> bool:
-    """A worker's process logs the error once more as it exits."""
+    """Filter out the repeat of an error that a worker's process logs as it exits."""
     return not (record.exc_info and getattr(record.exc_info[1], _LOGGED, False))
 
 

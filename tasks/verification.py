@@ -22,7 +22,7 @@ from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import ProbeSpec
 from omnigrpo.infra.mlflow.client import mlflow_client, refusing_errors
 from omnigrpo.tasks.stages.inputs import Inputs
-from omnigrpo.tasks.stages.keys import StageJob, evaluation_gpus, train_plan
+from omnigrpo.tasks.stages.keys import StageJob, evaluation_gpus, train_job
 from omnigrpo.tasks.stages.session import Session
 from omnigrpo.tasks.stages.tasks import stage
 
@@ -67,23 +67,23 @@ def empty_home(name: str) -> Iterator[None]:
 def probe(session: Session, recipe: Recipe, name: str, exported: Path | None = None) -> None:
     gpus = {"device": min(recipe.cluster.gpus_per_node, 1), "serve": evaluation_gpus(recipe)}.get(name, 0)
     fields = {"recipe": recipe, "probe": name, "checkpoint": exported}
-    plan = StageJob(
+    job = StageJob(
         "probe", {"probe": name}, "omnigrpo.pipelines.probe", ProbeSpec, fields, gpus, Resources(1, gpus)
     )
-    result = session.build(plan, name.replace("_", " "))
+    result = session.build(job, name.replace("_", " "))
     for tag in ("device", "software") if name == "device" else ():
         session.run.set_tag(tag, result.summary[tag])
 
 
 def remove_last_checkpoint(inputs: Inputs) -> None:
     """Delete a finished training's last checkpoint and its result, so that running it again resumes."""
-    plan = train_plan(inputs)
-    assert plan.history
-    *earlier, last = sorted(plan.fields["checkpoints"].glob("step-*"))
+    job = train_job(inputs)
+    assert job.history
+    *earlier, last = sorted(job.fields["checkpoints"].glob("step-*"))
     if not earlier:
         raise UserError("There is no checkpoint before the last step. Lower train.checkpoints.every.")
     # The journal goes too, or MLflow would be told the first run's steps again.
-    for folder in (last, plan.slot.folder, plan.history / "journal"):
+    for folder in (last, job.slot.folder, job.history / "journal"):
         shutil.rmtree(folder)
 
 

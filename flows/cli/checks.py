@@ -60,7 +60,7 @@ def doctor(
     from omnigrpo.tasks.preflight.doctor import examine
     from omnigrpo.tasks.preflight.report import as_text, doctor_report
     from omnigrpo.tasks.preflight.review import STAGES, review
-    from omnigrpo.tasks.stages.inputs import load_for_this_machine, with_the_jobs_engine
+    from omnigrpo.tasks.stages.inputs import load_for_this_machine, with_runtime_engine
 
     if cpu and one_gpu:
         raise UserError("--cpu and --one-gpu each say where to rehearse. Give one of them.")
@@ -76,7 +76,7 @@ def doctor(
         raise UserError(" ".join([*found.warnings, "Run `omnigrpo up` first."]))
     if not (cpu or one_gpu):
         return _with_error(*doctor_report(examine(loaded, found.model), found.missing_here))
-    loaded = on_this_machines_cpus(loaded) if cpu else on_one_gpu(with_the_jobs_engine(loaded))
+    loaded = on_this_machines_cpus(loaded) if cpu else on_one_gpu(with_runtime_engine(loaded))
     with environment(_NO_CLUSTER | {"CUDA_VISIBLE_DEVICES": "".join(gpus_for(one_gpu))}):
         return _with_error(*doctor_report(examine(loaded, found.model), []))
 

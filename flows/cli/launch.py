@@ -16,7 +16,7 @@ from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.tasks.preflight.review import FLOW_STAGES, Review, require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs, load_for_this_machine, resolve_other_model
-from omnigrpo.tasks.stages.keys import StageJob, train_plan
+from omnigrpo.tasks.stages.keys import StageJob, train_job
 from omnigrpo.tasks.stages.runner import open_runner
 from omnigrpo.tasks.stages.summary import findings
 
@@ -41,7 +41,7 @@ def run_flow(
         review = preflight(recipe, stages)  # first, because hashing the data can take minutes
         inputs = Inputs.resolve(recipe) if "prepare" in stages else None
         recipe = inputs.portable if inputs else recipe
-        if must_be_trained and inputs and not train_plan(inputs).slot.folder.exists():
+        if must_be_trained and inputs and not train_job(inputs).slot.folder.exists():
             raise UserError(
                 f"{recipe.name} has not been trained with these settings. "
                 "Run `omnigrpo train` first, or name the model to publish."

@@ -33,11 +33,11 @@ def convert(
     from omnigrpo.core.recipes.loading import load_recipe
     from omnigrpo.flows.cli.launch import run_job
     from omnigrpo.tasks.stages.inputs import resolve_source
-    from omnigrpo.tasks.stages.keys import convert_plan
+    from omnigrpo.tasks.stages.keys import convert_job
 
     given = [f"model.source={source}", *([f"model.hf_config={hf_config}"] if hf_config else [])]
     loaded = load_recipe(recipe, given + (overrides or []))
-    return run_job(convert_plan(loaded, resolve_source(loaded.model)), loaded, out)
+    return run_job(convert_job(loaded, resolve_source(loaded.model)), loaded, out)
 
 
 @command(app, runs_jobs=True)
@@ -51,10 +51,10 @@ def prepare(
     from omnigrpo.core.recipes.loading import load_recipe
     from omnigrpo.flows.cli.launch import run_job
     from omnigrpo.tasks.stages.inputs import Inputs
-    from omnigrpo.tasks.stages.keys import prepare_plan
+    from omnigrpo.tasks.stages.keys import prepare_job
 
     loaded = load_recipe(recipe, [f"data.source={source}", *(overrides or [])])
-    return run_job(prepare_plan(Inputs.resolve(loaded)), loaded, out)
+    return run_job(prepare_job(Inputs.resolve(loaded)), loaded, out)
 
 
 @command(app, runs_jobs=True)
@@ -77,12 +77,12 @@ def export(
     from omnigrpo.flows.cli.launch import run_job
     from omnigrpo.infra.storage.in_use_locks import hold
     from omnigrpo.tasks.stages.inputs import resolve_checkpoint
-    from omnigrpo.tasks.stages.keys import export_plan
+    from omnigrpo.tasks.stages.keys import export_job
     from omnigrpo.tasks.stages.lineage import trained_as
 
     loaded, source = load_recipe(recipe, overrides or []), resolve_checkpoint(checkpoint)
     hold(folder := source.weights_folder())
-    return run_job(export_plan(loaded, folder, source.identity, source.pin, trained_as(source)), loaded, out)
+    return run_job(export_job(loaded, folder, source.identity, source.pin, trained_as(source)), loaded, out)
 
 
 @command(app, runs_jobs=True)

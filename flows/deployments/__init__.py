@@ -1,1 +1,1 @@
-"""Prefect deployments: what the UI offers, what is scheduled, and the commands that register both."""
+"""Prefect deployments: the run forms that the UI offers, and the scheduled runs."""

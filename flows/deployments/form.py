@@ -1,4 +1,4 @@
-"""The run form, as a JSON schema. Prefect's UI draws it, and its server refuses what does not match.
+"""Builds the run forms as JSON schemas. Prefect's UI draws them, and its server validates against them.
 
 The form fills in every default that it finds, and would so overwrite the chosen recipe with the
 defaults of our classes. So the keys are offered without them, and a blank leaves a key as it is.
@@ -42,7 +42,7 @@ def form(recipes: Sequence[str], own_fields: Mapping[str, Schema], required: Seq
 
 
 def nightly_form(recipe: str, fields: Mapping[str, Schema]) -> Schema:
-    """One recipe only: a night's rows and budget are kept under its name."""
+    """Return a nightly run's form. It offers one recipe, as rows and budget are kept under its name."""
     only = {"type": "string", "enum": [recipe], "description": "It is read when the run starts."}
     own = {name: _value(field) for name, field in fields.items()}
     return _object({"recipe": only, **own}) | {"title": "Parameters", "required": ["recipe", "timezone"]}
@@ -71,12 +71,12 @@ def _keys(section: Schema) -> Schema:
 
 
 def _folded(section: Schema) -> Schema:
-    """Two tabs, so that a section stays shut until it is wanted.
+    """Show a recipe's section as two tabs, so that it stays closed until it is needed.
 
-    Its keys stand beside the tabs: of a bad value inside one, the UI could only say that no tab matches.
+    Its keys are declared outside the tabs: for a bad value inside one, the UI only says that no tab matches.
     """
     keys = _keys(section)
-    names: Schema = {name: {} for name in keys["properties"]}  # by which the UI knows a value's tab
+    names: Schema = {name: {} for name in keys["properties"]}  # the UI finds a value's tab by these
     tabs = [
         {"type": "null", "title": "As in the recipe"},
         {"type": keys.pop("type"), "title": "Change", "properties": names},
@@ -89,7 +89,7 @@ def _value(field: Schema) -> Schema:
     value = {key: item for key, item in field.items() if key not in ("anyOf", "default", "tag")}
     value = (kinds[0] if len(kinds) == 1 else {"anyOf": kinds}) | value
     if value.get("type") == "boolean":
-        # The UI's switch cannot be blank: untouched, it sends false. Its list of texts can.
+        # The UI's switch cannot be blank: untouched, it sends false. A drop-down list can be.
         return value | {"type": "string", "enum": ["true", "false"]}
     # The UI leaves a limit out of its own check unless it is inside an `allOf`.
     limits = {key: value.pop(key) for key in LIMITS if key in value}

@@ -1,4 +1,4 @@
-"""Puts the deployments on the Prefect server that this process is pointed at."""
+"""Registers the deployments on the Prefect server at PREFECT_API_URL."""
 
 import contextlib
 import inspect
@@ -40,7 +40,7 @@ FIELDS: dict[str, Schema] = {
     "timezone": {"type": "string", "description": "An IANA name. A night lasts from noon to noon there."},
     "gpu_hours": {"type": "number", "exclusiveMinimum": 0, "description": "The night's budget in all."},
 }
-# A worker that stops closes its runs' pipes at once, and they would die of that before stopping their jobs.
+# A worker that stops closes its runs' pipes at once, and they would crash before stopping their jobs.
 JOB_VARIABLES = {"env": NO_TELEMETRY, "stream_output": False}
 
 
@@ -54,7 +54,7 @@ class Deployment:
 
 
 def register(schedules: Schedules | None, pool: str, suffix: str) -> dict[str, Any]:
-    """With no `schedules`, those on the server stay, and so do the recipes that its forms offer."""
+    """Create or update our deployments. With no `schedules`, the server keeps its schedules and recipes."""
     with _refusing_errors(), get_client(sync_client=True) as client:
         _ensure_pool(client, pool)
         before = _ours(client, pool)
@@ -133,7 +133,7 @@ def _create(
 def _schedules(
     wanted: CronSchedule | None, old: Sequence[DeploymentSchedule]
 ) -> list[DeploymentScheduleCreate]:
-    """A stage has no schedule of ours, so any that it has were added in the UI, and stay."""
+    """Return a deployment's schedules. If we give it none, it keeps those that were added in the UI."""
     if wanted is None:
         kept = {"schedule", "active", "parameters", "slug"}
         return [DeploymentScheduleCreate(**it.model_dump(include=kept)) for it in old]
@@ -188,7 +188,7 @@ def _refusing_errors() -> Iterator[None]:
         yield
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(f"Prefect does not take {problem['input']!r}: {problem['msg']}") from None
+        raise UserError(f"Prefect does not accept {problem['input']!r}: {problem['msg']}") from None
     except httpx.HTTPError as error:
         answer = error.response if isinstance(error, httpx.HTTPStatusError) else None
         cause = answer.text[:300] if answer else str(error) or type(error).__name__

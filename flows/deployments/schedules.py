@@ -1,4 +1,4 @@
-"""The file that `up` and `deploy` take: which recipes the form offers, and which run every night."""
+"""Reads the file that `up` and `deploy` take, which lists the form's recipes and the scheduled runs."""
 
 import collections
 import zoneinfo
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 def _usable_recipe(name: str, info: ValidationInfo) -> str:
-    """A shipped name, or an absolute path: runs start in another folder."""
+    """Check a recipe, and return its shipped name or its absolute path: runs start in another folder."""
     if name not in shipped_recipes() and info.context:
         name = str((info.context / Path(name).expanduser()).absolute())
     try:

@@ -1,1 +1,1 @@
-"""What scheduled runs need beyond a run: a budget, and one run at a time."""
+"""Limits scheduled runs to a GPU budget, and to one run at a time."""

@@ -1,4 +1,4 @@
-"""Which scheduled runs go ahead: of those that are late only the newest, and one at a time.
+"""Lets one scheduled run of a recipe go ahead at a time, and only the newest of several late ones.
 
 Prefect's concurrency limits are not used. Of several late runs they let the oldest through, and they
 leave a dead run's slot taken until a lease expires. The kernel drops a file lock however its holder dies.
@@ -24,12 +24,12 @@ from omnigrpo.infra.storage.nights import nights_folder
 
 
 class SkipError(Exception):
-    """Another run does this one's work."""
+    """This run is skipped, because another does its work."""
 
 
 @contextlib.contextmanager
 def take_turn(name: str, kind: str) -> Iterator[None]:
-    """Call this in a flow. A recipe's training and evaluation share GPUs, so each waits for the other."""
+    """Lock a recipe for this flow run. Its training and evaluation share GPUs, so they take turns."""
     context = FlowRunContext.get()
     assert context and context.flow_run
     if newer := _newer_due_run(context.flow_run):
@@ -39,14 +39,18 @@ def take_turn(name: str, kind: str) -> Iterator[None]:
         only_one = FileLock(folder / f"{kind}.lock").acquire(blocking=False)
     except Timeout:
         reason = f"An earlier {kind} of {name} is still running."
-        notify("skipped", reason, model=name)  # else a job that never leaves its queue costs nights unnoticed
+        notify("skipped", reason, model=name)  # else a job stuck in its queue would go unnoticed
         raise SkipError(reason) from None
-    with only_one, _noted(context.flow_run, folder / f"{kind}.run"), _after_others(folder / "turn.lock"):
+    with (
+        only_one,
+        _recording_run_id(context.flow_run, folder / f"{kind}.run"),
+        _waiting_for(folder / "turn.lock"),
+    ):
         yield
 
 
 def _newer_due_run(run: FlowRun) -> FlowRun | None:
-    if not run.auto_scheduled or run.run_count > 1:  # somebody asked for it
+    if not run.auto_scheduled or run.run_count > 1:  # somebody started or retried it
         return None
     due = filters.FlowRunFilterExpectedStartTime(after_=run.expected_start_time, before_=datetime.now(UTC))
     with get_client(sync_client=True) as client:
@@ -62,8 +66,8 @@ def _newer_due_run(run: FlowRun) -> FlowRun | None:
 
 
 @contextlib.contextmanager
-def _noted(run: FlowRun, file: Path) -> Iterator[None]:
-    """A note that is still there was left by a run that died. With its worker, if nobody has said so."""
+def _recording_run_id(run: FlowRun, file: Path) -> Iterator[None]:
+    """Keep the run's id in `file` while it runs. Mark as crashed a run that left its id there."""
     with contextlib.suppress(FileNotFoundError, ValueError, ObjectNotFound):
         if (dead := UUID(file.read_text())) != run.id:
             _mark_crashed(dead)
@@ -79,14 +83,14 @@ def _mark_crashed(run_id: UUID) -> None:
         run = client.read_flow_run(run_id)
         if run.state and (run.state.is_running() or run.state.is_cancelling()):
             message = (
-                f"The process of {run.name} is gone, as after a reboot. The next run goes on with its work."
+                f"The process of {run.name} has ended, perhaps in a reboot. The next run resumes its work."
             )
             client.set_flow_run_state(run_id, Crashed(message=message), force=True)
             notify("failure", message, flow_run_id=str(run_id))
 
 
 @contextlib.contextmanager
-def _after_others(lock_file: Path) -> Iterator[None]:
+def _waiting_for(lock_file: Path) -> Iterator[None]:
     lock = FileLock(lock_file)
     try:
         held = lock.acquire(blocking=False)

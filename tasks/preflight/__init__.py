@@ -1,1 +1,1 @@
-"""What `omnigrpo plan` and the plan task find out. Loads neither torch nor Prefect."""
+"""The checks before a run, which `omnigrpo plan` also prints. They load neither torch nor Prefect."""

@@ -31,7 +31,7 @@ HERE = "this machine"
 def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
     small = read_dimensions(config := shrunken_config(recipe, model))
     rehearsal = shrunken_recipe(recipe, small.language.hidden)
-    if obstacles := _obstacles(rehearsal, small):
+    if obstacles := _runtime_problems(rehearsal, small):
         return [Check(step="runtime", status="failed", node=HERE, detail=text) for text in obstacles]
     with _mlflow(recipe) as (url, for_nodes):
         checks = [_mlflow_here(url)] if url else []
@@ -39,7 +39,7 @@ def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
         return checks + _run_job(recipe, fields)
 
 
-def _obstacles(rehearsal: Recipe, model: Dimensions) -> list[str]:
+def _runtime_problems(rehearsal: Recipe, model: Dimensions) -> list[str]:
     needed = host_memory(rehearsal, model, usual_workload(rehearsal, model), lay_out(rehearsal))
     missing = runtime_problems(rehearsal.cluster)
     if is_local(rehearsal.cluster) and not missing:
@@ -49,13 +49,13 @@ def _obstacles(rehearsal: Recipe, model: Dimensions) -> list[str]:
 
 @contextmanager
 def _mlflow(recipe: Recipe) -> Iterator[tuple[str | None, bool]]:
-    """Its address, and whether nodes could use it: an embedded server listens only on loopback."""
+    """Yield MLflow's address, and whether nodes can use it: an embedded server listens only on loopback."""
     server = SERVERS["mlflow"]
     is_embedded = not server.configured
     with servers("mlflow"):
         url = server.ui_address
-        is_near = recipe.cluster.runtime == "local" and machine.runs_here(recipe.cluster)
-        yield url if url and url.startswith("http") else None, is_near or not is_embedded
+        is_local_job = recipe.cluster.runtime == "local" and machine.runs_here(recipe.cluster)
+        yield url if url and url.startswith("http") else None, is_local_job or not is_embedded
 
 
 def _mlflow_here(url: str) -> Check:
@@ -67,7 +67,7 @@ def _mlflow_here(url: str) -> Check:
 
 
 def _published_by_nodes(recipe: Recipe) -> str | None:
-    """For offline Slurm nodes this machine uploads, and the plan has tried the bucket from here."""
+    """Return where the nodes publish. None for offline Slurm nodes, for which this machine uploads."""
     cluster, root = recipe.cluster, publish_root(recipe)
     return None if cluster.runtime == "slurm" and cluster.slurm.offline and root.startswith("s3://") else root
 
@@ -78,12 +78,12 @@ def _run_job(recipe: Recipe, fields: dict[str, object]) -> list[Check]:
     paths = {name: path for name, path in machine.local_paths(recipe, STAGES).items() if path.exists()}
     fields = fields | {"recipe": recipe, "paths": paths, "uri": _published_by_nodes(recipe)}
     resources = Resources(recipe.cluster.nodes, recipe.cluster.gpus_per_node)
-    plan = StageJob(
+    job = StageJob(
         "doctor", {"run": scratch.name}, "omnigrpo.pipelines.doctor", DoctorSpec, fields, resources=resources
     )
     try:
-        with open_runner(recipe.cluster) as builder:
-            summary = builder.build_into(plan, scratch / "result").summary
+        with open_runner(recipe.cluster) as runner:
+            summary = runner.build_into(job, scratch / "result").summary
     except (JobError, UserError) as error:
         return [Check(step="job", status="failed", detail=str(error))]
     finally:
@@ -95,5 +95,5 @@ def _run_job(recipe: Recipe, fields: dict[str, object]) -> list[Check]:
     ran = Check(step="job", detail=f"on {runtime}" + f", in {origin}" * bool(origin))
     checks = [ran, *map(Check.model_validate, summary["checks"])]
     if any(check.status == "failed" for check in checks):
-        ran.detail += f"; its log is {home() / 'logs' / f'{plan.stage}-{plan.key}.log'}"
+        ran.detail += f"; its log is {home() / 'logs' / f'{job.stage}-{job.key}.log'}"
     return checks

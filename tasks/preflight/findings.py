@@ -1,4 +1,4 @@
-"""What a review finds, by whose fault it is, and a way to ask slow things within a time limit."""
+"""Collects the problems that a review finds, and runs its slow checks within a time limit."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ from omnigrpo.core.planning.dimensions import Dimensions
 
 @dataclass
 class Findings:
-    problems: list[str] = field(default_factory=list)  # of the recipe: it would fail anywhere
+    problems: list[str] = field(default_factory=list)  # the recipe would fail on any machine
     missing_here: list[str] = field(default_factory=list)  # a run from this machine is refused for these
     warnings: list[str] = field(default_factory=list)
     model: Dimensions | None = None
@@ -25,7 +25,7 @@ class Findings:
 
 
 @contextmanager
-def noting(messages: list[str]) -> Iterator[None]:
+def collecting_errors(messages: list[str]) -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
@@ -34,9 +34,9 @@ def noting(messages: list[str]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Probe:
-    lane: str  # those of one lane share a client, and take turns
+    client: str  # probes that share a client run one after another
     ask: Callable[[], Findings]
-    if_silent: Findings
+    on_timeout: Findings
 
 
 def run_probes(probes: Sequence[Probe], seconds: float | None) -> Findings:
@@ -48,9 +48,9 @@ def run_probes(probes: Sequence[Probe], seconds: float | None) -> Findings:
 
 def _within(probes: Sequence[Probe], seconds: float) -> Iterator[Findings]:
     answers: dict[int, Findings | Exception] = {}
-    lanes = defaultdict(list)
+    by_client = defaultdict(list)
     for index, probe in enumerate(probes):
-        lanes[probe.lane].append(index)
+        by_client[probe.client].append(index)
 
     def work(indexes: list[int]) -> None:
         for index in indexes:
@@ -59,14 +59,14 @@ def _within(probes: Sequence[Probe], seconds: float) -> Iterator[Findings]:
             except Exception as error:
                 answers[index] = error
 
-    # Not a pool, whose threads the process would wait for as it exits.
-    threads = [threading.Thread(target=work, args=[lane], daemon=True) for lane in lanes.values()]
+    # A thread pool would make the process wait for its threads as it exits.
+    threads = [threading.Thread(target=work, args=[group], daemon=True) for group in by_client.values()]
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
     for index, probe in enumerate(probes):
-        if isinstance(answer := answers.get(index, probe.if_silent), Exception):
+        if isinstance(answer := answers.get(index, probe.on_timeout), Exception):
             raise answer
         yield answer

@@ -24,13 +24,14 @@ from omnigrpo.infra.runtimes.mounts import names_devices
 from omnigrpo.tasks.preflight.findings import Findings, Probe
 from omnigrpo.tasks.preflight.sources import data_sources
 from omnigrpo.tasks.stages.inputs import Inputs, is_local
-from omnigrpo.tasks.stages.keys import convert_plan, evaluation_gpus, train_plan
+from omnigrpo.tasks.stages.keys import convert_job, evaluation_gpus, train_job
 
+OVER_TCP = "NCCL may cross nodes over TCP, which is many times slower than InfiniBand or RoCE"
 _OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"}
 
 
 def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
-    """The part of the cluster that these stages use."""
+    """Return the part of the cluster that these stages use."""
     cluster = recipe.cluster
     if "train" in stages:
         return cluster
@@ -38,15 +39,14 @@ def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
     if cluster.runtime == "container":
         from omnigrpo.infra.runtimes.container.runtime import image_name
 
-        return cluster.model_copy(
-            update=part | {"image": image_name(cluster)}
-        )  # its default follows the GPUs
+        # The default image depends on the number of GPUs, so name it before that changes.
+        return cluster.model_copy(update=part | {"image": image_name(cluster)})
     return cluster.model_copy(update=part)
 
 
 def cluster_problems(cluster: ClusterSettings) -> list[str]:
     if is_local(cluster) and cluster.nodes > 1:
-        return choice.runtime_problems(cluster)  # no machine could mend that
+        return choice.runtime_problems(cluster)  # this would fail on any machine
     return choice.settings_problems(cluster)
 
 
@@ -55,14 +55,14 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
         if wrong := cluster_problems(recipe.cluster):
             return Findings(wrong)
         if is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
-            return Findings()  # it asks only for GPUs and vLLM
+            return Findings()  # the local runtime checks only for GPUs and vLLM
         missing = choice.runtime_problems(cluster := cluster_for(recipe, stages))
         if is_local(cluster) and not missing:
             missing = _missing_engines(changed(recipe, {"cluster": cluster}), stages)
         return Findings(missing_here=missing)
 
-    silence = f"The {recipe.cluster.runtime} runtime did not answer in time."
-    return Probe("runtime", ask, Findings(missing_here=[silence]))
+    timed_out = f"The {recipe.cluster.runtime} runtime did not answer in time."
+    return Probe("runtime", ask, Findings(missing_here=[timed_out]))
 
 
 def _missing_engines(recipe: Recipe, stages: Collection[str]) -> list[str]:
@@ -79,7 +79,7 @@ def runs_here(cluster: ClusterSettings) -> bool:
 
 
 def judged_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
-    """Return the GPU's row of the table and its GiB: as the recipe has them, or else as this machine does."""
+    """Return the GPU to plan for and its memory in GiB: the recipe's, or else this machine's."""
     if not cluster.gpus_per_node:
         return None, None
     gpu, gib = (GPUS[cluster.gpu], GPUS[cluster.gpu].memory_gib) if cluster.gpu else _smallest_gpu(cluster)
@@ -91,14 +91,14 @@ def _smallest_gpu(cluster: ClusterSettings) -> tuple[Gpu | None, float | None]:
         return None, None
     query = ["nvidia-smi", "--query-gpu=memory.total,name", "--format=csv,noheader,nounits"]
     listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-    if not (cards := re.findall(r"^(\d+), (.+)$", listing, re.MULTILINE)):
+    if not (gpus := re.findall(r"^(\d+), (.+)$", listing, re.MULTILINE)):
         return None, None
-    mib, name = min(cards, key=lambda card: int(card[0]))
+    mib, name = min(gpus, key=lambda gpu: int(gpu[0]))
     return find_gpu(name), int(mib) / 1024
 
 
 def dispatcher_findings(recipe: Recipe) -> Findings:
-    """Only the trainer can look into an image, or at another machine."""
+    """Check for DeepEP where that is possible. Only the trainer can check an image or another machine."""
     cluster, needs = recipe.cluster, f"train.dispatcher is {recipe.train.dispatcher}, which needs DeepEP"
     if not (uses_flex(recipe) and cluster.gpus_per_node):
         return Findings()
@@ -111,7 +111,7 @@ def dispatcher_findings(recipe: Recipe) -> Findings:
 
 
 def local_paths(recipe: Recipe, stages: Collection[str]) -> dict[str, Path]:
-    """What the jobs read and write on a file system, by the name that the user knows it by."""
+    """Return the paths that the jobs read and write, by the names under which the user knows them."""
     named = [("model.source", recipe.model.source), ("model.hf_config", recipe.model.hf_config)]
     if "prepare" in stages:
         named += [(f"the data {Path(source).name}", source) for source in data_sources(recipe.data)]
@@ -148,7 +148,7 @@ def host_memory_shortage(recipe: Recipe, needs: Mapping[str, float]) -> Iterator
         if needed > present and runs_here(recipe.cluster):
             yield (
                 f"The {stage} stage needs about {needed:.0f} GiB of host memory, and this machine has "
-                f"{present:.0f}. Use a larger one{savings[stage]}."
+                f"{present:.0f}. Use a larger machine{savings[stage]}."
             )
 
 
@@ -164,12 +164,12 @@ def pod_memory_problems(cluster: ClusterSettings, needs: Mapping[str, float]) ->
 
 
 def _file_system(path: Path) -> str:
-    holders = [part for part in psutil.disk_partitions(all=True) if path.is_relative_to(part.mountpoint)]
-    return max(reversed(holders), key=lambda part: len(part.mountpoint)).fstype if holders else ""
+    mounts = [part for part in psutil.disk_partitions(all=True) if path.is_relative_to(part.mountpoint)]
+    return max(reversed(mounts), key=lambda part: len(part.mountpoint)).fstype if mounts else ""
 
 
 def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> Iterator[str]:
-    """`exact` leaves out what earlier runs have stored. To know that it hashes the data, which is slow."""
+    """Report too little disk. `exact` subtracts what earlier runs stored, but must hash the data to do so."""
     free = shutil.disk_usage(next(path for path in (home(), *home().parents) if path.exists())).free / GIB
     needed = sum(needs.values())
     stored = _stored(recipe, needs) if exact and needed > free else 0
@@ -178,7 +178,7 @@ def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> It
         fewer = ", or lower train.checkpoints.keep_best" * bool(recipe.train.checkpoints.keep_best)
         yield (
             f"The run needs {needed:.1f} GiB under OMNIGRPO_HOME ({home()}){earlier}, and {free:.1f} are "
-            f"free. Make room or set OMNIGRPO_HOME to a larger disk{fewer}."
+            f"free. Free some space or set OMNIGRPO_HOME to a larger disk{fewer}."
         )
 
 
@@ -186,21 +186,18 @@ def _stored(recipe: Recipe, needs: Mapping[str, float]) -> float:
     if not {"convert", "train"} & needs.keys():
         return 0
     inputs = Inputs.resolve(recipe)
-    training = train_plan(inputs)
+    training = train_job(inputs)
     if training.slot.folder.exists():
         return sum(needs.values())  # and most likely all that follows it
     saves = training.history.rglob("*.distcp") if training.history else ()
-    converted = convert_plan(inputs.recipe, inputs.model).slot.folder.exists()
+    converted = convert_job(inputs.recipe, inputs.model).slot.folder.exists()
     return converted * needs.get("convert", 0) + sum(file.stat().st_size for file in saves) / GIB
-
-
-OVER_TCP = "NCCL may cross nodes over TCP, which is many times slower than InfiniBand or RoCE"
 
 
 def rdma_probe(cluster: ClusterSettings, stages: Collection[str]) -> Probe:
     def ask() -> Findings:
         crosses_nodes = "train" in stages and cluster.nodes > 1 and cluster.gpus_per_node
-        remedy = crosses_nodes and _remedy(cluster)
+        remedy = crosses_nodes and _rdma_remedy(cluster)
         return Findings(
             warnings=[f"Training asks for no RDMA devices, so {OVER_TCP}. {remedy}"] * bool(remedy)
         )
@@ -208,8 +205,8 @@ def rdma_probe(cluster: ClusterSettings, stages: Collection[str]) -> Probe:
     return Probe("runtime", ask, Findings())
 
 
-def _remedy(cluster: ClusterSettings) -> str | None:
-    """None if the jobs get the devices. Outside a container, and in Apptainer, they see the host's."""
+def _rdma_remedy(cluster: ClusterSettings) -> str | None:
+    """Say how to get RDMA devices, or None if jobs have them, as on the bare host and in Apptainer."""
     if cluster.runtime == "kuberay" and not (cluster.kuberay.rdma or (cluster.rdma and _is_offered(cluster))):
         return "Name your device plugin's resource in cluster.kuberay.rdma; see docs/kubernetes.md."
     in_pyxis = cluster.runtime == "slurm" and cluster.slurm.container == "pyxis"

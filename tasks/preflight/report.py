@@ -1,4 +1,4 @@
-"""A review, for a script and for a person."""
+"""Formats the reports of `plan` and `doctor`, as JSON values and as text."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ def as_text(review: Review) -> str:
     sections = [[_headline(review), *preset], draw(review.nodes)]
     if found.model:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
-    ok = "The recipe is ok, but not for this machine." if found.missing_here else "The recipe is ok."
+    ok = "The recipe is valid" + (", but this machine lacks what it needs." if found.missing_here else ".")
     sections += [
         _listed("Precision:", review.notes),
         _listed("Warnings:", found.warnings),
@@ -87,7 +87,7 @@ def _listed(title: str, messages: Sequence[str]) -> list[str]:
 
 
 def _peak(review: Review, measure: Callable[[Phase], float]) -> float | None:
-    """None where a problem leaves no layout to estimate."""
+    """Return the peak GiB on a GPU, or None if a problem leaves no layout to estimate."""
     if not review.recipe.cluster.gpus_per_node:
         return 0
     return max((round(measure(phase), 1) for phase in review.phases.values()), default=None)
@@ -114,11 +114,11 @@ def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
     row = fullest_row(recipe, workload)
     yield (
         f"  For rows of {row.tokens} tokens, from prompts of {workload.prompt_tokens} "
-        f"({workload.image_tokens} are an image's) and completions of {workload.completion_tokens}."
+        f"({workload.image_tokens} of them image tokens) and completions of {workload.completion_tokens}."
     )
     if gpu_gib:
         cached = engine_memory(recipe, model, gpu_gib).sequences
-        yield f"  The engine's cache there holds about {cached} sequences at their longest."
+        yield f"  The engine's KV cache there holds about {cached} sequences of the maximum length."
 
 
 def _storage(review: Review) -> Iterator[str]:

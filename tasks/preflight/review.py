@@ -1,4 +1,4 @@
-"""Everything that can be known about a run before it starts."""
+"""Reviews a recipe before it runs: its inputs, its runtime, its layout, and its memory and disk."""
 
 import time
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ from omnigrpo.infra.mlflow import reach
 from omnigrpo.tasks.preflight import machine, sources
 from omnigrpo.tasks.preflight.findings import Findings, run_probes
 from omnigrpo.tasks.preflight.machine import disk_shortage
-from omnigrpo.tasks.stages.inputs import with_the_jobs_engine
+from omnigrpo.tasks.stages.inputs import with_runtime_engine
 
 STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
 # A flow is refused only for what its own stages need.
@@ -39,7 +39,7 @@ class Review:
     recipe: Recipe
     found: Findings
     gpu: Gpu | None = None
-    gpu_gib: float | None = None  # known also of a GPU here that the table lacks
+    gpu_gib: float | None = None  # also known for a local GPU that the hardware table lacks
     preset: list[str] = field(default_factory=list)  # the overrides that `cluster.gpu` made
     notes: list[str] = field(default_factory=list)  # what a low precision keeps in bf16, or pads
     nodes: dict[str, list[Device]] = field(default_factory=dict)
@@ -60,16 +60,16 @@ class Review:
 
 
 def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review:
-    """For a run from this machine, now: what is missing here counts too, and slow answers are waited for."""
+    """Review a recipe with no time limit, and refuse it unless it can run from this machine now."""
     result = review(recipe, stages, seconds=None)
     result.refuse(result.found.problems + result.found.missing_here)
     return result
 
 
 def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
-    """`seconds` bounds the wait for the hub, buckets and the runtime."""
-    recipe = with_the_jobs_engine(recipe)
-    result = Review(recipe, _look_around(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
+    """Review a recipe for these stages. `seconds` limits the wait for the hub, buckets and the runtime."""
+    recipe = with_runtime_engine(recipe)
+    result = Review(recipe, _run_probes(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
     _review_hardware(result, stages)
     if model is None:
@@ -84,11 +84,11 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         _review_training(result, model)
     if "evaluate" in stages:
         _review_evaluation(result, model)
-    _review_room(result, model, stages, can_wait=seconds is None)
+    _review_storage(result, model, stages, can_wait=seconds is None)
     return result
 
 
-def _look_around(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
+def _run_probes(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Findings:
     probes = [machine.runtime_probe(recipe, stages), machine.rdma_probe(recipe.cluster, stages)]
     if {"convert", "prepare", "train"} & set(stages):
         probes.append(sources.model_probe(recipe.model, is_prompted="prepare" in stages))
@@ -123,8 +123,8 @@ def _review_training(result: Review, model: Dimensions) -> None:
     found.problems += problems.training_problems(recipe, model)
     result.notes = capabilities.format_notes(recipe, model)
     out_of_reach = capabilities.link_problems(recipe, result.gpu)
-    if unfit := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
-        found.problems += unfit
+    if too_large := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
+        found.problems += too_large
         result.suggestion = _suggestion(result, model)
     found.problems += _beyond_any_gpu(result, lambda gib: problems.fit_problems(recipe, model, gib))
     if placement_problems(recipe) or problems.layout_problems(recipe, model):
@@ -147,7 +147,7 @@ def _review_training(result: Review, model: Dimensions) -> None:
         gpu_gib = result.gpu_gib or LARGEST_GPU.memory_gib
         found.problems += (too_full := list(memory.sharing_problems(result.phases, gpu_gib)))
         found.warnings += () if too_full else memory.sharing_warnings(result.phases, gpu_gib)
-    elif result.gpu_gib and heavy > result.gpu_gib and not unfit:
+    elif result.gpu_gib and heavy > result.gpu_gib and not too_large:
         found.warnings.append(
             f"Rows of large images and short completions could take {heavy:.0f} GiB a GPU. If your data has "
             "those, set train.recompute, or lower train.row_tokens."
@@ -155,15 +155,15 @@ def _review_training(result: Review, model: Dimensions) -> None:
 
 
 def _review_evaluation(result: Review, model: Dimensions) -> None:
-    unfit = evaluation_problems(result.recipe, model, result.gpu_gib)
-    if unfit and not result.found.problems:
+    too_large = evaluation_problems(result.recipe, model, result.gpu_gib)
+    if too_large and not result.found.problems:
         result.suggestion = _suggestion(result, model)
-    unfit += _beyond_any_gpu(result, lambda gib: evaluation_problems(result.recipe, model, gib))
-    result.found.add(Findings(unfit))
+    too_large += _beyond_any_gpu(result, lambda gib: evaluation_problems(result.recipe, model, gib))
+    result.found.add(Findings(too_large))
 
 
 def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[str]]) -> list[str]:
-    """For GPUs of unknown size, return the problems of memory that even the largest known would have."""
+    """For GPUs of unknown size, return the memory problems that even the largest known would have."""
     if result.gpu_gib or not result.recipe.cluster.gpus_per_node:
         return []
     on_any = problems_at(None)
@@ -171,7 +171,7 @@ def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[s
     return [f"{text} {note}" for text in problems_at(LARGEST_GPU.memory_gib) if text not in on_any]
 
 
-def _review_room(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
+def _review_storage(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
     recipe, found = result.recipe, result.found
     result.disk_gib = storage.disk(recipe, model, stages)
     if HUB_ID.fullmatch(recipe.model.source):
@@ -184,7 +184,7 @@ def _review_room(result: Review, model: Dimensions, stages: Collection[str], can
 
 def _suggestion(result: Review, model: Dimensions) -> list[str]:
     if result.recipe.cluster.share_gpus and not problems.layout_problems(result.recipe, model):
-        return []  # the search takes each rank to have a GPU of its own
+        return []  # the search assumes that each rank has a GPU of its own
     return suggest(result.recipe, model, result.gpu_gib, _has_a_cluster, result.gpu)
 
 

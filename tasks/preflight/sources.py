@@ -1,4 +1,4 @@
-"""Whether the model, the data, the rewards and the place to publish are there. Nothing large is read."""
+"""Checks that the model, the data, the rewards and the publishing location exist. It reads nothing large."""
 
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from omnigrpo.infra.host.secrets import load_secret_blocks
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, is_remote, location
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.storage.s3 import Prefix
-from omnigrpo.tasks.preflight.findings import Findings, Probe, noting
+from omnigrpo.tasks.preflight.findings import Findings, Probe, collecting_errors
 from omnigrpo.tasks.stages.keys import publish_root
 
 
@@ -36,11 +36,11 @@ def data_sources(data: DataSettings) -> list[str]:
 
 
 def secrets_probe() -> Probe:
-    """The others need its credentials."""
+    """Return the probe that loads Prefect's Secret blocks. It runs first, as the others need credentials."""
 
     def ask() -> Findings:
         found = Findings()
-        with noting(found.warnings):
+        with collecting_errors(found.warnings):
             load_secret_blocks()
         return found
 
@@ -48,14 +48,14 @@ def secrets_probe() -> Probe:
 
 
 def model_probe(settings: ModelSettings, is_prompted: bool = True) -> Probe:
-    silence = f"model.source: {settings.source} did not answer in time. Check the connection."
+    timed_out = f"model.source: {settings.source} did not answer in time. Check the connection."
     ask = partial(_ask_model, settings, is_prompted)
-    return Probe(_lane(settings.source), ask, _without_model(settings, silence))
+    return Probe(_client_for(settings.source), ask, _without_model(settings, timed_out))
 
 
 def data_probes(data: DataSettings) -> list[Probe]:
     return [
-        Probe(_lane(source), partial(_ask_data, source, data), _silent_data(source))
+        Probe(_client_for(source), partial(_ask_data, source, data), _data_timeout(source))
         for source in data_sources(data)
     ]
 
@@ -63,23 +63,23 @@ def data_probes(data: DataSettings) -> list[Probe]:
 def publish_probe(recipe: Recipe) -> Probe:
     def ask() -> Findings:
         found = Findings()
-        with noting(found.problems):
+        with collecting_errors(found.problems):
             location(f"{root}/KEY").check_writable()
         return found
 
     root = publish_root(recipe)
-    silence = f"publish.uri: {root} did not answer in time. Check it, and AWS_ENDPOINT_URL for a bucket."
-    return Probe("s3" if root.startswith("s3://") else "disk", ask, Findings([silence]))
+    timed_out = f"publish.uri: {root} did not answer in time. Check it, and AWS_ENDPOINT_URL for a bucket."
+    return Probe("s3" if root.startswith("s3://") else "disk", ask, Findings([timed_out]))
 
 
 def reward_findings(recipe: Recipe) -> Findings:
     found = Findings()
-    with noting(found.problems):
+    with collecting_errors(found.problems):
         reward_identity(recipe.rewards)
     return found
 
 
-def _lane(source: str) -> str:
+def _client_for(source: str) -> str:
     if is_remote(source):
         return "s3"
     return "hub" if _is_hub_id(source) else "disk"
@@ -93,7 +93,7 @@ def _ask_model(settings: ModelSettings, is_prompted: bool) -> Findings:
     if settings.source.startswith(REGISTRY_SCHEME) and not SERVERS["mlflow"].ui_address:
         return Findings(warnings=[f"{settings.source} was not looked up, as MLflow is not running."])
     found, failures = Findings(), list[str]()
-    with noting(failures), _briefly_if_released(settings.source):
+    with collecting_errors(failures), _briefly_if_released(settings.source):
         found.model = read_dimensions(_config(settings, is_prompted, found))
     if failures:
         found.add(_without_model(settings, failures[0]))
@@ -108,14 +108,16 @@ def _without_model(settings: ModelSettings, cause: str) -> Findings:
 
 @contextmanager
 def _briefly_if_released(source: str) -> Iterator[None]:
-    """Its name is known to be right, so only the way to the hub can be wrong."""
+    """Shorten the hub's error for a released model or data set, whose name is known to be right."""
     try:
         yield
     except UserError as error:
         if source not in (*released.MODELS, *released.DATA_SETS) or not (cause := error.__context__):
             raise
         words = str(cause.__cause__ or cause).split(" for url")[0].strip().partition("\n")[0]
-        raise UserError(f"The hub did not give {source} ({words}). Check the network and HF_TOKEN.") from None
+        raise UserError(
+            f"The hub did not serve {source} ({words}). Check the network and HF_TOKEN."
+        ) from None
 
 
 def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict[str, Any]:
@@ -126,14 +128,14 @@ def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict
     folder = Path(settings.source)
     if (folder / "config.json").is_file() and not find_iteration(folder):
         config = read_config(folder)
-        with noting(found.missing_here):  # a config is enough to plan with
+        with collecting_errors(found.missing_here):  # a config is enough to plan with
             weight_files(folder)
-            with noting(found.problems):
+            with collecting_errors(found.problems):
                 HubWeights(folder)
                 _check_files(folder, is_prompted)
         return config
     folder = resolve_model(settings).metadata_folder()
-    with noting(found.problems):
+    with collecting_errors(found.problems):
         _check_files(folder, is_prompted)
     return read_config(folder)
 
@@ -160,7 +162,7 @@ def _published_config(model: str) -> dict[str, Any]:
 def _ask_data(source: str, data: DataSettings) -> Findings:
     found = Findings()
     failures = found.missing_here if source in released.DATA_SETS else found.problems
-    with noting(failures), _briefly_if_released(source):
+    with collecting_errors(failures), _briefly_if_released(source):
         if source.startswith("s3://"):
             _require_objects(Prefix(source))
         elif source != synthetic.SOURCE:
@@ -171,7 +173,7 @@ def _ask_data(source: str, data: DataSettings) -> Findings:
 
 
 def _read_a_row(layout: DataLayout) -> None:
-    """A table with a wrong header or encoding is refused by its first."""
+    """Read a table's first row, which reveals a wrong header or encoding."""
     if layout.name == "table":
         next(layout.parts[0].read(), None)
 
@@ -183,8 +185,8 @@ def _require_objects(prefix: Prefix) -> None:
         raise UserError(f"There is nothing under {prefix.uri}. Check the prefix.")
 
 
-def _silent_data(source: str) -> Findings:
-    if _lane(source) == "disk":
+def _data_timeout(source: str) -> Findings:
+    if _client_for(source) == "disk":
         return Findings(warnings=[f"The layout of {source} was not checked: reading it took too long."])
-    silence = [f"The data at {source} did not answer in time. Check the connection."]
-    return Findings(missing_here=silence) if source in released.DATA_SETS else Findings(silence)
+    timed_out = [f"The data at {source} did not answer in time. Check the connection."]
+    return Findings(missing_here=timed_out) if source in released.DATA_SETS else Findings(timed_out)

@@ -40,7 +40,7 @@ from omnigrpo.tasks.stages.tasks import stage
 class Champion:
     version: int
     reference: str  # `models:/NAME/VERSION`, which stays true when the alias moves
-    weights: str  # their identity
+    weights: str  # the identity of its weights
     lineage: Lineage
 
     @property
@@ -49,7 +49,7 @@ class Champion:
 
 
 def champion(name: str, publish_uri: str | None = None) -> Champion | None:
-    """Its model is also looked for in this home and under `publish_uri`, in case its folder has moved."""
+    """Return the champion, if any. A moved model is looked for under OMNIGRPO_HOME and `publish_uri`."""
     with servers("mlflow"):
         follow_moves(name, publish_uri)
         version = registry_state(name).champion
@@ -59,14 +59,8 @@ def champion(name: str, publish_uri: str | None = None) -> Champion | None:
     return Champion(version.number, version.reference, manifest.inputs["model"], _lineage(version, manifest))
 
 
-def rolled_back(name: str, version: int) -> bool:
-    with servers("mlflow"):
-        found = registry_state(name).versions.get(version)
-    return bool(found and found.rolled_back)
-
-
 def published_manifest(version: Version) -> Manifest:
-    """Refuses a version whose model is not where it was published."""
+    """Return a version's manifest, and refuse one whose model is not where it was published."""
     remedy = f"Choose another champion with `omnigrpo rollback {version.name} --to VERSION`."
     if URI_TAG not in version.tags:
         raise UserError(f"{version.reference} was not published by omnigrpo. {remedy}")
@@ -76,7 +70,7 @@ def published_manifest(version: Version) -> Manifest:
         manifest = None
     if manifest is None or manifest.content != version.tags[CONTENT_TAG]:
         raise UserError(
-            f"{version.reference} is no longer at {version.tags[URI_TAG]}, as seen from here. "
+            f"{version.reference} is no longer at {version.tags[URI_TAG]}, as seen from this machine. "
             f"Put it back. Or: {remedy}"
         )
     return manifest
@@ -103,8 +97,8 @@ class Candidate:
 
 @stage("check lineage")
 def check_lineage(session: Session, inputs: Inputs) -> None:
-    """Before training: neither the model to be trained nor the champion may have seen a held-out row."""
-    prepared = keys.prepare_plan(inputs).slot.folder
+    """Refuse to train if the starting model or the champion was trained on a held-out row."""
+    prepared = keys.prepare_job(inputs).slot.folder
     lineages = {"the model to be trained": lineage_of(inputs.model).having_seen(prepared)}
     if current := champion(inputs.recipe.name, inputs.recipe.publish.uri):
         lineages[current.reference] = current.lineage
@@ -114,13 +108,13 @@ def check_lineage(session: Session, inputs: Inputs) -> None:
 def refuse_leaks(session: Session, inputs: Inputs, lineages: Mapping[str, Lineage]) -> None:
     if found := find_leaks(session, inputs, lineages):
         raise UserError(
-            f"{' '.join(found)} A score on them would mean nothing. Take them out of data.held_out, or put "
-            "data.held_out_share back. The MLflow run lists them all, in gate/leaks.json."
+            f"{' '.join(found)} A score on them would mean nothing. Remove them from data.held_out, or "
+            "restore data.held_out_share. The MLflow run lists them all, in gate/leaks.json."
         )
 
 
 def find_leaks(session: Session, inputs: Inputs, lineages: Mapping[str, Lineage]) -> list[str]:
-    prepared = keys.prepare_plan(inputs).slot.folder
+    prepared = keys.prepare_job(inputs).slot.folder
     found = {model: leaks for model, lineage in lineages.items() if (leaks := lineage.leaks(prepared))}
     if found:
         session.run.log_text(json.dumps(found, indent=1), "gate/leaks.json")
@@ -128,7 +122,7 @@ def find_leaks(session: Session, inputs: Inputs, lineages: Mapping[str, Lineage]
 
 
 def pass_gate(session: Session, inputs: Inputs, candidate: Candidate, baseline: Result) -> Decision:
-    """Whenever the champion changes before the decision is made, the candidate meets the new one."""
+    """Decide on the candidate, and compare again if the champion changes before the decision is stored."""
     while True:
         opponent = champion(inputs.recipe.name)
         theirs = _evaluation_of(opponent, session, inputs, baseline, candidate.evaluation)
@@ -153,10 +147,10 @@ def gate(
     if proposed.promoted and not passes_where_graded(comparison, recipe.gate):
         objections.append(
             "It passes only with the rows on which a reward timed out or crashed for its opponent. "
-            f"Mend the reward, and remove {theirs.folder} so that the next candidate meets a fresh score."
+            f"Fix the reward, and remove {theirs.folder} so that the opponent is scored again."
         )
     proposed = proposed.overruled(objections)
-    # Before the alias moves, so that no failure leaves a champion without the scores to hold it to.
+    # Store the scores before the alias moves, so that no failure leaves a champion without them.
     if proposed.promoted or candidate.version == against:
         keep_as_reference(session.run, recipe.name, candidate.version, candidate.evaluation)
     decision = apply_decision(recipe.name, proposed, {run.started_from for run in lineage.runs})
@@ -180,14 +174,14 @@ def champion_weights(inputs: Inputs, current: Champion) -> Weights:
 
 
 def _evaluation_of(opponent: Champion | None, session: Session, inputs: Inputs, *known: Result) -> Result:
-    """With no champion, the first known one: the base model's."""
+    """Return the champion's evaluation. With no champion it is the first of `known`, the base model's."""
     if opponent is None:
         return known[0]
     for result in known:
         if result.manifest.inputs["model"] == opponent.weights:
             return result
     weights = Weights(opponent.reference, opponent.weights)
-    if not stages.is_stored(keys.evaluate_plan(inputs, weights)):  # only a new evaluation needs the files
+    if not stages.is_stored(keys.evaluate_job(inputs, weights)):  # only a new evaluation needs the files
         weights = champion_weights(inputs, opponent)
     return stages.evaluate(session, inputs, weights, "champion")
 

@@ -1,4 +1,4 @@
-"""The monitor's task: hold the champion's new scores to its earlier ones."""
+"""Compares the champion's new scores with earlier ones, to find regressions."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.webhook import notify
 from omnigrpo.infra.mlflow import champion_history
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model
-from omnigrpo.tasks.stages.keys import Weights, prepare_plan
+from omnigrpo.tasks.stages.keys import Weights, prepare_job
 from omnigrpo.tasks.stages.lineage import lineage_of
 from omnigrpo.tasks.stages.session import Session
 from omnigrpo.tasks.stages.tasks import evaluate, stage
@@ -20,11 +20,11 @@ from omnigrpo.tasks.stages.tasks import evaluate, stage
 CHARTED = ("accuracy", "accuracy_low", "accuracy_high", "n")
 
 
-type Scored = tuple[int, Mapping[str, SetResult]]  # a version, and its results by set
+type VersionScores = tuple[int, Mapping[str, SetResult]]  # a version, and its results by set
 
 
-def earlier_champion(session: Session, inputs: Inputs, version: int, result: Result) -> Scored | None:
-    """Return the version of the last check, if it was another, scored as `result` was: again, if need be."""
+def earlier_champion(session: Session, inputs: Inputs, version: int, result: Result) -> VersionScores | None:
+    """Return the previous champion's scores under the settings of `result`, scoring it again if need be."""
     name = inputs.recipe.name
     stored, last = (
         champion_history.earlier_champion(name, version, result),
@@ -37,7 +37,7 @@ def earlier_champion(session: Session, inputs: Inputs, version: int, result: Res
     except UserError as error:
         get_run_logger().warning("Version %s cannot be scored again for comparison. %s", last, error)
         return stored
-    if lineage_of(model).leaks(prepare_plan(inputs).slot.folder):  # its score would flatter it
+    if lineage_of(model).leaks(prepare_job(inputs).slot.folder):  # it has seen held-out rows
         return stored
     again = evaluate(session, inputs, Weights.of_source(model), "earlier")
     return last, Evaluation.load(again.folder).sets
@@ -45,9 +45,9 @@ def earlier_champion(session: Session, inputs: Inputs, version: int, result: Res
 
 @stage("track")
 def track(
-    session: Session, recipe: Recipe, version: int, result: Result, earlier: Scored | None = None
+    session: Session, recipe: Recipe, version: int, result: Result, earlier: VersionScores | None = None
 ) -> list[str]:
-    """The regressions, in words."""
+    """Record the champion's scores, and return a sentence for each regression."""
     name, rate, now = recipe.name, recipe.gate.false_promotion_rate, Evaluation.load(result.folder).sets
     own = champion_history.references(name, version, result, list(now))
     found = _regressions(own, now, rate, f"since version {version} was first scored")
@@ -63,11 +63,11 @@ def track(
         notify("regression", f"{name}: the champion has regressed. {text}", **details)
     if unseen := [held_out for held_out in now if held_out not in own]:
         champion_history.keep_as_reference(session.run, name, version, result, unseen)
-    figures = {
-        f"{held_out}/{figure}": it.figures[figure] for held_out, it in now.items() for figure in CHARTED
+    metrics = {
+        f"{held_out}/{metric}": it.figures[metric] for held_out, it in now.items() for metric in CHARTED
     }
     champion_history.record_check(
-        session.run, name, version, result, figures | {"regression": float(bool(found))}
+        session.run, name, version, result, metrics | {"regression": float(bool(found))}
     )
     return found
 

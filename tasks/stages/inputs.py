@@ -1,4 +1,4 @@
-"""Resolves and pins a recipe's inputs in seconds, before any server or job starts."""
+"""Resolves and pins a recipe's inputs, before any job starts."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -30,8 +30,8 @@ from omnigrpo.infra.storage.in_use_locks import hold
 from omnigrpo.infra.storage.s3 import S3Remote
 
 
-def with_the_jobs_engine(recipe: Recipe) -> Recipe:
-    """`auto` is settled where the job runs. Elsewhere is taken to have vLLM, as our image does."""
+def with_runtime_engine(recipe: Recipe) -> Recipe:
+    """Replace the engine `auto` with vLLM if the jobs run in another environment, as our image has vLLM."""
     cluster = recipe.cluster
     if is_local(cluster) or (cluster.runtime, cluster.slurm.container) == ("slurm", "none"):
         return recipe  # the jobs have this environment's packages
@@ -55,16 +55,16 @@ def load_for_this_machine(
 @dataclass(frozen=True)
 class PublishedSource(ModelSource):
     manifest: Manifest
-    origin: str  # names this very model on any machine that has the registry or the bucket
+    origin: str  # names this exact model on any machine that has the registry or the bucket
 
     @property
     def identity(self) -> str:
-        """That of the weights that were published, so their results serve every copy."""
+        """The identity of the weights that were published, so that every copy reuses their results."""
         return str(self.manifest.inputs["model"])
 
 
 def resolve_source(settings: ModelSettings) -> ModelSource:
-    """A remote model is fetched first. A published one, or a checkpoint of ours, is verified."""
+    """Resolve a model, fetching it if it is remote. Published models and our checkpoints are verified."""
     if is_remote(settings.source):
         origin, copy = fetch_pinned(settings.source)
         hold(copy.folder)
@@ -107,7 +107,7 @@ def find_moved_models(recipe: Recipe) -> None:
 
 
 def fetch_pinned(model: str, out: Path | None = None) -> tuple[str, Result]:
-    """A verified copy, and its name with the version in place of an alias."""
+    """Fetch and verify a model. Return its name, with the version in place of an alias, and the copy."""
     if not model.startswith(REGISTRY_SCHEME):
         return model, fetch(model, out)
     with servers("mlflow"):
@@ -118,7 +118,7 @@ def fetch_pinned(model: str, out: Path | None = None) -> tuple[str, Result]:
 
 
 def manifest_in(folder: Path) -> Manifest | None:
-    """Other tools write files of that name too."""
+    """Return a folder's manifest, or None if it has none of ours: other tools use that file name too."""
     with contextlib.suppress(DamagedManifestError):
         return read_manifest(folder)
     return None
@@ -149,13 +149,13 @@ class Inputs:
 
     @property
     def reward_sources(self) -> dict[str, str]:
-        """The text of each of the rewards' files, fit to be stored: known secrets are hidden."""
+        """The text of each reward file, with known secrets hidden so that it can be stored."""
         sources = self.reward_code.sources() if self.reward_code else {}
         return {name: redacted(text) for name, text in sources.items()}
 
     @property
     def portable(self) -> Recipe:
-        """The same, but naming a fetched model by its version or location rather than by our copy."""
+        """The pinned recipe, naming a fetched model by its version or location rather than by our copy."""
         if not isinstance(self.model, PublishedSource):
             return self.recipe
         model = self.recipe.model.model_copy(update={"source": self.model.origin})
@@ -163,8 +163,8 @@ class Inputs:
 
 
 def resolve_other_model(recipe: Recipe, model: str) -> ModelSource:
-    """Any model, prompted as the recipe prompts its own."""
-    own = model == recipe.model.source  # its revision belongs to it alone
+    """Resolve any model, with the recipe's settings for prompting it."""
+    own = model == recipe.model.source  # the recipe's revision applies only to its own model
     changed = {"source": model, "revision": recipe.model.revision if own else None}
     return _resolve(recipe, ModelSettings(**recipe.model.model_dump() | changed))
 

@@ -1,7 +1,7 @@
-"""For each stage: what its result depends on, and the job that makes it.
+"""Defines each stage's job, and the inputs from which its result's key is made.
 
 Conversion and preparation are deterministic, so later stages depend on their keys. Training on GPUs
-is not, so what follows it depends on the bytes it left.
+is not, so what follows it depends on the hash of its output.
 """
 
 from dataclasses import dataclass
@@ -24,23 +24,57 @@ from omnigrpo.core.rewards.custom import portable_settings, without_folders
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
-from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
-from omnigrpo.tasks.stages.inputs import Inputs, with_the_jobs_engine
+from omnigrpo.infra.storage.nights import StateFile
+from omnigrpo.tasks.stages.inputs import Inputs, with_runtime_engine
 
 # Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
 CODE_VERSIONS = {"convert": 1, "prepare": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
 
 
+class _Claim(StateFile):
+    lineage: dict[str, Any] = {}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class EarlierTraining:
+    """A training that the first release stored under another key than today's.
+
+    Its keys held a reward's absolute path, and left out what the reward imports. Such a training is found
+    once by its old key. A file in its folder then ties it to today's key, which also holds after a move.
+    """
+
+    history: Path
+    lineage: dict[str, Any]  # the inputs of its old key, without the steps
+    key: str  # today's key
+
+    def claim(self) -> None:
+        """Tie the training to today's key, so that it is not reused after a reward's import is edited."""
+        self.history.mkdir(parents=True, exist_ok=True)
+        _Claim(lineage=self.lineage).write(self.history / f"continued-as-{self.key}.json")
+
+    @property
+    def is_claimed(self) -> bool:
+        return any(self.history.glob("continued-as-*.json"))
+
+
+def claimed_by(key: str) -> EarlierTraining | None:
+    for file in home().glob(f"training/*/continued-as-{key}.json"):
+        return EarlierTraining(file.parent, _Claim.read(file).lineage, key)
+    return None
+
+
 @dataclass(frozen=True)
 class StageJob:
+    """A stage's job: the program to run, and the `inputs` whose hash names its result."""
+
     stage: str
     inputs: dict[str, Any]
     module: str
     spec: type[Spec]
-    fields: dict[str, Any]  # of the spec, but for its folders
+    fields: dict[str, Any]  # the spec's fields, except its `out` and `work` folders
     gpus: int = 0
     resources: Resources = Resources()  # noqa: RUF009
-    history: Path | None = None  # holds a journal that runs with other keys continue
+    history: Path | None = None  # a training's checkpoints and journal, shared by runs of any length
     earlier: EarlierTraining | None = None  # the same training, as the first release keyed it
 
     @property
@@ -52,7 +86,7 @@ class StageJob:
         return Slot(home() / "results" / self.stage / self.key, self.key)
 
     def saved_step(self) -> int:
-        """Return the step of its newest save, or 0. Saves past the last step belong to a longer run."""
+        """Return the step of its newest checkpoint, or 0. Any past the last step belong to a longer run."""
         saves = self.history.glob("checkpoints/step-" + "[0-9]" * 6) if self.history else ()
         steps = (int(save.name.removeprefix("step-")) for save in saves)
         return max((step for step in steps if step <= self.fields["recipe"].train.steps), default=0)
@@ -65,9 +99,9 @@ class Weights:
     source: str
     identity: str
     revision: str | None = None
-    name: str = ""  # of the source, if it was not trained here
-    metadata: Path | None = None  # has its config; without it, it is taken to be of the recipe's family
-    pin: ModelPin | None = None  # of a folder that is not one of our results
+    name: str = ""  # the source's name, if it was not trained here
+    metadata: Path | None = None  # the folder with its config; if unset, the recipe's family is assumed
+    pin: ModelPin | None = None  # set for a folder that is not one of our results
 
     @classmethod
     def of_export(cls, export: Result, name: str = "") -> "Weights":
@@ -83,17 +117,21 @@ class Weights:
         return recipe.model_copy(update={"model": model})
 
 
-def convert_plan(recipe: Recipe, model: ModelSource) -> StageJob:
+def convert_job(recipe: Recipe, model: ModelSource) -> StageJob:
     recipe = recipe.model_copy(update={"model": model.settings})
-    return _plan("convert", {"model": model.identity}, Spec, {"recipe": recipe, "pinned_model": model.pin})
+    return _stage_job(
+        "convert", {"model": model.identity}, Spec, {"recipe": recipe, "pinned_model": model.pin}
+    )
 
 
-def prepare_plan(inputs: Inputs) -> StageJob:
-    return _plan("prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe, "pinned_inputs": inputs.data})
+def prepare_job(inputs: Inputs) -> StageJob:
+    return _stage_job(
+        "prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe, "pinned_inputs": inputs.data}
+    )
 
 
-def train_plan(inputs: Inputs) -> StageJob:
-    converted, prepared = convert_plan(inputs.recipe, inputs.model), prepare_plan(inputs)
+def train_job(inputs: Inputs) -> StageJob:
+    converted, prepared = convert_job(inputs.recipe, inputs.model), prepare_job(inputs)
     settings = training_settings(inputs.recipe)
     steps = settings["train"].pop("steps")
     lineage = {
@@ -101,7 +139,7 @@ def train_plan(inputs: Inputs) -> StageJob:
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
-        **_engine(with_the_jobs_engine(inputs.recipe)),
+        **_engine(with_runtime_engine(inputs.recipe)),
     }
     earlier = _earlier_training(inputs, lineage, steps)
     history = earlier.history if earlier else _history(lineage)
@@ -116,25 +154,25 @@ def train_plan(inputs: Inputs) -> StageJob:
     }
     resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
     options = {"resources": resources, "history": history, "earlier": earlier}
-    return _plan("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
+    return _stage_job("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
 
 
-def export_plan(
+def export_job(
     recipe: Recipe,
     checkpoint: Path,
     identity: str,
     pin: ModelPin | None = None,
     prompted_as: ModelSettings | None = None,
 ) -> StageJob:
-    """With `prompted_as`, transformers and vLLM prompt the export in that way by default."""
+    """Return the export job. `prompted_as` becomes the model's default in transformers and vLLM."""
     fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin, "prompted_as": prompted_as}
     depends_on = {"checkpoint": identity, **({"model": _prompting(prompted_as)} if prompted_as else {})}
-    return _plan("export", depends_on, ExportSpec, fields)
+    return _stage_job("export", depends_on, ExportSpec, fields)
 
 
-def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> StageJob:
-    """`anew` names an occasion, which no stored result of another can serve."""
-    recipe, prepared = inputs.recipe, prepare_plan(inputs)
+def evaluate_job(inputs: Inputs, weights: Weights, anew: str | None = None) -> StageJob:
+    """Return the evaluation job. A unique `anew` goes into the key, so that no stored result is reused."""
+    recipe, prepared = inputs.recipe, prepare_job(inputs)
     settings: dict[str, Any] = {
         "model": _prompting(recipe.model),
         "rewards": portable_settings(recipe.rewards),
@@ -143,7 +181,7 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "max_new_tokens": recipe.generation.max_new_tokens,
         "precision": weight_precision(recipe.train.precision),
     }
-    # Among the settings, as the monitor compares scores across prepared data but not across those.
+    # This is a setting because the monitor compares scores across prepared data, but not across settings.
     if (version := prompt_version(weights.metadata or inputs.model.metadata_folder())) > 1:
         settings["prompt_version"] = version
     depends_on = {
@@ -151,9 +189,9 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "data": prepared.key,
         "reward_code": inputs.rewards,
         "settings": settings,
-        # Not among the settings: the monitor is there to notice when an upgrade makes the answers worse.
+        # This is not a setting, so that the monitor notices when an upgrade makes the answers worse.
         "sampler": sampler_identity(),
-        **_engine(with_the_jobs_engine(recipe).for_evaluation()),
+        **_engine(with_runtime_engine(recipe).for_evaluation()),
         **({"anew": anew} if anew else {}),
     }
     fields = {
@@ -163,10 +201,10 @@ def evaluate_plan(inputs: Inputs, weights: Weights, anew: str | None = None) -> 
         "pinned_model": weights.pin,
     }
     gpus = evaluation_gpus(recipe)
-    return _plan("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
+    return _stage_job("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
 
 
-def publish_plan(
+def publish_job(
     recipe: Recipe,
     weights: Weights,
     card: str,
@@ -193,7 +231,7 @@ def publish_plan(
         "pinned_model": weights.pin,
     }
     place = uri if recipe.publish.uri else Path(uri).relative_to(home()).as_posix()
-    return _plan("publish", model | {"uri": place}, PublishSpec, fields)
+    return _stage_job("publish", model | {"uri": place}, PublishSpec, fields)
 
 
 def publish_root(recipe: Recipe) -> str:
@@ -201,7 +239,7 @@ def publish_root(recipe: Recipe) -> str:
 
 
 def evaluation_gpus(recipe: Recipe) -> int:
-    generation = with_the_jobs_engine(recipe).for_evaluation().generation
+    generation = with_runtime_engine(recipe).for_evaluation().generation
     return min(generation.replica_size, recipe.cluster.gpus_per_node)
 
 
@@ -217,12 +255,12 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _history(lineage: dict[str, Any]) -> Path:
-    """Keyed without the steps, so that a longer run continues a shorter one."""
+    """Return a training's folder. Its key omits the steps, so that a longer run continues a shorter one."""
     return home() / "training" / digest([CODE_VERSIONS["train"], lineage])
 
 
 def _has_result(lineage: dict[str, Any], steps: int) -> bool:
-    return _plan("train", lineage | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
+    return _stage_job("train", lineage | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
 
 
 def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> EarlierTraining | None:
@@ -242,8 +280,8 @@ def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> Ea
 
 
 def _with_named_engines(recipe: Recipe) -> Recipe:
-    """Replace `auto` with the engines that the keys name, so that no job can settle it otherwise."""
-    recipe = with_the_jobs_engine(recipe)
+    """Replace `auto` with the engines that the keys name, so that no job can choose another."""
+    recipe = with_runtime_engine(recipe)
     engines = {"generation.engine": recipe.generation.chosen_engine}
     if recipe.evaluate.engine:
         engines["evaluate.engine"] = recipe.for_evaluation().generation.chosen_engine
@@ -251,20 +289,20 @@ def _with_named_engines(recipe: Recipe) -> Recipe:
 
 
 def _engine(recipe: Recipe) -> dict[str, str]:
-    """The engines draw different tokens from one seed. vLLM goes unnamed, as in results from before both."""
+    """Name the engine for a key, as each samples differently. vLLM is omitted, as it is in older keys."""
     engine = recipe.generation.chosen_engine
     return {} if engine == "vllm" else {"engine": engine}
 
 
 def _prompting(model: ModelSettings) -> dict[str, Any]:
-    """The model's settings, less those that only say where it is."""
+    """Return the model's settings, without those that only say where it is."""
     settings = keyed_values(model, "model")
     return {
         name: value for name, value in settings.items() if name not in ("source", "revision", "hf_config")
     }
 
 
-def _plan(
+def _stage_job(
     stage: str, inputs: dict[str, Any], spec: type[Spec], fields: dict[str, Any], **options: Any
 ) -> StageJob:
     versioned = {"code_version": CODE_VERSIONS[stage], **inputs}

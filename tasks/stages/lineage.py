@@ -1,4 +1,4 @@
-"""Where lineages are kept: in each published model, and under OMNIGRPO_HOME for what is not published."""
+"""Finds and stores lineages: inside a published model, and under OMNIGRPO_HOME for any other."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.home import home
 from omnigrpo.tasks.stages.inputs import Inputs, manifest_in
-from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.keys import train_job
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +33,21 @@ def trained_as(model: ModelSource) -> ModelSettings | None:
 
 
 def lineage_folder(model: ModelSource) -> Path | None:
-    """None for a model that omnigrpo did not train, as far as can be known."""
+    """Return the folder of a model's lineage, or None if omnigrpo is not known to have trained it."""
     folder = Path(model.settings.source)
     if not folder.is_dir():
         return None
     names = []
     if manifest := manifest_in(folder):  # a checkpoint that training left, or its export
         names += [manifest.content, manifest.inputs.get("checkpoint")]
-    if folder.parent.name == "checkpoints":  # one of training's saves
+    if folder.parent.name == "checkpoints":  # an intermediate checkpoint
         names.append(folder.parent.parent.name)
     places = [folder / LINEAGE, *(_record(name) for name in names if name)]
     return next((place for place in places if place.is_dir()), None)
 
 
 def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
-    """The trained model's lineage. Only damage has it written again, so it is always published alike."""
+    """Store a trained model's lineage and return its folder. It is rewritten only if it is damaged."""
     trained, settings = results["train"], inputs.recipe.train
     record = _record(trained.manifest.content)
     run = TrainingRun(
@@ -69,8 +69,8 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
         logger.warning("The stored lineage %s is damaged. Writing it again.", record)
         shutil.rmtree(record)
     record.parent.mkdir(parents=True, exist_ok=True)
-    # `omnigrpo export` knows the checkpoint by its identity, and a save is known by its training's folder.
-    history = train_plan(inputs).history
+    # `omnigrpo export` finds a final checkpoint by its identity, and others by their training's folder.
+    history = train_job(inputs).history
     identity = resolve_model(ModelSettings(source=str(trained.folder))).identity
     for name in (identity, *([history.name] if history else [])):
         with contextlib.suppress(FileExistsError):

@@ -1,6 +1,6 @@
-"""A flow run's page in Prefect's UI: the link to MLflow, progress, a summary, and the Cancel button.
+"""Shows a flow run's MLflow link, progress and summary as Prefect artifacts, and notices its cancellation.
 
-One thread keeps it up to date, so a Prefect server that is slow or down holds up no job.
+A thread of its own does this, so a Prefect server that is slow or down holds up no job.
 """
 
 import contextlib
@@ -28,34 +28,32 @@ type Artifact = tuple[str, str | float, str]  # type, data, description
 
 
 class Cancelled(Interrupted, Abort):
-    """As an `Abort`, it makes Prefect leave the flow run's state as it is."""
+    """The flow run was cancelled in the UI. As an `Abort`, this makes Prefect leave the run's state alone."""
 
     def __init__(self) -> None:
         super().__init__(signal.SIGTERM)
         self.state: states.State[None] = states.Cancelled(message="Its job was stopped.")
 
 
-class Board:
+class FlowRunPage:
     def __init__(self, client: SyncPrefectClient):
         self.cancelled = False
         self._client, self._flow_run = client, UUID(flow_run.id)
-        self._has_worker = deployment.id is not None  # which cancels with a signal
+        self._has_worker = deployment.id is not None  # a worker cancels a run with a signal
         self._stages: dict[str, str] = {}
         self._sections: list[str] = []
         self._wanted: dict[str, Artifact] = {}
         self._shown: dict[str, tuple[UUID, Artifact]] = {}
-        self._over = threading.Event()
+        self._closed = threading.Event()
         # Prefect's settings are in the context.
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._keep_up], daemon=True
-        )
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._sync], daemon=True)
         self._thread.start()
 
     def link(self, url: str) -> None:
         self._wanted["mlflow-run"] = ("markdown", f"[Open the MLflow run]({url})", "Curves, samples, model")
 
     def progress(self, label: str, progress: StageProgress) -> None:
-        """This is also where a stage learns that it was cancelled."""
+        """Show a stage's progress, or raise if the flow run was cancelled."""
         if self.cancelled:
             raise JobStoppedError("The flow run was cancelled in Prefect.")
         percent = min(100 * progress.done / progress.total, 100) if progress.total else 0.0
@@ -73,7 +71,7 @@ class Board:
         self._summarise()
 
     def close(self) -> None:
-        self._over.set()
+        self._closed.set()
         self._thread.join(SECONDS_BETWEEN_UPDATES)
 
     def _summarise(self) -> None:
@@ -81,15 +79,15 @@ class Board:
         text = "\n\n".join([*self._sections, "\n".join(table)])
         self._wanted["summary"] = ("markdown", text, "What each stage gave")
 
-    def _keep_up(self) -> None:
-        over = False
-        while not over:
-            over = self._over.wait(SECONDS_BETWEEN_UPDATES if self._shown else 1)
+    def _sync(self) -> None:
+        closed = False
+        while not closed:
+            closed = self._closed.wait(SECONDS_BETWEEN_UPDATES if self._shown else 1)
             with contextlib.suppress(Exception):  # the next round tries again
                 for key, artifact in list(self._wanted.items()):
                     self._show(key, artifact)
             with contextlib.suppress(Exception):
-                if not (self._has_worker or self.cancelled or over):
+                if not (self._has_worker or self.cancelled or closed):
                     state = self._client.read_flow_run(self._flow_run).state
                     self.cancelled = bool(state and (state.is_cancelling() or state.is_cancelled()))
 
@@ -106,19 +104,19 @@ class Board:
 
 
 @contextlib.contextmanager
-def open_board() -> Iterator[Board]:
+def open_page() -> Iterator[FlowRunPage]:
     with get_client(sync_client=True) as client:
-        board = Board(client)
+        page = FlowRunPage(client)
         try:
-            yield board
+            yield page
         except JobStoppedError:
-            if not board.cancelled:
+            if not page.cancelled:
                 raise
             cancelled = Cancelled()
             client.set_flow_run_state(flow_run.id, cancelled.state, force=True)
             raise cancelled from None
         finally:
-            board.close()
+            page.close()
 
 
 def _plain(text: str) -> str:

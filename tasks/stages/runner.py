@@ -1,4 +1,4 @@
-"""From a plan to its result: reuse a finished one, or submit the job, follow it and commit."""
+"""Gets a stage's result: reuses a stored one, or submits the job, follows it and commits its output."""
 
 import contextlib
 import dataclasses
@@ -28,9 +28,14 @@ from omnigrpo.infra.jobs.runtime import (
 from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.runtimes.choice import open_runtime
 from omnigrpo.infra.storage.disks import lack_of_space
-from omnigrpo.tasks.stages.job_monitor import POLL_SECONDS, Follower, Listener, in_contact
+from omnigrpo.tasks.stages.job_monitor import (
+    POLL_SECONDS,
+    JobCallbacks,
+    JobMonitor,
+    lost_cluster_as_crash,
+    saving_at_ctrl_c,
+)
 from omnigrpo.tasks.stages.keys import StageJob
-from omnigrpo.tasks.stages.stopping import saving_at_ctrl_c
 
 
 class StageRunner:
@@ -44,95 +49,102 @@ class StageRunner:
         self._runtime = None
         self._stack.close()
 
-    def build(self, plan: StageJob, label: str, listener: Listener) -> Result:
-        """The result under OMNIGRPO_HOME. A damaged one is made again."""
+    def build(self, job: StageJob, label: str, callbacks: JobCallbacks) -> Result:
+        """Return the job's result under OMNIGRPO_HOME, and build it if it is missing or damaged."""
 
         def find_or_clear() -> Result | None:
             try:
-                return plan.slot.find()
+                return job.slot.find()
             except DamagedResultError:
-                self.display.say(f"The stored result {plan.slot.folder} is damaged. Making it again.")
-                shutil.rmtree(plan.slot.folder)
+                self.display.say(f"The stored result {job.slot.folder} is damaged. Making it again.")
+                shutil.rmtree(job.slot.folder)
                 return None
 
-        return self._fill(plan, plan.slot, label, listener, find_or_clear)
+        return self._fill(job, job.slot, label, callbacks, find_or_clear)
 
-    def build_into(self, plan: StageJob, out: Path) -> Result:
-        """The result in a folder of the user's, from which nothing is ever removed."""
-        slot = Slot(out.expanduser().resolve(), plan.key)
-        return self._fill(plan, slot, plan.stage, Listener(), slot.find)
+    def build_into(self, job: StageJob, out: Path) -> Result:
+        """Build the job's result in a user's folder, from which nothing is ever removed."""
+        slot = Slot(out.expanduser().resolve(), job.key)
+        return self._fill(job, slot, job.stage, JobCallbacks(), slot.find)
 
     def _fill(
-        self, plan: StageJob, slot: Slot, label: str, listener: Listener, find: Callable[[], Result | None]
+        self,
+        job: StageJob,
+        slot: Slot,
+        label: str,
+        callbacks: JobCallbacks,
+        find: Callable[[], Result | None],
     ) -> Result:
-        bar = self.display.bar(label, listener.progress)
+        bar = self.display.bar(label, callbacks.progress)
         try:
             if (result := _intact(slot)) is None:
-                with _exclusively(plan.history or slot.folder, bar):
-                    result = find() or self._make(plan, slot, bar, listener)
+                with _exclusively(job.history or slot.folder, bar):
+                    result = find() or self._make(job, slot, bar, callbacks)
         except BaseException as error:
-            bar.end(ending(error), succeeded=False)
+            bar.end(outcome_of(error), succeeded=False)
             raise
         bar.end("reused" if result.reused else "done", succeeded=True)
         for note in result.summary.get("notes", []):
             self.display.say(f"{label}: {note}")
         return result
 
-    def _make(self, plan: StageJob, slot: Slot, bar: Bar, listener: Listener) -> Result:
+    def _make(self, job: StageJob, slot: Slot, bar: Bar, callbacks: JobCallbacks) -> Result:
         slot.check_writable()
         folder = JobFolder(slot.staging)
         # A job on an existing cluster may have finished after its flow was killed.
         summary = folder.read_outcome().summary if folder.out.is_dir() else None
         if summary is None:
-            summary = self._run_job(plan, folder, bar, listener)
+            summary = self._run_job(job, folder, bar, callbacks)
         if provenance := folder.read_provenance():
             summary = summary | {"made_by": provenance}
         bar.update(StageProgress(note="hashing the result"))
-        if slot == plan.slot:
+        if slot == job.slot:
             folder.keep_journal()
-        result = slot.commit(folder.out, describe(folder.out, plan.stage, plan.inputs, summary))
+        result = slot.commit(folder.out, describe(folder.out, job.stage, job.inputs, summary))
         shutil.rmtree(folder.path)
         return result
 
-    def _run_job(self, plan: StageJob, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
-        """Run the job, and again after each crash that left a later save. Other crashes are the caller's."""
+    def _run_job(self, job: StageJob, folder: JobFolder, bar: Bar, callbacks: JobCallbacks) -> Summary:
+        """Run the job, and again after each crash that left a newer checkpoint. Other crashes are raised."""
         while True:
-            saved = plan.saved_step()
-            listener.launching()
+            saved = job.saved_step()
+            callbacks.launching()
             bar.update(StageProgress(note="starting"))
             try:
-                with saving_at_ctrl_c(plan, folder, listener, self.display.say) as watching:
-                    return self._attempt(plan, folder, bar, watching)
+                with saving_at_ctrl_c(job, folder, callbacks, self.display.say) as with_ctrl_c:
+                    return self._attempt(job, folder, bar, with_ctrl_c)
             except JobError as error:
                 if type(error) is not JobError:
                     raise
                 # A crash may have taken a node with it, or left workers behind. The retry starts clean.
                 self.close_runtime()
-                if (step := plan.saved_step()) <= saved:
+                if (step := job.saved_step()) <= saved:
                     raise
                 self.display.say(notice := f"{error}\nIt has saved step {step}, and resumes from there.")
-                listener.log(f"{notice}\n")
+                callbacks.log(f"{notice}\n")
 
-    def _attempt(self, plan: StageJob, folder: JobFolder, bar: Bar, listener: Listener) -> Summary:
+    def _attempt(self, job: StageJob, folder: JobFolder, bar: Bar, callbacks: JobCallbacks) -> Summary:
         def log(text: str) -> None:
             self.display.job_log(text)
-            listener.log(text)
+            callbacks.log(text)
 
-        request = job_request(plan, folder)
-        with in_contact():
+        request = job_request(job, folder)
+        with lost_cluster_as_crash():
             # Opened on first use: a run that reuses everything starts no cluster.
             runtime = self._runtime = self._runtime or self._stack.enter_context(open_runtime(self._cluster))
-            job = runtime.attach(request.key)
-        if job is None:
-            _lay_out(plan, folder)
+            attached = runtime.attach(request.key)
+        if attached is None:
+            _write_job_folder(job, folder)
             folder.write_provenance(runtime.provenance())  # for a flow that finds the job finished
-        log_file = home() / "logs" / f"{plan.stage}-{plan.key}.log"
-        follower = Follower(folder, log_file, bar, dataclasses.replace(listener, log=log), attached=bool(job))
+        log_file = home() / "logs" / f"{job.stage}-{job.key}.log"
+        monitor = JobMonitor(
+            folder, log_file, bar, dataclasses.replace(callbacks, log=log), attached=bool(attached)
+        )
         try:
-            status = follower.follow(runtime, request, job)
-            summary = _summary_of(plan, status, folder, follower)
+            status = monitor.follow(runtime, request, attached)
+            summary = _summary_of(job, status, folder, monitor)
         except BaseException:
-            if follower.job_ended:  # one that may still run would go on to fill half a folder
+            if monitor.job_ended:  # a job that may still be running needs its folder
                 folder.discard_attempt()
             raise
         # Some runtimes learn the image's digest only from the job.
@@ -143,15 +155,15 @@ class StageRunner:
 @contextlib.contextmanager
 def open_runner(cluster: ClusterSettings) -> Iterator[StageRunner]:
     with open_display() as display:
-        builder = StageRunner(cluster, display)
+        runner = StageRunner(cluster, display)
         try:
-            yield builder
+            yield runner
         finally:
-            builder.close_runtime()
+            runner.close_runtime()
 
 
-def _summary_of(plan: StageJob, status: Status, folder: JobFolder, follower: Follower) -> Summary:
-    stage, outcome = plan.stage, folder.read_outcome()
+def _summary_of(job: StageJob, status: Status, folder: JobFolder, monitor: JobMonitor) -> Summary:
+    stage, outcome = job.stage, folder.read_outcome()
     if status == "succeeded" and outcome.summary is not None:
         return outcome.summary
     if outcome.refusal:
@@ -160,30 +172,30 @@ def _summary_of(plan: StageJob, status: Status, folder: JobFolder, follower: Fol
         raise JobPausedError(f"The {stage} job saved and stopped: {outcome.paused}")
     if status == "stopped":
         raise JobStoppedError(f"The {stage} job was stopped. Run again to continue.")
-    cause = redacted(outcome.crash or "\n".join(["its log ends", *follower.tail]))
-    if full := lack_of_space(folder.path, plan.history):
+    cause = redacted(outcome.crash or "\n".join(["its log ends", *monitor.tail]))
+    if full := lack_of_space(folder.path, job.history):
         cause = f"{full}\n{cause}"
-    raise JobError(f"The {stage} job failed: {cause}\nThe whole log is {follower.log_file}")
+    raise JobError(f"The {stage} job failed: {cause}\nThe whole log is {monitor.log_file}")
 
 
-def job_request(plan: StageJob, folder: JobFolder) -> JobRequest:
-    """Keyed by its folder, because runs with different homes may share a cluster."""
-    key = f"omnigrpo-{plan.stage}-{digest(str(folder.path))}"
-    return JobRequest(key, plan.module, folder.path, plan.gpus, plan.resources)
+def job_request(job: StageJob, folder: JobFolder) -> JobRequest:
+    """Return the runtime's request. Its key has the folder, as several homes may share a cluster."""
+    key = f"omnigrpo-{job.stage}-{digest(str(folder.path))}"
+    return JobRequest(key, job.module, folder.path, job.gpus, job.resources)
 
 
 def _intact(slot: Slot) -> Result | None:
-    """Reuse needs no lock, and so never waits for a longer run of the same training."""
+    """Return an undamaged result. This takes no lock, so it never waits for a longer run of the training."""
     with contextlib.suppress(DamagedResultError):
         return slot.find()
     return None
 
 
-def _lay_out(plan: StageJob, folder: JobFolder) -> None:
+def _write_job_folder(job: StageJob, folder: JobFolder) -> None:
     folder.forget_outcome()
-    folder.write_spec(plan.spec(out=folder.out, work=folder.work, **plan.fields))
-    if plan.history:
-        folder.continue_journal(plan.history / "journal")
+    folder.write_spec(job.spec(out=folder.out, work=folder.work, **job.fields))
+    if job.history:
+        folder.continue_journal(job.history / "journal")
 
 
 @contextlib.contextmanager
@@ -199,7 +211,7 @@ def _exclusively(folder: Path, bar: Bar) -> Iterator[None]:
         yield
 
 
-def ending(error: BaseException) -> str:
+def outcome_of(error: BaseException) -> str:
     if isinstance(error, UserError):
         return "refused"
     if isinstance(error, JobPausedError):

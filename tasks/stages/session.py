@@ -1,4 +1,4 @@
-"""What the tasks of one flow run share: a builder, the terminal and one MLflow run."""
+"""Holds what the tasks of one flow run share: its inputs, a stage runner and an MLflow run."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -27,14 +27,14 @@ from omnigrpo.infra.mlflow.run import TrackedRun, relay, tracked_run
 from omnigrpo.infra.services.servers import servers
 from omnigrpo.tasks.decorators import cause_of
 from omnigrpo.tasks.stages.inputs import Inputs
-from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.job_monitor import JobCallbacks
 from omnigrpo.tasks.stages.keys import StageJob
-from omnigrpo.tasks.stages.prefect_artifacts import Board, open_board
-from omnigrpo.tasks.stages.runner import StageRunner, ending, open_runner
+from omnigrpo.tasks.stages.prefect_artifacts import FlowRunPage, open_page
+from omnigrpo.tasks.stages.runner import StageRunner, open_runner, outcome_of
 from omnigrpo.tasks.stages.summary import as_markdown, verdict_of
 
 LOG_CHARACTERS = 100_000  # Prefect drops a larger record
-NOTE_CHARACTERS = 5000  # and MLflow a longer tag
+NOTE_CHARACTERS = 5000  # MLflow refuses a longer tag
 NAME_TAG, NOTE_TAG = "mlflow.runName", "mlflow.note.content"
 
 type JobWatcher = Callable[[StageJob, JobFolder, float], None]
@@ -42,24 +42,24 @@ type JobWatcher = Callable[[StageJob, JobFolder, float], None]
 
 class Session:
     def __init__(
-        self, recipe: Recipe, inputs: Inputs | None, builder: StageRunner, board: Board, stack: ExitStack
+        self, recipe: Recipe, inputs: Inputs | None, runner: StageRunner, page: FlowRunPage, stack: ExitStack
     ):
         self.recipe = recipe
         self.stages: dict[str, str] = {}  # "built" or "reused", by label
-        self._inputs, self._builder, self._board, self._stack = inputs, builder, board, stack
+        self._inputs, self._runner, self._page, self._stack = inputs, runner, page, stack
         self._run: TrackedRun | None = None
         self._watchers: list[JobWatcher] = []
         self._checks: list[Callable[[StageJob], None]] = []
         kind = str(flow_run.flow_name).removeprefix("omnigrpo-")
         self._name = f"{kind} {datetime.now().astimezone():%Y-%m-%d %H:%M}"
-        page = without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
-        self._link = f"[Open the flow run in Prefect]({page})"
+        url = without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
+        self._link = f"[Open the flow run in Prefect]({url})"
         self._tags = {
             "omnigrpo.version": version("omnigrpo"),
             "prefect.flow": flow_run.flow_name,
             "prefect.flow_run_id": flow_run.id,
             "prefect.flow_run_name": flow_run.name,
-            "prefect.flow_run_url": page,
+            "prefect.flow_run_url": url,
             NAME_TAG: self._name,
             NOTE_TAG: self._link,
         }
@@ -76,7 +76,7 @@ class Session:
         return self._run
 
     def say(self, text: str) -> None:
-        self._builder.display.say(text)
+        self._runner.display.say(text)
 
     def start_run(self, training: StageJob | None = None) -> None:
         """Open the MLflow run and record the recipe in it, with its revisions if the inputs are pinned.
@@ -85,10 +85,10 @@ class Session:
         """
         recipe = self._inputs.portable if self._inputs else self.recipe
         resumed = Training(training.history, recipe.train.steps) if training and training.history else None
-        opened = tracked_run(recipe.name, self._name, self._tags, self._builder.display.say, resumed)
+        opened = tracked_run(recipe.name, self._name, self._tags, self._runner.display.say, resumed)
         run = self._run = self._stack.enter_context(opened)
         get_run_logger().info("MLflow run %s", run.url)
-        self._board.link(run.url)
+        self._page.link(run.url)
         values = recipe.model_dump(mode="json")
         run.log_params(values)
         run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
@@ -99,7 +99,7 @@ class Session:
         """Show a flow's results in Prefect and MLflow, and return them as its summary."""
         if result:
             values = result.summary | {"folder": str(result.folder)} | values
-        self._board.add_section(details := as_markdown(values))
+        self._page.add_section(details := as_markdown(values))
         self.conclude(*verdict_of(values), details)
         ids = {"mlflow_experiment_id": self.run.experiment_id, "mlflow_run_id": self.run.id}
         return values | {"stages": self.stages} | ids
@@ -118,56 +118,58 @@ class Session:
         self.run.set_tag(NOTE_TAG, note[:NOTE_CHARACTERS])
 
     def check_jobs(self, check: Callable[[StageJob], None]) -> None:
-        """Call `check(plan)` before a job is submitted or attached to. It raises to prevent that."""
+        """Call `check(job)` before a job is submitted or attached to. It raises to prevent that."""
         self._checks.append(check)
 
     def watch_jobs(self, watcher: JobWatcher) -> None:
-        """While a job runs, call `watcher(plan, job_folder, seconds_running)` about twice a second.
+        """While a job runs, call `watcher(job, job_folder, seconds_running)` about twice a second.
 
         The seconds leave queueing out, and start from zero with each job, a retry's too.
         """
         self._watchers.append(watcher)
 
-    def build(self, plan: StageJob, label: str | None = None) -> Result:
-        """Call this in a task. The job's log goes to that task's, and its journal to MLflow."""
-        label, started = label or plan.stage, time.monotonic()
-        listener = Listener(
-            launching=partial(self._check, plan),
+    def build(self, job: StageJob, label: str | None = None) -> Result:
+        """Get a job's result, from within a task. Its log goes to Prefect, and its journal to MLflow."""
+        label, started = label or job.stage, time.monotonic()
+        callbacks = JobCallbacks(
+            launching=partial(self._check, job),
             log=_log_to_prefect,
-            entries=partial(relay, self.run, plan.stage),
-            running=partial(self._tell_watchers, plan),
-            progress=partial(self._board.progress, label),
+            entries=partial(relay, self.run, job.stage),
+            running=partial(self._tell_watchers, job),
+            progress=partial(self._page.progress, label),
         )
         try:
-            listener.progress(StageProgress(note="looking for a stored result"))
-            result = self._builder.build(plan, label, listener)
+            callbacks.progress(StageProgress(note="looking for a stored result"))
+            result = self._runner.build(job, label, callbacks)
         except BaseException as error:
             reason = str(error).partition("\n")[0] if isinstance(error, Exception) else ""
-            self._board.stage_ended(label, ending(error), time.monotonic() - started, reason, succeeded=False)
+            self._page.stage_ended(
+                label, outcome_of(error), time.monotonic() - started, reason, succeeded=False
+            )
             if isinstance(error, JobPausedError):
                 self.run.paused = reason
             raise
-        self._record(plan, label, result)
+        self._record(job, label, result)
         seconds = time.monotonic() - started
-        self._board.stage_ended(label, self.stages[label], seconds, _figures(result), succeeded=True)
+        self._page.stage_ended(label, self.stages[label], seconds, _numbers_of(result), succeeded=True)
         return result
 
-    def _record(self, plan: StageJob, label: str, result: Result) -> None:
+    def _record(self, job: StageJob, label: str, result: Result) -> None:
         kept = Journal(result.folder / JOURNAL)
-        relay(self.run, plan.stage, kept, kept.read_entries()[0])
+        relay(self.run, job.stage, kept, kept.read_entries()[0])
         self.stages[label] = "reused" if result.reused else "built"
         self.run.set_tag(f"result.{label}", str(result.folder))
         for name, value in result.summary.get("made_by", {}).items():
             self.run.set_tag(name, value)
         get_run_logger().info("%s %s", self.stages[label].capitalize(), result.folder)
 
-    def _check(self, plan: StageJob) -> None:
+    def _check(self, job: StageJob) -> None:
         for check in self._checks:
-            check(plan)
+            check(job)
 
-    def _tell_watchers(self, plan: StageJob, folder: JobFolder, seconds: float) -> None:
+    def _tell_watchers(self, job: StageJob, folder: JobFolder, seconds: float) -> None:
         for watcher in self._watchers:
-            watcher(plan, folder, seconds)
+            watcher(job, folder, seconds)
 
 
 @contextmanager
@@ -176,21 +178,21 @@ def open_session(recipe: Recipe, inputs: Inputs | None = None) -> Iterator[Sessi
     load_secret_blocks()
     with (
         servers("mlflow"),
-        open_board() as board,
-        open_runner(recipe.cluster) as builder,
+        open_page() as page,
+        open_runner(recipe.cluster) as runner,
         ExitStack() as stack,
     ):
-        session = Session(recipe, inputs, builder, board, stack)
+        session = Session(recipe, inputs, runner, page, stack)
         try:
             yield session
         except BaseException as error:
-            session.conclude(ending(error), cause_of(error) if isinstance(error, Exception) else "")
+            session.conclude(outcome_of(error), cause_of(error) if isinstance(error, Exception) else "")
             raise
         finally:
-            builder.close_runtime()  # the cluster is freed before MLflow is waited for
+            runner.close_runtime()  # the cluster is freed before MLflow is waited for
 
 
-def _figures(result: Result) -> str:
+def _numbers_of(result: Result) -> str:
     numbers = {name: value for name, value in result.summary.items() if isinstance(value, int | float)}
     return ", ".join(f"{name} {round(value, 4)}" for name, value in numbers.items())
 

@@ -1,4 +1,4 @@
-"""The Prefect tasks: one for each stage, and what each leaves in MLflow."""
+"""Defines a Prefect task for each stage, which gets its result and logs it to MLflow."""
 
 import contextlib
 import shutil
@@ -40,7 +40,7 @@ from omnigrpo.tasks.stages.session import Session
 
 
 def stage[**P, R](run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """Retry only a job's crash: a refusal would be repeated, and a stopped job should stay stopped."""
+    """Make a task that retries only a crash: bad input would fail again, and a stopped job stays stopped."""
     return task(run_name, retry_on=JobError)
 
 
@@ -52,17 +52,17 @@ class Published:
 
 @stage("{label}")
 def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "convert") -> Result:
-    converted = _build(session, keys.convert_plan(recipe, model), label)
-    figures = {
+    converted = _build(session, keys.convert_job(recipe, model), label)
+    metrics = {
         name: converted.summary[name] for name in converted.summary.keys() & {"tensors", "logprob_gap"}
     }
-    session.run.log_metrics({0: figures}, f"{label}/")
+    session.run.log_metrics({0: metrics}, f"{label}/")
     return converted
 
 
 @stage("prepare")
 def prepare(session: Session, inputs: Inputs) -> Result:
-    prepared = _build(session, keys.prepare_plan(inputs))
+    prepared = _build(session, keys.prepare_job(inputs))
     for name in ("report.html", "dropped.jsonl"):
         session.run.log_file(prepared.folder / name, "data")
     return prepared
@@ -70,15 +70,15 @@ def prepare(session: Session, inputs: Inputs) -> Result:
 
 @stage("train")
 def train(session: Session, inputs: Inputs) -> Result:
-    plan = keys.train_plan(inputs)
-    assert plan.history
-    hold(plan.history)
-    if plan.earlier:
-        plan.earlier.claim()
+    job = keys.train_job(inputs)
+    assert job.history
+    hold(job.history)
+    if job.earlier:
+        job.earlier.claim()
     _log_rewards(session, inputs)
-    needs = [plan.fields["checkpoint"], plan.fields["data"], inputs.model.metadata_folder()]
-    with training_to(inputs.recipe.train.steps, plan.history, needs):
-        trained = _build(session, plan)
+    needs = [job.fields["checkpoint"], job.fields["data"], inputs.model.metadata_folder()]
+    with training_to(inputs.recipe.train.steps, job.history, needs):
+        trained = _build(session, job)
     session.run.set_tag("engine", engine_of(trained))
     return trained
 
@@ -94,20 +94,20 @@ def export(
     prompted_as: ModelSettings | None = None,
 ) -> Result:
     hold(checkpoint)
-    return _build(session, keys.export_plan(recipe, checkpoint, identity, pin, prompted_as), label)
+    return _build(session, keys.export_job(recipe, checkpoint, identity, pin, prompted_as), label)
 
 
 def servable(
     session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
 ) -> Weights:
-    """A folder or hub id that either engine can load, by whichever stages that takes."""
+    """Return weights that either engine can load, converting and exporting the model if need be."""
     if model.is_servable:
         return Weights.of_source(model)
     return _exported(session, recipe, model, role, converted)
 
 
 def publishable(session: Session, recipe: Recipe, model: ModelSource) -> Weights:
-    """As `servable`, but a model whose defaults are not those of its training is exported again."""
+    """Return servable weights, exported again if the model's default prompting is not its training's."""
     if model.is_servable and (settings := trained_as(model)):
         from omnigrpo.core.publishing.defaults import changed_files  # loads torch
 
@@ -131,12 +131,12 @@ def _exported(
 def evaluate(
     session: Session, inputs: Inputs, weights: Weights, role: str, anew: str | None = None
 ) -> Result:
-    """`role` names the model in MLflow: `baseline`, `trained`, `champion`."""
+    """Score weights on the held-out sets. `role` names them in MLflow, such as `baseline` or `champion`."""
     _log_rewards(session, inputs)
-    result = _build(session, keys.evaluate_plan(inputs, weights, anew), f"evaluate {role}")
+    result = _build(session, keys.evaluate_job(inputs, weights, anew), f"evaluate {role}")
     evaluation = Evaluation.load(result.folder)
-    figures = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
-    session.run.log_metrics({0: figures}, f"{role}/")
+    metrics = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
+    session.run.log_metrics({0: metrics}, f"{role}/")
     session.run.set_tag(f"{role}/engine", engine_of(result))
     session.run.log_table(evaluation.table(), f"evaluation/{role}.json")
     session.run.log_text(evaluation_page(evaluation, held_out(inputs)), f"evaluation/{role}.html")
@@ -147,7 +147,7 @@ def evaluate(
 def compare(
     session: Session, inputs: Inputs, before: Result, after: Result, names: tuple[str, str] | None = None
 ) -> dict[str, Any]:
-    """The paired comparison on the main set. It is light, so it runs here rather than as a job."""
+    """Compare two evaluations row by row on the main set. This is cheap, so it needs no job."""
     comparison = compare_evaluations(Evaluation.load(before.folder), Evaluation.load(after.folder))
     session.run.log_metrics({0: comparison.metrics()}, "comparison/")
     session.run.log_text(comparison_page(comparison, held_out(inputs), names), "evaluation/comparison.html")
@@ -171,16 +171,16 @@ def publish(
     results: Mapping[str, Result],
     lineage: Path | None,
 ) -> Published:
-    """`results` are those of convert, prepare and train, if the model was trained here."""
+    """Publish and register a model. If it was trained here, `results` has convert, prepare and train."""
     training = results["train"].manifest.inputs if results else None
     base = Lineage.load(lineage).base if lineage else weights.name
     section, verification = for_published_model(Checkout(), base, session.say)
-    plan = keys.publish_plan(recipe, weights, card + section, training, lineage, verification)
-    uri = plan.fields["uri"]
+    job = keys.publish_job(recipe, weights, card + section, training, lineage, verification)
+    uri = job.fields["uri"]
     # This stage's result is only a receipt, which is void once the model is gone.
-    if plan.slot.folder.exists() and not location(uri).holds(result_key(STAGE, plan.fields["inputs"])):
-        shutil.rmtree(plan.slot.folder)
-    receipt = _build(session, plan)
+    if job.slot.folder.exists() and not location(uri).holds(result_key(STAGE, job.fields["inputs"])):
+        shutil.rmtree(job.slot.folder)
+    receipt = _build(session, job)
     key, content = receipt.summary["key"], receipt.summary["content"]
     for name in (CARD, CHECKSUMS):
         session.run.log_file(receipt.folder / name, f"{CARD_FOLDER}/{key}")
@@ -191,20 +191,20 @@ def publish(
 
 
 def held_out(inputs: Inputs) -> Mapping[str, Sequence[Example]]:
-    return PreparedData(keys.prepare_plan(inputs).slot.folder).held_out
+    return PreparedData(keys.prepare_job(inputs).slot.folder).held_out
 
 
-def is_stored(plan: StageJob) -> bool:
-    hold(plan.slot.folder)
+def is_stored(job: StageJob) -> bool:
+    hold(job.slot.folder)
     with contextlib.suppress(DamagedResultError):
-        return plan.slot.find() is not None
+        return job.slot.find() is not None
     return False
 
 
-def _build(session: Session, plan: StageJob, label: str | None = None) -> Result:
-    hold(plan.slot.folder)
-    result = session.build(plan, label)
-    session.run.set_tag(f"hash.{label or plan.stage}", result.manifest.content)
+def _build(session: Session, job: StageJob, label: str | None = None) -> Result:
+    hold(job.slot.folder)
+    result = session.build(job, label)
+    session.run.set_tag(f"hash.{label or job.stage}", result.manifest.content)
     return result
 
 
@@ -214,12 +214,12 @@ def _log_rewards(session: Session, inputs: Inputs) -> None:
 
 
 def engine_of(result: Result) -> str:
-    """Results from before there was a choice do not say."""
+    """Return the engine that made a result. Those that name none date from when there was only vLLM."""
     return str(result.summary.get("engine", "vllm"))
 
 
 def _origin_tags(recipe: Recipe, results: Mapping[str, Result]) -> dict[str, str]:
-    """A version outlives its run's later attempts, so it keeps these itself."""
+    """Return the hashes to tag a model version with, as a later attempt may overwrite the run's tags."""
     if not results:
         return {}
     hashes = {f"hash.{stage}": result.manifest.content for stage, result in results.items()}

@@ -13,7 +13,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight.review import require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs
-from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.keys import train_job
 from tests.flows.test_cli import imported_by
 from tests.support.command import as_flags, omnigrpo
 
@@ -35,14 +35,14 @@ def test_the_omni_recipes_are_ok_offline(tmp_path, name, gpus):
     assert 50 < found["memory_gib_per_gpu"] < found["needed_gib_per_gpu"] < found["gpu_gib"] == 79
     ranks = [device["rank"] for devices in found["nodes"].values() for device in devices]
     assert ranks == list(range(gpus))
-    for missing in (f"needs {gpus} GPUs", "The hub did not give nvidia/"):
+    for missing in (f"needs {gpus} GPUs", "The hub did not serve nvidia/"):
         assert missing in " ".join(found["missing_here"])
     assert list(tmp_path.iterdir()) in ([], [tmp_path / "hub"])
 
 
 def test_a_run_is_refused_for_what_the_plan_found_missing(tmp_path):
     error = offline(tmp_path, "run", "omni-clevr-1n8g", expect=2).json["error"]
-    assert "needs 8 GPUs" in error and "The hub did not give MMInstruction/" in error
+    assert "needs 8 GPUs" in error and "The hub did not serve MMInstruction/" in error
 
 
 def test_a_problem_is_printed_once(tmp_path):
@@ -149,7 +149,7 @@ def test_a_full_disk_refuses_a_run_unless_it_is_already_trained(tmp_path, monkey
     recipe = load_recipe("smoke")
     with pytest.raises(UserError, match="under OMNIGRPO_HOME"):
         require_runnable(recipe)
-    train_plan(Inputs.resolve(recipe)).slot.folder.mkdir(parents=True)
+    train_job(Inputs.resolve(recipe)).slot.folder.mkdir(parents=True)
     require_runnable(recipe)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from omnigrpo.core.recipes import generation
-from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
+from tests.support.plans import CLEVR, MMPR, plan, without_probes  # noqa: F401
 
 MEGATRON = "generation.engine=megatron"
 APART = f"{MEGATRON} generation.colocated=false cluster.nodes=6 train.parallel.ep=8"

@@ -14,7 +14,7 @@ from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
-from tests.support.plans import CLEVR, MMPR, asking_nobody, plan  # noqa: F401
+from tests.support.plans import CLEVR, MMPR, plan, without_probes  # noqa: F401
 
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
 BLACKWELL = ("B200", "B300", "GB200", "GB300")
@@ -123,7 +123,7 @@ def test_the_memory_of_ranks_that_share_a_gpu_adds_up(with_gpus):
 )
 def test_a_shrunken_model_may_share_one_gpu(layout, with_gpus, monkeypatch):
     small = read_dimensions(shrunken_config(load_recipe(CLEVR), OMNI_30B))
-    monkeypatch.setattr(review, "_look_around", lambda *_: Findings(model=small))
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=small))
     with_gpus(1)
     shared = "cluster.share_gpus=true generation.gpu_memory_fraction=0.05 model.context=1024"
     shared += f" generation.max_new_tokens=32 train.row_tokens=2048 {layout}"

@@ -16,8 +16,8 @@ from tests.support.scores import scored
 def test_a_score_is_held_only_to_one_of_the_same_engine_grader_and_prompts(mlflow, tmp_path, monkeypatch):
     def result(*overrides):
         inputs = Inputs.resolve(load_recipe("smoke", ["generation.engine=vllm", *overrides]))
-        plan = keys.evaluate_plan(inputs, keys.Weights("/export", "content"))
-        return Result(tmp_path, Manifest.of(plan.stage, plan.inputs, summary, {}))
+        job = keys.evaluate_job(inputs, keys.Weights("/export", "content"))
+        return Result(tmp_path, Manifest.of(job.stage, job.inputs, summary, {}))
 
     def has_reference(*overrides):
         return bool(champion_history.references(name, version, result(*overrides), ["val"]))

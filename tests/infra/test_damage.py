@@ -39,9 +39,9 @@ from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.services.service import KnownProcess
 from omnigrpo.infra.storage import nights
 from omnigrpo.infra.storage.retention import clean, training_to
-from omnigrpo.tasks.nightly.budget import Ledger, OpenJob, Pace
-from omnigrpo.tasks.stages.earlier_keys import EarlierTraining, claimed_by
+from omnigrpo.tasks.nightly.budget import GpuUsage, JobTimings, OpenJob
 from omnigrpo.tasks.stages.inputs import resolve_checkpoint, resolve_source
+from omnigrpo.tasks.stages.keys import EarlierTraining, claimed_by
 from tests.support.data import encoded, picture, write
 from tests.support.models import hub_folder
 
@@ -162,12 +162,14 @@ def a_lineage(home):
 def the_records_of_the_nights(home):
     file = nights.nights_folder("mine") / "ledger.json"
     job = OpenJob(night="2026-01-01", account="train", devices=8, seen_at=1.5)
-    Ledger(nights={job.night: {"train": 7.5}}, open_jobs={home: job}, paces={"train": Pace(step=2)}).write(
-        file
-    )
+    GpuUsage(
+        nights={job.night: {"train": 7.5}}, open_jobs={home: job}, paces={"train": JobTimings(step=2)}
+    ).write(file)
     nights.use_rows("mine", 1024)
     EarlierTraining(home / "training" / KEY, {"seed": 1}, "today").claim()
-    return Stored(lambda: (Ledger.read(file), nights.next_row("mine"), claimed_by("today")), one_of(REFUSED))
+    return Stored(
+        lambda: (GpuUsage.read(file), nights.next_row("mine"), claimed_by("today")), one_of(REFUSED)
+    )
 
 
 @case

@@ -1,4 +1,4 @@
-"""Plans of the shipped Omni recipes, made at once."""
+"""Runs `omnigrpo plan` on the shipped Omni recipes in this process."""
 
 import pytest
 
@@ -11,9 +11,9 @@ CLEVR, MMPR = "omni-clevr-1n8g", "omni-mmpr-4n8g"
 
 
 @pytest.fixture(autouse=True)
-def asking_nobody(monkeypatch):
-    """The hub and the runtime are test_plan.py's subject, and would take seconds a plan."""
-    monkeypatch.setattr(review, "_look_around", lambda *_: Findings(model=OMNI_30B))
+def without_probes(monkeypatch):
+    """Skip the hub and the runtime, which take seconds and which test_plan.py covers."""
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=OMNI_30B))
 
 
 def plan(name, overrides=""):

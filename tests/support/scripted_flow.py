@@ -15,8 +15,8 @@ from tests.support.scripted_training import HELD_STEP, CountingSpec
 
 
 @stage("train")
-def train(session, plan):
-    return session.build(plan).summary
+def train(session, job):
+    return session.build(job).summary
 
 
 def counting(recipe, control, number):
@@ -28,16 +28,16 @@ def counting(recipe, control, number):
 
 @flow()
 def scripted(name: str, control: Path, steps: int, stages: int = 1):
-    def pause_if_told(plan, folder, seconds):
+    def pause_if_told(job, folder, seconds):
         if (control / "pause").exists() and folder.journal.read_progress().done == HELD_STEP:
             folder.request_pause("out of budget")
 
     recipe = load_recipe(None, [f"name={name}", f"train.steps={steps}"])
-    plans = [counting(recipe, control, number) for number in range(stages)]
+    jobs = [counting(recipe, control, number) for number in range(stages)]
     with open_session(recipe) as session:
         session.watch_jobs(pause_if_told)
-        session.start_run(training=plans[0])
-        summaries = [train(session, plan) for plan in plans]
+        session.start_run(training=jobs[0])
+        summaries = [train(session, job) for job in jobs]
         print(json.dumps(summaries[0]))
 
 

@@ -13,7 +13,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError, Resources
 from omnigrpo.infra.runtimes.choice import open_runtime, runtime_problems
-from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.job_monitor import JobCallbacks
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.runner import job_request, open_runner
 from tests.support import podman
@@ -48,7 +48,7 @@ def cluster_of(tmp_path, nodes=1, **container):
     return ClusterSettings(runtime="container", nodes=nodes, container=container)
 
 
-def plan_of(tmp_path, nodes=1):
+def job_of(tmp_path, nodes=1):
     fields = {"recipe": Recipe(), "control": tmp_path}
     return StageJob(
         "looking", {}, "tests.support.looking_stage", ScriptedSpec, fields, resources=Resources(nodes)
@@ -63,17 +63,17 @@ def build(tmp_path, nodes=1, once_working=lambda: None, **container):
             (tmp_path / "hold").unlink()
 
     (tmp_path / "hold").touch()
-    with open_runner(cluster_of(tmp_path, nodes, **container)) as builder:
-        return builder.build(plan_of(tmp_path, nodes), "looking", Listener(log=log))
+    with open_runner(cluster_of(tmp_path, nodes, **container)) as runner:
+        return runner.build(job_of(tmp_path, nodes), "looking", JobCallbacks(log=log))
 
 
 def submit_and_abandon(tmp_path):
-    plan = plan_of(tmp_path)
-    folder = JobFolder(plan.slot.staging)
-    folder.write_spec(ScriptedSpec(out=folder.out, work=folder.work, **plan.fields))
+    job = job_of(tmp_path)
+    folder = JobFolder(job.slot.staging)
+    folder.write_spec(ScriptedSpec(out=folder.out, work=folder.work, **job.fields))
     with open_runtime(cluster_of(tmp_path)) as runtime:
         for _ in range(2):
-            runtime.submit(job_request(plan, folder))
+            runtime.submit(job_request(job, folder))
     assert len(podman.containers()) == 1
 
 
@@ -159,8 +159,8 @@ def test_an_image_with_other_code_is_refused(tmp_path):
     )
     image = podman.build("other", "omnigrpo:other", tmp_path, tmp_path / "Dockerfile")
     cluster = cluster_of(tmp_path).model_copy(update={"image": image})
-    with open_runner(cluster) as builder, pytest.raises(UserError, match="is not the flow's"):
-        builder.build(plan_of(tmp_path), "looking", Listener())
+    with open_runner(cluster) as runner, pytest.raises(UserError, match="is not the flow's"):
+        runner.build(job_of(tmp_path), "looking", JobCallbacks())
     podman.podman("rmi", image)
 
 

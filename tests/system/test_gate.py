@@ -29,8 +29,7 @@ from omnigrpo.infra.services.service import release
 from omnigrpo.infra.storage.retention import clean
 from omnigrpo.tasks.promotion import gate
 from omnigrpo.tasks.promotion.gate import champion
-from omnigrpo.tasks.stages import keys as plans
-from omnigrpo.tasks.stages import runner as builder
+from omnigrpo.tasks.stages import keys, runner
 from omnigrpo.tasks.stages.summary import findings
 from tests.support.data import facts, own_json_lines
 from tests.support.http import proxy
@@ -66,16 +65,16 @@ def team(prefect_server, mlflow_server, tmp_path_factory):
     data = {name: own_json_lines(folder / name, rows) for name, rows in tables.items()}
 
     def recipe(skill=0, *overrides, source="random:tiny-smolvlm", train="first", val="val"):
-        keys = [f"name={NAME}", f"model.source={source}", "model.context=512", f"train.seed={skill}"]
-        keys += [f"data.source={data[train]}", f"data.held_out.val={data[val]}"]
-        return load_recipe(None, [*keys, f"publish.uri={folder}/published", *overrides])
+        settings = [f"name={NAME}", f"model.source={source}", "model.context=512", f"train.seed={skill}"]
+        settings += [f"data.source={data[train]}", f"data.held_out.val={data[val]}"]
+        return load_recipe(None, [*settings, f"publish.uri={folder}/published", *overrides])
 
     with receiving() as hook, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMNIGRPO_HOME", str(folder / "home"))
         patch.delenv("RAY_ADDRESS")
         patch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
         patch.setenv("OMNIGRPO_WEBHOOK_URL", hook.url)
-        patch.setattr(builder, "open_runtime", lambda cluster: nullcontext(runtime))
+        patch.setattr(runner, "open_runtime", lambda cluster: nullcontext(runtime))
         yield SimpleNamespace(
             recipe=recipe, runtime=runtime, hook=hook, home=folder / "home", mlflow=mlflow_client()
         )
@@ -173,7 +172,7 @@ def test_the_monitor_flags_a_worse_champion_that_was_set_by_hand(team):
 def test_after_the_grader_changes_the_monitor_scores_the_last_champion_again(team, monkeypatch):
     team.mlflow.set_registered_model_alias(NAME, "champion", "3")
     grpo.monitor(team.recipe())
-    monkeypatch.setattr(plans, "grader_identity", lambda: "stricter")
+    monkeypatch.setattr(keys, "grader_identity", lambda: "stricter")
     monkeypatch.setattr(team.runtime, "handicap", 25)
     team.mlflow.set_registered_model_alias(NAME, "champion", "1")
     [regression] = grpo.monitor(team.recipe())["regressions"]  # version 1 has not fallen, by a like score
@@ -182,7 +181,7 @@ def test_after_the_grader_changes_the_monitor_scores_the_last_champion_again(tea
 
 
 def test_after_the_grader_changes_the_gate_scores_the_champion_again(team, monkeypatch):
-    monkeypatch.setattr(plans, "grader_identity", lambda: "laxer")
+    monkeypatch.setattr(keys, "grader_identity", lambda: "laxer")
     monkeypatch.setattr(team.runtime, "handicap", -25)
     same = grpo.run(team.recipe(49))  # other weights, which get the same rows right
     assert same["stages"]["evaluate champion"] == "built"

@@ -14,7 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.jobs.runtime import JobError, JobRequest, JobStoppedError, Resources
 from omnigrpo.infra.runtimes.kuberay.runtime import open_kuberay, problems
 from omnigrpo.infra.services.service import HOST, free_port
-from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.job_monitor import JobCallbacks
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.kubernetes import ROOT, control_plane, manual
@@ -64,12 +64,12 @@ def build(plane, tmp_path):
     """Starts a stage as a flow does, and gives its future and its log."""
     fields = {"recipe": Recipe(), "control": tmp_path}
     module, needs = "tests.support.scripted_stage", Resources(4, 8)
-    plan = StageJob("scripted", {"test": str(tmp_path)}, module, ScriptedSpec, fields, resources=needs)
+    stage_job = StageJob("scripted", {"test": str(tmp_path)}, module, ScriptedSpec, fields, resources=needs)
     log = []
 
     def run(cluster):
-        with open_runner(cluster) as builder:
-            return builder.build(plan, "scripted", Listener(log=log.append))
+        with open_runner(cluster) as runner:
+            return runner.build(stage_job, "scripted", JobCallbacks(log=log.append))
 
     with ThreadPoolExecutor() as pool:
         yield lambda cluster: (pool.submit(run, cluster), log)

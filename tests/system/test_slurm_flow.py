@@ -13,8 +13,8 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.host.environment import LOOPBACK_ONLY
 from omnigrpo.infra.mlflow.model_uris import fetch
 from omnigrpo.tasks.stages.inputs import Inputs
-from omnigrpo.tasks.stages.job_monitor import Listener
-from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.job_monitor import JobCallbacks
+from omnigrpo.tasks.stages.keys import train_job
 from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.command import Command
 from tests.support.data import facts, own_json_lines
@@ -79,18 +79,18 @@ def test_the_flow_trains_past_a_time_limit_to_an_unbroken_runs_weights(slurm, bu
     assert [job.split()[1:] for job in jobs if "-train-" in job] == [["2", "COMPLETED"]]
 
     recipe = load_recipe("smoke", settings)
-    plan = train_plan(Inputs.resolve(recipe))
-    continued = plan.slot.find().summary
+    stage_job = train_job(Inputs.resolve(recipe))
+    continued = stage_job.slot.find().summary
     print(json.dumps(continued))
     assert 0 < continued["resumed_from"] < continued["steps"] == STEPS
 
-    for folder in (plan.slot.folder, plan.history):
+    for folder in (stage_job.slot.folder, stage_job.history):
         shutil.rmtree(folder)
-    with open_runner(recipe.cluster) as builder:
-        unbroken = builder.build(plan, "train", Listener())
+    with open_runner(recipe.cluster) as runner:
+        unbroken = runner.build(stage_job, "train", JobCallbacks())
     assert unbroken.summary["resumed_from"] == 0
     export(unbroken.folder, tmp_path / "unbroken")
-    export(plan.fields["checkpoint"], tmp_path / "untrained")
+    export(stage_job.fields["checkpoint"], tmp_path / "untrained")
     published = fetch(flow.json["published_uri"]).folder
     assert same_bits(published, tmp_path / "unbroken")
     assert not same_bits(published, tmp_path / "untrained")

@@ -24,23 +24,23 @@ class Cluster:
         self.now, self.held, self.folder = 1e9, 0, folder
 
     def launch(self, budget, stage, gpus=GPUS):
-        self.plan = StageJob(
+        self.job = StageJob(
             stage, {}, "", Spec, {"checkpoint": self.folder / "model"}, resources=Resources(1, gpus)
         )
-        budget.check(self.plan)
+        budget.check(self.job)
         self.now += 3600  # in the queue
-        self.job, self.running = JobFolder(self.folder / stage), 0
-        self.job.forget_outcome()
-        self.job.journal.begin_attempt()
+        self.job_folder, self.running = JobFolder(self.folder / stage), 0
+        self.job_folder.forget_outcome()
+        self.job_folder.journal.begin_attempt()
         self.work(budget, 0)
 
     def work(self, budget, seconds):
         """With no budget, the flow is dead."""
         for tick in [1] * seconds or [0]:
             self.now, self.running = self.now + tick, self.running + tick
-            self.held += tick * self.plan.resources.gpus
+            self.held += tick * self.job.resources.gpus
             if budget:
-                budget.watch(self.plan, self.job, self.running)
+                budget.watch(self.job, self.job_folder, self.running)
 
     def train(self, budget, killed_after=None, save=SAVE):
         self.launch(budget, "train")
@@ -48,11 +48,11 @@ class Cluster:
         for step in range(1, 1000):
             budget = budget if killed_after is None or step <= killed_after else None
             self.work(budget, STEP)
-            self.job.journal.log_metrics(step, {"seconds/step": STEP})
-            if self.job.pause_reason():
+            self.job_folder.journal.log_metrics(step, {"seconds/step": STEP})
+            if self.job_folder.pause_reason():
                 break
         self.work(budget, save)
-        for file in self.job.path.rglob("*"):
+        for file in self.job_folder.path.rglob("*"):
             os.utime(file, (self.now, self.now))
         return step
 
@@ -122,7 +122,7 @@ def test_training_leaves_room_for_the_scheduled_evaluation(cluster):
     assert 0.85 < budget.used_hours <= 1
 
 
-def test_a_damaged_ledger_is_not_taken_for_an_empty_one(cluster):
+def test_a_damaged_usage_file_is_not_taken_for_an_empty_one(cluster):
     (nights_folder(RECIPE.name) / "ledger.json").write_text("{")
     with pytest.raises(UserError, match="is damaged"):
         Budget(RECIPE, "2026-01-01", gpu_hours=1).__enter__()

@@ -4,28 +4,28 @@ import pytest
 
 from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.tasks.stages import keys as plans
+from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model
 from tests.support.data import facts, own_json_lines, write
 from tests.support.models import hub_folder
 
-EXPORT = plans.Weights("/export", "content")
+EXPORT = keys.Weights("/export", "content")
 
 
-def all_plans(*overrides):
+def all_jobs(*overrides):
     inputs = Inputs.resolve(load_recipe(None, ["model.source=random:tiny-smolvlm", *overrides]))
     return [
-        plans.convert_plan(inputs.recipe, inputs.model),
-        plans.prepare_plan(inputs),
-        plans.train_plan(inputs),
-        plans.evaluate_plan(inputs, EXPORT),
-        plans.publish_plan(inputs.recipe, EXPORT, "card", None),
+        keys.convert_job(inputs.recipe, inputs.model),
+        keys.prepare_job(inputs),
+        keys.train_job(inputs),
+        keys.evaluate_job(inputs, EXPORT),
+        keys.publish_job(inputs.recipe, EXPORT, "card", None),
     ]
 
 
-def keys(*overrides):
-    planned = all_plans(*overrides)
-    return {plan.stage: plan.key for plan in planned} | {"checkpoints": planned[2].fields["checkpoints"]}
+def keys_of(*overrides):
+    jobs = all_jobs(*overrides)
+    return {job.stage: job.key for job in jobs} | {"checkpoints": jobs[2].fields["checkpoints"]}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def keys(*overrides):
     ],
 )
 def test_a_setting_changes_exactly_the_results_that_depend_on_it(override, changed):
-    before, after = keys(), keys(override)
+    before, after = keys_of(), keys_of(override)
     assert {name for name in before if before[name] != after[name]} == changed
 
 
@@ -62,12 +62,12 @@ def test_a_setting_changes_exactly_the_results_that_depend_on_it(override, chang
 def test_auto_shares_the_results_of_the_engine_that_the_jobs_find(monkeypatch, here, runtime, used):
     monkeypatch.setattr(generation, "_default_engine", lambda: here)
     monkeypatch.delenv("RAY_ADDRESS")
-    assert keys(f"cluster.runtime={runtime}") == keys(f"generation.engine={used}")
+    assert keys_of(f"cluster.runtime={runtime}") == keys_of(f"generation.engine={used}")
 
 
 def test_a_run_shares_its_training_and_its_scores_with_the_runs_of_each_engine():
-    mixed = keys("generation.engine=megatron", "evaluate.engine=vllm")
-    assert mixed == keys("generation.engine=megatron") | {"evaluate": keys()["evaluate"]}
+    mixed = keys_of("generation.engine=megatron", "evaluate.engine=vllm")
+    assert mixed == keys_of("generation.engine=megatron") | {"evaluate": keys_of()["evaluate"]}
 
 
 def test_editing_a_reward_retrains(tmp_path):
@@ -75,7 +75,7 @@ def test_editing_a_reward_retrains(tmp_path):
     seen = []
     for value in (0, 1):
         (tmp_path / "mine.py").write_text(f"def score(response, example): return {value}")
-        seen.append(keys(reward))
+        seen.append(keys_of(reward))
     assert {name for name in seen[0] if seen[0][name] != seen[1][name]} == {
         "train",
         "checkpoints",
@@ -84,16 +84,16 @@ def test_editing_a_reward_retrains(tmp_path):
 
 
 def test_only_evaluation_reserves_gpus_for_its_own_program():
-    on_gpus = all_plans("cluster.gpus_per_node=8", "generation.tp=2")
-    assert {plan.stage: plan.gpus for plan in on_gpus if plan.gpus} == {"evaluate": 2}
-    assert not any(plan.gpus for plan in all_plans("generation.tp=2"))
+    on_gpus = all_jobs("cluster.gpus_per_node=8", "generation.tp=2")
+    assert {job.stage: job.gpus for job in on_gpus if job.gpus} == {"evaluate": 2}
+    assert not any(job.gpus for job in all_jobs("generation.tp=2"))
 
 
 @pytest.mark.parametrize(("engine", "gpus"), [("null", 8), ("vllm", 2)])
 def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
     layout = ["cluster.gpus_per_node=8", "generation.engine=megatron", "generation.tp=2", "generation.ep=8"]
-    plan = all_plans(*layout, f"evaluate.engine={engine}")[3]
-    assert plan.gpus == plan.fields["recipe"].for_evaluation().generation.replica_size == gpus
+    job = all_jobs(*layout, f"evaluate.engine={engine}")[3]
+    assert job.gpus == job.fields["recipe"].for_evaluation().generation.replica_size == gpus
 
 
 @pytest.mark.parametrize(
@@ -105,21 +105,21 @@ def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
     ],
 )
 def test_results_of_the_first_release_are_reused_unless_the_prompt_has_changed(model, released, reused):
-    found = keys(f"model.source=random:tiny-{model}")
+    found = keys_of(f"model.source=random:tiny-{model}")
     now = [found[stage] for stage in ("prepare", "train")]
     assert [old == new for old, new in zip(released, now, strict=True)] == [reused] * 2
 
 
 @pytest.mark.parametrize("part", ["grader_identity", "sampler_identity"])
 def test_other_scoring_code_repeats_the_scores_and_nothing_else(part, monkeypatch):
-    before = keys()
-    monkeypatch.setattr(plans, part, lambda: "upgraded")
-    assert [name for name, key in keys().items() if key != before[name]] == ["evaluate"]
+    before = keys_of()
+    monkeypatch.setattr(keys, part, lambda: "upgraded")
+    assert [name for name, key in keys_of().items() if key != before[name]] == ["evaluate"]
 
 
 def test_a_job_is_told_the_engine_that_its_key_names(monkeypatch):
     monkeypatch.setattr(generation, "_default_engine", lambda: "vllm")
-    *_, train, evaluate, _ = all_plans("evaluate.engine=auto")
+    *_, train, evaluate, _ = all_jobs("evaluate.engine=auto")
     monkeypatch.setattr(generation, "_default_engine", lambda: "megatron")  # the cluster has no vLLM
     assert train.fields["recipe"].generation.chosen_engine == "vllm"
     assert evaluate.fields["recipe"].for_evaluation().generation.chosen_engine == "vllm"
@@ -130,7 +130,7 @@ def test_no_key_changes_when_the_project_and_the_home_move(tmp_path, monkeypatch
         monkeypatch.setenv("OMNIGRPO_HOME", str(folder / "home"))
         mine = f"{folder}/mine.py:score"
         places = [f"model.source={folder}/model", f"data.source={folder}/data", f"rewards.accuracy={mine}"]
-        return [plan.inputs for plan in all_plans(*places, f"rewards.weights={{'{mine}': 1}}")]
+        return [job.inputs for job in all_jobs(*places, f"rewards.weights={{'{mine}': 1}}")]
 
     write((old := tmp_path / "old") / "mine.py", "from helper import score")
     write(old / "helper.py", "def score(response, example): return 0")
@@ -142,11 +142,11 @@ def test_no_key_changes_when_the_project_and_the_home_move(tmp_path, monkeypatch
 
 def test_rewards_of_one_file_name_keep_their_own_weights(tmp_path):
     a, b = (write(tmp_path / it / "mine.py", f"def score(response, example): return {it}") for it in "01")
-    one, other = (keys(f"rewards.weights={{'{x}:score': 1, '{y}:score': 3}}") for x, y in ((a, b), (b, a)))
+    one, other = (keys_of(f"rewards.weights={{'{x}:score': 1, '{y}:score': 3}}") for x, y in ((a, b), (b, a)))
     assert one["train"] != other["train"]
 
 
 def test_a_score_names_the_prompt_form_of_the_model_that_is_scored():
     inputs = Inputs.resolve(load_recipe(None, ["model.source=random:tiny-smolvlm"]))
-    omni = plans.Weights.of_source(resolve_other_model(inputs.recipe, "random:tiny-omni"))
-    assert plans.evaluate_plan(inputs, omni).inputs["settings"]["prompt_version"] == 2
+    omni = keys.Weights.of_source(resolve_other_model(inputs.recipe, "random:tiny-omni"))
+    assert keys.evaluate_job(inputs, omni).inputs["settings"]["prompt_version"] == 2

@@ -7,10 +7,9 @@ import pytest
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli.output import guard
-from omnigrpo.tasks.stages.job_monitor import Listener
+from omnigrpo.tasks.stages.job_monitor import SAVING, JobCallbacks
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.runner import open_runner
-from omnigrpo.tasks.stages.stopping import SAVING
 from tests.support.scripted_training import HELD_STEP, CountingSpec
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -29,12 +28,12 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
                 (tmp_path / "slow-save").unlink(missing_ok=True)
 
         def command():
-            with open_runner(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as builder:
-                builder.build(plan, "train", Listener(progress=press))
+            with open_runner(ClusterSettings(runtime="ray", address=ray_cluster.jobs_url)) as runner:
+                runner.build(job, "train", JobCallbacks(progress=press))
 
         looks = []
         assert guard(command, as_json=False) == 128 + signal.SIGINT
-        assert not plan.slot.folder.exists()
+        assert not job.slot.folder.exists()
         return capsys.readouterr().err
 
     monkeypatch.delenv("RAY_ADDRESS")
@@ -43,7 +42,7 @@ def interrupted(ray_cluster, tmp_path, monkeypatch, capsys):
     recipe = load_recipe(None, ["train.steps=6"])
     folders = {"control": tmp_path, "save": tmp_path / "save", "checkpoints": tmp_path / "checkpoints"}
     fields = {"recipe": recipe, **folders}
-    plan = StageJob(
+    job = StageJob(
         "train",
         {"test": str(tmp_path)},
         "tests.support.scripted_training",

@@ -27,10 +27,10 @@ from omnigrpo.flows.nightly import tonights_recipe
 from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.infra.storage.retention import clean
-from omnigrpo.tasks.nightly.budget import Ledger
+from omnigrpo.tasks.nightly.budget import GpuUsage
 from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint
-from omnigrpo.tasks.stages.keys import train_plan
+from omnigrpo.tasks.stages.keys import train_job
 from omnigrpo.tasks.stages.lineage import trained_as
 from tests.support.command import Command
 from tests.upgrade.write_fixture import ARCHIVE, PLACE, PROJECT
@@ -75,7 +75,7 @@ def night(site):
     [save] = history.glob("checkpoints/step-*")
     [waiting] = site.home.glob("tracking/*/waiting")
     before = {"step": int(save.name.removeprefix("step-")), "unsent": len(list(waiting.iterdir()))}
-    before["ledger"] = Ledger.read(site.home / "nights" / NAME / "ledger.json")
+    before["ledger"] = GpuUsage.read(site.home / "nights" / NAME / "ledger.json")
     before["recipe"] = tonights_recipe(load_recipe(str(PROJECT / "nightly.yaml")))
     deployment = site.deployments[f"{NAME}-training"]
     arguments = deployment["entrypoint"], json.dumps(deployment["parameters"])
@@ -119,7 +119,7 @@ def test_every_registered_deployment_loads_and_takes_its_parameters(site):
 
 
 def test_the_paused_training_resumes_and_meets_the_champion(site, night):
-    trained = train_plan(Inputs.resolve(night.recipe)).slot.find().summary
+    trained = train_job(Inputs.resolve(night.recipe)).slot.find().summary
     assert 0 < night.step < STEPS and (trained["resumed_from"], trained["steps"]) == (night.step, STEPS)
     assert (trained["next_row"], trained["health_problems"]) == (8 * STEPS, [])
     assert night.message.startswith(f"models:/{NAME}/2 ") and "version 1" in night.message
@@ -134,7 +134,7 @@ def test_its_run_gets_the_unsent_records_and_one_whole_curve(site, night):
 
 
 def test_the_ledger_keeps_its_hours_and_gains_the_nights(site, night):
-    ledger = Ledger.read(site.home / "nights" / NAME / "ledger.json")
+    ledger = GpuUsage.read(site.home / "nights" / NAME / "ledger.json")
     before, after = (sum(map(it.spent, it.nights)) for it in (night.ledger, ledger))
     assert 0 < before < after and night.ledger.nights.keys() <= ledger.nights.keys()
 
@@ -158,17 +158,17 @@ def test_the_new_version_has_the_image_settings_and_the_prompt_of_its_training(n
 
 
 def test_an_export_of_a_finished_training_is_told_how_that_was_prompted(site):
-    trained = train_plan(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.folder
+    trained = train_job(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.folder
     assert trained_as(resolve_checkpoint(str(trained))) == ModelSettings(context=128, split_images=False)
 
 
 def test_the_training_is_still_found_when_its_project_moves_and_not_when_its_reward_changes(night, tmp_path):
     moved = shutil.copytree(PROJECT, tmp_path / "project")
     recipe = night.recipe.model_copy(update={"rewards": load_recipe(str(moved / "nightly.yaml")).rewards})
-    assert train_plan(Inputs.resolve(recipe)).history == night.history
+    assert train_job(Inputs.resolve(recipe)).history == night.history
     (moved / "mine.py").write_text("def letters(response, example): return 1")
-    assert not train_plan(Inputs.resolve(recipe)).history.exists()
+    assert not train_job(Inputs.resolve(recipe)).history.exists()
 
 
 def test_a_finished_training_is_reused(site):
-    assert train_plan(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.find()
+    assert train_job(Inputs.resolve(load_recipe(str(PROJECT / "nightly.yaml")))).slot.find()
