@@ -1,7 +1,7 @@
 """The job that runs one probe of a verification: the device, the round trip or `vllm serve`."""
 
 from omnigrpo.core.checkpoints.source import resolve_model
-from omnigrpo.core.verification.probes import check_round_trip, describe_machine
+from omnigrpo.core.verification.probes import check_round_trip, check_serving, describe_machine
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import ProbeSpec, Summary
 from omnigrpo.pipelines.harness import run_job
@@ -15,8 +15,6 @@ def main(spec: ProbeSpec, journal: Journal) -> Summary:
         journal.progress(0, note="comparing every tensor")
         metrics = check_round_trip(resolve_model(spec.recipe.model).weights_folder(), spec.checkpoint)
     else:
-        from omnigrpo.core.verification.serving import check_serving  # slow
-
         journal.progress(0, note="asking `vllm serve`, then transformers")
         metrics = check_serving(spec.checkpoint, spec.recipe)
     journal.log_metrics(0, {f"{spec.probe}/{name}": value for name, value in metrics.items()})

@@ -61,9 +61,7 @@ def check(as_json: Json = False) -> int:
 
 @cards.command()
 def fill(
-    record: Annotated[
-        Path, typer.Argument(help="A record from `verify` or `python -m omnigrpo.core.cards`.")
-    ],
+    record: Annotated[Path, typer.Argument(help="The record that a verification wrote.")],
     as_json: Json = False,
 ) -> int:
     """Add a run's record to its verification card. This needs a clone."""

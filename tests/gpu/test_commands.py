@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.core.verification.serving import check_serving
+from omnigrpo.core.verification.probes import check_serving
 from tests.support.command import as_flags, omnigrpo
 from tests.support.data import SHARED, needs_shared_data
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, wide_omni

@@ -89,6 +89,15 @@ def test_a_wheel_writes_only_a_record_which_a_clone_takes_in(clone, tmp_path, mo
     )
 
 
+def test_a_model_is_published_though_its_verification_card_is_unreadable(clone, tmp_path):
+    clone.card_file("tiny-omni").write_text("{")
+    arguments = ("publish", "smoke", "--model", "random:tiny-omni", "--json")
+    command = omnigrpo(tmp_path / "home", *arguments, PYTHONPATH=str(clone.root))
+    assert "without the verification card tiny-omni" in command.stderr
+    published = file_names(Path(command.json["published_uri"]))
+    assert "README.md" in published and "verification.json" not in published
+
+
 def test_a_scheduled_verification_runs_anew_and_reports_drift_also_in_a_dirty_tree(clone, tmp_path):
     only_convert(clone)
     entry = {"card": "tiny-omni", "setup": "cpu", "cron": "0 3 29 2 *", "timezone": "UTC"}

@@ -21,25 +21,17 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key")
     arguments = parser.parse_args()
     try:
+        verification = Verification.of(Checkout(), arguments.card, arguments.setup, arguments.set)
         with redirect_stdout(sys.stderr):
-            judgement = run(
-                Verification.of(Checkout(), arguments.card, arguments.setup, arguments.set), arguments.out
-            )
+            judgement = run(verification, arguments.out)
     except UserError as error:
         parser.exit(2, f"{error}\n")
-    print(
-        *judgement.lines(),
-        f"To add it to the card, run in a clone: omnigrpo cards fill {arguments.out}",
-        sep="\n",
-    )
+    print(*judgement.lines(), f"To keep it, run in a clone: omnigrpo cards fill {arguments.out}", sep="\n")
     sys.exit(bool(judgement.refused))
 
 
 def run(verification: Verification, out: Path) -> Judgement:
-    if not verification.setup.library_only:
-        raise UserError(
-            f"This setup needs the flow. Run `omnigrpo verify {verification.card} {verification.name}`."
-        )
+    verification.require_library_only()
     if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"The record cannot be written to {out}. Name a file in a folder that exists.")
     try:

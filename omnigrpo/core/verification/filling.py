@@ -35,8 +35,10 @@ def fill_card(checkout: Checkout, record: VerificationRecord) -> Judgement:
         setup = checkout.setup(record.card, record.setup)
         recipe = checkout.recipe(record.recipe, record.overrides)
         verification = Verification(checkout, record.card, record.setup, setup, record.overrides, recipe)
+        if not record.package_hash:
+            verification.require_library_only()
         verification.require_the_setups_recipe()
-        commit = _commit_that_ran(checkout, record, setup)
+        commit = _commit_that_ran(checkout, record)
         require_hardware(setup, record.device)
         if changes := changes_since(record.convergence, checkout.recipe(setup.recipe, setup.overrides)):
             raise UserError(f"The setup has changed since this run: {'; '.join(changes)}. Run it again.")
@@ -51,10 +53,8 @@ def fill_card(checkout: Checkout, record: VerificationRecord) -> Judgement:
     return judgement
 
 
-def _commit_that_ran(checkout: Checkout, record: VerificationRecord, setup: Setup) -> str:
+def _commit_that_ran(checkout: Checkout, record: VerificationRecord) -> str:
     """Find the commit whose code is, file for file, the code that the record ran."""
-    if not (setup.library_only or record.package_hash):
-        raise UserError(f"This setup needs the flow. Run `omnigrpo verify {record.card} {record.setup}`.")
     if changed := record.uncommitted:
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         raise UserError(

@@ -53,6 +53,10 @@ class Verification:
             raise UserError(f"This setup runs without the flow. Run `{command}`.")
         self.require_the_setups_recipe()
 
+    def require_library_only(self) -> None:
+        if not self.setup.library_only:
+            raise UserError(f"This setup needs the flow. Run `omnigrpo verify {self.card} {self.name}`.")
+
     def wanted(self, *workflows: Workflow) -> list[Workflow]:
         return [workflow for workflow in workflows if workflow in self.setup.verifiable]
 

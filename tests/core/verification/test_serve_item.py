@@ -13,7 +13,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.defaults import write_defaults
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.verification import serving
+from omnigrpo.core.verification import probes
 from tests.support.models import SMOLVLM, hub_folder
 
 
@@ -35,8 +35,8 @@ def check_folder(folder, monkeypatch, spoil=lambda reply: None, status=200):
         return httpx.Response(status, json=reply)
 
     client = httpx.Client(transport=httpx.MockTransport(answer), base_url="http://localhost")
-    monkeypatch.setattr(serving, "_server", lambda *_: client)
-    return serving.check_serving(folder, load_recipe(None, ["train.precision=fp32"]))
+    monkeypatch.setattr(probes, "_server", lambda *_: client)
+    return probes.check_serving(folder, load_recipe(None, ["train.precision=fp32"]))
 
 
 @pytest.fixture
