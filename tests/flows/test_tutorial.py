@@ -1,0 +1,14 @@
+"""The tutorial's commands work as written, with a tiny random model in place of the real one."""
+
+from tests.support.tutorial import follow_tutorial
+
+SWAPS = [("HuggingFaceTB/SmolVLM-256M-Instruct", "random:tiny-smolvlm"), ("  steps: 8", "  steps: 1")]
+
+
+def test_the_tutorial_leads_from_images_to_a_published_model_that_answers(tmp_path):
+    table, _, run, ask = follow_tutorial(tmp_path, SWAPS)
+    assert table.stdout.startswith("image,question,answer\nimages/000.png,")
+    assert "models:/pills/1" in run.stdout
+    assert "Give a very brief answer." in (tmp_path / "project/ask.py").read_text()
+    assert (tmp_path / "project/model/SHA256SUMS").is_file()
+    assert not any(command.left_behind for command in (run, ask))
