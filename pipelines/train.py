@@ -10,41 +10,43 @@ from omnigrpo.core.families.layout import check_layout
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.layers.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import RolloutSource
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.guards import StallAlarm, health_problems, median_tmpe, training_notes
 from omnigrpo.core.training.loop import run_grpo
-from omnigrpo.core.training.rollouts import Rollouts
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import Summary, TrainSpec
 from omnigrpo.pipelines.harness import Paused, run_job
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 
 
 def main(spec: TrainSpec, journal: Journal) -> Summary:
     settings, job = spec.recipe.train, JobFolder(spec.out.parent)
     with Saves(spec.checkpoints, settings).locked() as saves:
-        start, progress = saves.from_newest(lambda start: (start, _train(spec, saves, start, journal, job)))
-        if progress.step < settings.steps:
-            raise Paused(f"{job.pause_reason()} (after step {progress.step} of {settings.steps})")
-        saves.copy_weights(progress.step, spec.out)
-        best = [str(saves.path(step)) for step in saves.best_steps(progress)]
+        start, end = saves.from_newest(lambda start: (start, _train(spec, saves, start, journal, job)))
+        if end.step < settings.steps:
+            raise Paused(f"{job.pause_reason()} (after step {end.step} of {settings.steps})")
+        saves.copy_weights(end.step, spec.out)
+        best = [str(saves.path(step)) for step in saves.best_steps(end)]
     return {
-        "steps": progress.step,
+        "steps": end.step,
         "engine": spec.recipe.generation.chosen_engine,
         "resumed_from": start.step,
-        "next_row": settings.first_row + progress.rows_drawn,
+        "next_row": settings.first_row + end.buffer.rows_drawn,
         "best_checkpoints": best,
-        "median_tmpe": median_tmpe(progress.history),
-        "health_problems": health_problems(progress.history, settings),
-        "notes": training_notes(progress.history)
+        "median_tmpe": median_tmpe(end.history),
+        "health_problems": health_problems(end.history, settings),
+        "notes": training_notes(end.history)
         + precision_notes(Checkpoint(spec.checkpoint).family.language, settings)
         + [f"Kept as a best-validated checkpoint: {path}" for path in best],
     }
 
 
-def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job: JobFolder) -> Progress:
+def _train(
+    spec: TrainSpec, saves: Saves, start: TrainingState, journal: Journal, job: JobFolder
+) -> TrainingState:
     """Train from `start`. The ranks check its save as they load it, before anything is logged."""
     if start.step == spec.recipe.train.steps:
         saves.verify(start.step, optimizer=False)  # its weights become the result, and no rank reads them
@@ -62,26 +64,26 @@ def _train(spec: TrainSpec, saves: Saves, start: Progress, journal: Journal, job
         grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking, spec.reward_code))
         save = saves.path(start.step) if start.step else None
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
-        engine, trainer = stack.enter_context(start_fleets(recipe, checkpoint, save))
+        engine, trainer = stack.enter_context(start_workers(recipe, checkpoint, save))
         alarm.reset("the trainer and the engine started")
         _log_earlier_steps(start, journal, is_last=False)
-        rollouts = Rollouts(recipe, data.train, data.held_out, processor, grader)
+        source = RolloutSource(recipe, data.train, data.held_out, processor, grader)
         reporter = _Reporter(journal, alarm, recipe.train.steps)
-        return run_grpo(engine, trainer, rollouts, saves, reporter, start, lambda: bool(job.pause_reason()))
+        return run_grpo(engine, trainer, source, saves, reporter, start, lambda: bool(job.pause_reason()))
 
 
-def _log_earlier_steps(start: Progress, journal: Journal, is_last: bool) -> None:
-    """Make the journal tell the save's steps. Runs of other lengths share it, and may have rewritten it."""
-    told = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
+def _log_earlier_steps(start: TrainingState, journal: Journal, is_last: bool) -> None:
+    """Log the save's steps if the journal lacks them. Runs of other lengths may have rewritten it."""
+    logged = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
     # Later steps go when the next one is logged, if there is a next.
-    if (told if is_last else told[: start.step]) != list(start.history):
+    if (logged if is_last else logged[: start.step]) != list(start.history):
         for step, metrics in enumerate(start.history, start=1):
             journal.log_metrics(step, metrics)
 
 
 @dataclass(frozen=True)
 class _Reporter:
-    """The journal, and for each step a sign of life: to the alarm, the progress bar and the job's log."""
+    """Writes each step to the journal, and reports it to the stall alarm, the progress bar and the log."""
 
     journal: Journal
     alarm: StallAlarm

@@ -1,13 +1,19 @@
-"""The unit of work: a prompt and its completions, which always travel together."""
+"""Defines the unit of work: a prompt and its completions, which always travel together."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from PIL.Image import Image
     from torch import Tensor
+
+_REWARD_ROUNDING = 1e-9  # weighted rewards that should be equal differ by less
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,17 +32,55 @@ class Prompt:
     token_ids: tuple[int, ...]  # with one placeholder per image feature
     media: tuple[Media, ...] = ()
     text: str = ""  # after the chat template, with one placeholder per image
+    positions: tuple[int, ...] = ()  # one per token; 0, 1, 2, ... if left out
+
+    def __post_init__(self) -> None:
+        if not self.positions:
+            object.__setattr__(self, "positions", tuple(range(len(self.token_ids))))
+        if (count := len(self.positions)) != len(self.token_ids):
+            raise ValueError(f"Prompt {self.id} has {count} positions for {len(self.token_ids)} tokens.")
+
+    @cached_property
+    def next_position(self) -> int:
+        """The position of a completion's first token."""
+        return max(self.positions) + 1
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A response to a prompt. Every field but `finish_reason` has one entry per token."""
+
     token_ids: tuple[int, ...]  # with the stop token, if one was sampled
-    logprobs: tuple[float, ...]  # the sampler's, one per token
+    logprobs: tuple[float, ...]  # the sampler's; empty if no engine made the tokens
     finish_reason: Literal["stop", "length"]
+    loss_mask: tuple[bool, ...] | None = None  # False where a token was given, not sampled; None is all True
+    policy_versions: tuple[int, ...] | None = None  # the training steps behind the weights that sampled it
+    # [tokens, MoE layers, top-k], chosen in the forward pass that predicted each token
+    routed_experts: ndarray | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        for values in (self.logprobs or None, self.loss_mask, self.policy_versions, self.routed_experts):
+            if values is not None and len(values) != len(self.token_ids):
+                raise ValueError(f"A completion has {len(values)} values for {len(self.token_ids)} tokens.")
+        if self.loss_mask is not None and not any(self.loss_mask):
+            raise ValueError("A completion's loss mask hides all of its tokens. Leave the completion out.")
+
+    def unmasked[T](self, values: Sequence[T]) -> Sequence[T]:
+        """Given one value per token, return those of the tokens that the loss mask keeps."""
+        return values if self.loss_mask is None else tuple(compress(values, self.loss_mask))
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
     prompt: Prompt
     completions: tuple[Completion, ...]
-    policy_version: int = 0  # the training steps behind the weights that sampled it
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    group: Group
+    rewards: Sequence[float] = ()  # one per completion; supervised data has none
+
+
+def rewards_differ(rewards: Sequence[float]) -> bool:
+    return max(rewards) - min(rewards) > _REWARD_ROUNDING

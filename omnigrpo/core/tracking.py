@@ -1,8 +1,11 @@
-"""Where a run's figures go. The library writes to this seam and knows no tracking server."""
+"""Times a step's phases, and defines the sink for metrics and samples, which hides the tracking server."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SampleRollout:
-    """One group as a person reads it."""
+    """One group as text and images, for a person to read."""
 
     id: str
     question: str
@@ -26,3 +29,21 @@ class MetricsSink(Protocol):
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def log_samples(self, step: int, samples: Sequence[SampleRollout]) -> None: ...
+
+
+class PhaseTimer:
+    """Adds up the seconds spent in each `with timer(phase)` block of a step."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - start
+
+    def metrics(self) -> dict[str, float]:
+        seconds = self._seconds | {"step": time.perf_counter() - self._start}
+        return {f"seconds/{phase}": value for phase, value in seconds.items()}

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import ray
 
+from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
 from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.groups import Group, Prompt
+from omnigrpo.core.groups import Group, Prompt, RewardedGroup
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.seeds import derive_seed
-from omnigrpo.core.training.checkpointing import OPTIMIZER_FOLDER
-from omnigrpo.core.training.packing import BatchBuilder, GroupChunk, RewardedGroup, Sample
+from omnigrpo.core.training.packing import GroupChunk, Packer
 from omnigrpo.pipelines.doctor import on_ranks
 from omnigrpo.pipelines.doctor.report import Fault
 from omnigrpo.pipelines.workers.engine import EngineWorkers
@@ -138,11 +138,8 @@ class DoctorChecks:
 
     def _tmpe_by_rank(self, groups: Sequence[Group]) -> dict[int, np.ndarray]:
         """Return the TMPE of each rank that has logprobs, by replica. Groups go to replicas round-robin."""
-        packer = BatchBuilder(self._recipe.train, 1, self._processor.family).packer
-        chunks = [
-            GroupChunk(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups
-        ]
-        rows = [packer.row([chunk]) for chunk in chunks]
+        packer = Packer.of(self._recipe.train, self._processor.family)
+        rows = [packer.row([GroupChunk.whole(group)]) for group in groups]
         tmpe = {}
         for rank, found in enumerate(self._in_ranks(on_ranks.logprobs, rows)):
             if found is not None:

@@ -19,7 +19,7 @@ from omnigrpo.pipelines.doctor.checks import DoctorChecks
 from omnigrpo.pipelines.doctor.links import check_links, nccl_logging
 from omnigrpo.pipelines.doctor.nodes import probe_nodes
 from omnigrpo.pipelines.doctor.report import DoctorReport
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 
 STEP_SECONDS = 300
 ANSWER_SECONDS = 120  # for a step that can say which node or rank was silent
@@ -49,7 +49,7 @@ def _run_steps(spec: DoctorSpec, report: DoctorReport) -> None:
         with report.step("start", recipe.cluster.wait_seconds + COMPILING_SECONDS) as step:
             checkpoint = shrunken_checkpoint(spec)
             engine, trainer = stack.enter_context(
-                start_fleets(recipe, checkpoint, None, **nccl_logging(spec.work))
+                start_workers(recipe, checkpoint, None, **nccl_logging(spec.work))
             )
             own = 0 if engine.shares_weights else sum(map(len, engine.hosts_by_replica))
             name = recipe.generation.chosen_engine

@@ -1,1 +1,1 @@
-"""The trainer and the engine as fleets of Ray actors, behind the interfaces that the loop knows."""
+"""Runs the trainer and the engine as groups of Ray actors, behind the protocols that the loop knows."""

@@ -1,23 +1,20 @@
-"""Replicas of the engine. Each is a torch.distributed world of its own, with a Ray actor for each rank."""
+"""Runs the engine on Ray: as replicas with actors of their own, or on the trainer's actors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import ray
 
 from omnigrpo.core.groups import Group, Media
-from omnigrpo.core.hub.tensors import NamedTensors
 from omnigrpo.core.recipes.generation import EngineName
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Completions, Request, Sampling, as_groups
 from omnigrpo.core.rollouts.engines.start import start_replica
 from omnigrpo.core.rollouts.weight_sync import BucketMetadata, Rendezvous, Transport
 from omnigrpo.infra.ray.placement import ActorPlacement
-from omnigrpo.pipelines.workers.trainer import FleetWeights, TrainerWorkers
-from omnigrpo.pipelines.workers.weight_sync import Link, transport_for
+from omnigrpo.pipelines.workers.trainer import RemoteWeights, TrainerWorkers
 from omnigrpo.pipelines.workers.worker_group import Calls, Worker, WorkerGroup, results
 
 
@@ -25,14 +22,11 @@ class EngineActor(Worker):
     def start(
         self, replica: int, rendezvous: Rendezvous, recipe: Recipe, folder: Path, load_weights: bool
     ) -> None:
-        """If colocated, start asleep."""
+        """Start this rank. A colocated engine starts asleep."""
         self._engine = start_replica(folder, recipe, replica, rendezvous, self._listener, load_weights)
         self._engine.sleep()
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._engine, method)(*args)
-
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
         return self._engine.own_completions(requests, sampling)
 
     def connect(self, transport: Transport, rendezvous: Rendezvous | None) -> None:
@@ -43,17 +37,28 @@ class EngineActor(Worker):
         metadata.check(bucket)
         self._engine.load_bucket(bucket)
 
+    def finish_refit(self, version: int) -> None:
+        self._engine.finish_refit(version)
+
+    def sleep(self) -> None:
+        self._engine.sleep()
+
+    def wake(self) -> None:
+        self._engine.wake()
+
 
 class EngineWorkers(WorkerGroup):
+    """An Engine[RemoteWeights] of replicas, each of which is a torch.distributed world of its own."""
+
     shares_weights = False
 
     def __init__(self, replicas: Sequence[Sequence[ActorPlacement]], recipe: Recipe) -> None:
         roles = [
             f"engine's replica {replica}, rank {rank},"
-            for replica, seats in enumerate(replicas)
-            for rank in range(len(seats))
+            for replica, placements in enumerate(replicas)
+            for rank in range(len(placements))
         ]
-        super().__init__(EngineActor, [seat for seats in replicas for seat in seats], roles)
+        super().__init__(EngineActor, list(chain(*replicas)), roles)
         self._replicas = [range(*ends) for ends in pairwise(accumulate(map(len, replicas), initial=0))]
         self.hosts_by_replica = [[self.hosts[index] for index in own] for own in self._replicas]
         self._recipe = recipe
@@ -75,16 +80,26 @@ class EngineWorkers(WorkerGroup):
         return self.start_calls("start", arguments)
 
     def connect(self, trainer: TrainerWorkers) -> None:
-        self._link = Link(trainer, self, transport_for(self._recipe))
+        """Open the transport by which refits come from the trainer."""
+        transport = _transport(self._recipe)
+        # Each of the engine's actors receives from this rank of the trainer.
+        self._senders = [trainer.places.index(place) if transport == "ipc" else 0 for place in self.places]
+        size = 1 + len(self.actors)
+        address = None if transport == "ipc" else results(trainer.start_call(0, "listen"))[0]
+        first, *others = [Rendezvous(address, rank, size) if address else None for rank in range(size)]
+        results(
+            trainer.start_calls("connect", dict.fromkeys(self._senders, (transport, first)))
+            | self.start_calls("connect", {i: (transport, own) for i, own in enumerate(others)})
+        )
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        """Groups are dealt out in turn. Each has its own seed, so it matters not which replica draws it."""
+        """Deal the groups to the replicas in turn. Each has its own seed, so any replica samples the same."""
         working = self._replicas[: len(requests)]
         count = len(working)
-        light = lightened(requests, self._recipe.generation.chosen_engine)
+        light = _for_shipping(requests, self._recipe.generation.chosen_engine)
         shares = [ray.put(light[replica::count]) for replica in range(count)]
         arguments = {i: (share, sampling) for share, own in zip(shares, working, strict=True) for i in own}
-        answers = results(self.start_calls("complete", arguments))
+        answers = results(self.start_calls("own_completions", arguments))
         by_rank = (
             {replica + index * count: completions for index, completions in answers[rank].items()}
             for replica, own in enumerate(working)
@@ -92,27 +107,61 @@ class EngineWorkers(WorkerGroup):
         )
         return as_groups(requests, by_rank, self._version)
 
-    def refit(self, tensors: NamedTensors, version: int) -> None:
-        if not isinstance(tensors, FleetWeights):
-            raise TypeError("A fleet of engines takes its weights from the trainer's fleet")
-        self._link.carry(tensors)
-        self._on_every_rank("finish_refit", version)
+    def refit(self, tensors: RemoteWeights, version: int) -> None:
+        """Have the trainer pack each bucket while the engine loads the last. Only metadata passes here."""
+        trainer = tensors.trainer
+        tensors.begin()
+        metadata = trainer.call_all("pack_next")
+        while metadata[0]:
+            moving = trainer.start_calls("send", dict.fromkeys(self._senders, ()))
+            moving |= self.start_calls("receive", {i: (metadata[r],) for i, r in enumerate(self._senders)})
+            metadata = results(trainer.start_on_all("pack_next") | moving)[: len(trainer.actors)]
+        trainer.call_all("finish_weights")
+        self.call_all("finish_refit", version)
         self._version = version
 
     def sleep(self) -> None:
         if self._recipe.generation.colocated:
-            self._on_every_rank("sleep")
+            self.call_all("sleep")
 
     def wake(self) -> None:
         if self._recipe.generation.colocated:
-            self._on_every_rank("wake")
-
-    def _on_every_rank(self, method: str, *args: Any) -> None:
-        results(self.start_on_all("call", method, *args))
+            self.call_all("wake")
 
 
-def lightened(requests: Sequence[Request], engine: EngineName) -> list[Request]:
-    """vLLM processes the images itself, and our own engine needs only their pixels."""
+class SharedWeightsEngine:
+    """An Engine[RemoteWeights] that samples on the trainer's own actors, from the weights that they hold."""
+
+    shares_weights = True
+
+    def __init__(self, trainer: TrainerWorkers) -> None:
+        self._trainer, self._version = trainer, 0
+        self.hosts_by_replica = [trainer.hosts]
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        shipped = ray.put(_for_shipping(requests, "megatron"))
+        return as_groups(
+            requests, self._trainer.call_all("own_completions", shipped, sampling), self._version
+        )
+
+    def refit(self, tensors: RemoteWeights, version: int) -> None:
+        self._version = version
+
+    def sleep(self) -> None:
+        """Do nothing: this engine holds no memory between calls."""
+
+    def wake(self) -> None:
+        """Do nothing: `generate` takes the memory that it needs."""
+
+
+def _transport(recipe: Recipe) -> Transport:
+    if not recipe.cluster.gpus_per_node or recipe.generation.chosen_engine == "megatron":
+        return "torch"
+    return "ipc" if recipe.generation.colocated else "nccl"  # NCCL cannot join two processes on one GPU
+
+
+def _for_shipping(requests: Sequence[Request], engine: EngineName) -> list[Request]:
+    """Drop what the engine does not read: vLLM processes images itself, and ours needs only their pixels."""
 
     def light(image: Media) -> Media:
         return replace(image, pixels={}) if engine == "vllm" else replace(image, image=None)

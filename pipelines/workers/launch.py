@@ -1,4 +1,4 @@
-"""The engine and the trainer, started together on the nodes that suit them."""
+"""Starts the engine's and the trainer's workers together, on the nodes that suit them."""
 
 import os
 from collections.abc import Iterator
@@ -12,19 +12,18 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.rollouts.engines.start import start_engine
 from omnigrpo.infra.ray.placement import local_placements, reserve
-from omnigrpo.pipelines.workers.engine import EngineWorkers
-from omnigrpo.pipelines.workers.sampling_trainer import SamplingTrainer
+from omnigrpo.pipelines.workers.engine import EngineWorkers, SharedWeightsEngine
 from omnigrpo.pipelines.workers.trainer import TrainerWorkers
 from omnigrpo.pipelines.workers.worker_group import results
 
-type RolloutEngine = EngineWorkers | SamplingTrainer
+type RolloutEngine = EngineWorkers | SharedWeightsEngine
 
 
 @contextmanager
-def start_fleets(
+def start_workers(
     recipe: Recipe, checkpoint: Checkpoint, save: Path | None, **variables: str
 ) -> Iterator[tuple[RolloutEngine, TrainerWorkers]]:
-    """The trainer holds `save`, or else `checkpoint`. The engine is of no use until its first refit.
+    """Start the trainer from `save`, or else `checkpoint`, and an engine that needs a refit before use.
 
     `variables` are added to every actor's environment.
     """
@@ -34,8 +33,8 @@ def start_fleets(
         print("Placed:", *reservation.layout.describe(), sep="\n  ", flush=True)
         ranks, replicas = reservation.layout.trainer, reservation.layout.replicas
         everyone = (ranks, *replicas) if recipe.generation.overlap else None  # else they take turns
-        seats = [reservation.placements(own, everyone or replicas, **variables) for own in replicas]
-        engine = EngineWorkers(seats, recipe)
+        placements = [reservation.placements(own, everyone or replicas, **variables) for own in replicas]
+        engine = EngineWorkers(placements, recipe)
         stack.callback(engine.stop)
         variables |= _for_trainer(recipe)
         trainer = TrainerWorkers(reservation.placements(ranks, everyone or (ranks,), **variables), recipe)
@@ -47,7 +46,7 @@ def start_fleets(
         results({**starting, **trainer.begin_start(checkpoint.folder, save)})
         trainer.finish_start()
         if recipe.generation.shares_weights:
-            yield SamplingTrainer(trainer), trainer
+            yield SharedWeightsEngine(trainer), trainer
         else:
             engine.connect(trainer)
             yield engine, trainer
@@ -55,21 +54,21 @@ def start_fleets(
 
 @contextmanager
 def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
-    """An engine with the folder's weights, on this node. Several ranks are actors, as in training."""
+    """Start an engine with the folder's weights on this node. Several ranks are actors, as in training."""
     generation = recipe.generation
     if generation.replica_size == 1:
         with closing(start_engine(folder, recipe)) as engine:
             yield engine
         return
-    fleet = EngineWorkers([local_placements(generation.replica_size)], recipe)
+    workers = EngineWorkers([local_placements(generation.replica_size)], recipe)
     try:
-        results(fleet.begin_start(folder, load_weights=True))
-        yield fleet
+        results(workers.begin_start(folder, load_weights=True))
+        yield workers
     finally:
-        fleet.stop()
+        workers.stop()
 
 
 def _for_trainer(recipe: Recipe) -> dict[str, str]:
-    """With one queue to the GPU, TP's exchanges start before the products that hide them."""
+    """Give a TP rank one queue to its GPU, so that collectives start before the products that hide them."""
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     return {name: os.environ.get(name, "1")} if recipe.train.parallel.tp > 1 else {}

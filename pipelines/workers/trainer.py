@@ -1,4 +1,4 @@
-"""The trainer's ranks, one Ray actor each."""
+"""Runs each of the trainer's ranks in a Ray actor."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.hub.tensors import BUCKET_BYTES, Bucket, in_buckets
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Completions, Request, Sampling
@@ -21,21 +22,20 @@ from omnigrpo.core.rollouts.weight_sync import (
     Transport,
     torch_broadcast,
 )
-from omnigrpo.core.training.checkpoint_trainer import engine_on
-from omnigrpo.core.training.packing import BatchBuilder, RewardedGroup
+from omnigrpo.core.training.packing import BatchBuilder
 from omnigrpo.infra.ray.placement import ActorPlacement
 from omnigrpo.pipelines.workers.worker_group import Calls, Worker, WorkerGroup, results
 
 
-class RankActor(Worker):
-    _sender: SharedMemorySender | BroadcastSender | None = None  # None only helps to gather
+class TrainerActor(Worker):
+    _sender: SharedMemorySender | BroadcastSender | None = None  # a rank without one only helps to gather
 
     def start(
         self, rendezvous: Rendezvous, recipe: Recipe, checkpoint: Path, save: Path | None
     ) -> tuple[int, BatchBuilder]:
-        # Here, so that the driver never loads Megatron.
+        # Imported here, so that the driver never loads Megatron.
         from omnigrpo.core.model.process_groups import join_world
-        from omnigrpo.core.training.checkpoint_trainer import start_trainer
+        from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 
         self._rank = rendezvous.rank
         join_world((rendezvous.store(self._listener), rendezvous.rank, rendezvous.size))
@@ -47,7 +47,7 @@ class RankActor(Worker):
             self._engine = engine_on(self.trainer, processor, recipe.generation)
         return self.trainer.replica, self.trainer.batch_builder
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
         return self._engine.own_completions(requests, sampling)
 
     def call(self, method: str, *args: Any) -> Any:
@@ -68,7 +68,7 @@ class RankActor(Worker):
         self._buckets = in_buckets(self.trainer.weights(trained_only), bucket_bytes)
 
     def pack_next(self) -> BucketMetadata | None:
-        """Every rank helps to gather the next bucket, whole and under its hub names."""
+        """Gather the next bucket with the other ranks, and pack it if this rank is a sender."""
         bucket = next(self._buckets, None)
         return self._sender.pack(bucket) if self._sender and bucket else None
 
@@ -86,12 +86,14 @@ class RankActor(Worker):
 
 
 class TrainerWorkers(WorkerGroup):
-    def __init__(self, seats: Sequence[ActorPlacement], recipe: Recipe) -> None:
-        super().__init__(RankActor, seats, [f"trainer's rank {rank}" for rank in range(len(seats))])
+    def __init__(self, placements: Sequence[ActorPlacement], recipe: Recipe) -> None:
+        super().__init__(
+            TrainerActor, placements, [f"trainer's rank {rank}" for rank in range(len(placements))]
+        )
         self._recipe = recipe
 
     def begin_start(self, checkpoint: Path, save: Path | None) -> Calls:
-        """Once these calls have returned, call `finish_start`."""
+        """Start the ranks without waiting. Once these calls have returned, call `finish_start`."""
         (address,), size = results(self.start_call(0, "listen")), len(self.actors)
         arguments = {r: (Rendezvous(address, r, size), self._recipe, checkpoint, save) for r in range(size)}
         self._starting = self.start_calls("start", arguments)
@@ -100,48 +102,45 @@ class TrainerWorkers(WorkerGroup):
     def finish_start(self) -> None:
         started = results(self._starting)
         self._replicas: list[int] = [replica for replica, _ in started]
-        self._planner: BatchBuilder = started[0][1]
+        self._batch_builder: BatchBuilder = started[0][1]
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
-        # Packed once, here. A replica's rows are shipped once, however many ranks share them.
-        shares = [ray.put(updates) for updates in self._planner.plan(groups)]
+        # The driver packs, and ships a DP replica's rows once, however many ranks share them.
+        shares = [ray.put(updates) for updates in self._batch_builder.build(groups)]
         arguments = {r: ("run_updates", shares[replica], step) for r, replica in enumerate(self._replicas)}
         return results(self.start_calls("call", arguments))[0]
 
-    def weights(self, trained_only: bool) -> "FleetWeights":
-        return FleetWeights(self, trained_only)
+    def weights(self, trained_only: bool) -> "RemoteWeights":
+        return RemoteWeights(self, trained_only)
 
     def save(self, folder: Path) -> None:
-        self._on_every_rank("save", folder)
+        self.call_all("call", "save", folder)
 
     def finish_save(self) -> None:
-        self._on_every_rank("finish_save")
+        self.call_all("call", "finish_save")
 
     def offload(self, weights: bool) -> None:
         if self._recipe.generation.colocated:
-            self._on_every_rank("offload", weights)
+            self.call_all("call", "offload", weights)
 
     def restore(self) -> None:
         if self._recipe.generation.colocated:
-            self._on_every_rank("restore")
-
-    def _on_every_rank(self, method: str, *args: Any) -> None:
-        results(self.start_on_all("call", method, *args))
+            self.call_all("call", "restore")
 
 
 @dataclass(frozen=True)
-class FleetWeights:
-    """Weights that are still on the ranks. An engine's fleet takes them from there, past this process."""
+class RemoteWeights:
+    """A handle to the weights on the trainer's ranks. An engine's workers take them straight from there."""
 
-    fleet: TrainerWorkers
+    trainer: TrainerWorkers
     trained_only: bool
     bucket_bytes: int = BUCKET_BYTES
 
     def begin(self) -> None:
-        results(self.fleet.start_on_all("begin_weights", self.trained_only, self.bucket_bytes))
+        self.trainer.call_all("begin_weights", self.trained_only, self.bucket_bytes)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """Copies in this process, for whoever wants to look at them."""
+        """Fetch copies of the weights into this process."""
         self.begin()
-        while bucket := results(self.fleet.start_on_all("fetch_next"))[0]:
+        while bucket := self.trainer.call_all("fetch_next")[0]:
             yield from bucket

@@ -1,4 +1,4 @@
-"""Actors that work in step: one for each seat, and a failure of any one fails the call at once."""
+"""Calls a group of Ray actors together, and fails the call as soon as any one of them fails."""
 
 import os
 import socket
@@ -19,11 +19,11 @@ type Calls = Mapping[Any, str]  # Ray's references to calls under way, each with
 
 
 class ActorError(RuntimeError):
-    """An actor failed or died. The others may be waiting for it, so its fleet is of no more use."""
+    """An actor failed or died. The others may be waiting for it, so its worker group is of no more use."""
 
 
 class Worker:
-    """What every actor of a fleet can do."""
+    """The base of every actor in a worker group."""
 
     def __init__(self) -> None:
         self._host: str = ray.util.get_node_ip_address()
@@ -45,17 +45,19 @@ class Worker:
 
 
 class WorkerGroup:
-    def __init__(self, kind: type[Worker], seats: Sequence[ActorPlacement], roles: Sequence[str]) -> None:
-        self.places = [seat.place for seat in seats]
+    def __init__(
+        self, kind: type[Worker], placements: Sequence[ActorPlacement], roles: Sequence[str]
+    ) -> None:
+        self.places = [placement.place for placement in placements]
         self.hosts = [place.node.name for place in self.places]
         self.names = [f"{role} on {host}" for role, host in zip(roles, self.hosts, strict=True)]
-        self.actors = [ray.remote(kind).options(**seat.options).remote() for seat in seats]
+        self.actors = [ray.remote(kind).options(**placement.options).remote() for placement in placements]
 
     def start_call(self, index: int, method: str, *args: Any) -> dict[Any, str]:
         return {getattr(self.actors[index], method).remote(*args): self.names[index]}
 
     def start_calls(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> dict[Any, str]:
-        """On the actors with these indexes, each with arguments of its own."""
+        """Start a call on each actor whose index is a key, with that key's arguments."""
         return {
             call: name
             for index, own in arguments.items()
@@ -65,9 +67,12 @@ class WorkerGroup:
     def start_on_all(self, method: str, *args: Any) -> dict[Any, str]:
         return self.start_calls(method, dict.fromkeys(range(len(self.actors)), args))
 
+    def call_all(self, method: str, *args: Any) -> list[Any]:
+        return results(self.start_on_all(method, *args))
+
     def on_ranks[T](self, function: Callable[[], T]) -> list[T]:
         """Call `function` in every actor at once."""
-        return results(self.start_on_all("run", function))
+        return self.call_all("run", function)
 
     def stop(self) -> None:
         for actor in self.actors:
@@ -75,7 +80,7 @@ class WorkerGroup:
 
 
 def results(calls: Calls) -> list[Any]:
-    """In order. Does not wait for the others once a call has failed: they may never return."""
+    """Wait for the calls' results, in order. Raise at the first failure: the others may never return."""
     waiting, returned = list(calls), {}
     while waiting:
         (call,), waiting = ray.wait(waiting)
@@ -97,7 +102,7 @@ def _other_failures(waiting: list[Any]) -> dict[Any, RayError]:
 
 
 def _cause(failures: Mapping[Any, RayError], calls: Calls) -> Exception:
-    """When an actor dies, its peers often report their broken connections before Ray reports the death."""
+    """Pick the root cause. The peers of a dead actor often fail before Ray has reported its death."""
     for call, error in failures.items():
         if not isinstance(error, RayTaskError):
             return ActorError(f"The {calls[call]} died. {error}")

@@ -64,7 +64,7 @@ def track(
     if unseen := [held_out for held_out in now if held_out not in own]:
         champion_history.keep_as_reference(session.run, name, version, result, unseen)
     metrics = {
-        f"{held_out}/{metric}": it.figures[metric] for held_out, it in now.items() for metric in CHARTED
+        f"{held_out}/{metric}": it.metrics()[metric] for held_out, it in now.items() for metric in CHARTED
     }
     champion_history.record_check(
         session.run, name, version, result, metrics | {"regression": float(bool(found))}

@@ -11,6 +11,7 @@ from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.layers import flops
+from omnigrpo.core.training.objectives import GrpoObjective
 from omnigrpo.core.training.packing import BatchBuilder
 from tests.support.models import (
     HYBRID,
@@ -83,7 +84,9 @@ def test_omnis_published_figure_without_the_usual_overcount():
 
 def test_repeats_padding_and_recompute_add_no_flops_and_skipped_work_counts_for_none():
     def needed(groups, **keys):
-        return BatchBuilder(train_settings(**keys), 1, processor(OMNI).family).plan(groups)[0][0].needed_flops
+        settings = train_settings(**keys)
+        builder = BatchBuilder(settings, 1, processor(OMNI).family, GrpoObjective(settings))
+        return builder.build(groups)[0][0].needed_flops
 
     groups = recorded_groups(OMNI)
     wasteful = {"share_prompts": False, "recompute": True, "row_tokens": 40, "parallel": {"tp": 8}}

@@ -2,7 +2,7 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
-from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.loop import watch
 from omnigrpo.flows.nightly import skipping_rows_if_diverged, tonights_recipe
 from omnigrpo.infra.storage.nights import use_rows
@@ -25,5 +25,5 @@ def test_a_failed_night_is_resumed_unless_the_watchdog_stopped_it(recipe, tmp_pa
         raise UserError("The cluster has no free GPUs.")
     assert tonights_recipe(recipe) == recipe
     with pytest.raises(UserError, match="loss is nan"), skipping_rows_if_diverged(recipe):
-        watch(Progress(4, ({"loss": float("nan")},)), Saves(tmp_path, recipe.train))
+        watch(TrainingState(history=({"loss": float("nan")},)), Saves(tmp_path, recipe.train))
     assert tonights_recipe(recipe).train.first_row == 5 + 4 * 4

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from omnigrpo.core.benchmarks.workload import make_groups
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
-from omnigrpo.core.training.packing import RewardedGroup
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, on_gpus, ray_for, wide_omni
 from tests.support.models import converted, processor
@@ -28,9 +28,9 @@ SETTINGS = [
 
 
 @contextmanager
-def fleets(ranks, parallel):
+def workers(ranks, parallel):
     recipe = load_recipe("smoke", [*on_gpus(ranks), *SETTINGS, f"train.parallel={parallel}"])
-    with ray_for(recipe), start_fleets(recipe, converted(wide_omni(real_tower=False)), None) as started:
+    with ray_for(recipe), start_workers(recipe, converted(wide_omni(real_tower=False)), None) as started:
         yield started
 
 
@@ -49,7 +49,7 @@ def gradient_norms(trainer, steps):
 
 @pytest.fixture(scope="module")
 def alone():
-    with fleets(1, {}) as (_, trainer):
+    with workers(1, {}) as (_, trainer):
         return gradient_norms(trainer, (1, 2, 3))
 
 
@@ -59,7 +59,7 @@ def test_a_lost_update_would_show_in_the_gradient_norms(alone):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, alone, tmp_path):
-    with fleets(*LAYOUTS[layout]) as (engine, trainer):
+    with workers(*LAYOUTS[layout]) as (engine, trainer):
         norms = gradient_norms(trainer, [1])
         trainer.save(tmp_path)
         norms += gradient_norms(trainer, (2, 3))

@@ -5,10 +5,10 @@ import pytest
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import RolloutSource
 from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
-from omnigrpo.core.training.rollouts import Rollouts
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
 from tests.support.models import converted, examples, processor
@@ -71,8 +71,8 @@ def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, t
     states = []
 
     def train(recipe, start):
-        rollouts = Rollouts(recipe, examples(model), {}, processor(model, context=1024), grader)
-        return run_grpo(engine, trainer, rollouts, Saves(tmp_path, recipe.train), AgreementCheck(), start)
+        source = RolloutSource(recipe, examples(model), {}, processor(model, context=1024), grader)
+        return run_grpo(engine, trainer, source, Saves(tmp_path, recipe.train), AgreementCheck(), start)
 
     def watched_refit(tensors, version):
         refit(tensors, version)
@@ -81,7 +81,7 @@ def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, t
     with (
         Grader(recipe.rewards, opens_thinking=False) as grader,
         ray_for(recipe),
-        start_fleets(recipe, converted(model), None) as (engine, trainer),
+        start_workers(recipe, converted(model), None) as (engine, trainer),
     ):
         refit = engine.refit
         monkeypatch.setattr(engine, "refit", watched_refit)

@@ -28,8 +28,9 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.manifest import describe
 from omnigrpo.core.results.slot import Slot
+from omnigrpo.core.rollouts.buffer import BufferState
 from omnigrpo.core.tracking import SampleRollout
-from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.infra.jobs.folder import JobFolder, Outcome
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import Spec
@@ -87,11 +88,11 @@ def read_checkpoint(folder):
 
 
 def write_saves(folder, steps):
-    saves, progress = Saves(folder, load_recipe(None).train), Progress()
+    saves, progress = Saves(folder, load_recipe(None).train), TrainingState()
     for step in range(1, steps + 1):
         write_checkpoint(saves.begin(step), step)
         write_tensor(saves.begin(step) / OPTIMIZER_FOLDER, -step)
-        saves.commit(progress := progress.after(8, {"reward": step / 4}))
+        saves.commit(progress := progress.after(BufferState(8 * step), {"reward": step / 4}))
     return saves
 
 

@@ -4,11 +4,12 @@ import time
 import pytest
 from filelock import FileLock
 
+from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER
 from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import Manifest, describe, digest, write_manifest
 from omnigrpo.core.results.slot import Slot
-from omnigrpo.core.training.checkpointing import OPTIMIZER_FOLDER, Saves
+from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.infra.jobs.runtime import JobError, JobPausedError
 from omnigrpo.infra.storage.in_use_locks import hold, holding
 from omnigrpo.infra.storage.retention import DAY_SECONDS, clean, training_to

@@ -71,7 +71,7 @@ def test_a_last_save_that_no_rank_reads_is_checked_before_it_becomes_the_result(
     def stop(_recipe, _checkpoint, save):
         raise InterruptedError(save.name)
 
-    monkeypatch.setattr(train, "start_fleets", stop)
+    monkeypatch.setattr(train, "start_workers", stop)
     assert train.main(spec, journal)["resumed_from"] == 2
     damage(saves / "step-000002")
     with pytest.raises(InterruptedError, match="step-000001"):

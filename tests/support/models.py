@@ -16,10 +16,10 @@ from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.example import Example, ImageFile
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.random_configs import SPECIAL_TOKENS
-from omnigrpo.core.groups import Completion, Group
+from omnigrpo.core.groups import Completion, Group, RewardedGroup
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.packing import RewardedGroup
+from omnigrpo.core.training.objectives import GrpoObjective
 
 OMNI, SMOLVLM, HYBRID = "random:tiny-omni", "random:tiny-smolvlm", "random:tiny-nemotron-h"
 _scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
@@ -98,8 +98,10 @@ def train_settings(**keys):
     return TrainSettings.model_validate(defaults | keys)
 
 
-def new_trainer(checkpoint, distribution=None, **keys):
+def new_trainer(checkpoint, distribution=None, objective=None, **keys):
     from omnigrpo.core.model.policy import Distribution
     from omnigrpo.core.training.checkpoint_trainer import CheckpointTrainer
 
-    return CheckpointTrainer(checkpoint, train_settings(**keys), distribution or Distribution())
+    settings = train_settings(**keys)
+    objective = objective or GrpoObjective(settings)
+    return CheckpointTrainer(checkpoint, settings, objective, distribution or Distribution())

@@ -11,12 +11,12 @@ import omnigrpo.core.families.omni.vision
 import omnigrpo.core.families.smolvlm.vision  # noqa: F401
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.model.policy import Distribution
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import Sampling
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpoint_trainer import engine_on
-from omnigrpo.core.training.packing import RewardedGroup
 from tests.support.models import OMNI, model_settings, new_trainer
 
 

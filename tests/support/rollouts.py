@@ -1,8 +1,8 @@
 """Sampling from the tiny models, and holding the result to a trainer."""
 
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.model.policy import Distribution
 from omnigrpo.core.rollouts.engine import Request, Sampling
-from omnigrpo.core.training.packing import RewardedGroup
 from tests.support.models import converted, examples, new_trainer, processor
 
 SAMPLING = Sampling(samples=3, max_new_tokens=8)
@@ -17,8 +17,8 @@ def rollouts(engine, name, sampling=SAMPLING):
 
 
 def tmpe(trainer, groups):
-    figures = trainer.forward_backward(trainer.batch_builder.plan(groups)[0][0])
-    return figures["errors"] / figures["tokens"]
+    sums = trainer.forward_backward(trainer.batch_builder.build(groups)[0][0])
+    return sums["errors"] / sums["tokens"]
 
 
 def matching_trainer(name, **keys):

@@ -7,10 +7,10 @@ from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import RolloutSource
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
-from omnigrpo.core.training.rollouts import Rollouts
 from tests.support.engines import refit_engine
 from tests.support.models import OMNI, converted, model_settings
 
@@ -60,8 +60,8 @@ def train_in_process(recipe, rows, folder, held_out=None, sink=None, should_paus
         start = saves.newest()
         if start.step:
             trainer.resume(saves.path(start.step))
-        rollouts = Rollouts(recipe, rows, held_out or {}, engine.processor, grader)
-        return run_grpo(engine, trainer, rollouts, saves, sink or ListSink(), start, should_pause)
+        source = RolloutSource(recipe, rows, held_out or {}, engine.processor, grader)
+        return run_grpo(engine, trainer, source, saves, sink or ListSink(), start, should_pause)
 
 
 def train_one_step(prepared_folder):

@@ -16,7 +16,7 @@ def compare_windows(folder, pickled_groups, **keys):
     batch_builder = replace(
         trainer.batch_builder, settings=trainer.settings.model_copy(update={"row_tokens": 60})
     )
-    update = batch_builder.plan(pickle.loads(pickled_groups))[0][0]
+    update = batch_builder.build(pickle.loads(pickled_groups))[0][0]
     calls, gradients, backward_passes = [], [], []
     if trainer.policy.vision:
         trainer.policy.vision.projector.register_forward_hook(

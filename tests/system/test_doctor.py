@@ -12,7 +12,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.pipelines.doctor.checks import DoctorChecks
 from omnigrpo.pipelines.doctor.main import shrunken_checkpoint
 from omnigrpo.pipelines.doctor.report import Fault
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import ActorError
 from tests.support.command import omnigrpo
 from tests.support.doctor import doctor_spec
@@ -89,7 +89,7 @@ def test_each_check_finds_its_fault(ray_driver, tmp_path):
 
     spec = doctor_spec(tmp_path, "train.parallel.tp=1", "train.parallel.ep=1", "train.precision=bf16")
     recipe, checkpoint = spec.rehearsal, shrunken_checkpoint(spec)
-    with start_fleets(recipe, checkpoint, None) as (engine, trainer):
+    with start_workers(recipe, checkpoint, None) as (engine, trainer):
         checks = DoctorChecks(recipe, Processor(checkpoint.metadata_folder, recipe.model), engine, trainer)
         checks.refit(0)
         print(checks.check_agreement(groups := checks.generate(0)))

@@ -4,8 +4,8 @@ import pytest
 import ray
 
 from omnigrpo.pipelines.workers.worker_group import ActorError
-from tests.support.fleets import check_refits, fleets
 from tests.support.nodes import added_nodes, kill_node
+from tests.support.workers import check_refits, workers
 
 pytestmark = pytest.mark.system
 
@@ -13,11 +13,11 @@ pytestmark = pytest.mark.system
 def test_a_refit_into_two_replicas_on_another_node_whose_death_then_fails_the_next_call(ray_driver):
     with (
         added_nodes(other={"num_cpus": 2}) as nodes,
-        fleets("generation.replicas=2", "cluster.nodes=2") as (engine, trainer),
+        workers("generation.replicas=2", "cluster.nodes=2") as (engine, trainer),
     ):
         here = {
-            fleet: set(fleet.on_ranks(lambda: ray.get_runtime_context().get_node_id()))
-            for fleet in (engine, trainer)
+            group: set(group.on_ranks(lambda: ray.get_runtime_context().get_node_id()))
+            for group in (engine, trainer)
         }
         assert len(engine.actors) == 2 and len(here[engine] | here[trainer]) == 2
         assert not here[engine] & here[trainer]

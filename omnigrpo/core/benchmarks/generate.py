@@ -23,7 +23,7 @@ from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.rollouts.engines.megatron.sizes import STATE_BYTES, TOKENS_PER_STATE_WRITE, CacheSizes
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.training.checkpoint_trainer import engine_on
-from omnigrpo.core.training.packing import GroupChunk, Sample
+from omnigrpo.core.training.packing import GroupChunk
 from omnigrpo.core.training.trainer import Trainer
 
 
@@ -93,10 +93,7 @@ def _tmpe(gaps: torch.Tensor) -> dict[str, float]:
 
 
 def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
-    pieces = [
-        GroupChunk(group.prompt, tuple(Sample(own, 0) for own in group.completions)) for group in groups
-    ]
-    (rows,) = trainer.batch_builder.packer.pack(pieces)
+    (rows,) = trainer.batch_builder.packer.pack([GroupChunk.whole(group) for group in groups])
     found = torch.cat([logprobs for logprobs in trainer.logprobs(rows) if logprobs is not None]).cpu()
     return found - torch.cat([row.targets.sampler_logprobs for row in rows])
 

@@ -70,7 +70,7 @@ def _loss(trainer: Trainer, update: Update) -> float:
     total = 0.0
     for row, logprobs in zip(update.rows, trainer.logprobs(update.rows), strict=True):
         assert logprobs is not None
-        total -= (logprobs.cpu() * row.targets.advantages[row.targets.owners]).sum().item()
+        total -= (logprobs.cpu() * row.targets.loss_weights[row.targets.sequence_ids]).sum().item()
     return total / update.normaliser
 
 

@@ -21,10 +21,10 @@ from omnigrpo.core.groups import Group
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import RolloutSource
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.rollouts.engines.start import start_engine
 from omnigrpo.core.training.checkpoint_trainer import engine_on
-from omnigrpo.core.training.rollouts import Rollouts
 
 _WARMUP_STEPS = 1
 
@@ -110,7 +110,7 @@ class _History:
 def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     """Time the train stage's own loop, trainer and engine, in one process."""
     from omnigrpo.core.training.checkpoint_trainer import start_trainer
-    from omnigrpo.core.training.checkpointing import Progress, Saves
+    from omnigrpo.core.training.checkpointing import Saves, TrainingState
     from omnigrpo.core.training.loop import run_grpo
 
     torch.set_num_threads(workload.threads)
@@ -121,9 +121,9 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     trainer = start_trainer(recipe, scratch / "model")
     engine = own_engine or engine_on(trainer, Processor(workload.folder, recipe.model), recipe.generation)
     with Grader(recipe.rewards, False) as grader, Saves(scratch / "saves", recipe.train).locked() as saves:
-        rollouts = Rollouts(recipe, workload.examples(), {}, engine.processor, grader)
+        rollouts = RolloutSource(recipe, workload.examples(), {}, engine.processor, grader)
         with suppress(_Enough):
-            run_grpo(_FixedLength(engine), trainer, rollouts, saves, history, Progress())
+            run_grpo(_FixedLength(engine), trainer, rollouts, saves, history, TrainingState())
     last = history.metrics[-1]
     return {
         "engine": recipe.generation.chosen_engine,

@@ -13,12 +13,13 @@ from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.groups import Group
+from omnigrpo.core.groups import Group, RewardedGroup
 from omnigrpo.core.model.process_groups import join_world
 from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings
-from omnigrpo.core.training.packing import RewardedGroup, Update
+from omnigrpo.core.training.objectives import GrpoObjective
+from omnigrpo.core.training.packing import Update
 from omnigrpo.core.training.trainer import Trainer
 
 MODELS = ("random:omni-slice", "random:tiny-omni")
@@ -39,11 +40,8 @@ def load_processor(model: str) -> Processor:
 def build_trainer(family: Family, **settings: Any) -> Trainer:
     """Build a trainer that trains every weight and masks no completion for its sampler logprobs."""
     release_memory()
-    return Trainer(
-        family,
-        TrainSettings(freeze=(), mismatch=MismatchSettings(limit=1e30), **settings),
-        partial(load_random_weights, family),
-    )
+    train = TrainSettings(freeze=(), mismatch=MismatchSettings(limit=1e30), **settings)
+    return Trainer(family, train, GrpoObjective(train), partial(load_random_weights, family))
 
 
 def load_random_weights(family: Family, shards: ModelShards) -> None:
@@ -55,4 +53,4 @@ def plan_update(trainer: Trainer, groups: Sequence[Group]) -> Update:
     rewarded = [
         RewardedGroup(group, [index % 2 for index in range(len(group.completions))]) for group in groups
     ]
-    return trainer.batch_builder.plan(rewarded)[0][0]
+    return trainer.batch_builder.build(rewarded)[0][0]

@@ -15,7 +15,7 @@ from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks
 from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import LowPrecision, TrainSettings
-from omnigrpo.core.training.packing import BatchBuilder, GroupChunk, Sample
+from omnigrpo.core.training.packing import GroupChunk, Packer
 
 
 def run(
@@ -44,8 +44,7 @@ def _logprobs(family: Family, group: Group, settings: TrainSettings) -> Tensor:
     arrange_ranks(settings.parallel)
     policy = Policy(family, settings, Distribution())
     load_random_weights(family, ModelShards(policy))
-    piece = GroupChunk(group.prompt, tuple(Sample(completion, 1.0) for completion in group.completions))
-    return policy(BatchBuilder(settings, 1, family).packer.row([piece]))
+    return policy(Packer.of(settings, family).row([GroupChunk.whole(group)]))
 
 
 def _gap(logprobs: Tensor, reference: Tensor) -> dict[str, float]:

@@ -27,7 +27,8 @@ from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
 from omnigrpo.core.recipes.train import LowPrecision, OptimizerState
 from omnigrpo.core.training.metrics import utilisation
-from omnigrpo.core.training.packing import GroupChunk, Sample
+from omnigrpo.core.training.objectives import Sample
+from omnigrpo.core.training.packing import GroupChunk
 
 _CASE = re.compile(r"([1-9]\d*)((?:-(?:unshared|ragged|recompute))*)")
 
@@ -186,5 +187,5 @@ def _fill_row(case: _Case, tokens: int) -> list[GroupChunk]:
                 return pieces
             joins = case.share_prompts and pieces and pieces[-1].prompt is group.prompt
             earlier = pieces.pop().samples if joins else ()
-            pieces.append(GroupChunk(group.prompt, (*earlier, Sample(completion, advantage=1.0))))
+            pieces.append(GroupChunk(group.prompt, (*earlier, Sample(completion))))
     return pieces

@@ -40,4 +40,6 @@ def _prompt(processor: Processor, name: str, random: np.random.Generator, allowe
     Image.fromarray(random.integers(0, 256, IMAGE_SHAPE, dtype=np.uint8)).save(file, "BMP")
     prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (ImageFile(name, file.getvalue()),)))
     missing = prompt.media[0].token_count + TEXT_TOKENS - len(prompt.token_ids)
-    return replace(prompt, token_ids=(*prompt.token_ids, *random.choice(allowed, missing).tolist()))
+    token_ids = (*prompt.token_ids, *random.choice(allowed, missing).tolist())
+    positions = (*prompt.positions, *range(prompt.next_position, prompt.next_position + missing))
+    return replace(prompt, token_ids=token_ids, positions=positions)

@@ -1,1 +1,1 @@
-"""Scoring a model on held-out rows, and comparing two models."""
+"""Scores a model on held-out rows, and compares two models."""

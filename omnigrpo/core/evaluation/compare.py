@@ -1,4 +1,4 @@
-"""Two models on the same rows, pair by pair."""
+"""Compares two models' evaluations on the same rows, pair by pair."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,7 @@ class SetComparison:
 
     @property
     def fixed_from_unreadable(self) -> int:
-        """Fixed rows that had no readable answer before. Only these can be a gain in form alone."""
+        """The fixed rows that had no readable answer before. Only these can be a gain in format alone."""
         return sum(not any(it.grade.readable for it in before.responses) for before, _ in self.fixed_pairs)
 
 
@@ -59,9 +59,9 @@ class Comparison:
 
     def metrics(self) -> dict[str, float]:
         return {
-            f"{name}/{figure}": float(value)
+            f"{name}/{metric}": float(value)
             for name, it in self.sets.items()
-            for figure, value in {
+            for metric, value in {
                 "difference": it.difference,
                 "difference_low": it.interval[0],
                 "difference_high": it.interval[1],
@@ -95,7 +95,7 @@ def same_rows(before: SetResult, after: SetResult) -> bool:
 def compare_set(before: SetResult, after: SetResult) -> SetComparison:
     pairs = list(zip(before.rows, after.rows, strict=True))
     images = [row.image for row in after.rows]
-    # In whole numbers, which the exact test needs, also when the two took different numbers of samples.
+    # The exact test needs whole numbers, also when the two took different numbers of samples.
     changes = [new.right * len(old.responses) - old.right * len(new.responses) for old, new in pairs]
     interval = difference_interval([new.accuracy - old.accuracy for old, new in pairs], images)
     return SetComparison(before.accuracy, after.accuracy, interval, sign_flip_p_value(changes, images), pairs)

@@ -1,28 +1,22 @@
-"""Scoring a model on held-out sets."""
-
-from __future__ import annotations
+"""Scores a model on held-out sets."""
 
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.result import Evaluation, Response, ScoredRow, SetResult
 from omnigrpo.core.example import Example
-from omnigrpo.core.groups import Group
+from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.parallel import bounded_map
 from omnigrpo.core.recipes.generation import EvaluateSettings
 from omnigrpo.core.rewards.checks import answer_kind
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
+from omnigrpo.core.rollouts.grading import GradedGroup, sample_and_grade
 from omnigrpo.core.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from omnigrpo.core.families.processor import Processor
 
 BATCH_PIXEL_BYTES = 8 * 2**30  # a batch ends early once its processed images take this much host memory
 _ENCODED_AHEAD = 32
@@ -45,7 +39,7 @@ def evaluate(
     max_new_tokens: int,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
-    """The same settings draw the same rows and seeds for every model, so results pair up."""
+    """Sample and grade the sets. Equal settings give every model the same rows and seeds, so results pair."""
     if not sets or not all(sets.values()):
         raise UserError(
             "There are no held-out rows to evaluate on. Add images, or name a set in data.held_out."
@@ -55,7 +49,7 @@ def evaluate(
         [(name, index) for index in _choose_rows(name, len(examples), settings)]
         for name, examples in sets.items()
     ]
-    places = list(itertools.chain.from_iterable(by_set))
+    chosen = list(itertools.chain.from_iterable(by_set))
     scored: dict[str, list[ScoredRow]] = {name: [] for name in sets}
 
     def encode(row: tuple[str, int, Example]) -> _Row:
@@ -63,19 +57,22 @@ def evaluate(
         seed = derive_seed("evaluate", settings.seed, example.id)
         return _Row(name, index, example, Request(processor.encode(example), seed))
 
+    def score(batch: Sequence[_Row]) -> None:
+        examples, requests = [row.example for row in batch], [row.request for row in batch]
+        groups = sample_and_grade(engine, processor, grader, examples, requests, sampling)
+        for row, graded in zip(batch, groups, strict=True):
+            scored[row.set].append(_scored_row(row.index, graded))
+
     with ThreadPoolExecutor() as threads:
-        for queue in by_set if settings.batch_size else [places]:
+        for queue in by_set if settings.batch_size else [chosen]:
             # Read in this thread, as stored rows share their open files.
             examples = ((name, index, sets[name][index]) for name, index in queue)
             rows = iter(bounded_map(threads.submit, _ENCODED_AHEAD)(encode, examples))
             while batch := _next_batch(rows, settings.prompts_per_batch(max_new_tokens)):
-                groups = engine.generate([row.request for row in batch], sampling)
-                results = threads.map(partial(_score, processor, grader), batch, groups)
-                for row, result in zip(batch, results, strict=True):
-                    scored[row.set].append(result)
-                del batch, groups  # their pixels, before the next batch's are made
+                score(batch)
+                del batch  # frees their pixels before the next batch's are made
                 if on_progress:
-                    on_progress(sum(map(len, scored.values())), len(places))
+                    on_progress(sum(map(len, scored.values())), len(chosen))
     return Evaluation({name: SetResult(rows) for name, rows in scored.items()})
 
 
@@ -90,7 +87,7 @@ def _next_batch(rows: Iterator[_Row], most: int) -> list[_Row]:
 
 
 def _choose_rows(name: str, count: int, settings: EvaluateSettings) -> Sequence[int]:
-    """Drawn, because the first rows of a file share a few images and often one kind of question."""
+    """Choose rows at random: the first rows of a file share a few images and often one kind of question."""
     if settings.max_rows is None or count <= settings.max_rows:
         return range(count)
     drawn = heapq.nsmallest(
@@ -99,17 +96,14 @@ def _choose_rows(name: str, count: int, settings: EvaluateSettings) -> Sequence[
     return sorted(drawn)
 
 
-def _score(processor: Processor, grader: Grader, row: _Row, group: Group) -> ScoredRow:
-    example = row.example
-    texts = [processor.decode(completion.token_ids) for completion in group.completions]
+def _scored_row(index: int, graded: GradedGroup) -> ScoredRow:
+    example, completions = graded.example, graded.group.completions
     responses = tuple(
         Response(text, len(completion.token_ids), completion.finish_reason == "length", grade)
-        for text, completion, grade in zip(
-            texts, group.completions, grader.grade(texts, example), strict=True
-        )
+        for text, completion, grade in zip(graded.responses, completions, graded.grades, strict=True)
     )
     return ScoredRow(
-        index=row.index,
+        index=index,
         id=example.id,
         image=example.images[0].key if example.images else example.id,
         question=example.question,

@@ -1,4 +1,4 @@
-"""Evaluations and comparisons as pages with images. `sets` are the examples that were evaluated."""
+"""Renders evaluations and comparisons as HTML pages. `sets` are the examples that were evaluated."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +17,6 @@ def evaluation_page(evaluation: Evaluation, sets: Mapping[str, Sequence[Example]
 def comparison_page(
     comparison: Comparison, sets: Mapping[str, Sequence[Example]], names: tuple[str, str] | None = None
 ) -> str:
-    """`names` are those of the models before and after."""
+    """Render a comparison. `names` are those of the models before and after."""
     template = "evaluation/templates/comparison.html"
     return render(template, comparison=comparison, examples=sets, cards=_CARDS, names=names)

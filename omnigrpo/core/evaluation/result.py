@@ -1,4 +1,4 @@
-"""An evaluation: every response with its grade, and the figures that follow from them."""
+"""Holds and stores an evaluation: every response with its grade, and the metrics that follow."""
 
 import json
 import re
@@ -81,8 +81,7 @@ class SetResult:
             groups[row.question_type].append(row)
         return {name: SetResult(rows) for name, rows in sorted(groups.items())}
 
-    @cached_property
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         readable = self._mean(lambda it: it.grade.readable)
         return {
             "accuracy": self.accuracy,
@@ -130,21 +129,21 @@ class Evaluation:
 
     @property
     def readable_rate(self) -> float:
-        return self.main.figures["readable_rate"]
+        return self.main.metrics()["readable_rate"]
 
     @property
     def notes(self) -> list[str]:
-        """What makes the figures lower than the model deserves."""
+        """Warnings about whatever made the scores lower than the model deserves."""
         return [
             f"A reward timed out or crashed on {count:.0f} responses of {name}, and gave them 0. "
             f"The first: {next(grade.failure for grade in result.grades if grade.failed)}"
             for name, result in self.sets.items()
-            if (count := result.figures["grader_failures"])
+            if (count := result.metrics()["grader_failures"])
         ]
 
     @property
     def gap(self) -> tuple[float, Interval] | None:
-        """valA less valB: what CoGenT's unseen pairings of colour and shape cost."""
+        """The accuracy on valA less that on valB: what CoGenT's unseen pairings of colour and shape cost."""
         if not {"valA", "valB"} <= self.sets.keys():
             return None
         a, b = self.sets["valA"], self.sets["valB"]
@@ -153,7 +152,7 @@ class Evaluation:
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, result in self.sets.items():
-            metrics |= {f"{name}/{figure}": float(value) for figure, value in result.figures.items()}
+            metrics |= {f"{name}/{metric}": float(value) for metric, value in result.metrics().items()}
             for kind, part in result.by_type.items():
                 metrics[f"{name}/accuracy_by_type/{re.sub(r'[^\w-]+', '_', kind)}"] = part.accuracy
         if self.gap:
@@ -162,7 +161,7 @@ class Evaluation:
         return metrics
 
     def table(self) -> dict[str, list[Any]]:
-        """One line a response, by column."""
+        """Return a table with one line per response, by column."""
         lines = [
             {"set": name, "id": row.id, "question_type": row.question_type, "question": row.question}
             | {"expected": row.answer, "response": it.text, "tokens": it.tokens, "truncated": it.truncated}

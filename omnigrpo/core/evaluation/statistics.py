@@ -1,4 +1,4 @@
-"""Intervals and tests that count an image once: questions on the same image succeed and fail together."""
+"""Computes intervals and tests clustered by image, since questions on one image tend to fail together."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ type Interval = tuple[float, float]
 def share_interval(
     scores: Sequence[float], clusters: Sequence[str], confidence: float = CONFIDENCE
 ) -> Interval:
-    """Wilson's interval for the mean of scores in [0, 1], at the sample size that the clusters are worth."""
+    """Return Wilson's interval for the mean of scores in [0, 1], at the clusters' effective sample size."""
     from scipy import stats
 
     mean, sizes = float(np.mean(scores)), np.array(list(Counter(clusters).values()))
@@ -29,7 +29,7 @@ def share_interval(
 
 
 def difference_interval(differences: Sequence[float], clusters: Sequence[str]) -> Interval:
-    """Student's interval for the mean of paired differences, with a cluster-robust error."""
+    """Return Student's interval for the mean of paired differences, with a cluster-robust error."""
     from scipy import stats
 
     if (count := len(set(clusters))) < 2:
@@ -43,14 +43,14 @@ def difference_interval(differences: Sequence[float], clusters: Sequence[str]) -
 def gap_interval(
     first: float, first_interval: Interval, second: float, second_interval: Interval
 ) -> Interval:
-    """Newcombe's interval for the difference of two shares measured on different images."""
+    """Return Newcombe's interval for the difference of two shares measured on different images."""
     below = math.hypot(first - first_interval[0], second_interval[1] - second)
     above = math.hypot(first_interval[1] - first, second - second_interval[0])
     return first - second - below, first - second + above
 
 
 def sign_flip_p_value(changes: Sequence[int], clusters: Sequence[str]) -> float:
-    """The exact two-sided chance of so large a total if each image's change could as well be its opposite.
+    """Return the exact two-sided chance of so large a total if each image's change had a random sign.
 
     With one question an image, this is McNemar's exact test.
     """
@@ -68,7 +68,7 @@ def sign_flip_p_value(changes: Sequence[int], clusters: Sequence[str]) -> float:
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    """Return the chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 

@@ -94,7 +94,7 @@ class Policy(MegatronModule):
             assert encode
             # The embedding has already been cut again, among the tensor-parallel ranks.
             start = own.start + groups.tp.rank() * len(embedded)
-            chosen, places = places_within(row.image_places, slice(start, start + len(embedded)))
+            chosen, places = places_within(row.image_indices, slice(start, start + len(embedded)))
             embedded = embedded.index_copy(0, self._moved(places), encode(row.media)[chosen, None])
         # Recomputed layers and later stages get gradients only if their input asks for one.
         return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
@@ -117,7 +117,7 @@ class Policy(MegatronModule):
         groups, targets = self.language.pg_collection, row.targets
         if groups.tp.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, group=groups.tp)
-        chosen, places = places_within(targets.places, own)
+        chosen, places = places_within(targets.indices, own)
         tied = self.share_embeddings_and_output_weights
         predict_own = predict_grad and partial(_shifted, predict_grad, chosen.start)
         ours = partial(token_logprobs, group=groups.tp, predict_grad=predict_own)

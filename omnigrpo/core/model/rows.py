@@ -1,4 +1,4 @@
-"""A packed row: the micro-batch that reaches every rank and pipeline stage of a replica."""
+"""Defines a packed row: the micro-batch that reaches every rank and pipeline stage of a DP replica."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,21 @@ from omnigrpo.core.kernels.segments import Segments
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """The completion tokens of a row, and what the loss needs to know of them."""
+    """The tokens of a row that get a logprob. A token that its completion masks is not among them."""
 
-    places: Tensor  # [tokens] where in the row each is predicted, ascending
+    indices: Tensor  # [tokens] where in the row each is predicted, ascending
     labels: Tensor  # [tokens]
-    sampler_logprobs: Tensor  # [tokens]
-    owners: Tensor  # [tokens] the completion that each belongs to
-    advantages: Tensor  # [completions]
-    counted: Tensor  # [completions] False for one that is measured but left out of the loss
+    sampler_logprobs: Tensor  # [tokens] NaN if no engine made the token
+    sequence_ids: Tensor  # [tokens] the completion that each belongs to
+    loss_weights: Tensor  # [completions] set by the objective
+    loss_mask: Tensor  # [completions] False for one that is measured but left out of the loss
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
     token_ids: Tensor
-    positions: Tensor  # a branch counts on from its prompt
+    positions: Tensor  # a prompt's own; its completions count on from its `next_position`
     segments: Segments
     media: tuple[Media, ...]
-    image_places: Tensor  # where the features of `media` go, in order; never inside a completion
+    image_indices: Tensor  # where the features of `media` go, in order; never inside a completion
     targets: Targets

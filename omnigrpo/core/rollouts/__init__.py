@@ -1,1 +1,1 @@
-"""Engines that sample groups."""
+"""Samples and grades groups: the engines, the rollout buffer and the weight sync."""

@@ -1,14 +1,11 @@
-"""The seam between the GRPO loop or an evaluation, and whatever samples for it."""
-
-from __future__ import annotations
+"""Defines what training and evaluation ask of whatever samples for them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Completion, Group, Prompt
-from omnigrpo.core.hub.tensors import NamedTensors
 
 type Completions = dict[int, tuple[Completion, ...]]  # by the index of their request
 type LogprobMode = Literal["raw", "processed"]
@@ -35,6 +32,7 @@ class Request:
 
 
 def token_limit(prompt: Prompt, sampling: Sampling, context: int) -> int:
+    """Return the most tokens that a completion of this prompt may have."""
     length = len(prompt.token_ids)
     if length >= context:
         raise UserError(
@@ -45,17 +43,24 @@ def token_limit(prompt: Prompt, sampling: Sampling, context: int) -> int:
 
 
 def as_groups(requests: Sequence[Request], by_rank: Iterable[Completions], version: int) -> list[Group]:
-    found = {index: completions for own in by_rank for index, completions in own.items()}
-    return [Group(request.prompt, found[index], version) for index, request in enumerate(requests)]
+    """Join the ranks' completions into groups. Tokens that have no policy version yet are given `version`."""
+
+    def versioned(it: Completion) -> Completion:
+        return it if it.policy_versions else replace(it, policy_versions=(version,) * len(it.token_ids))
+
+    found = {index: tuple(map(versioned, own)) for rank in by_rank for index, own in rank.items()}
+    return [Group(request.prompt, found[index]) for index, request in enumerate(requests)]
 
 
-class Engine(Protocol):
+class Engine[Weights](Protocol):
+    """A sampler. `Weights` is what its trainer hands over: tensors, or a handle to those on its workers."""
+
     shares_weights: bool  # it reads the trainer's own, so a refit only tells it their version
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        """One group per request, in order. Fails if the engine saw other ids than the prompt's."""
+        """Return one group per request, in order. Fail if the engine saw other ids than the prompt's."""
 
-    def refit(self, tensors: NamedTensors, version: int) -> None:
+    def refit(self, tensors: Weights, version: int) -> None:
         """Take new weights under their hub names. Tensors left out keep their values."""
 
     def sleep(self) -> None:

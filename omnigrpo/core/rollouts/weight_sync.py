@@ -18,10 +18,18 @@ from omnigrpo.core.hub.tensors import Bucket
 from omnigrpo.core.rollouts.engine import RefitError
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# This can be long, as whoever started the processes notices a dead one at once.
+TIMEOUT = timedelta(minutes=30)
+
+type Address = tuple[str, int]
+type Transport = Literal["ipc", "nccl", "torch"]  # vLLM's two, and torch.distributed
+type Receiver = Callable[[BucketMetadata], Bucket]
 
 
 @dataclass(frozen=True)
 class BucketMetadata:
+    """What a receiver needs to know of a bucket before its bytes arrive."""
+
     names: list[str]
     dtypes: list[torch.dtype]
     shapes: list[list[int]]
@@ -35,21 +43,22 @@ class BucketMetadata:
         ]
 
     def unpack(self, data: Tensor) -> Bucket:
-        pieces = zip(self.names, data.split(self.sizes), self.dtypes, self.shapes, strict=True)
-        return [(name, piece.view(dtype).view(shape)) for name, piece, dtype, shape in pieces]
+        chunks = zip(self.names, data.split(self.sizes), self.dtypes, self.shapes, strict=True)
+        return [(name, chunk.view(dtype).view(shape)) for name, chunk, dtype, shape in chunks]
 
     def check(self, received: Bucket) -> None:
-        """A transport that moves nothing, or moves it too late, leaves whatever the memory held."""
+        """Compare checksums. A transport that moves nothing, or is late, leaves stale memory in silence."""
         found = dict(zip((name for name, _ in received), _checksums(received), strict=True))
         sent = zip(self.names, self.checksums, strict=True)
         if wrong := [name for name, checksum in sent if found.get(name) != checksum]:
             raise RefitError(
-                f"{len(wrong)} tensors of a refit did not arrive as sent: {', '.join(wrong[:8])}"
+                f"{len(wrong)} tensors of a refit did not arrive as sent: {', '.join(wrong[:8])}. "
+                "Run `omnigrpo doctor` to test the links between the processes."
             )
 
 
 def pack(bucket: Bucket) -> tuple[BucketMetadata, Tensor]:
-    """Laid end to end, as vLLM's packed transfers expect. The widest types lead, so that all are aligned."""
+    """Lay the tensors end to end, as vLLM's transfers expect. The widest types lead, so all are aligned."""
     ordered = sorted(bucket, key=lambda named: -named[1].itemsize)
     tensors = [tensor.detach() for _, tensor in ordered]
     metadata = BucketMetadata(
@@ -62,29 +71,21 @@ def pack(bucket: Bucket) -> tuple[BucketMetadata, Tensor]:
 
 
 def _checksums(bucket: Sequence[tuple[str, Tensor]]) -> list[int]:
-    """Sums of the bits, which wrap in their own width: a wider sum would first copy the tensor."""
+    """Sum each tensor's bits, wrapping in their own width: a wider sum would first copy the tensor."""
     words = [tensor.detach().view(_INTEGERS[tensor.itemsize]) for _, tensor in bucket]
     return torch.stack([word.sum(dtype=word.dtype).long() for word in words]).tolist() if words else []
 
 
-# Generous: whoever started the processes notices a dead one at once.
-TIMEOUT = timedelta(minutes=30)
-
-type Address = tuple[str, int]
-type Transport = Literal["ipc", "nccl", "torch"]  # vLLM's two, and torch.distributed
-type Receiver = Callable[[BucketMetadata], Bucket]
-
-
 @dataclass(frozen=True)
 class Rendezvous:
-    """One process's invitation to a group, whose rank 0 listens at `address`."""
+    """Tells one process how to join a group, whose rank 0 listens at `address`."""
 
     address: Address
     rank: int
     size: int
 
     def store(self, listener: socket.socket | None = None) -> dist.Store:
-        """Rank 0 brings a bound socket, since torch's own would listen on every interface."""
+        """Open the group's store. Rank 0 brings a bound socket: torch's would listen on every interface."""
         descriptor = listener.detach() if listener else None
         return dist.TCPStore(*self.address, self.size, self.rank == 0, TIMEOUT, master_listen_fd=descriptor)
 
@@ -109,7 +110,7 @@ class SharedMemorySender:
         return replace(metadata, ipc_handle={gpu: reduce_tensor(data)[1]})
 
     def send(self) -> None:
-        """The handle was all."""
+        """Do nothing: the IPC handle from `pack` already gives the engine the data."""
 
     def finish(self) -> None:
         self._lent.clear()
@@ -132,7 +133,7 @@ class BroadcastSender:
         self._broadcast(self._packed.pop())
 
     def finish(self) -> None:
-        """Nothing outlives its broadcast."""
+        """Do nothing: each bucket was freed once it had been sent."""
 
 
 def torch_broadcast(

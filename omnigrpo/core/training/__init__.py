@@ -1,1 +1,1 @@
-"""GRPO on megatron-core."""
+"""Trains a policy on megatron-core: the loop, the trainer, its objectives, saves and guards."""

@@ -1,4 +1,4 @@
-"""A trainer that starts from a checkpoint and saves to one. Collective, like the trainer."""
+"""Adds loading and saving to the trainer. Every method is collective, like the trainer's."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-from omnigrpo.core.checkpoints.checkpoint import Checkpoint, finish_checkpoint
+from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER, Checkpoint, finish_checkpoint
 from omnigrpo.core.checkpoints.torch_dist import (
     DamagedChunkError,
     Index,
@@ -27,7 +27,8 @@ from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.rollouts.engines.megatron.engine import MegatronEngine
-from omnigrpo.core.training.checkpointing import OPTIMIZER_FOLDER, DamagedSaveError
+from omnigrpo.core.training.checkpointing import DamagedSaveError
+from omnigrpo.core.training.objectives import GrpoObjective, Objective
 from omnigrpo.core.training.trainer import Trainer
 
 type Regions = Iterator[tuple[Region, Tensor]]
@@ -36,9 +37,11 @@ type Regions = Iterator[tuple[Region, Tensor]]
 class CheckpointTrainer(Trainer):
     _saving: tuple[Path, Callable[[], dict[Path, Index]]]  # the call waits for this rank's files
 
-    def __init__(self, start: Checkpoint, settings: TrainSettings, distribution: Distribution) -> None:
+    def __init__(
+        self, start: Checkpoint, settings: TrainSettings, objective: Objective, distribution: Distribution
+    ) -> None:
         super().__init__(
-            start.family, settings, lambda s: s.load(TorchDistReader(start.folder)), distribution
+            start.family, settings, objective, lambda s: s.load(TorchDistReader(start.folder)), distribution
         )
         self._start = start
         self._unchanged = [tensor for tensor in start.tensors if tensor.part in ("unused", *settings.freeze)]
@@ -95,19 +98,19 @@ class CheckpointTrainer(Trainer):
                 yield from cut(shard.tensor.detach(), shard.regions)
 
     def _unchanged_regions(self) -> Regions:
-        """Copied from the start rather than from the model, so that they keep every bit."""
+        """Read the frozen and unused tensors from the starting checkpoint, so that they keep every bit."""
         reader = TorchDistReader(self._start.folder)
         for tensor in self._unchanged[dist.get_rank() :: dist.get_world_size()]:
             yield from ((region, reader.read(region)) for region in tensor.regions)
 
 
 def start_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
-    """A trainer whose logprobs mean what the recipe's sampler reports."""
+    """Start a GRPO trainer whose logprobs are of the same distribution as the recipe's sampler's."""
     start, distribution = Checkpoint(checkpoint), Distribution()
     if recipe.generation.logprobs == "processed":
         banned = Processor(start.metadata_folder, recipe.model).banned_token_ids
         distribution = Distribution(recipe.generation.temperature, banned)
-    return CheckpointTrainer(start, recipe.train, distribution)
+    return CheckpointTrainer(start, recipe.train, GrpoObjective(recipe.train), distribution)
 
 
 def engine_on(trainer: Trainer, processor: Processor, settings: GenerationSettings) -> MegatronEngine:
@@ -116,7 +119,7 @@ def engine_on(trainer: Trainer, processor: Processor, settings: GenerationSettin
 
 
 def _copied(regions: Regions) -> Regions:
-    """Copies them all to the host now, and lets go of each as it is used."""
+    """Copy all the regions to the host now, and free each once it has been used."""
     copies = deque((region, tensor.to("cpu", copy=True)) for region, tensor in regions)
     return (copies.popleft() for _ in range(len(copies)))
 

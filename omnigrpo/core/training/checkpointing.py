@@ -23,7 +23,7 @@ from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.results.files import checksums, file_names
-from omnigrpo.core.training.learner import Learner
+from omnigrpo.core.rollouts.buffer import BufferState
 
 FORMAT_VERSION = 1
 VALIDATION_SCORE = "validation/accuracy"
@@ -38,19 +38,23 @@ class DamagedSaveError(UserError):
 
 
 @dataclass(frozen=True)
-class Progress:
-    rows_drawn: int = 0
+class TrainingState:
+    """What a save holds besides the weights and the optimizer's state."""
+
+    buffer: BufferState = BufferState()  # noqa: RUF009
     history: tuple[Mapping[str, float], ...] = ()  # each step's metrics
 
     @property
     def step(self) -> int:
         return len(self.history)
 
-    def after(self, rows_drawn: int, metrics: Mapping[str, float]) -> "Progress":
-        return Progress(self.rows_drawn + rows_drawn, (*self.history, metrics))
+    def after(self, buffer: BufferState, metrics: Mapping[str, float]) -> "TrainingState":
+        return TrainingState(buffer, (*self.history, metrics))
 
 
 class Saves:
+    """The folder of a run's saves: finds the newest intact one, commits new ones and prunes old ones."""
+
     def __init__(self, folder: Path, settings: TrainSettings) -> None:
         self._folder, self.settings = folder, settings
 
@@ -69,28 +73,28 @@ class Saves:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
 
-    def newest(self) -> Progress:
-        """Return the progress of the newest intact save, after reading all of it in this process."""
+    def newest(self) -> TrainingState:
+        """Return the state of the newest intact save, after reading all of it in this process."""
 
-        def verified(progress: Progress) -> Progress:
-            if progress.step:
-                self.verify(progress.step)
-            return progress
+        def verified(state: TrainingState) -> TrainingState:
+            if state.step:
+                self.verify(state.step)
+            return state
 
         return self.from_newest(verified)
 
-    def from_newest[T](self, resume: Callable[[Progress], T]) -> T:
-        """Call `resume` with the newest save's progress, and with an older one's after a DamagedSaveError.
+    def from_newest[T](self, resume: Callable[[TrainingState], T]) -> T:
+        """Call `resume` with the newest save's state, and with an older one's after a DamagedSaveError.
 
         Only the small files are checked here: whoever reads a tensor checks it. Saves past the last step
-        are left out. If none is left, `resume` is called with no progress.
+        are left out. If none is left, `resume` is called with an empty state.
         """
         for step in self._steps_up_to(self.settings.steps):
             try:
-                return resume(_read_progress(self.path(step)))
+                return resume(_read_state(self.path(step)))
             except DamagedSaveError as error:
                 log.warning("Passing over the damaged save %s: %s", self.path(step), error)
-        return resume(Progress())
+        return resume(TrainingState())
 
     def verify(self, step: int, optimizer: bool = True) -> None:
         """Read a save's tensors, and raise DamagedSaveError if one fails its checksum."""
@@ -107,19 +111,18 @@ class Saves:
     def begin(self, step: int) -> Path:
         return self._folder / f"unfinished-{step:06}"
 
-    def commit(self, progress: Progress) -> None:
-        unfinished = self.begin(progress.step)
-        (unfinished / _PROGRESS_FILE).write_text(
-            json.dumps({"format_version": FORMAT_VERSION} | asdict(progress))
-        )
+    def commit(self, state: TrainingState) -> None:
+        unfinished = self.begin(state.step)
+        saved = {"format_version": FORMAT_VERSION, **asdict(state.buffer), "history": state.history}
+        (unfinished / _PROGRESS_FILE).write_text(json.dumps(saved))
         _write_checksums(unfinished)
         _flush(unfinished)
-        self._remove(progress.step)  # only a damaged save can be in the way
-        unfinished.rename(self.path(progress.step))
-        self._prune(progress)
+        self._remove(state.step)  # only a damaged save can be in the way
+        unfinished.rename(self.path(state.step))
+        self._prune(state)
 
     def fall_back(self, good_step: int, bad_step: int) -> Path | None:
-        """Remove the saves after `good_step`, up to `bad_step`. Returns the newest that is left."""
+        """Remove the saves after `good_step`, up to `bad_step`. Return the newest that is left."""
         for step in self._steps_up_to(bad_step):
             if step <= good_step:
                 return self.path(step)
@@ -130,31 +133,68 @@ class Saves:
         ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, CHECKSUMS_FILE)
         shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
 
-    def best_steps(self, progress: Progress) -> list[int]:
-        """The best-validated saves, best first; of equals, the newer."""
+    def best_steps(self, state: TrainingState) -> list[int]:
+        """Return the steps of the best-validated saves, best first. Of equals, the newer comes first."""
         scores = {
             step: metrics[VALIDATION_SCORE]
-            for step in self._steps_up_to(progress.step)
-            if VALIDATION_SCORE in (metrics := progress.history[step - 1])
+            for step in self._steps_up_to(state.step)
+            if VALIDATION_SCORE in (metrics := state.history[step - 1])
         }
         return sorted(scores, key=lambda step: -scores[step])[: self.settings.checkpoints.keep_best]
 
     def _steps_up_to(self, last: int) -> list[int]:
-        """Newest first. Later saves belong to a longer run, and are left alone."""
+        """List the saved steps, newest first. Those after `last` are a longer run's, and are left alone."""
         steps = (int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 6))
         return sorted((step for step in steps if step <= last), reverse=True)
 
-    def _prune(self, progress: Progress) -> None:
-        steps = self._steps_up_to(progress.step)
+    def _prune(self, state: TrainingState) -> None:
+        steps = self._steps_up_to(state.step)
         # The watchdog may yet reject the recent steps. Keep a save from before them, and its successor.
-        recent = sum(step > progress.step - self.settings.watchdog.patience for step in steps)
-        kept = {*steps[:_NEWEST_KEPT], *steps[recent - 1 : recent + 1], *self.best_steps(progress)}
+        recent = sum(step > state.step - self.settings.watchdog.patience for step in steps)
+        kept = {*steps[:_NEWEST_KEPT], *steps[recent - 1 : recent + 1], *self.best_steps(state)}
         for step in set(steps) - kept:
             self._remove(step)
 
     def _remove(self, step: int) -> None:
         if self.path(step).exists():
             shutil.rmtree(self.path(step).rename(self._folder / f"unfinished-removal-{step}"))
+
+
+class CheckpointManager:
+    """Has the trainer write each save that is due, and commits it once its step has been approved."""
+
+    def __init__(self, saves: Saves, save: Callable[[Path], None], finish_save: Callable[[], None]) -> None:
+        self._saves, self._save, self._finish_save = saves, save, finish_save
+        self._begun: int | None = None
+        self._approved: TrainingState | None = None
+
+    def advance(self, step: int, force: bool) -> None:
+        """Complete the last step's save, and begin this one's if it is due."""
+        self._complete()
+        if force or self._saves.is_due(step):
+            self._save(self._saves.begin(step))
+            self._begun = step
+
+    def approve(self, state: TrainingState) -> None:
+        """Allow the step's save to be committed with this state, as the step has passed the watchdog."""
+        if self._begun == state.step:
+            self._approved = state
+            if not self._saves.settings.checkpoints.background:
+                self._complete()
+
+    def _complete(self) -> None:
+        state, self._approved = self._approved, None
+        if state:
+            self._finish_save()
+            self._saves.commit(state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # After a refusal the ranks are still in step. After a crash or a stall, asking them could hang.
+        if error is None or isinstance(error, UserError):
+            self._complete()
 
 
 @contextmanager
@@ -166,7 +206,7 @@ def _reading_a_save() -> Iterator[None]:
         raise DamagedSaveError(str(error)) from error
 
 
-def _read_progress(folder: Path) -> Progress:
+def _read_state(folder: Path) -> TrainingState:
     with _reading_a_save():
         if damaged := damaged_small_files(folder):
             raise ValueError(f"{', '.join(damaged)} changed after it was written")
@@ -175,12 +215,12 @@ def _read_progress(folder: Path) -> Progress:
             Checkpoint(folder)
             for part in (folder, folder / OPTIMIZER_FOLDER):
                 read_index(part)
-            return Progress(saved["rows_drawn"], tuple(saved["history"]))
+            return TrainingState(BufferState(saved["rows_drawn"]), tuple(saved["history"]))
     raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
 
 
 def _write_checksums(folder: Path) -> None:
-    """The tensors' files are left out: they are large, and each chunk has a CRC of its own."""
+    """Checksum a save's small files. The tensors' files are large, and each chunk has a CRC of its own."""
     names = [name for name in file_names(folder) if not name.endswith(".distcp")]
     (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums(folder, names)))
 
@@ -190,38 +230,3 @@ def _flush(folder: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
-
-
-class CheckpointManager:
-    def __init__(self, trainer: Learner, saves: Saves) -> None:
-        self._trainer, self._saves = trainer, saves
-        self._begun: int | None = None
-        self._approved: Progress | None = None
-
-    def advance(self, step: int, force: bool) -> None:
-        """Complete the last step's save, and begin this one's if it is due."""
-        self._complete()
-        if force or self._saves.is_due(step):
-            self._trainer.save(self._saves.begin(step))
-            self._begun = step
-
-    def approve(self, progress: Progress) -> None:
-        """The step has ended well, and this is its record."""
-        if self._begun == progress.step:
-            self._approved = progress
-            if not self._saves.settings.checkpoints.background:
-                self._complete()
-
-    def _complete(self) -> None:
-        progress, self._approved = self._approved, None
-        if progress:
-            self._trainer.finish_save()
-            self._saves.commit(progress)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        # After a refusal the ranks are still in step. After a crash or a stall, asking them could hang.
-        if error is None or isinstance(error, UserError):
-            self._complete()

@@ -1,4 +1,7 @@
-"""Stops a run that has gone wrong or stalled, so that it does not end green with a worse model."""
+"""Stops a run that has gone wrong or stalled, so that it does not succeed with a worse model.
+
+This module must not import torch: commands that train nothing use it to judge a finished run.
+"""
 
 import math
 import signal
@@ -13,33 +16,39 @@ from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.recipes.train import MismatchSettings, TrainSettings, WatchdogSettings
 
 _TOLERATED_SHARE = 0.01  # of completions, that a healthy run may lose
-_LOSSES = {
+_FAULT_COUNTS = {
     "grader_failures": "responses could not be graded, and earned nothing",
     "mismatched_completions": "completions were left out because sampler and trainer disagreed on them",
     "skipped_updates": "updates were skipped because their gradient was not finite",
 }
 _NOTHING_LEARNT = "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
+_MUST_BE_FINITE = ("loss", "reward", "tmpe", "grad_norm")
+_REFERENCE_STEPS = 20
+_STANDARD_ERRORS = 5  # many, as the test is made at every step, against the best stretch of the run
+_SIGNAL = signal.SIGRTMIN  # the named ones belong to schedulers and test runners
+
+type MetricsHistory = Sequence[Mapping[str, float]]  # one entry per step
 
 
 def check_agreement(
-    figures: Mapping[str, float], settings: MismatchSettings, step: int, group_size: int = 2
+    sums: Mapping[str, float], settings: MismatchSettings, step: int, group_size: int
 ) -> None:
-    """Stop the run if most completions disagree: the sampler has another model. A stray one is masked.
+    """Stop the run if sampler and trainer disagree on most completions. A stray one is only masked.
 
     An update may pack very few, of which a stray one would be most, so it counts as at least one group.
     """
-    mismatched, measured = figures["mismatched"], figures["completions"]
+    mismatched, measured = sums["mismatched"], sums["completions"]
     if mismatched and (settings.action == "stop" or mismatched > max(measured, group_size) / 2):
         raise WatchdogError(
             f"The watchdog stopped training at step {step}: "
             f"sampler and trainer disagree on {mismatched:.0f} of {measured:.0f} completions "
-            f"(worst TMPE {figures['worst_tmpe']:.3g}, limit {settings.limit}). The update was not applied. "
+            f"(worst TMPE {sums['worst_tmpe']:.3g}, limit {settings.limit}). The update was not applied. "
             "If a short run with train.precision=fp32 agrees, this is rounding: raise train.mismatch.limit."
         )
 
 
 def check_gradients(norms: Sequence[float], step: int) -> None:
-    """An update whose gradient is not finite is skipped. A step that had no other has failed."""
+    """Stop the run if every update of a step was skipped because its gradient was not finite."""
     if not any(math.isfinite(norm) for norm in norms):
         raise WatchdogError(
             f"The watchdog stopped training at step {step}: the gradient is not finite. "
@@ -48,43 +57,38 @@ def check_gradients(norms: Sequence[float], step: int) -> None:
         )
 
 
-def training_notes(history: Sequence[Mapping[str, float]]) -> list[str]:
-    """What the owner of a finished run should know without opening its curves."""
-    return _findings(history, dict.fromkeys(_LOSSES, 0))
+def training_notes(history: MetricsHistory) -> list[str]:
+    """List what the owner of a finished run should know without opening its curves."""
+    return _findings(history, dict.fromkeys(_FAULT_COUNTS, 0))
 
 
-def health_problems(history: Sequence[Mapping[str, float]], settings: TrainSettings) -> list[str]:
-    """Why a finished run's model should not be trusted, however it scores."""
+def health_problems(history: MetricsHistory, settings: TrainSettings) -> list[str]:
+    """List the reasons not to trust a finished run's model, however it scores."""
     few = _TOLERATED_SHARE * len(history) * settings.prompts_per_step * settings.group_size
-    problems = _findings(history, dict.fromkeys(_LOSSES, few) | {"skipped_updates": 0})
+    problems = _findings(history, dict.fromkeys(_FAULT_COUNTS, few) | {"skipped_updates": 0})
     return under_tmpe_limit(problems, median_tmpe(history), settings.watchdog.tmpe)
 
 
-def median_tmpe(history: Sequence[Mapping[str, float]]) -> float:
+def median_tmpe(history: MetricsHistory) -> float:
     return median(metrics["tmpe"] for metrics in history)
 
 
 def under_tmpe_limit(problems: Sequence[str], tmpe: float, limit: float) -> list[str]:
-    """The problems of a run with this median, whichever limit they were first found under."""
+    """Judge a run's median TMPE again under `limit`, and keep its other problems as they are."""
     too_high = f"The median TMPE was {tmpe:.3f}, above train.watchdog.tmpe."
     return [problem for problem in problems if problem != too_high] + [too_high] * (tmpe > limit)
 
 
-def _findings(history: Sequence[Mapping[str, float]], tolerated: Mapping[str, float]) -> list[str]:
-    totals = {name: sum(metrics[name] for metrics in history) for name in _LOSSES}
+def _findings(history: MetricsHistory, tolerated: Mapping[str, float]) -> list[str]:
+    totals = {name: sum(metrics[name] for metrics in history) for name in _FAULT_COUNTS}
     found = [
-        f"{totals[name]:.0f} {text}." for name, text in _LOSSES.items() if totals[name] > tolerated[name]
+        f"{totals[name]:.0f} {text}."
+        for name, text in _FAULT_COUNTS.items()
+        if totals[name] > tolerated[name]
     ]
     return (
         found if any(metrics["teaching_groups_share"] for metrics in history) else [*found, _NOTHING_LEARNT]
     )
-
-
-type History = Sequence[Mapping[str, float]]
-
-_MUST_BE_FINITE = ("loss", "reward", "tmpe", "grad_norm")
-_REFERENCE_STEPS = 20
-_STANDARD_ERRORS = 5  # the test is made at every step, against the best stretch of the run
 
 
 @dataclass(frozen=True)
@@ -93,18 +97,18 @@ class Alarm:
     reason: str
 
 
-def find_alarm(history: History, settings: WatchdogSettings) -> Alarm | None:
+def find_alarm(history: MetricsHistory, settings: WatchdogSettings) -> Alarm | None:
     return _not_finite(history) or _disagreement(history, settings) or _collapse(history, settings)
 
 
-def _not_finite(history: History) -> Alarm | None:
+def _not_finite(history: MetricsHistory) -> Alarm | None:
     for name in _MUST_BE_FINITE:
         if not math.isfinite(value := history[-1][name]):
             return Alarm(1, f"{name} is {value}. Check the rewards, or lower train.optimizer.lr.")
     return None
 
 
-def _disagreement(history: History, settings: WatchdogSettings) -> Alarm | None:
+def _disagreement(history: MetricsHistory, settings: WatchdogSettings) -> Alarm | None:
     tmpes = [metrics["tmpe"] for metrics in history[-settings.patience :]]
     if len(tmpes) < settings.patience or min(tmpes) <= settings.tmpe:
         return None
@@ -115,8 +119,8 @@ def _disagreement(history: History, settings: WatchdogSettings) -> Alarm | None:
     )
 
 
-def _collapse(history: History, settings: WatchdogSettings) -> Alarm | None:
-    """A fall must be both large and far beyond the noise of a few prompts a step."""
+def _collapse(history: MetricsHistory, settings: WatchdogSettings) -> Alarm | None:
+    """Detect a fall in reward that is both large and far beyond the noise of a few prompts a step."""
     rewards, recent_steps = [metrics["reward"] for metrics in history], settings.patience
     earlier = rewards[:-recent_steps]
     if settings.reward_drop is None or len(earlier) < max(recent_steps, 2):
@@ -135,19 +139,16 @@ def _collapse(history: History, settings: WatchdogSettings) -> Alarm | None:
 
 
 def _noise(values: Sequence[float]) -> float:
-    """One step's standard deviation, from how far neighbours differ: a trend or one leap adds little."""
+    """Estimate a step's standard deviation from its neighbours, so that a trend or one leap adds little."""
     return fmean(abs(after - before) for before, after in pairwise(values)) * math.sqrt(math.pi) / 2
 
 
-_SIGNAL = signal.SIGRTMIN  # the named ones belong to schedulers and test runners
-
-
 class StallError(RuntimeError):
-    """Not the user's fault, and worth another attempt."""
+    """The job has stopped moving. This is no UserError, so the job is tried again."""
 
 
 class StallAlarm:
-    """Use it in the main thread, and call `reset` whenever something has moved."""
+    """Raises StallError in the main thread, which must enter it, unless `reset` is called in time."""
 
     def __init__(self, minutes: float) -> None:
         self._minutes = minutes

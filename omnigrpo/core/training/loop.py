@@ -1,60 +1,77 @@
-"""The GRPO loop."""
+"""Runs the GRPO loop: take a batch, train, save, sync the weights, validate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
 
 from omnigrpo.core.errors import WatchdogError
+from omnigrpo.core.evaluation.evaluate import evaluate
+from omnigrpo.core.groups import RewardedGroup
+from omnigrpo.core.rollouts.buffer import RolloutBuffer, RolloutSource
 from omnigrpo.core.rollouts.engine import Engine
-from omnigrpo.core.tracking import MetricsSink
-from omnigrpo.core.training.batches import Batches
-from omnigrpo.core.training.checkpointing import CheckpointManager, Progress, Saves
+from omnigrpo.core.tracking import MetricsSink, PhaseTimer
+from omnigrpo.core.training.checkpointing import VALIDATION_SCORE, CheckpointManager, Saves, TrainingState
 from omnigrpo.core.training.guards import find_alarm
-from omnigrpo.core.training.learner import Learner
-from omnigrpo.core.training.phases import PhaseTimer
-from omnigrpo.core.training.rollouts import Rollouts
 
 
-def run_grpo(
-    engine: Engine,
-    trainer: Learner,
-    rollouts: Rollouts,
+class TrainerHandle[Weights](Protocol):
+    """The trainer as the loop sees it, whether it is in this process or in a group of workers."""
+
+    def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]: ...
+    def weights(self, trained_only: bool) -> Weights: ...
+    def save(self, folder: Path) -> None: ...
+    def finish_save(self) -> None: ...
+    def offload(self, weights: bool) -> None: ...
+    def restore(self) -> None: ...
+
+
+def run_grpo[Weights](
+    engine: Engine[Weights],
+    trainer: TrainerHandle[Weights],
+    source: RolloutSource,
     saves: Saves,
     sink: MetricsSink,
-    start: Progress,
+    state: TrainingState,
     should_pause: Callable[[], bool] = lambda: False,
-) -> Progress:
-    """Train from `start`, whose weights the trainer holds, to the last step or a pause; either is saved.
+) -> TrainingState:
+    """Train from `state`, whose weights the trainer holds, to the last step or a pause; either is saved.
 
     The engine starts asleep.
     """
-    progress = start
-    sync_weights(trainer, engine, progress.step, trained_only=False)
-    with Batches(rollouts, engine) as batches, CheckpointManager(trainer, saves) as saver:
-        for step in range(start.step + 1, rollouts.last_step + 1):
+    sync_weights(trainer, engine, state.step, trained_only=False)
+    checkpoints = CheckpointManager(saves, trainer.save, trainer.finish_save)
+    with closing(RolloutBuffer(engine, source, state.buffer)) as buffer, checkpoints:
+        for step in range(state.step + 1, source.recipe.train.steps + 1):
             timer = PhaseTimer()
-            with batches.take(step, progress.rows_drawn, timer) as batch, timer("train"):
+            with buffer.take(step, timer) as batch, timer("train"):
                 engine.sleep()
                 trainer.restore()
                 metrics = batch.metrics | trainer.train(batch.groups, step)
             pausing = should_pause()
             with timer("save"):
-                saver.advance(step, force=pausing)
+                checkpoints.advance(step, force=pausing)
             with timer("refit"):
                 sync_weights(trainer, engine, step, trained_only=True)
-            metrics |= rollouts.validate_if_due(engine, step, timer)
-            progress = progress.after(batch.rows_drawn, metrics | timer.metrics())
-            sink.log_metrics(step, progress.history[-1])
+            if source.recipe.train.validation.is_due(step):
+                with timer("validate"):
+                    metrics |= validate(engine, source)
+            state = state.after(buffer.state, metrics | timer.metrics())
+            sink.log_metrics(step, state.history[-1])
             sink.log_samples(step, batch.samples)
-            watch(progress, saves)
-            saver.approve(progress)
+            watch(state, saves)
+            checkpoints.approve(state)
             if pausing:
                 break
-    return progress
+    return state
 
 
-def sync_weights(trainer: Learner, engine: Engine, version: int, trained_only: bool) -> None:
+def sync_weights[Weights](
+    trainer: TrainerHandle[Weights], engine: Engine[Weights], version: int, trained_only: bool
+) -> None:
     """Give the engine the new weights and the devices' memory. Only the weights are ever held twice."""
     if engine.shares_weights:
-        engine.refit((), version)
+        engine.refit(trainer.weights(trained_only), version)  # it reads none, so none is gathered
         return
     trainer.offload(weights=False)
     engine.wake()
@@ -62,8 +79,17 @@ def sync_weights(trainer: Learner, engine: Engine, version: int, trained_only: b
     trainer.offload(weights=True)
 
 
-def watch(progress: Progress, saves: Saves) -> None:
-    if alarm := find_alarm(progress.history, saves.settings.watchdog):
-        good = saves.fall_back(progress.step - alarm.bad_steps, progress.step)
+def validate(engine: Engine, source: RolloutSource) -> dict[str, float]:
+    recipe, new_tokens = source.recipe, source.recipe.generation.max_new_tokens
+    settings = recipe.for_evaluation().evaluate.model_copy(update={"max_rows": recipe.train.validation.rows})
+    scored = evaluate(engine, source.processor, source.grader, source.held_out, settings, new_tokens)
+    by_set = {f"validation/{name}/accuracy": result.accuracy for name, result in scored.sets.items()}
+    return by_set | {VALIDATION_SCORE: scored.accuracy}
+
+
+def watch(state: TrainingState, saves: Saves) -> None:
+    """Stop the run if the watchdog finds a fault, after removing the saves of the faulty steps."""
+    if alarm := find_alarm(state.history, saves.settings.watchdog):
+        good = saves.fall_back(state.step - alarm.bad_steps, state.step)
         kept = f"The last good save is {good}." if good else "No save is older than the fault."
-        raise WatchdogError(f"The watchdog stopped training at step {progress.step}: {alarm.reason} {kept}")
+        raise WatchdogError(f"The watchdog stopped training at step {state.step}: {alarm.reason} {kept}")

@@ -15,35 +15,34 @@ from omnigrpo.core.model.shards import gather_objects
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.packing import Update
 
-type Figures = defaultdict[str, float]
+
+def sum_over_ranks(rows: Sequence[Mapping[str, Tensor]]) -> defaultdict[str, float]:
+    """Add up the rows' sums over all DP replicas. Collective; only the last pipeline stage has any rows."""
+    own: list[dict[str, float]] = []
+    if rows and parallel_state.get_tensor_and_context_parallel_rank() == 0:  # the others hold the same
+        table = torch.stack([torch.stack([value.double() for value in row.values()]) for row in rows])
+        own = [dict(zip(rows[0], values, strict=True)) for values in table.tolist()]
+    return _combine(gather_objects(_combine(own)))
 
 
-def combine(parts: Iterable[Mapping[str, float]]) -> Figures:
-    total: Figures = defaultdict(float)
+def _combine(parts: Iterable[Mapping[str, float]]) -> defaultdict[str, float]:
+    """Add up the parts' values by name. A name that starts with `worst_` takes the maximum."""
+    total: defaultdict[str, float] = defaultdict(float)
     for part in parts:
         for name, value in part.items():
             total[name] = max(total[name], value) if name.startswith("worst_") else total[name] + value
     return total
 
 
-def over_all_ranks(rows: Sequence[Mapping[str, Tensor]]) -> Figures:
-    """`rows` is empty on all but the last pipeline stage. The ranks that share a row all hold the same."""
-    own: list[dict[str, float]] = []
-    if rows and parallel_state.get_tensor_and_context_parallel_rank() == 0:
-        table = torch.stack([torch.stack([value.double() for value in row.values()]) for row in rows])
-        own = [dict(zip(rows[0], values, strict=True)) for values in table.tolist()]
-    return combine(gather_objects(combine(own)))
-
-
 def utilisation(flops: float, seconds: float, settings: TrainSettings | None = None) -> float | None:
-    """MFU of one GPU, against its dense rate in the format of the products. None for an unknown GPU."""
+    """Return one GPU's MFU, against its dense rate in the products' precision. None for an unknown GPU."""
     precision = settings.precision if settings and not settings.emulate_precision else "bf16"
     gpu = find_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
     return flops / seconds / gpu.peak_flops(precision) if gpu else None
 
 
 class Throughput:
-    """Measures from when it is made."""
+    """Measures tokens, FLOPs and peak memory from its creation on."""
 
     def __init__(self, settings: TrainSettings | None = None) -> None:
         self._settings = settings
@@ -52,7 +51,7 @@ class Throughput:
         self._start = time.perf_counter()
 
     def metrics(self, updates: Sequence[Update]) -> dict[str, float]:
-        """Collective. A CPU run has no rates: its ranks share their cores with everything else."""
+        """Report over all ranks (collective). A CPU run has no rates, since its ranks share their cores."""
         tokens = sum(update.needed_tokens for update in updates)
         flops = sum(update.needed_flops for update in updates)
         work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12}

@@ -25,7 +25,7 @@ class _PinnedPages(mmap.mmap):
 
 
 def host_tensor(size: int, dtype: torch.dtype) -> Tensor:
-    """Zeros, pinned if there is a GPU."""
+    """Return zeros in host memory, pinned if there is a GPU."""
     if not (size and torch.cuda.is_available()):
         return torch.zeros(size, dtype=dtype)
     pages = _PinnedPages(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -43,10 +43,10 @@ class Offloadable:
         self._sizes = [storage.nbytes() for storage in self._storages]
         self._keep_values = keep_values
         self._copies: tuple[Tensor, ...] = ()  # made on first use and kept: pinning is slow
-        self._away = False
+        self._offloaded = False
 
     def offload(self) -> None:
-        if self._away:
+        if self._offloaded:
             return
         if self._keep_values:
             self._copies = self._copies or host_tensor(sum(self._sizes), torch.uint8).split(self._sizes)
@@ -54,17 +54,17 @@ class Offloadable:
                 copy.copy_(_as_bytes(storage))
         for storage in self._storages:
             storage.resize_(0)
-        self._away = True
+        self._offloaded = True
 
     def restore(self) -> None:
-        if not self._away:
+        if not self._offloaded:
             return
         for storage, size in zip(self._storages, self._sizes, strict=True):
             storage.resize_(size)
         if self._keep_values:
             for copy, storage in zip(self._copies, self._storages, strict=True):
                 _as_bytes(storage).copy_(copy)
-        self._away = False
+        self._offloaded = False
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
@@ -72,10 +72,11 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 class ReferenceWeights:
+    """Keeps the starting values of the trained tensors on the host, and swaps them in when asked."""
+
     def __init__(self, trained: Sequence[Tensor]) -> None:
-        """Remembers the present values of the tensors that training will change."""
         self._trained = trained
-        self._waiting = [tensor.detach().to("cpu", copy=True) for tensor in trained]
+        self._on_host = [tensor.detach().to("cpu", copy=True) for tensor in trained]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -88,5 +89,5 @@ class ReferenceWeights:
     def _swap(self) -> None:
         for index, tensor in enumerate(self._trained):
             leaving = tensor.detach().to("cpu", copy=True)
-            tensor.data.copy_(self._waiting[index])
-            self._waiting[index] = leaving
+            tensor.data.copy_(self._on_host[index])
+            self._on_host[index] = leaving

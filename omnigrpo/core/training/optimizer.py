@@ -1,6 +1,6 @@
-"""Megatron's distributed optimizer around our fused AdamW.
+"""Runs our fused AdamW inside Megatron's distributed optimizer.
 
-Megatron cuts the parameters among the replicas, takes the gradient's norm and gathers the new weights. The
+Megatron shards the parameters over DP replicas, takes the gradient's norm and gathers the new weights. The
 state is ours: it can be compact or on the host, and can be saved in one layout and loaded in another.
 """
 
@@ -52,7 +52,7 @@ class Optimizer:
         self._slices = _make_slices(_own_spans(self._parts), settings, on_host)
 
     def step(self, lr: float) -> float:
-        """Update, unless the gradient is not finite. Returns its norm before clipping."""
+        """Update the weights, unless the gradient is not finite. Return its norm before clipping."""
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())
         if not math.isfinite(norm):
@@ -65,7 +65,7 @@ class Optimizer:
             adamw_step(own, step)
         if self._on_host and torch.cuda.is_available():
             torch.cuda.synchronize()  # the host may read or free the state from here on
-        # Every part would gather all of the model's buffers.
+        # One part is enough: each would gather all of the model's buffers.
         for part in self._parts[:1]:
             part.start_param_sync_for_bucket_group_subset()
         return norm
@@ -75,7 +75,7 @@ class Optimizer:
         return [tensor for tensor in tensors if tensor is not None]
 
     def state_regions(self) -> Iterator[tuple[Region, Tensor]]:
-        """This rank's part of the state in fp32, under the keys of the weights it belongs to. Collective."""
+        """Yield this rank's part of the state in fp32, under the keys of its weights. Collective."""
         for shard in self._shards:
             for kind in _kinds(shard):
                 whole = torch.zeros_like(shard.tensor, dtype=torch.float32)
@@ -102,7 +102,7 @@ class Optimizer:
 
 
 def _release_masters(parts: Sequence[Any]) -> None:
-    """Megatron still hangs each gradient on its fp32 master, which for that needs a shape but no memory."""
+    """Free Megatron's fp32 master weights. They keep their shapes, as it attaches gradients to them."""
     for part in parts:
         for group in part.shard_fp32_from_float16_groups:
             for master in group:
@@ -111,7 +111,7 @@ def _release_masters(parts: Sequence[Any]) -> None:
 
 
 def _own_spans(parts: Sequence[Any]) -> dict[Tensor, Any]:
-    """The parameters that this rank updates a part of, and that part of each, flattened."""
+    """Map each parameter that this rank updates to its own span of the flattened parameter."""
     return {
         parameter: part._get_model_param_range_map(parameter)["param"]
         for part in parts
@@ -140,7 +140,7 @@ def _make_slices(
 
 
 def _zeros(sizes: dict[Tensor, int], dtype: torch.dtype, on_host: bool) -> dict[Tensor, Tensor]:
-    """Views of one allocation, which can then be pinned or offloaded whole."""
+    """Return views of one allocation, which can then be pinned or offloaded whole."""
     padded = [size + -size % _ALIGNMENT for size in sizes.values()]
     total = sum(padded)
     whole = host_tensor(total, dtype) if on_host else torch.zeros(total, dtype=dtype, device=compute_device())

@@ -1,4 +1,4 @@
-"""One rank of the trainer. Every method is collective: all ranks call it, in the same order."""
+"""Runs one rank of the trainer. Every method is collective: all ranks call it, in the same order."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,7 @@ from torch import Tensor
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.layout import check_layout
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world, wait_for_ranks
@@ -25,12 +26,12 @@ from omnigrpo.core.model.rows import Row
 from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.precision.weight_cache import unchanging_weights
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.guards import check_agreement, check_gradients
-from omnigrpo.core.training.loss import Logprobs, row_loss
-from omnigrpo.core.training.metrics import Figures, Throughput, combine, over_all_ranks
+from omnigrpo.core.training.guards import check_gradients
+from omnigrpo.core.training.metrics import Throughput, sum_over_ranks
+from omnigrpo.core.training.objectives import Logprobs, Objective, RowLoss
 from omnigrpo.core.training.offload import Offloadable, ReferenceWeights
 from omnigrpo.core.training.optimizer import Optimizer
-from omnigrpo.core.training.packing import BatchBuilder, RewardedGroup, Update
+from omnigrpo.core.training.packing import BatchBuilder, Update
 
 type RowLogprobs = Sequence[Tensor | None]  # per row; None on all but the last pipeline stage
 
@@ -40,24 +41,26 @@ class Trainer:
         self,
         family: Family,
         settings: TrainSettings,
+        objective: Objective,
         load_weights: Callable[[ModelShards], None],
         distribution: Distribution = Distribution(),  # noqa: B008
     ) -> None:
-        """`load_weights` gives the starting model, which is also the KL term's reference."""
+        """Build this rank's shards. `load_weights` gives the starting model, which is also the reference."""
         ranks = join_world()
         check_layout(family, settings.parallel, ranks)
         if not any(tensor.part not in settings.freeze for tensor in family.model_tensors):
             raise UserError("train.freeze leaves nothing of this model to train. Take a part out of it.")
         arrange_ranks(settings.parallel)
-        self.settings = settings
+        self.settings, self.objective = settings, objective
         self.replica: int = parallel_state.get_data_parallel_rank()
-        self.batch_builder = BatchBuilder(settings, ranks // settings.parallel.ranks_per_replica, family)
+        replicas = ranks // settings.parallel.ranks_per_replica
+        self.batch_builder = BatchBuilder(settings, replicas, family, objective)
         self.policy = Policy(family, settings, distribution)
         self.shards = ModelShards(self.policy)
         load_weights(self.shards)
         wait_for_ranks()
         trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
-        self._reference = ReferenceWeights(trained) if settings.loss.kl else None
+        self._reference = ReferenceWeights(trained) if objective.needs_reference else None
         self._model = _data_parallel(self.policy)
         self.optimizer = Optimizer(
             self._model, self.shards.shards, settings.optimizer, settings.offload_optimizer
@@ -69,46 +72,48 @@ class Trainer:
         self._weights = Offloadable(self.policy.parameters())
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
-        """One GRPO step. Every rank is given all the groups, and keeps its replica's share."""
-        return self.run_updates(self.batch_builder.plan(groups)[self.replica], step)
+        """Run one step. Every rank is given all the groups, and keeps its DP replica's share."""
+        return self.run_updates(self.batch_builder.build(groups)[self.replica], step)
 
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
         throughput = Throughput(self.settings)
-        # The first update is on-policy: its own forward pass gives the old logprobs.
-        old = [None, *(self.logprobs(update.rows) for update in updates[1:])]
-        references = self._reference_logprobs(updates)
+        old, references = self._old_logprobs(updates), self._reference_logprobs(updates)
         lr = self.settings.optimizer.lr_at(step)
-        figures, norms = [], []
+        sums, norms = [], []
         for update, own_old, reference in zip(updates, old, references, strict=True):
-            figures.append(self.forward_backward(update, own_old, reference))
-            check_agreement(figures[-1], self.settings.mismatch, step, self.settings.group_size)
+            sums.append(self.forward_backward(update, own_old, reference))
+            self.objective.check(sums[-1], step)
             norms.append(self.optimizer.step(lr))
         check_gradients(norms, step)
-        return _step_metrics(combine(figures), norms) | throughput.metrics(updates) | {"lr": lr}
+        finite = [norm for norm in norms if math.isfinite(norm)]
+        metrics = {
+            "loss": sum(own["loss"] for own in sums) / len(sums),
+            "grad_norm": sum(finite) / len(finite),
+            "skipped_updates": len(norms) - len(finite),
+            "row_tokens": float(sum(update.row_tokens for update in updates)),
+            "lr": lr,
+        }
+        return metrics | self.objective.metrics(sums) | throughput.metrics(updates)
 
     def forward_backward(
         self, update: Update, old: RowLogprobs | None = None, reference: RowLogprobs | None = None
-    ) -> Figures:
-        """Leave the update's gradient, summed over all ranks, for the optimizer."""
+    ) -> dict[str, float]:
+        """Leave the update's gradient for the optimizer. Return its loss, and the objective's sums."""
         self._model.zero_grad_buffer()
         planned = max(update.normaliser, 1)
 
-        def loss_of(index: int, current: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        def loss_of(index: int, current: Tensor) -> RowLoss:
             logprobs = Logprobs(current, old[index] if old else None, reference[index] if reference else None)
-            loss, figures = row_loss(
-                logprobs, update.rows[index].targets, self.settings.loss, self.settings.mismatch.limit
-            )
-            return loss / planned, figures
+            loss, sums = self.objective.loss(logprobs, update.rows[index].targets)
+            return loss / planned, sums | {"loss": loss.detach()}
 
-        figures = over_all_ranks(self._run_rows(update.rows, loss_of, forward_only=False))
-        # Completions are found to mismatch only now, and must not dilute the others.
-        counted = max(planned - figures["uncounted"], 1)
-        if counted != planned:
-            self._model.scale_gradients(torch.tensor(planned / counted, device=self.policy.device))
-        for name in ("loss", "kl", "clipped"):
-            figures[name] /= counted
-        figures["row_tokens"] = update.row_tokens
-        return figures
+        sums = sum_over_ranks(self._run_rows(update.rows, loss_of, forward_only=False))
+        # What the objective dropped is known only now, and must not dilute the rest.
+        sums["normaliser"] = normaliser = max(planned - sums["dropped"], 1)
+        if normaliser != planned:
+            self._model.scale_gradients(torch.tensor(planned / normaliser, device=self.policy.device))
+        sums["loss"] /= normaliser
+        return sums
 
     @torch.no_grad()
     def logprobs(self, rows: Sequence[Row]) -> RowLogprobs:
@@ -118,7 +123,7 @@ class Trainer:
         return [result["logprobs"] for result in results] or [None] * len(rows)
 
     def weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """The model under its hub names, one tensor at a time. Use each before the next update."""
+        """Yield the model under its hub names, one tensor at a time. Use each before the next update."""
         for tensor in self.policy.family.model_tensors:
             if not (trained_only and tensor.part in self.settings.freeze):
                 yield tensor.name, tensor.assemble(self.shards)
@@ -134,6 +139,11 @@ class Trainer:
         for memory in (self._gradients, self._state, self._weights):
             memory.restore()
 
+    def _old_logprobs(self, updates: Sequence[Update]) -> Sequence[RowLogprobs | None]:
+        # The first update is on-policy: its own forward pass gives the old logprobs.
+        needed = self.objective.needs_old_logprobs
+        return [None, *(self.logprobs(update.rows) if needed else None for update in updates[1:])]
+
     def _reference_logprobs(self, updates: Sequence[Update]) -> Sequence[RowLogprobs | None]:
         if self._reference is None:
             return [None] * len(updates)
@@ -144,20 +154,19 @@ class Trainer:
     def _run_rows(
         self,
         rows: Sequence[Row],
-        loss_of: Callable[[int, Tensor], tuple[Tensor, dict[str, Tensor]]],
+        loss_of: Callable[[int, Tensor], RowLoss],
         forward_only: bool,
     ) -> list[dict[str, Tensor]]:
-        def forward(indexes: Iterator[int], model: Any) -> tuple[Tensor, Any]:
-            index = next(indexes)
+        def forward(indices: Iterator[int], model: Any) -> tuple[Tensor, Any]:
+            index = next(indices)
 
             def finish(logprobs: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-                loss, figures = loss_of(index, logprobs)
-                return loss, loss.new_zeros((), dtype=torch.int), figures
+                loss, sums = loss_of(index, logprobs)
+                return loss, loss.new_zeros((), dtype=torch.int), sums
 
-            # A completion's own loss is not known until all of its logprobs are.
-            predictable = not forward_only and self.settings.loss.level == "token"
+            assumed = None if forward_only else self.objective.assumed_logprobs(rows[index].targets)
             predict_grad = (
-                partial(_predict_grad, rows[index], partial(loss_of, index)) if predictable else None
+                None if assumed is None else partial(_predict_grad, assumed, partial(loss_of, index))
             )
             return model(rows[index], encoders[index], predict_grad), finish
 
@@ -176,9 +185,11 @@ class Trainer:
 
 
 @torch.enable_grad()
-def _predict_grad(row: Row, loss_of: Callable[[Tensor], Any], known: slice, logprobs: Tensor) -> Tensor:
-    """The loss's slope at some logprobs, if the row's others equal the sampler's."""
-    assumed = to_device(row.targets.sampler_logprobs, logprobs.device).clone()
+def _predict_grad(
+    assumed: Tensor, loss_of: Callable[[Tensor], Any], known: slice, logprobs: Tensor
+) -> Tensor:
+    """Return the loss's gradient at some of a row's logprobs, supposing that the others are as assumed."""
+    assumed = to_device(assumed, logprobs.device).clone()
     assumed[known] = logprobs
     loss, _ = loss_of(assumed.requires_grad_())
     return torch.autograd.grad(loss, assumed)[0][known]
@@ -191,18 +202,3 @@ def _data_parallel(policy: Policy) -> Any:
         models, **options
     )
     return DistributedDataParallel(policy.config, config, policy)
-
-
-def _step_metrics(total: Figures, norms: Sequence[float]) -> dict[str, float]:
-    finite = [norm for norm in norms if math.isfinite(norm)]
-    return {
-        "loss": total["loss"] / len(norms),
-        "kl": total["kl"] / len(norms),
-        "clipped_share": total["clipped"] / len(norms),
-        "grad_norm": sum(finite) / len(finite),
-        "skipped_updates": len(norms) - len(finite),
-        "tmpe": total["errors"] / total["tokens"],
-        "worst_tmpe": total["worst_tmpe"],
-        "mismatched_completions": total["mismatched"],
-        "row_tokens": total["row_tokens"],
-    }

@@ -25,7 +25,8 @@ from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
 from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import TrainSettings
-from omnigrpo.core.training.packing import BatchBuilder, GroupChunk, Sample
+from omnigrpo.core.training.objectives import Sample
+from omnigrpo.core.training.packing import GroupChunk, Packer
 
 # The mean gap allowed. bf16 is for models too large for fp32, and catches only gross faults.
 _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -73,7 +74,7 @@ def _probe(processor: Processor) -> GroupChunk:
             "parity", IMAGE_PLACEHOLDER + example.question, "", (ImageFile("", encoded.getvalue()),)
         )
     answers = [tuple(processor.tokenize(answer)) for answer in _ANSWERS]
-    samples = tuple(Sample(Completion(ids, (0.0,) * len(ids), "stop"), advantage=0.0) for ids in answers)
+    samples = tuple(Sample(Completion(ids, (0.0,) * len(ids), "stop")) for ids in answers)
     return GroupChunk(processor.encode(example), samples)
 
 
@@ -83,7 +84,7 @@ def _our_logprobs(checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype)
     arrange_ranks(settings.parallel)
     policy = Policy(checkpoint.family, settings, Distribution())
     ModelShards(policy).load(TorchDistReader(checkpoint.folder))
-    logprobs = policy(BatchBuilder(settings, 1, checkpoint.family).packer.row([piece])).cpu()
+    logprobs = policy(Packer.of(settings, checkpoint.family).row([piece])).cpu()
     for parameter in policy.parameters():
         parameter.data = parameter.new_empty(0)  # at once, whatever still refers to the model
     return logprobs

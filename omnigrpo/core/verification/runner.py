@@ -22,11 +22,11 @@ from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.model.process_groups import join_world
 from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import RolloutSource
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
-from omnigrpo.core.training.checkpointing import Progress, Saves
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.loop import run_grpo
-from omnigrpo.core.training.rollouts import Rollouts
 from omnigrpo.core.verification.card import Workflow
 from omnigrpo.core.verification.judging import CURVES
 from omnigrpo.core.verification.parity import check_parity
@@ -93,7 +93,7 @@ class LibraryVerifier(Verifier):
         trainer, saves = start_trainer(recipe, self._checkpoint), self._saves()
         with self._rollouts() as rollouts, saves.locked():
             engine = engine_on(trainer, rollouts.processor, recipe.generation)
-            run_grpo(engine, trainer, rollouts, saves, _Sink(self.record.curves), Progress())
+            run_grpo(engine, trainer, rollouts, saves, _Sink(self.record.curves), TrainingState())
             self.save()
 
             def evaluating() -> None:
@@ -123,11 +123,11 @@ class LibraryVerifier(Verifier):
         return saves
 
     @contextmanager
-    def _rollouts(self) -> Iterator[Rollouts]:
+    def _rollouts(self) -> Iterator[RolloutSource]:
         processor = Processor(Checkpoint(self._checkpoint).metadata_folder, self._recipe.model)
         data = PreparedData(self._scratch / "data")
         with Grader(self._recipe.rewards, processor.opens_thinking) as grader:
-            yield Rollouts(self._recipe, data.train, data.held_out, processor, grader)
+            yield RolloutSource(self._recipe, data.train, data.held_out, processor, grader)
 
 
 class _OneSave(Saves):

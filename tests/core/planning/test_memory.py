@@ -7,6 +7,7 @@ from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.planning.activations import RowLoad, activation_bytes
 from omnigrpo.core.planning.dimensions import read_dimensions
@@ -15,7 +16,8 @@ from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import Workload, fullest_row, usual_workload
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.training.packing import BatchBuilder, RewardedGroup
+from omnigrpo.core.training.objectives import GrpoObjective
+from omnigrpo.core.training.packing import BatchBuilder
 
 SLICE = read_dimensions(random_config("omni-slice"))
 IMAGE_TOKENS, TEXT_TOKENS = 280, 80
@@ -113,7 +115,9 @@ def test_what_the_trainer_holds_between_steps_and_during_a_refit():
 def test_no_row_that_the_packer_makes_is_fuller_than_the_planned_one(processor, completion, overrides):
     recipe = benchmark_recipe(*overrides)
     groups = [RewardedGroup(group, [0, 1] * 8) for group in make_groups(processor, 8, 16, completion)]
-    rows = BatchBuilder(recipe.train, 1, processor.family).plan(groups)[0][0].rows
+    rows = (
+        BatchBuilder(recipe.train, 1, processor.family, GrpoObjective(recipe.train)).build(groups)[0][0].rows
+    )
     planned = fullest_row(recipe, Workload(IMAGE_TOKENS, TEXT_TOKENS, completion))
     assert 0.85 * planned.tokens <= max(len(row.token_ids) for row in rows) <= planned.tokens
     assert max(len(row.media) for row in rows) == planned.images

@@ -31,7 +31,7 @@ def emulating(precision, model=OMNI, **keys):
 
 
 def logprobs_of(trainer):
-    (update,) = trainer.batch_builder.plan(recorded_groups(OMNI)[1:2])[0]
+    (update,) = trainer.batch_builder.build(recorded_groups(OMNI)[1:2])[0]
     return torch.cat(trainer.logprobs(update.rows))
 
 
@@ -106,7 +106,7 @@ def test_rows_are_padded_for_the_format(precision, parallel, multiple):
 
 
 def test_the_trainer_packs_such_rows():
-    (update,) = emulating("nvfp4", row_tokens=100).batch_builder.plan(recorded_groups(OMNI))[0]
+    (update,) = emulating("nvfp4", row_tokens=100).batch_builder.build(recorded_groups(OMNI))[0]
     assert {len(row.token_ids) % 128 for row in update.rows} == {0}
 
 

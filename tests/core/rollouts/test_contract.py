@@ -60,7 +60,7 @@ def test_a_refit_of_one_part_reaches_prompts_that_the_engine_has_seen_before(kin
     engine.refit(trainer.weights(), 1)
     groups = rollouts(engine, name)
     assert tmpe(trainer, groups) < 1.001
-    assert groups[0].group.policy_version == 1
+    assert {version for it in groups[0].group.completions for version in it.policy_versions} == {1}
 
 
 @pytest.mark.parametrize(("logprobs", "filters"), [("processed", {}), ("raw", {"top_p": 0.8, "top_k": 20})])

@@ -21,8 +21,9 @@ def test_a_dummy_start_must_be_sent_every_tensor_and_keeps_the_mamba_state_in_fp
 
 def test_a_prompt_that_vllm_expands_differently_fails():
     prompt = requests(OMNI)[0].prompt
+    shorter = replace(prompt, token_ids=prompt.token_ids[1:], positions=())
     with pytest.raises(UserError, match="unlike the trainer's"):
-        unchanged_engine().generate([Request(replace(prompt, token_ids=prompt.token_ids[1:]), 0)], SAMPLING)
+        unchanged_engine().generate([Request(shorter, 0)], SAMPLING)
 
 
 def test_vllm_still_needs_each_patch():

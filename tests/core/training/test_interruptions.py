@@ -7,9 +7,9 @@ import pytest
 from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.rollouts.buffer import row_at
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpointing import Saves
-from omnigrpo.core.training.rollouts import row_at
 from tests.support.models import OMNI, examples
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 
@@ -57,7 +57,7 @@ def unbroken(tmp_path_factory):
 def test_a_run_paused_at_an_epochs_end_goes_on_as_an_unbroken_one(unbroken, tmp_path):
     first, second = ListSink(), ListSink()
     paused = run(tmp_path, sink=first, should_pause=lambda: len(first.metrics) == 1)
-    assert paused.rows_drawn == len(examples(OMNI)) and saved_steps(tmp_path) == [2]
+    assert paused.buffer.rows_drawn == len(examples(OMNI)) and saved_steps(tmp_path) == [2]
     run(tmp_path, sink=second)
     assert list(second.metrics) == [3, 4] and trained_rows(first) + trained_rows(second) == unbroken["rows"]
     assert same_bits(exported(tmp_path, STEPS), unbroken["last"])
@@ -125,7 +125,7 @@ def test_a_later_run_can_begin_at_the_next_unseen_row(unbroken, tmp_path):
 
 
 def test_every_row_comes_once_an_epoch_in_a_new_order():
-    first, second = ([row_at(place, 20, seed=1) for place in range(start, start + 20)] for start in (0, 20))
+    first, second = ([row_at(index, 20, seed=1) for index in range(start, start + 20)] for start in (0, 20))
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
 
 

@@ -35,7 +35,7 @@ def assert_same_training(results, expected, skip=0):
     assert all(np.array_equal(tower, towers[0]) for tower in towers)
 
 
-def test_the_compared_figures_move_from_step_to_step():
+def test_the_compared_metrics_move_from_step_to_step():
     first, _, last = alone(OMNI)["metrics"]
     assert abs(first["loss"] - last["loss"]) > 0.01
     assert abs(first["grad_norm"] - last["grad_norm"]) > 0.01

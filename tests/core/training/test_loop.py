@@ -48,22 +48,22 @@ def test_a_bf16_run_resumed_in_the_middle_has_the_tmpe_of_an_unbroken_one(tmp_pa
 def test_dynamic_sampling_replaces_groups_whose_rewards_agree(tmp_path):
     rows = [examples(OMNI)[0], *[examples(OMNI)[1]] * 3]  # one row in four can teach
     sink, recipe = ListSink(), tiny_recipe(rewards=rewarded_by(only_with_an_image), sampling_rounds=8)
-    progress = train_in_process(recipe, rows, tmp_path, sink=sink)
-    assert progress.rows_drawn in (6, 8)
+    state = train_in_process(recipe, rows, tmp_path, sink=sink)
+    assert state.buffer.rows_drawn in (6, 8)
     assert [sample.id for sample in sink.samples[1]] == ["wide", "wide"]
 
 
 def test_a_run_that_could_learn_nothing_says_so(tmp_path):
-    progress = train_in_process(
+    state = train_in_process(
         tiny_recipe(rewards=rewarded_by(only_with_an_image)), examples(OMNI)[1:2], tmp_path
     )
-    assert "nothing was learnt" in training_notes(progress.history)[0]
+    assert "nothing was learnt" in training_notes(state.history)[0]
 
 
-def test_a_step_logs_its_figures_and_validation_comes_on_time(tmp_path):
+def test_a_step_logs_its_metrics_and_validation_comes_on_time(tmp_path):
     recipe = tiny_recipe(steps=3, validation={"every": 2, "rows": 2})
     history = train_in_process(recipe, examples(OMNI), tmp_path, {"held": examples(OMNI)}).history
     assert ["validation/held/accuracy" in metrics for metrics in history] == [False, True, False]
     phases = {f"seconds/{phase}" for phase in ("prompts", "generate", "reward", "train", "refit", "step")}
-    figures = {"reward", "accuracy", "loss", "grad_norm", "tmpe", "completion_length", "prompt_length"}
-    assert phases | figures <= set(history[0])
+    others = {"reward", "accuracy", "loss", "grad_norm", "tmpe", "completion_length", "prompt_length"}
+    assert phases | others <= set(history[0])

@@ -27,7 +27,7 @@ def name(request, tmp_path_factory):
 
 def errors(trainer, name):
     """Of each token, against transformers in fp32 on the CPU."""
-    rows = trainer.batch_builder.plan(recorded_groups(name))[0][0].rows
+    rows = trainer.batch_builder.build(recorded_groups(name))[0][0].rows
     pairs = zip(trainer.logprobs(rows), rows, strict=True)
     return torch.cat([(ours.cpu() - row.targets.sampler_logprobs).abs() for ours, row in pairs])
 

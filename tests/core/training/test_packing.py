@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,13 +9,14 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Completion, Prompt
 from omnigrpo.core.kernels.segments import ROOT
 from omnigrpo.core.layers.context_parallel import stretch
-from omnigrpo.core.training.packing import GroupChunk, Packer, Sample
+from omnigrpo.core.training.objectives import Sample
+from omnigrpo.core.training.packing import GroupChunk, Packer
 
 IMAGE = 3
 tokens = st.lists(st.integers(10, 99), min_size=1, max_size=12).map(tuple)
 
 
-def piece(prompt, *completions):
+def chunk(prompt, *completions):
     samples = tuple(Sample(Completion(ids, (0.0,) * len(ids), "stop"), 1.0) for ids in completions)
     return GroupChunk(Prompt("p", prompt), samples)
 
@@ -21,12 +24,12 @@ def piece(prompt, *completions):
 def predictions(row):
     """Each target's label, with every token that it sees, worked out from the row alone."""
     ids, segments = row.token_ids.tolist(), row.segments
-    for place, label in zip(row.targets.places.tolist(), row.targets.labels.tolist(), strict=True):
-        run = max(index for index, start in enumerate(segments.starts) if start <= place)
-        seen, parent = ids[segments.starts[run] : place + 1], segments.parents[run]
+    for at, label in zip(row.targets.indices.tolist(), row.targets.labels.tolist(), strict=True):
+        run = max(index for index, start in enumerate(segments.starts) if start <= at)
+        seen, parent = ids[segments.starts[run] : at + 1], segments.parents[run]
         if parent != ROOT:
             seen = ids[segments.starts[parent] :][: segments.lengths[parent]] + seen
-        assert row.positions[place] == len(seen) - 1
+        assert row.positions[at] == len(seen) - 1
         yield (*seen, label)
 
 
@@ -43,7 +46,7 @@ def predictions(row):
     ),
 )
 def test_every_token_is_predicted_once_from_exactly_its_own_past(groups, packer):
-    shares = packer.pack([piece(prompt, *completions) for prompt, completions in groups])
+    shares = packer.pack([chunk(prompt, *completions) for prompt, completions in groups])
     rows = [row for share in shares for row in share]
     expected = [
         prompt + ids[: end + 1]
@@ -55,23 +58,33 @@ def test_every_token_is_predicted_once_from_exactly_its_own_past(groups, packer)
     assert len({len(share) for share in shares}) == 1
     for row in rows:
         assert len(row.token_ids) % packer.multiple == 0 and row.segments.total == len(row.token_ids)
-        assert len(row.token_ids) <= packer.row_tokens or len(row.targets.advantages) == 1
+        assert len(row.token_ids) <= packer.row_tokens or len(row.targets.loss_weights) == 1
 
 
 def test_a_shared_prompt_is_held_once():
-    group = piece(tuple(range(10, 60)), *[(70, 71)] * 8)
+    group = chunk(tuple(range(10, 60)), *[(70, 71)] * 8)
     lengths = [len(Packer(1000, 1, 1, share, IMAGE).pack([group])[0][0].token_ids) for share in (True, False)]
     assert lengths == [49 + 8 * 2, 8 * 51]
 
 
+@pytest.mark.parametrize(
+    ("share", "expected"), [(True, [0, 5, 1, 2, 6, 7, 2, 6]), (False, [0, 5, 1, 2, 6, 7, 0, 5, 1, 2, 6])]
+)
+def test_a_row_has_its_prompts_own_positions_and_completions_count_on_from_the_highest(share, expected):
+    group = chunk((10, 11, 12, 13), (20, 21, 22), (30, 31))
+    group = replace(group, prompt=replace(group.prompt, positions=(0, 5, 1, 2)))
+    ((row,),) = Packer(64, 1, 1, share, IMAGE).pack([group])
+    assert row.positions.tolist() == expected
+
+
 def test_replicas_get_nearly_equal_tokens():
-    groups = [piece((10, 11), (12,) * length) for length in (90, 10, 60, 40, 55, 45, 30, 70)]
+    groups = [chunk((10, 11), (12,) * length) for length in (90, 10, 60, 40, 55, 45, 30, 70)]
     loads = [sum(len(row.token_ids) for row in rows) for rows in Packer(256, 1, 4, True, IMAGE).pack(groups)]
     assert loads == [102] * 4
 
 
 def test_three_tokens_are_padded_for_sixteen_ranks_and_their_stretches_join_up():
-    ((row,),) = Packer(64, 2 * 8, 1, True, IMAGE).pack([piece((10, 11), (12, 13))])
+    ((row,),) = Packer(64, 2 * 8, 1, True, IMAGE).pack([chunk((10, 11), (12, 13))])
     parts = [row.token_ids[stretch(len(row.token_ids), rank, 8)] for rank in range(8)]
     assert [len(part) for part in parts] == [2] * 8
     assert torch.cat(parts).tolist() == [10, 11, 12] + [0] * 13
@@ -79,4 +92,4 @@ def test_three_tokens_are_padded_for_sixteen_ranks_and_their_stretches_join_up()
 
 def test_image_tokens_without_features_are_refused():
     with pytest.raises(UserError, match="2 image tokens for 0 image features"):
-        Packer(64, 1, 1, True, IMAGE).pack([piece((10, IMAGE, IMAGE, 11), (12,))])
+        Packer(64, 1, 1, True, IMAGE).pack([chunk((10, IMAGE, IMAGE, 11), (12,))])

@@ -47,7 +47,7 @@ def test_logits_are_made_once_unless_the_loss_cannot_be_predicted(monkeypatch):
     for loss, passes in (({"kl": 0.1, "importance_cap": 2}, 1), ({"level": "sequence"}, 2)):
         trainer = new_trainer(converted(OMNI), loss=loss)
         trainer.train(recorded_groups(OMNI), step=1)  # from here on, trainer and sampler differ
-        update = trainer.batch_builder.plan(recorded_groups(OMNI))[0][0]
+        update = trainer.batch_builder.build(recorded_groups(OMNI))[0][0]
         scored.clear()
         trainer.forward_backward(
             update, reference=[row.targets.sampler_logprobs.to(trainer.policy.device) for row in update.rows]
@@ -98,7 +98,7 @@ def test_no_row_waits_for_the_device():
         waits[len(update.rows)] = [
             f"{w.filename}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)
         ]
-    assert len(waits[5]) == len(waits[1]) > 0, waits  # the update's own figures do wait
+    assert len(waits[5]) == len(waits[1]) > 0, waits  # the update's own metrics do wait
 
 
 @pytest.mark.gpu

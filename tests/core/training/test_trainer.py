@@ -8,10 +8,9 @@ import torch
 from einops import rearrange
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.reference import reference_logprobs
-from omnigrpo.core.groups import Completion, Group
-from omnigrpo.core.training.advantages import advantages
-from omnigrpo.core.training.packing import RewardedGroup
+from omnigrpo.core.families.reference import model_inputs, reference_logprobs
+from omnigrpo.core.groups import Completion, Group, RewardedGroup
+from omnigrpo.core.training.objectives import CrossEntropyObjective, advantages
 from tests.support.models import (
     HYBRID,
     OMNI,
@@ -24,11 +23,12 @@ from tests.support.models import (
 
 
 def gradients(trainer, groups):
-    """The update's figures, and its gradient under hub names."""
-    figures = trainer.forward_backward(trainer.batch_builder.plan(groups)[0][0])
+    """The update's sums, and its gradient under hub names."""
+    (update,) = trainer.batch_builder.build(groups)[0]
+    sums = trainer.forward_backward(update) | {"row_tokens": update.row_tokens}
     for parameter in trainer.policy.parameters():
         parameter.data.copy_(parameter.main_grad if parameter.requires_grad else torch.zeros(()))
-    return figures, {name: t.clone() for name, t in trainer.weights() if "correction_bias" not in name}
+    return sums, {name: t.clone() for name, t in trainer.weights() if "correction_bias" not in name}
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-5):
@@ -45,9 +45,14 @@ def weights(trainer):
     return {name: tensor.clone() for name, tensor in trainer.weights(trained_only=False)}
 
 
-def transformers_gradients(name, groups, loss_settings):
+def hub_gradients(model):
     from transformers.core_model_loading import revert_weight_conversion
 
+    found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return revert_weight_conversion(model, found)
+
+
+def transformers_gradients(name, groups, loss_settings):
     model = reference_model(name)
     tokens = sum(
         len(completion.token_ids) for rewarded in groups for completion in rewarded.group.completions
@@ -58,9 +63,7 @@ def transformers_gradients(name, groups, loss_settings):
             group.completions, advantages(rewarded.rewards, loss_settings), strict=True
         ):
             (-advantage * reference_logprobs(model, group.prompt, completion).sum() / tokens).backward()
-    return revert_weight_conversion(
-        model, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-    )
+    return hub_gradients(model)
 
 
 @pytest.mark.parametrize("share_prompts", [True, False], ids=["shared", "plain"])
@@ -70,7 +73,7 @@ def test_a_packed_row_has_the_logprobs_and_gradients_that_transformers_gives_eac
         new_trainer(converted(name), share_prompts=share_prompts, freeze=[]),
         recorded_groups(name),
     )
-    (row,) = trainer.batch_builder.plan(groups)[0][0].rows
+    (row,) = trainer.batch_builder.build(groups)[0][0].rows
     torch.testing.assert_close(trainer.logprobs([row])[0], row.targets.sampler_logprobs, atol=1e-4, rtol=0)
     _, ours = gradients(trainer, groups)
     assert_same_gradients(ours, transformers_gradients(name, groups, trainer.settings.loss), 1e-3)
@@ -80,22 +83,85 @@ def test_a_packed_row_has_the_logprobs_and_gradients_that_transformers_gives_eac
 @pytest.mark.parametrize("name", [OMNI, SMOLVLM])
 def test_sharing_splitting_and_recomputing_change_neither_loss_nor_gradients(name, level):
     loss = {"level": level, "importance_cap": 2}
-    figures, expected = gradients(
+    sums, expected = gradients(
         new_trainer(converted(name), loss=loss, share_prompts=False), recorded_groups(name)
     )
     for keys in ({}, {"row_tokens": 48, "recompute": True}):
         found, ours = gradients(new_trainer(converted(name), loss=loss, **keys), recorded_groups(name))
-        assert found["loss"] == pytest.approx(figures["loss"], abs=1e-5)
-        assert found["row_tokens"] < figures["row_tokens"]
+        assert found["loss"] == pytest.approx(sums["loss"], abs=1e-5)
+        assert found["row_tokens"] < sums["row_tokens"]
         assert_same_gradients(ours, expected, 1e-4)
+
+
+def partly_masked(name):
+    """The second and third of every four tokens were given. A sampler would have no logprob for them."""
+
+    def masked(completion):
+        mask = tuple(index % 4 in (0, 3) for index in range(len(completion.token_ids)))
+        logprobs = [
+            value + 0.3 * math.sin(token) if kept else math.nan
+            for token, value, kept in zip(completion.token_ids, completion.logprobs, mask, strict=True)
+        ]
+        return replace(completion, logprobs=tuple(logprobs), loss_mask=mask)
+
+    return [with_completions(it, map(masked, it.group.completions)) for it in recorded_groups(name)]
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_a_masked_token_is_context_but_adds_nothing_to_loss_normaliser_importance_weights_or_tmpe(level):
+    groups, keys = partly_masked(OMNI), {"loss": {"level": level, "importance_cap": 1.2}, "freeze": []}
+    trainer, model = new_trainer(converted(OMNI), mismatch={"limit": 2}, **keys), reference_model(OMNI)
+    losses, errors = [], []
+    for rewarded in groups:
+        own = advantages(rewarded.rewards, trainer.settings.loss)
+        for completion, advantage in zip(rewarded.group.completions, own, strict=True):
+            mask = torch.tensor(completion.loss_mask)
+            logprobs = reference_logprobs(model, rewarded.group.prompt, completion)[mask]
+            gap = logprobs.detach() - torch.tensor(completion.logprobs)[mask]
+            errors.append(gap.abs().exp())
+            if level == "sequence":
+                logprobs, gap = logprobs.mean(0, keepdim=True), gap.sum(0, keepdim=True)
+            losses.append(-advantage * gap.exp().clamp(max=1.2) * (logprobs - logprobs.detach()).exp())
+    (expected := torch.cat(losses).mean()).backward()
+
+    sums, ours = gradients(trainer, groups)
+    assert sums["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert sums["errors"] / sums["tokens"] == pytest.approx(torch.cat(errors).mean().item(), rel=1e-4)
+    assert_same_gradients(ours, hub_gradients(model), 1e-3)
+
+
+@pytest.mark.parametrize("name", [OMNI, SMOLVLM, HYBRID])
+def test_cross_entropy_has_the_loss_and_gradient_of_transformers_own(name):
+    groups = [
+        RewardedGroup(Group(it.group.prompt, tuple(replace(c, logprobs=()) for c in it.group.completions)))
+        for it in partly_masked(name)
+    ]
+    model, expected = reference_model(name), 0
+    pairs = [(it.group.prompt, completion) for it in groups for completion in it.group.completions]
+    tokens = sum(sum(completion.loss_mask) for _, completion in pairs)
+    for prompt, completion in pairs:
+        ids = torch.tensor([[*prompt.token_ids, *completion.token_ids]])
+        mask = torch.tensor([[False] * len(prompt.token_ids) + list(completion.loss_mask)])
+        inputs = model_inputs(prompt, model.device) | {"input_ids": ids, "labels": ids.where(mask, -100)}
+        expected += model(**inputs, use_cache=False).loss * mask.sum() / tokens
+    expected.backward()
+
+    keys = {"objective": CrossEntropyObjective(), "freeze": [], "row_tokens": 64}
+    assert_same_gradients(
+        gradients(new_trainer(converted(name), **keys), groups)[1], hub_gradients(model), 1e-3
+    )
+    trainer = new_trainer(converted(name), **keys)
+    first, second = (trainer.train(groups, step) for step in (1, 2))
+    assert first["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert second["loss"] < first["loss"] and "tmpe" not in first
 
 
 def test_a_group_with_equal_rewards_is_not_packed_but_still_counts():
     *others, last = recorded_groups(OMNI)
     groups = [*others, replace(last, rewards=[0.5] * 3)]
     trainer = new_trainer(converted(OMNI))
-    figures, ours = gradients(trainer, groups)
-    assert figures["completions"] == 9
+    sums, ours = gradients(trainer, groups)
+    assert sums["completions"] == 9
     assert_same_gradients(ours, transformers_gradients(OMNI, groups, trainer.settings.loss), 1e-3)
 
 
@@ -133,8 +199,8 @@ def shifted(completion):
 
 def test_one_completion_far_from_the_sampler_is_shown_and_masked():
     trainer = new_trainer(converted(OMNI), mismatch={"limit": 2})
-    figures, ours = gradients(trainer, sixty_four_with_the_first_changed(shifted))
-    assert figures["worst_tmpe"] == pytest.approx(math.exp(5), rel=1e-3) and figures["mismatched"] == 1
+    sums, ours = gradients(trainer, sixty_four_with_the_first_changed(shifted))
+    assert sums["worst_tmpe"] == pytest.approx(math.exp(5), rel=1e-3) and sums["mismatched"] == 1
     left_out = sixty_four_with_the_first_changed(lambda first: replace(first, finish_reason="length"))
     _, expected = gradients(new_trainer(converted(OMNI), loss={"mask_truncated": True}), left_out)
     assert_same_gradients(ours, expected, 1e-4)
@@ -202,7 +268,7 @@ def test_the_kl_term_is_measured_against_the_starting_model():
     groups = recorded_groups(OMNI)
     trainer = new_trainer(converted(OMNI), loss={"kl": 0.1}, optimizer={"lr": 1e-4})
     assert trainer.train(groups, 1)["kl"] == pytest.approx(0, abs=1e-8)
-    (row,) = trainer.batch_builder.plan(groups)[0][0].rows
+    (row,) = trainer.batch_builder.build(groups)[0][0].rows
     gap = row.targets.sampler_logprobs - trainer.logprobs([row])[0]
     assert trainer.train(groups, 2)["kl"] == pytest.approx((gap.exp() - 1 - gap).mean().item(), rel=1e-3)
 

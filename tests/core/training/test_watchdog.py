@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -35,7 +37,7 @@ def noisy_rewards(draw, accuracies):
 
 
 @pytest.mark.parametrize("name", ["loss", "reward", "tmpe"])
-def test_a_figure_that_is_not_finite_stops_the_run_at_once(name):
+def test_a_metric_that_is_not_finite_stops_the_run_at_once(name):
     step, reason = first_alarm(name, [1.0, 1.0, math.nan])
     assert step == 3 and reason.startswith(f"{name} is nan")
 
@@ -92,3 +94,8 @@ def test_raising_the_tmpe_limit_lifts_only_that_problem():
     skipped, too_high = problems = health_problems(history, TrainSettings())
     assert under_tmpe_limit(problems, 1.3, limit=1.5) == [skipped]
     assert under_tmpe_limit(problems, 1.3, limit=1.25) == [skipped, too_high]
+
+
+def test_the_guards_load_no_torch():
+    program = "import sys, omnigrpo.core.training.guards; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

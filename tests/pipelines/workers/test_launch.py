@@ -11,8 +11,8 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.pipelines.workers.launch import start_evaluator
 from omnigrpo.pipelines.workers.worker_group import ActorError
 from tests.support.engines import unchanged_engine
-from tests.support.fleets import SAMPLING, check_refits, fleets, requests
 from tests.support.models import OMNI, hub_folder
+from tests.support.workers import SAMPLING, check_refits, requests, workers
 
 
 def test_a_refit_into_a_replica_with_tp2_whose_second_rank_is_then_killed(ray_driver):
@@ -21,7 +21,7 @@ def test_a_refit_into_a_replica_with_tp2_whose_second_rank_is_then_killed(ray_dr
 
         return get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
 
-    with fleets("generation.tp=2") as (engine, trainer):
+    with workers("generation.tp=2") as (engine, trainer):
         assert engine.on_ranks(vllms_rank) == [(0, 2), (1, 2)]
         check_refits(engine, trainer)
 
@@ -39,7 +39,7 @@ def test_a_refit_from_tp2_with_ep2_into_a_megatron_replica_with_ep4(ray_driver):
 
         return state.get_tensor_model_parallel_world_size(), state.get_expert_model_parallel_world_size()
 
-    with fleets("generation.engine=megatron", "generation.ep=4") as (engine, trainer):
+    with workers("generation.engine=megatron", "generation.ep=4") as (engine, trainer):
         assert (trainer.on_ranks(shards), engine.on_ranks(shards)) == ([(2, 2)] * 2, [(1, 4)] * 4)
         check_refits(engine, trainer, "megatron")
 

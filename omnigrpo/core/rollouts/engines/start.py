@@ -1,21 +1,38 @@
-"""The engine that a recipe asks for. Each is imported only when chosen: both are slow to load."""
-
-from __future__ import annotations
+"""Starts the engine that a recipe asks for. Each is imported only when chosen, as both are slow to load."""
 
 import socket
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.hub.tensors import Bucket, NamedTensors
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rollouts.weight_sync import Rendezvous
-
-if TYPE_CHECKING:
-    from omnigrpo.core.rollouts.engines.megatron.engine import StandaloneEngine
-    from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
+from omnigrpo.core.rollouts.engine import Completions, Engine, Request, Sampling
+from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport
 
 
-def start_engine(folder: Path, recipe: Recipe, load_weights: bool = True) -> VllmEngine | StandaloneEngine:
-    """With a model of its own. Without `load_weights`, it waits for its first refit."""
+class EngineRank(Engine[NamedTensors], Protocol):
+    """One process of an engine that has its own copy of the model, with all that a worker calls on it."""
+
+    processor: Processor
+
+    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        """Sample with the replica's other ranks. Each group is returned by exactly one of them."""
+
+    def receiver(self, transport: Transport, rendezvous: Rendezvous | None) -> Receiver:
+        """Open this rank's end of a refit from other processes. Only `ipc` needs no rendezvous."""
+
+    def load_bucket(self, bucket: Bucket) -> None:
+        """Load some of a refit's tensors. `finish_refit` follows the last bucket."""
+
+    def finish_refit(self, version: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def start_engine(folder: Path, recipe: Recipe, load_weights: bool = True) -> EngineRank:
+    """Start an engine in this process. Without `load_weights`, it waits for its first refit."""
     if recipe.generation.chosen_engine == "megatron":
         from omnigrpo.core.rollouts.engines.megatron.engine import StandaloneEngine
 
@@ -33,8 +50,8 @@ def start_replica(
     rendezvous: Rendezvous,
     listener: socket.socket | None,
     load_weights: bool,
-) -> VllmEngine | StandaloneEngine:
-    """One rank of such an engine. Every rank must be given the same calls."""
+) -> EngineRank:
+    """Start one rank of a replica of the engine. Every rank must be given the same calls."""
     if recipe.generation.chosen_engine == "megatron":
         from omnigrpo.core.model.process_groups import join_world
 

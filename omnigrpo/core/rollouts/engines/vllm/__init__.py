@@ -1,1 +1,1 @@
-"""The adapter to vLLM. Nothing outside this package imports it."""
+"""Adapts vLLM to the Engine protocol. Nothing outside this package imports vLLM."""

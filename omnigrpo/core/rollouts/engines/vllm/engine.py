@@ -1,4 +1,4 @@
-"""vLLM as an Engine, in this process."""
+"""Runs vLLM in this process, as an EngineRank."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from omnigrpo.core.hub.tensors import NamedTensors, in_buckets
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import Precision
-from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, token_limit
+from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, as_groups, token_limit
 from omnigrpo.core.rollouts.engines.vllm.options import engine_options, import_vllm, shared_gpu_options
 from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport, torch_receiver
 
@@ -33,7 +33,7 @@ class VllmEngine:
         load_weights: bool = True,
         sharing_ranks: int = 0,
     ) -> None:
-        """Without `load_weights` the folder needs none, and the first refit must bring every tensor.
+        """Start vLLM. Without `load_weights` the folder needs none, and the first refit must bring all.
 
         `sharing_ranks` is the number of ranks that may be on this GPU, if it is not this rank's own.
         """
@@ -56,21 +56,12 @@ class VllmEngine:
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights, sharing_ranks > 0))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        if self._cache_asleep:
-            self._llm.wake_up()
-            self._cache_asleep = False
-        prompts = [self._engine_prompt(request.prompt) for request in requests]
-        parameters = [self._sampling_parameters(request, sampling) for request in requests]
-        outputs = self._llm.generate(prompts, parameters, use_tqdm=False)
-        return [
-            self._group(request.prompt, output) for request, output in zip(requests, outputs, strict=True)
-        ]
+        return as_groups(requests, [self._complete(requests, sampling)], self._version)
 
     def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        """A replica's ranks all sample the same tokens, and the first one tells them."""
-        groups = self.generate(requests, sampling)
-        leads = not dist.is_initialized() or dist.get_rank() == 0
-        return {index: group.completions for index, group in enumerate(groups) if leads}
+        """Return the completions on a replica's first rank only, as all its ranks sample the same tokens."""
+        completions = self._complete(requests, sampling)
+        return {} if dist.is_initialized() and dist.get_rank() else completions
 
     def refit(self, tensors: NamedTensors, version: int) -> None:
         for bucket in in_buckets(tensors):
@@ -78,7 +69,6 @@ class VllmEngine:
         self.finish_refit(version)
 
     def receiver(self, transport: Transport, rendezvous: Rendezvous | None) -> Receiver:
-        """This rank's end of a refit from other processes. Only IPC needs no rendezvous."""
         if rendezvous and transport == "torch":
             return torch_receiver(rendezvous)
         from omnigrpo.core.rollouts.engines.vllm.transfer import ipc_receiver, nccl_receiver
@@ -90,17 +80,17 @@ class VllmEngine:
         self._vision_changed |= any(name in self._vision_tensors for name, _ in bucket)
         for skipped in self._llm.collective_rpc("omnigrpo_load", args=(bucket,)):
             if skipped:
-                raise RefitError(f"vLLM skipped {len(skipped)} tensors of a refit: {', '.join(skipped[:8])}")
+                raise RefitError(f"vLLM skipped {len(skipped)} tensors of a refit: {', '.join(skipped[:8])}.")
 
     def finish_refit(self, version: int) -> None:
         for unwritten in self._llm.collective_rpc("omnigrpo_unwritten"):
             if unwritten:
                 raise RefitError(
-                    f"{len(unwritten)} of vLLM's parameters were never sent: {', '.join(unwritten[:8])}"
+                    f"{len(unwritten)} of vLLM's parameters were never sent: {', '.join(unwritten[:8])}."
                 )
         # Both caches hold what the old weights computed. A frozen tower's features stay good.
         if not self._llm.reset_prefix_cache():
-            raise RefitError("vLLM kept its prefix cache, which holds the old weights' results")
+            raise RefitError("vLLM kept its prefix cache, which holds the old weights' results.")
         if self._vision_changed:
             self._llm.llm_engine.reset_encoder_cache()
         self._version, self._vision_changed = version, False
@@ -112,10 +102,19 @@ class VllmEngine:
 
     def wake(self) -> None:
         if self._sleeps:
-            self._llm.wake_up(["weights"])  # the cache's room still holds the trainer's weights
+            self._llm.wake_up(["weights"])  # the trainer's weights still fill the memory of the KV cache
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+
+    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
+        if self._cache_asleep:
+            self._llm.wake_up()
+            self._cache_asleep = False
+        prompts = [self._engine_prompt(request.prompt) for request in requests]
+        parameters = [self._sampling_parameters(request, sampling) for request in requests]
+        outputs = zip(requests, self._llm.generate(prompts, parameters, use_tqdm=False), strict=True)
+        return dict(enumerate(self._completions(request.prompt, output) for request, output in outputs))
 
     def _engine_prompt(self, prompt: Prompt) -> dict[str, Any]:
         if len(prompt.media) > self._max_images:
@@ -145,14 +144,14 @@ class VllmEngine:
             detokenize=False,
         )
 
-    def _group(self, prompt: Prompt, output: Any) -> Group:
+    def _completions(self, prompt: Prompt, output: Any) -> tuple[Completion, ...]:
         if tuple(output.prompt_token_ids) != prompt.token_ids:
             raise UserError(
                 f"vLLM made {len(output.prompt_token_ids)} tokens of prompt {prompt.id}, unlike the "
                 f"trainer's {len(prompt.token_ids)}. vLLM shrinks images that nearly fill the context: "
                 "raise model.context, or use smaller images."
             )
-        completions = tuple(
+        return tuple(
             Completion(
                 tuple(sample.token_ids),
                 tuple(
@@ -162,4 +161,3 @@ class VllmEngine:
             )
             for sample in output.outputs
         )
-        return Group(prompt, completions, self._version)

@@ -1,4 +1,4 @@
-"""Proof that a refit arrived. vLLM's loaders skip names that they do not know, and say nothing."""
+"""Finds out which tensors of a refit reached a parameter. vLLM's loaders skip unknown names in silence."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class LoadTracker(TorchDispatchMode):
         for output in _tensors(result):
             parameter = self._parameters.get(output.untyped_storage().data_ptr())
             if parameter is None:
-                # Also when there is no origin: a new tensor may take over the address of a freed one.
+                # Record it even without an origin: a new tensor may reuse the address of a freed one.
                 self._origins[output.data_ptr()] = origin or ""
             elif origin and func is torch.ops.aten.copy_.default:
                 self.arrived.add(origin)

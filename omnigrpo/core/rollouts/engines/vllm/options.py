@@ -1,4 +1,4 @@
-"""How vLLM is started."""
+"""Chooses the environment and the options with which vLLM starts."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""vLLM's IPC and NCCL weight-transfer engines, as transports.
+"""Uses vLLM's IPC and NCCL weight-transfer engines as transports for a refit.
 
 They only move the bytes. Their `start_weight_update` and `finish_weight_update` are not called: those
 run the layerwise reload, which leaves Omni's projector stale and needs the frozen tensors sent too.
@@ -22,7 +22,7 @@ from omnigrpo.core.rollouts.weight_sync import BucketMetadata, Receiver, Rendezv
 
 
 class _Inbox:
-    """Stands where the engines expect the model, so that what they receive can be checked first."""
+    """Stands in for the model that the engines load into, so that what they receive can be checked first."""
 
     def __init__(self, backend: str, config: Any, **init_info: Any) -> None:
         self._tensors: Bucket = []
@@ -60,18 +60,18 @@ def nccl_receiver(config: Any, rendezvous: Rendezvous) -> Receiver:
         master_port=rendezvous.address[1],
         world_size=rendezvous.size,
         rank_offset=rendezvous.rank - config.parallel_config.rank,  # vLLM adds its own rank back
-        packed_buffer_size_bytes=sys.maxsize,  # a metadata is one broadcast; it is bounded already
+        packed_buffer_size_bytes=sys.maxsize,  # a bucket is one broadcast, and is bounded already
     ).receive
 
 
 def nccl_broadcast(rendezvous: Rendezvous, listener: socket.socket) -> Callable[[Tensor], None]:
-    """The trainer's end of the group that `nccl_receiver` joins."""
+    """Open the trainer's end of the group that `nccl_receiver` joins."""
     # Unless it has seen a stream being set, vLLM would move this thread to a new one for good.
     torch.cuda.set_stream(torch.cuda.current_stream())
     group = StatelessProcessGroup.create(*rendezvous.address, 0, rendezvous.size, listen_socket=listener)
     communicator = PyNcclCommunicator(group, compute_device())
     if communicator.disabled:  # its broadcast would do nothing, in silence
-        raise RuntimeError("vLLM cannot use NCCL. Unset VLLM_DISABLE_PYNCCL, or set VLLM_NCCL_SO_PATH")
+        raise RuntimeError("vLLM cannot use NCCL. Unset VLLM_DISABLE_PYNCCL, or set VLLM_NCCL_SO_PATH.")
 
     def broadcast(data: Tensor) -> None:
         stream = torch.cuda.current_stream()

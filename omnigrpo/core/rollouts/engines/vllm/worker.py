@@ -1,4 +1,4 @@
-"""What we add to each vLLM worker. vLLM imports this by name before it builds the model."""
+"""Adds refits to each vLLM worker. vLLM imports this by name before it builds the model."""
 
 import functools
 import re
@@ -33,13 +33,13 @@ class RefitExtension:
         vLLM's own `reload_weights` swaps parameters out while it loads, and leaves Omni's projector stale.
         """
         model = self.get_model()
-        with LoadTracker(model, tensors) as arrivals:
+        with LoadTracker(model, tensors) as tracker:
             model.load_weights(iter(tensors))  # type: ignore[operator]
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # NCCL's own streams reuse the tensors' memory as soon as it is freed
-        self._unwritten -= arrivals.written
-        return [name for name, _ in tensors if name not in arrivals.arrived]
+        self._unwritten -= tracker.written
+        return [name for name, _ in tensors if name not in tracker.arrived]
 
     def omnigrpo_unwritten(self) -> list[str]:
-        """Parameters that still hold the random values of a dummy start."""
+        """List the parameters that still hold the random values of a dummy start."""
         return sorted(self._unwritten)

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import pytest
 
+from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
-from omnigrpo.core.training.packing import RewardedGroup
-from omnigrpo.pipelines.workers.launch import start_fleets
+from omnigrpo.pipelines.workers.launch import start_workers
 from tests.support.engines import refit_engine
 from tests.support.models import OMNI, converted, examples, processor
 
 SAMPLING = Sampling(samples=4, max_new_tokens=8)
 
 
-def fleets(*overrides):
+def workers(*overrides):
     """The trainer is `smoke`'s. It masks no completion, however stale."""
     recipe = load_recipe("smoke", ["train.mismatch.limit=1000000", "generation.colocated=false", *overrides])
     assert (recipe.train.parallel.tp, recipe.train.parallel.ep) == (2, 2)
-    return start_fleets(recipe, converted(OMNI), None)
+    return start_workers(recipe, converted(OMNI), None)
 
 
 def requests():
@@ -48,9 +48,9 @@ def check_refits(engine, trainer, kind="vllm"):
     expected = alone.generate(requests(), SAMPLING)
     for count in (4, 3, 1):
         for ours, theirs in zip(engine.generate(requests()[:count], SAMPLING), expected[:count], strict=True):
-            assert ours.policy_version == 2
             for completion, same in zip(ours.completions, theirs.completions, strict=True):
                 assert completion.token_ids == same.token_ids
+                assert completion.policy_versions == (2,) * len(same.token_ids)
                 assert completion.logprobs == pytest.approx(same.logprobs, abs=1e-4)
 
     refitted = trainer.train(rollouts(engine), 3)["tmpe"]

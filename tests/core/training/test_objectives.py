@@ -1,4 +1,4 @@
-"""The objective, against values worked out by hand and against clean batches."""
+"""GRPO's loss, against values worked out by hand and against clean batches."""
 
 import math
 
@@ -6,24 +6,23 @@ import pytest
 import torch
 
 from omnigrpo.core.model.rows import Targets
-from omnigrpo.core.recipes.train import LossSettings, OptimizerSettings
-from omnigrpo.core.training.advantages import advantages
-from omnigrpo.core.training.loss import Logprobs, row_loss
+from omnigrpo.core.recipes.train import LossSettings, OptimizerSettings, TrainSettings
+from omnigrpo.core.training.objectives import GrpoObjective, Logprobs, advantages
 
 
-def loss_and_gradient(current, old, owners, advantage, sampler=None, reference=None, counted=None, **keys):
+def loss_and_gradient(current, old, ids, advantage, sampler=None, reference=None, mask=None, **keys):
     current = torch.tensor(current, requires_grad=True)
     old = torch.tensor(old)
     targets = Targets(
-        places=torch.arange(len(owners)),
-        labels=torch.zeros(len(owners), dtype=torch.long),
+        indices=torch.arange(len(ids)),
+        labels=torch.zeros(len(ids), dtype=torch.long),
         sampler_logprobs=old if sampler is None else torch.tensor(sampler),
-        owners=torch.tensor(owners),
-        advantages=torch.tensor(advantage),
-        counted=torch.tensor(counted or [True] * len(advantage)),
+        sequence_ids=torch.tensor(ids),
+        loss_weights=torch.tensor(advantage),
+        loss_mask=torch.tensor(mask or [True] * len(advantage)),
     )
     logprobs = Logprobs(current, old, reference and torch.tensor(reference))
-    loss, _ = row_loss(logprobs, targets, LossSettings(**keys), mismatch_limit=1e6)
+    loss, _ = GrpoObjective(TrainSettings(loss=keys, mismatch={"limit": 1e6})).loss(logprobs, targets)
     loss.backward()
     return loss.item(), current.grad.tolist()
 
@@ -93,7 +92,7 @@ def test_garbage_in_masked_slots_changes_nothing(level):
     junk = [200.0, -math.inf, math.nan]
     dirty = loss_and_gradient(
         *(current + junk, old + junk[::-1], [0, 0, 1, 1, 1], [1.0, -1.0], sampler + junk, reference + junk),
-        counted=[True, False],
+        mask=[True, False],
         **keys,
     )
     assert dirty == (clean[0], clean[1] + [0.0] * 3)
