@@ -110,7 +110,7 @@ class EngineWorkers(WorkerGroup):
     def refit(self, tensors: RemoteWeights, version: int) -> None:
         """Have the trainer pack each bucket while the engine loads the last. Only metadata passes here."""
         trainer = tensors.trainer
-        tensors.begin()
+        trainer.call_all("begin_weights", tensors.trained_only, tensors.bucket_bytes)
         metadata = trainer.call_all("pack_next")
         while metadata[0]:
             moving = trainer.start_calls("send", dict.fromkeys(self._senders, ()))

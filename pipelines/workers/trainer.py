@@ -1,17 +1,16 @@
 """Runs each of the trainer's ranks in a Ray actor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import RewardedGroup
-from omnigrpo.core.hub.tensors import BUCKET_BYTES, Bucket, in_buckets
+from omnigrpo.core.hub.tensors import BUCKET_BYTES, in_buckets
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Completions, Request, Sampling
 from omnigrpo.core.rollouts.weight_sync import (
@@ -37,7 +36,6 @@ class TrainerActor(Worker):
         from omnigrpo.core.model.process_groups import join_world
         from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 
-        self._rank = rendezvous.rank
         join_world((rendezvous.store(self._listener), rendezvous.rank, rendezvous.size))
         self.trainer = start_trainer(recipe, checkpoint)
         if save:
@@ -79,10 +77,6 @@ class TrainerActor(Worker):
     def finish_weights(self) -> None:
         if self._sender:
             self._sender.finish()
-
-    def fetch_next(self) -> Bucket:
-        bucket = next(self._buckets, [])
-        return [(name, tensor.to("cpu", copy=True)) for name, tensor in bucket if self._rank == 0]
 
 
 class TrainerWorkers(WorkerGroup):
@@ -135,12 +129,3 @@ class RemoteWeights:
     trainer: TrainerWorkers
     trained_only: bool
     bucket_bytes: int = BUCKET_BYTES
-
-    def begin(self) -> None:
-        self.trainer.call_all("begin_weights", self.trained_only, self.bucket_bytes)
-
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """Fetch copies of the weights into this process."""
-        self.begin()
-        while bucket := self.trainer.call_all("fetch_next")[0]:
-            yield from bucket

@@ -34,6 +34,13 @@ def in_small_buckets(weights):
     return replace(weights, bucket_bytes=2**18)
 
 
+def fetched_weights(trainer):
+    def copies(actor):
+        return [(name, tensor.clone()) for name, tensor in actor.trainer.weights(trained_only=False)]
+
+    return trainer.call_all("__ray_call__", copies)[0]
+
+
 def check_refits(engine, trainer, kind="vllm"):
     engine.refit(in_small_buckets(trainer.weights(trained_only=False)), 0)
     groups = rollouts(engine)
@@ -44,7 +51,7 @@ def check_refits(engine, trainer, kind="vllm"):
     engine.refit(trainer.weights(trained_only=True), 2)
 
     alone = refit_engine(OMNI, kind=kind)
-    alone.refit(trainer.weights(trained_only=False), 2)
+    alone.refit(fetched_weights(trainer), 2)
     expected = alone.generate(requests(), SAMPLING)
     for count in (4, 3, 1):
         for ours, theirs in zip(engine.generate(requests()[:count], SAMPLING), expected[:count], strict=True):
