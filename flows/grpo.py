@@ -13,8 +13,7 @@ from uuid import uuid4
 from prefect import Flow, get_run_logger
 
 from omnigrpo.core.checkpoints.source import ModelSource
-from omnigrpo.core.families.registry import read_config
-from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.families.registry import family_of, read_config
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.card import Prompting, model_card, trained_prompting
 from omnigrpo.core.recipes.recipe import Recipe
@@ -262,7 +261,7 @@ def _card(
         scores,
         training,
         len(lineage.runs),
-        takes_images=read_dimensions(read_config(model.metadata_folder())).vision is not None,
+        takes_images=family_of(read_config(model.metadata_folder())).tower is not None,
         prompting=as_scored if scores else trained_prompting(lineage),
         temperature=recipe.evaluate.temperature,
     )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.prepared import PreparedData
-from omnigrpo.core.families.layout import check_layout
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.layers.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
@@ -53,7 +52,7 @@ def _train(
         _log_earlier_steps(start, journal, is_last=True)
         return start
     recipe, checkpoint, data = spec.recipe, Checkpoint(spec.checkpoint), PreparedData(spec.data)
-    check_layout(checkpoint.family, recipe.train.parallel, recipe.trainer_ranks)
+    checkpoint.family.check_layout(recipe.train.parallel, recipe.trainer_ranks)
     processor = Processor(checkpoint.metadata_folder, recipe.model)
     journal.progress(
         start.step,

@@ -8,7 +8,7 @@ from pathlib import Path
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.source import Remote, open_source
-from omnigrpo.core.families.random_configs import RANDOM_PREFIX
+from omnigrpo.core.families.registry import RANDOM_PREFIX
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.storage.s3 import S3Remote

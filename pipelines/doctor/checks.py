@@ -159,7 +159,7 @@ class DoctorChecks:
             raise Fault(detail, [self._trainer.hosts[rank] for rank in ranks])
 
     def _prompt(self, index: int) -> Prompt:
-        if not self._processor.family.capabilities.images:
+        if not self._processor.family.tower:
             return self._processor.encode(Example(str(index), f"What follows {index}?", ""))
         draw_scene(1 + index % 6, 64, random.Random(index)).save(file := io.BytesIO(), "PNG")
         image = ImageFile(str(index), file.getvalue())

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.planning.dimensions import Dimensions, read_dimensions
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.planning.storage import host_memory
 from omnigrpo.core.planning.tiny_recipe import shrunken_config, shrunken_recipe
@@ -28,8 +29,8 @@ from omnigrpo.tasks.stages.runner import open_runner
 HERE = "this machine"
 
 
-def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
-    small = read_dimensions(config := shrunken_config(recipe, model))
+def examine(recipe: Recipe, model: Family) -> list[Check]:
+    small = family_of(config := shrunken_config(recipe, model))
     rehearsal = shrunken_recipe(recipe, small.language.hidden)
     if obstacles := _runtime_problems(rehearsal, small):
         return [Check(step="runtime", status="failed", node=HERE, detail=text) for text in obstacles]
@@ -39,7 +40,7 @@ def examine(recipe: Recipe, model: Dimensions) -> list[Check]:
         return checks + _run_job(recipe, fields)
 
 
-def _runtime_problems(rehearsal: Recipe, model: Dimensions) -> list[str]:
+def _runtime_problems(rehearsal: Recipe, model: Family) -> list[str]:
     needed = host_memory(rehearsal, model, usual_workload(rehearsal, model), lay_out(rehearsal))
     missing = runtime_problems(rehearsal.cluster)
     if is_local(rehearsal.cluster) and not missing:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.families.family import Family
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Findings:
     problems: list[str] = field(default_factory=list)  # the recipe would fail on any machine
     missing_here: list[str] = field(default_factory=list)  # a run from this machine is refused for these
     warnings: list[str] = field(default_factory=list)
-    model: Dimensions | None = None
+    model: Family | None = None
 
     def add(self, other: "Findings") -> None:
         for name in ("problems", "missing_here", "warnings"):

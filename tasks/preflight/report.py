@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import Phase, in_tensors, total
 from omnigrpo.core.planning.parameters import whole_model
@@ -97,13 +97,13 @@ def _headline(review: Review) -> str:
     cluster, model = review.recipe.cluster, review.found.model
     gpus = cluster.nodes * cluster.gpus_per_node
     devices = f"{cluster.nodes} x {cluster.gpus_per_node} {cluster.gpu or 'GPU'}" if gpus else "CPUs"
-    subject = f"{model.family}, {_count(whole_model(model))} parameters, " if model else ""
+    subject = f"{model.name}, {_count(whole_model(model))} parameters, " if model else ""
     engine, scorer = (it.generation.chosen_engine for it in (review.recipe, review.recipe.for_evaluation()))
     means = f"{cluster.runtime} runtime, {engine} engine" + f", scored by {scorer}" * (scorer != engine)
     return f"{review.recipe.name}: {subject}on {devices} ({means})"
 
 
-def _gpu_memory(review: Review, model: Dimensions) -> Iterator[str]:
+def _gpu_memory(review: Review, model: Family) -> Iterator[str]:
     if not review.phases:
         return
     recipe, gpu_gib = review.recipe, review.gpu_gib

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from omnigrpo.core.data.source import HUB_ID
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import LARGEST_GPU, Gpu
 from omnigrpo.core.planning import capabilities, memory, problems, storage
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import evaluation_problems, temperature_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.placement import Device, devices_by_node, lay_out
@@ -75,7 +75,6 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
     if model is None:
         found.problems += placement_problems(recipe) if "train" in stages else []
         return result
-    found.problems += problems.model_problems(model)
     if "prepare" in stages:
         found.problems += problems.context_problems(recipe, model)
     if "convert" in stages:
@@ -118,7 +117,7 @@ def _review_hardware(result: Review, stages: Collection[str]) -> None:
         found.problems += temperature_problems(recipe)
 
 
-def _review_training(result: Review, model: Dimensions) -> None:
+def _review_training(result: Review, model: Family) -> None:
     recipe, found = result.recipe, result.found
     found.problems += problems.training_problems(recipe, model)
     result.notes = capabilities.format_notes(recipe, model)
@@ -154,7 +153,7 @@ def _review_training(result: Review, model: Dimensions) -> None:
         )
 
 
-def _review_evaluation(result: Review, model: Dimensions) -> None:
+def _review_evaluation(result: Review, model: Family) -> None:
     too_large = evaluation_problems(result.recipe, model, result.gpu_gib)
     if too_large and not result.found.problems:
         result.suggestion = _suggestion(result, model)
@@ -171,7 +170,7 @@ def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[s
     return [f"{text} {note}" for text in problems_at(LARGEST_GPU.memory_gib) if text not in on_any]
 
 
-def _review_storage(result: Review, model: Dimensions, stages: Collection[str], can_wait: bool) -> None:
+def _review_storage(result: Review, model: Family, stages: Collection[str], can_wait: bool) -> None:
     recipe, found = result.recipe, result.found
     result.disk_gib = storage.disk(recipe, model, stages)
     if HUB_ID.fullmatch(recipe.model.source):
@@ -182,7 +181,7 @@ def _review_storage(result: Review, model: Dimensions, stages: Collection[str], 
     found.missing_here += disk_shortage(recipe, result.disk_gib, exact)
 
 
-def _suggestion(result: Review, model: Dimensions) -> list[str]:
+def _suggestion(result: Review, model: Family) -> list[str]:
     if result.recipe.cluster.share_gpus and not problems.layout_problems(result.recipe, model):
         return []  # the search assumes that each rank has a GPU of its own
     return suggest(result.recipe, model, result.gpu_gib, _has_a_cluster, result.gpu)

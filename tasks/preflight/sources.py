@@ -14,11 +14,9 @@ from omnigrpo.core.data.layouts.detect import DataLayout
 from omnigrpo.core.data.source import HUB_ID, open_source, pin_sources
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor_files import chat_template, check_processor_files
-from omnigrpo.core.families.random_configs import RANDOM_PREFIX, random_config
-from omnigrpo.core.families.registry import read_config
+from omnigrpo.core.families.registry import RANDOM_PREFIX, family_of, load_family, random_config, read_config
 from omnigrpo.core.hub.folder import HubWeights, weight_files
 from omnigrpo.core.planning import released
-from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
@@ -94,7 +92,7 @@ def _ask_model(settings: ModelSettings, is_prompted: bool) -> Findings:
         return Findings(warnings=[f"{settings.source} was not looked up, as MLflow is not running."])
     found, failures = Findings(), list[str]()
     with collecting_errors(failures), _briefly_if_released(settings.source):
-        found.model = read_dimensions(_config(settings, is_prompted, found))
+        found.model = family_of(_config(settings, is_prompted, found))
     if failures:
         found.add(_without_model(settings, failures[0]))
     return found
@@ -141,7 +139,7 @@ def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict
 
 
 def _check_files(folder: Path, is_prompted: bool) -> None:
-    check_processor_files(folder)
+    check_processor_files(folder, load_family(folder))
     if is_prompted:
         chat_template(folder)
 

@@ -6,9 +6,8 @@ import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.reference import reference_logprobs
-from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.layers import flops
 from omnigrpo.core.training.objectives import GrpoObjective

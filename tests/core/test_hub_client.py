@@ -10,7 +10,7 @@ import torch
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import source as data_sets
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.hub.folder import HubWeights, has_stray_weights, write_weights
 from omnigrpo.core.recipes.model import ModelSettings
 from tests.support.hub import NEW, OLD, local_hub

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight.review import require_runnable

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hardware import GPUS
-from omnigrpo.core.planning.dimensions import read_dimensions
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
 from tests.support.plans import CLEVR, MMPR, plan, without_probes  # noqa: F401
+from tests.support.released import OMNI_30B
 
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
 BLACKWELL = ("B200", "B300", "GB200", "GB300")
@@ -122,7 +122,7 @@ def test_the_memory_of_ranks_that_share_a_gpu_adds_up(with_gpus):
     ["", "generation.engine=megatron", "generation.colocated=false cluster.gpus_per_node=16"],
 )
 def test_a_shrunken_model_may_share_one_gpu(layout, with_gpus, monkeypatch):
-    small = read_dimensions(shrunken_config(load_recipe(CLEVR), OMNI_30B))
+    small = family_of(shrunken_config(load_recipe(CLEVR), OMNI_30B))
     monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=small))
     with_gpus(1)
     shared = "cluster.share_gpus=true generation.gpu_memory_fraction=0.05 model.context=1024"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from omnigrpo.core.checkpoints.random_models import write_random_model
-from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.reference import reference_logprobs
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.infra.ray.placement import reserve

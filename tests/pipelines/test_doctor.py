@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from omnigrpo.core.families.random_configs import random_config
-from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.planning.problems import fit_problems
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.tiny_recipe import (
     on_one_gpu,
     on_this_machines_cpus,
@@ -25,6 +23,7 @@ from omnigrpo.pipelines.doctor.links import LinkMeasurement, judge, transports_i
 from omnigrpo.pipelines.doctor.main import main
 from omnigrpo.pipelines.doctor.report import DoctorReport
 from tests.support.doctor import doctor_spec
+from tests.support.released import OMNI_30B
 
 
 @pytest.mark.parametrize(
@@ -43,28 +42,28 @@ from tests.support.doctor import doctor_spec
     ],
 )
 def test_the_shrunken_model_takes_the_recipes_layout(name, overrides, model, cpu_ranks):
-    model = read_dimensions(random_config(model)) if isinstance(model, str) else model
+    model = family_of(random_config(model)) if isinstance(model, str) else model
     real = load_recipe(name, [override for override in overrides.split(";") if override])
     for recipe in (real, on_one_gpu(real), on_this_machines_cpus(real)):
-        small = read_dimensions(shrunken_config(recipe, model))
+        small = family_of(shrunken_config(recipe, model))
         assert fit_problems(shrunken_recipe(recipe), small, None) == []
-        assert small.family == model.family
+        assert small.name == model.name
         assert shrunken_recipe(recipe).train.parallel == real.train.parallel
     assert (recipe.cluster.runtime, recipe.trainer_ranks) == ("local", cpu_ranks)
     assert whole_model(small) < 10e6
 
 
 @pytest.mark.parametrize(
-    "model", [OMNI_30B, read_dimensions(random_config("tiny-smolvlm"))], ids=["omni", "smolvlm"]
+    "model", [OMNI_30B, family_of(random_config("tiny-smolvlm"))], ids=["omni", "smolvlm"]
 )
 def test_on_gpus_only_the_counts_of_layers_experts_and_tokens_shrink(model):
-    small = read_dimensions(shrunken_config(on_one_gpu(load_recipe("omni-clevr-1n8g")), model))
+    small = family_of(shrunken_config(on_one_gpu(load_recipe("omni-clevr-1n8g")), model))
     real, ours = model.language, small.language
     moe = ours.moe and replace(ours.moe, experts=real.moe.experts)
     assert replace(ours, pattern=real.pattern, vocab=real.vocab, moe=moe) == real
     assert (real.vocab - ours.vocab) % (128 * 8) == 0 and set(ours.pattern) == set(real.pattern)
-    assert replace(small.vision.tower, layers=model.vision.tower.layers) == model.vision.tower
-    assert small.vision.heads == model.vision.heads and whole_model(small) < 0.6e9
+    assert replace(small.tower.tower, layers=model.tower.tower.layers) == model.tower.tower
+    assert small.tower.heads == model.tower.heads and whole_model(small) < 0.6e9
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The doctor's job, as its task would describe it."""
 
-from omnigrpo.core.families.random_configs import random_config
-from omnigrpo.core.planning.dimensions import read_dimensions
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.planning.tiny_recipe import shrunken_config, shrunken_recipe
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.jobs.specs import DoctorSpec
@@ -9,7 +8,7 @@ from omnigrpo.infra.jobs.specs import DoctorSpec
 
 def doctor_spec(folder, *overrides, **fields):
     recipe = load_recipe("smoke", overrides)
-    model = read_dimensions(random_config(recipe.model.source.removeprefix("random:")))
+    model = family_of(random_config(recipe.model.source.removeprefix("random:")))
     (folder / "work").mkdir()
     usual = {"paths": {"OMNIGRPO_HOME": folder}, "uri": str(folder / "models"), "mlflow": None}
     return DoctorSpec(

@@ -10,12 +10,12 @@ import pytest
 import ray
 
 from omnigrpo.core.checkpoints.random_models import write_random_model
-from omnigrpo.core.families.random_configs import random_config
-from omnigrpo.core.planning.released import OMNI_30B
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.host.gpus import gpus_for, visible_gpus
 from omnigrpo.infra.services.local_ray import LocalRay
+from tests.support.released import OMNI_30B
 
 TMPE_LIMIT = 1.1
 needs_cuda_vllm = pytest.mark.skipif(

@@ -14,8 +14,8 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import convert
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.example import Example, ImageFile
+from omnigrpo.core.families.family import SPECIAL_TOKENS
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.families.random_configs import SPECIAL_TOKENS
 from omnigrpo.core.groups import Completion, Group, RewardedGroup
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import TrainSettings
@@ -54,7 +54,7 @@ def image_file(width, height, seed=0):
 
 def examples(name):
     """Images of mixed sizes, two to a prompt, and none."""
-    if not processor(name).family.capabilities.images:
+    if not processor(name).family.tower:
         return [Example(f"row{n}", "Is it so? " * n, "1") for n in range(1, 5)]
     return [
         Example("wide", "<image>How many?", "1", (image_file(120, 50),)),

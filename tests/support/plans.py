@@ -2,10 +2,10 @@
 
 import pytest
 
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
+from tests.support.released import OMNI_30B
 
 CLEVR, MMPR = "omni-clevr-1n8g", "omni-mmpr-4n8g"
 

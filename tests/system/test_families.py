@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from omnigrpo.core.families.random_configs import _CONFIGS, random_config
-from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.families.random_configs import _CONFIGS
+from omnigrpo.core.families.registry import family_of, random_config
 from tests.support.command import as_flags, omnigrpo
 from tests.support.real_runs import ONE_RANK
 
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 @pytest.mark.parametrize("name", [name for name in _CONFIGS if name.startswith("tiny-")])
 def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
     settings = [f"model.source=random:{name}", *ONE_RANK, "train.steps=2"]
-    if not family_of(random_config(name)).capabilities.images:
+    if not family_of(random_config(name)).tower:
         rows = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(24)]
         (table := tmp_path / "sums.jsonl").write_text("\n".join(rows))
         settings += [f"data.source={table}", "data.text_only_rows=true"]

@@ -11,7 +11,7 @@ from omnigrpo.core.benchmarks.measuring import run_isolated
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.checkpoints.source import resolve_model
-from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.hub.folder import HubWeights, weight_files
 from omnigrpo.core.recipes.model import ModelSettings
 

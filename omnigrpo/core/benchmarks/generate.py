@@ -17,10 +17,10 @@ from omnigrpo.core.devices import compute_device
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import find_gpu
-from omnigrpo.core.layers.spec import MAMBA
+from omnigrpo.core.layers.mamba.spec import TOKENS_PER_STATE_WRITE
+from omnigrpo.core.layers.spec import FP32, GroupSizes
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import Request, Sampling
-from omnigrpo.core.rollouts.engines.megatron.sizes import STATE_BYTES, TOKENS_PER_STATE_WRITE, CacheSizes
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.training.checkpoint_trainer import engine_on
 from omnigrpo.core.training.packing import GroupChunk
@@ -105,7 +105,9 @@ def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Samplin
         sum(weight.nbytes for weight in language.decoder.parameters()) + language.output_layer.weight.nbytes
     )
     prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), language.output_layer.weight.itemsize
-    halfway = CacheSizes(shape, 1, sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
-    states = shape.pattern.count(MAMBA) * sampling.samples * math.prod(halfway.state) * STATE_BYTES
-    cache = halfway.group_bytes(shape.pattern, value_bytes) + states / TOKENS_PER_STATE_WRITE
+    halfway = GroupSizes(sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
+    states = sum(
+        FP32 * math.prod(it.shape) for layer in shape.layers for it in layer.cache(1, halfway) if it.is_fp32
+    )
+    cache = shape.cache_bytes(halfway, value_bytes, tp=1) + states / TOKENS_PER_STATE_WRITE
     return (sampling.max_new_tokens - 1) * (weights + len(workload) * cache)

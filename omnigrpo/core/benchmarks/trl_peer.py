@@ -16,6 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
 from omnigrpo.core.benchmarks.step_workload import QUESTION, StepWorkload, scattered_reward
 from omnigrpo.core.devices import compute_device
+from omnigrpo.core.layers.mamba.spec import MambaSpec
 
 
 def adapt_omni(model: Any, processor: Any, grid: Tensor) -> None:
@@ -82,7 +83,8 @@ def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: in
         processing_class=processor,
         callbacks=[clock],
     )
-    with fast_kernels(compute_device()) if workload.processor().family.language.mamba else nullcontext():
+    has_mamba = MambaSpec.symbol in workload.processor().family.language.pattern
+    with fast_kernels(compute_device()) if has_mamba else nullcontext():
         trainer.train()
     return {
         "seconds": [end - start for start, end in pairwise(clock.marks)],
@@ -93,7 +95,7 @@ def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: in
 def _load(workload: StepWorkload) -> tuple[Any, Any]:
     """Load the model with fp32 weights like our masters, or bf16 where grouped expert matmuls need it."""
     ours, device = workload.processor(), compute_device()
-    grouped = bool(ours.family.language.moe) and workload.precision == "bf16"
+    grouped = ours.family.language.has_experts and workload.precision == "bf16"
     model = ours.family.load_reference(
         workload.folder, torch.bfloat16 if grouped else torch.float32, device_map=device
     )

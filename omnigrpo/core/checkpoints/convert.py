@@ -10,11 +10,11 @@ from torch import Tensor
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, SourceTensor, finish_checkpoint
 from omnigrpo.core.checkpoints.source import Layout, ModelSource
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
-from omnigrpo.core.families.family import Family
-from omnigrpo.core.families.registry import family_of, load_family, text_config
+from omnigrpo.core.families.family import Family, text_config
+from omnigrpo.core.families.registry import family_of, load_family
 from omnigrpo.core.hub.folder import HubWeights, copy_metadata, write_weights
 from omnigrpo.core.hub.renames import RenamedWeights
-from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, cut, require_tensors
+from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, require_tensors
 
 
 def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
@@ -82,7 +82,7 @@ def _stored_regions(
     for name, tensor in tensors:
         family.check_optional_tensor(name, tensor)
         listed[name] = SourceTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-        yield from cut(tensor, family.locate(name, listed[name].shape).regions)
+        yield from family.locate(name, listed[name].shape).split(tensor)
 
 
 def read_hub(folder: Path, family: Family) -> NamedTensors:

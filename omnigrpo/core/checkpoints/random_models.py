@@ -15,9 +15,8 @@ from huggingface_hub import cached_assets_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from omnigrpo.core.families.family import Family
-from omnigrpo.core.families.random_configs import SPECIAL_TOKENS, random_config
-from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.families.family import SPECIAL_TOKENS, Family
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hub.folder import write_weights
 from omnigrpo.core.hub.tensors import HubTensor
 from omnigrpo.core.parallel import bounded_map

@@ -1,4 +1,4 @@
-"""What `model.source` names, pinned and checked in seconds, with no torch and no weights loaded."""
+"""Pins and checks what `model.source` names, in seconds, with no torch and no weights loaded."""
 
 import hashlib
 import json
@@ -13,8 +13,7 @@ from omnigrpo.core.checkpoints.megatron_bridge import find_iteration, refuse_leg
 from omnigrpo.core.checkpoints.torch_dist_index import INDEX_FILE, read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor_files import check_processor_files
-from omnigrpo.core.families.random_configs import RANDOM_PREFIX, random_config
-from omnigrpo.core.families.registry import read_config, suits_vllm
+from omnigrpo.core.families.registry import RANDOM_PREFIX, load_family, random_config, read_config
 from omnigrpo.core.hub import client as hub_client
 from omnigrpo.core.hub.folder import (
     INDEX,
@@ -56,7 +55,7 @@ class ModelSource:
 
     @property
     def identity(self) -> str:
-        """Changes whenever the model does."""
+        """A hash that changes whenever the model does."""
         return self.fingerprint
 
     @cached_property
@@ -79,7 +78,7 @@ class ModelSource:
         if isinstance(weights, _Folder) and has_stray_weights(weights.path):
             return False
         names = HubWeights(weights.path).shapes if isinstance(weights, _Folder) else ()
-        return suits_vllm(read_config(self.metadata_folder()), names)
+        return load_family(self.metadata_folder()).suits_vllm(names)
 
     @property
     def settings(self) -> ModelSettings:
@@ -93,13 +92,13 @@ class ModelSource:
 
     @property
     def pin(self) -> "ModelPin | None":
-        """None for a model that cannot change: a commit of the hub, or a random one."""
+        """What a job checks the files against. None for a hub commit or a random model, which cannot change."""
         return ModelPin(self.settings, self.fingerprint) if isinstance(self._weights, _Folder) else None
 
     def check_files(self) -> None:
         """Refuse a model whose tokenizer or processor is missing or unreadable."""
         if not isinstance(self._metadata, _Random):
-            check_processor_files(self.metadata_folder())
+            check_processor_files(self.metadata_folder(), load_family(self.metadata_folder()))
 
     def metadata_folder(self) -> Path:
         """A folder with the config, tokenizer and processor files."""
@@ -236,7 +235,7 @@ def _pin_hub_model(repo: str, revision: str | None) -> _HubModel:
 
 
 def _fingerprint(file: Path) -> str:
-    """A small file's content. A large one's start, size and time: hashing a model takes minutes."""
+    """Hash a small file whole, and a large one's start, size and time: hashing a model takes minutes."""
     with file.open("rb") as opened:
         start = hashlib.sha256(opened.read(_HASH_WHOLE_BYTES)).hexdigest()
     stat = file.stat()

@@ -42,7 +42,7 @@ def prompt_form(processor: Processor) -> str:
     from omnigrpo.core.example import Example, ImageFile
 
     example = Example("probe", "How many?", "")
-    if processor.family.capabilities.images:
+    if processor.family.tower:
         Image.new("RGB", (96, 64)).save(encoded := io.BytesIO(), "PNG")
         example = Example("probe", "<image>How many?", "", (ImageFile("probe", encoded.getvalue()),))
     prompt = processor.encode(example)

@@ -1,4 +1,4 @@
-"""From an example to the prompt that trainer, rollout and evaluation all see, and from ids back to text."""
+"""Turns an example into the prompt that trainer, rollouts and evaluation all see, and ids into text."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -51,10 +51,12 @@ class Processor:
             assert self.images
             features = self._placeholder_ids(image.size).count(self.images.image_token_id)
             media.append(Media(file.key, image, self.images.pixels(image), features))
-        return Prompt(example.id, tuple(token_ids), tuple(media), text)
+        return Prompt(
+            example.id, tuple(token_ids), tuple(media), text, self.family.positions(token_ids, media)
+        )
 
     def prompt_length(self, question: str, image_sizes: Sequence[Size]) -> int:
-        """The length that `encode` would give, without touching a pixel."""
+        """Return the length that `encode` would give, without touching a pixel."""
         return len(self._expand(self.tokenize(self._render(question)), image_sizes))
 
     def is_resized_by_vllm(self, size: Size) -> bool:

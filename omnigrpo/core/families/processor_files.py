@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.registry import read_config, text_config
+from omnigrpo.core.families.family import Family, text_config
 from omnigrpo.core.hub.folder import metadata_files, read_json
 
 TOKENIZER = "tokenizer.json"
@@ -16,23 +16,22 @@ PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_CONFIG = "preprocessor_config.json"
 GENERATION_CONFIG = "generation_config.json"
 BATCHING = ("truncation", "padding")  # a tokenizer is saved with those of its last call
-_REMEDY = "Copy it from the model that this one was made from, or save the processor into this folder."
+REMEDY = "Copy it from the model that this one was made from, or save the processor into this folder."
 
 
-def check_processor_files(folder: Path) -> None:
+def check_processor_files(folder: Path, family: Family) -> None:
     """Refuse a folder from which transformers would load no processor, or one that does not fit the model."""
     for file in metadata_files(folder):
         if file.suffix == ".json":
             read_json(file)
     if not (folder / TOKENIZER).is_file():
-        raise UserError(f"{folder} lacks {TOKENIZER}. {_REMEDY}")
+        raise UserError(f"{folder} lacks {TOKENIZER}. {REMEDY}")
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"{folder} has an adapter_config.json, and its adapter would be left out. "
             "Merge the adapter into the weights, or take it out of the folder."
         )
-    if (config := read_config(folder))["model_type"] == "idefics3":
-        _check_tiles(folder, config)
+    family.check_processor_files(folder)
 
 
 def image_config(folder: Path) -> dict[str, Any] | None:
@@ -62,7 +61,7 @@ def generation_config(folder: Path) -> dict[str, Any]:
     """Return the defaults of transformers' `generate`. Without their file, it takes config.json's ids."""
     if (folder / GENERATION_CONFIG).exists():
         return read_json(folder / GENERATION_CONFIG)
-    config, keys = read_config(folder), ("bos_token_id", "eos_token_id", "pad_token_id")
+    config, keys = read_json(folder / "config.json"), ("bos_token_id", "eos_token_id", "pad_token_id")
     return {key: it[key] for it in (text_config(config), config) for key in keys if it.get(key) is not None}
 
 
@@ -81,15 +80,3 @@ def optional_json(file: Path) -> dict[str, Any]:
 
 def as_json(values: dict[str, Any]) -> str:
     return json.dumps(values, indent=2, ensure_ascii=False) + "\n"
-
-
-def _check_tiles(folder: Path, config: dict[str, Any]) -> None:
-    """The defaults are transformers', which fit another size of the model."""
-    if image_config(folder) is None:
-        raise UserError(f"{folder} lacks {IMAGE_CONFIG}. {_REMEDY}")
-    vision, file = config.get("vision_config") or {}, folder / PROCESSOR_CONFIG
-    side = vision.get("image_size", 224) // vision.get("patch_size", 32) // config.get("scale_factor", 2)
-    if (stated := optional_json(file).get("image_seq_len", 169)) != side**2:
-        if not file.exists():
-            raise UserError(f"{folder} lacks {file.name}. {_REMEDY}")
-        raise UserError(f"{file} gives a tile {stated} tokens, but the model makes {side**2}. {_REMEDY}")

@@ -1,68 +1,76 @@
-"""From a config.json to its family. Looking a family up loads no torch; building one does."""
+"""Finds a config.json's family. A family that is listed here is in every test over families."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.family import Family
-from omnigrpo.core.hub.folder import WEIGHTS_KEY
+from omnigrpo.core.families.family import Config, Family
 
-_OMNI = "omnigrpo.core.families.omni.family:Omni"
-_FAMILY_BY_MODEL_TYPE = {
-    "idefics3": "omnigrpo.core.families.smolvlm.family:SmolVLM",
-    "nemotron_h": "omnigrpo.core.families.nemotron_h.family:NemotronH",
-    "nemotron_h_omni": _OMNI,
-    "NemotronH_Nano_Omni_Reasoning_V3": _OMNI,
-    "NemotronH_Nano_VL_V2": _OMNI,
-}
-# Raise one when a change alters that family's prompts, so that results made with the old are not reused.
-_PROMPT_VERSIONS = {_OMNI: 2}
+FAMILIES: list[type[Family]] = [
+    resolve_name(f"omnigrpo.core.families.{name}")
+    for name in (
+        "omni.family:Omni",
+        "nemotron_h.family:NemotronH",
+        "smolvlm.family:SmolVLM",
+        "qwen3.family:Qwen3",
+        "qwen3_moe.family:Qwen3Moe",
+    )
+]
+RANDOM_PREFIX = "random:"
+_BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
+_RANDOM_CONFIGS = {name: config for family in FAMILIES for name, config in family.random_configs.items()}
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The folder's config.json, if it is of a supported family."""
+def read_config(folder: Path) -> Config:
+    """Return the folder's config.json, if it is of a supported family."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. Give a complete Hugging Face model folder.") from None
-    model_type = config.get("model_type") if isinstance(config, dict) else None
-    if model_type not in _FAMILY_BY_MODEL_TYPE:
-        raise UserError(
-            f"{path} has model_type {model_type!r}, which is not supported. "
-            "Use a SmolVLM (idefics3), Nemotron Omni or Nemotron-H checkpoint."
-        )
+    _family_class(config, path)
     return config
 
 
-def prompt_version(folder: Path) -> int:
-    """Return the version of the form that we give this model's prompts. Keys leave the first unnamed."""
-    return _PROMPT_VERSIONS.get(_FAMILY_BY_MODEL_TYPE[read_config(folder)["model_type"]], 1)
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the language model's part of a config, which for a text model is all of it."""
-    return config.get("llm_config") or config.get("text_config") or config
-
-
-def suits_vllm(config: dict[str, Any], tensor_names: Collection[str]) -> bool:
-    """vLLM needs Omni's config in our portable form, and silently skips its tensors under native names."""
-    is_omni = _FAMILY_BY_MODEL_TYPE[config["model_type"]] == _OMNI
-    is_tied = (text_config(config) if is_omni else config).get("tie_word_embeddings")
-    if is_tied and any(name.endswith("lm_head.weight") for name in tensor_names):
-        return False  # only its values say whether it is still tied
-    if not is_omni:
-        return "auto_map" not in config
-    unreadable = ("multi_modal_projector.",) + (() if WEIGHTS_KEY in config else ("sound_",))
-    return "attribute_map" in config and not any(name.startswith(unreadable) for name in tensor_names)
-
-
 def family_of(config: Mapping[str, Any]) -> Family:
-    return resolve_name(_FAMILY_BY_MODEL_TYPE[config["model_type"]])(config)
+    """Return the family bound to this config, once its sizes and settings have been checked."""
+    try:
+        family = _family_class(config, "The model's config.json")(config)
+        _ = family.language, family.tower
+    except UserError:
+        raise
+    except Exception as error:  # transformers has errors of its own for a wrong value
+        raise UserError(
+            f"The model's config.json does not give its sizes ({type(error).__name__}: {error}). "
+            "Use the config that came with the weights."
+        ) from None
+    return family
 
 
 def load_family(folder: Path) -> Family:
     return family_of(read_config(folder))
+
+
+def prompt_version(folder: Path) -> int:
+    """Return the version of the form that we give this model's prompts. Keys leave the first unnamed."""
+    return _family_class(read_config(folder), folder).prompt_version
+
+
+def random_config(name: str) -> Config:
+    """Return the config of a `random:` model: a real architecture, for rehearsals, tests and benchmarks."""
+    if name not in _RANDOM_CONFIGS:
+        known = ", ".join(RANDOM_PREFIX + known for known in _RANDOM_CONFIGS)
+        raise UserError(f"There is no {RANDOM_PREFIX}{name}. Choose one of {known}.")
+    return deepcopy(_RANDOM_CONFIGS[name])
+
+
+def _family_class(config: Any, where: object) -> type[Family]:
+    model_type = config.get("model_type") if isinstance(config, Mapping) else None
+    if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
+        known = ", ".join(f"{family.name} ({family.model_types[0]})" for family in FAMILIES)
+        raise UserError(f"{where} has model_type {model_type!r}, which is not supported. Use one of {known}.")
+    return _BY_MODEL_TYPE[model_type]

@@ -20,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 _WHOLE_INDEX = "whole.safetensors.index.json"
 INDEXES = (INDEX, _WHOLE_INDEX)
 WEIGHTS_KEY = "transformers_weights"
+QUANTISATION_KEY = "quantization_config"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written
 # What a model needs beside its weights: config, tokenizer, chat template, processor and licence.
 METADATA_PATTERNS = (

@@ -1,15 +1,22 @@
-"""A folder's tensors under their hub names, whether it has those or transformers' in-memory ones."""
+"""Reads a folder's tensors as plain ones under their hub names, however transformers saved them."""
+
+from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.hub.tensors import Shape
 
-EXPERT = "<expert>"  # in a new name: the tensor is a stack, with one hub tensor for each expert
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# In a new name, EXPERT unstacks a tensor into one for each expert, and <a|b> splits its rows evenly.
+EXPERT = "<expert>"
+_SPLIT = re.compile(r"<(\w+(?:\|\w+)+)>")
+_SCALES, _FP8_BLOCK = "_scale_inv", 128
 
 type Renames = Sequence[tuple[str, str]]
 
@@ -20,28 +27,59 @@ def renamed(name: str, renames: Renames) -> str:
     return name
 
 
+class _Part(NamedTuple):
+    name: str
+    expert: int | None
+    share: int
+    shares: int
+
+
 class RenamedWeights:
     """Tensors that get the same name are the query, key and value parts of a fused one."""
 
     def __init__(self, weights: HubWeights, renames: Renames) -> None:
         self._weights = weights
-        self._parts: dict[str, list[tuple[str, int | None]]] = defaultdict(list)
-        for name in sorted(weights.shapes, key=lambda name: name.replace(".q_proj", ".a_proj")):
-            hub_name = renamed(name, renames)
-            if EXPERT in hub_name:
-                for expert in range(weights.shapes[name][0]):
-                    self._parts[hub_name.replace(EXPERT, str(expert))].append((name, expert))
-            else:
-                self._parts[hub_name].append((name, None))
+        self._parts: dict[str, list[_Part]] = defaultdict(list)
+        scales = {name + _SCALES for name in weights.shapes if self._is_block_fp8(name)}
+        for name in sorted(
+            weights.shapes.keys() - scales, key=lambda name: name.replace(".q_proj", ".a_proj")
+        ):
+            for hub_name, part in self._parts_of(name, renamed(name, renames)):
+                self._parts[hub_name].append(part)
         self.shapes = {hub_name: self._shape(parts) for hub_name, parts in self._parts.items()}
 
-    def read(self, hub_name: str) -> torch.Tensor:
-        parts = [self._weights.read(name, expert) for name, expert in self._parts[hub_name]]
+    def read(self, hub_name: str) -> Tensor:
+        import torch
+
+        parts = [self._read(part) for part in self._parts[hub_name]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def move(self, hub_name: str, new_name: str) -> None:
         self._parts[new_name], self.shapes[new_name] = self._parts.pop(hub_name), self.shapes.pop(hub_name)
 
-    def _shape(self, parts: Sequence[tuple[str, int | None]]) -> Shape:
-        shapes = [self._weights.shapes[name][0 if expert is None else 1 :] for name, expert in parts]
-        return shapes[0] if len(shapes) == 1 else (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    def _parts_of(self, name: str, hub_name: str) -> Iterator[tuple[str, _Part]]:
+        shares = split[1].split("|") if (split := _SPLIT.search(hub_name)) else [""]
+        for expert in range(self._weights.shapes[name][0]) if EXPERT in hub_name else [None]:
+            for index, share in enumerate(shares):
+                own_name = _SPLIT.sub(share, hub_name).replace(EXPERT, str(expert))
+                yield own_name, _Part(name, expert, index, len(shares))
+
+    def _read(self, part: _Part) -> Tensor:
+        tensor = self._weights.read(part.name, part.expert)
+        if self._is_block_fp8(part.name):
+            scales = self._weights.read(part.name + _SCALES, part.expert).float()
+            scales = scales.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
+            tensor = (tensor.float() * scales[: tensor.shape[0], : tensor.shape[1]]).bfloat16()
+        return tensor.chunk(part.shares)[part.share] if part.shares > 1 else tensor
+
+    def _is_block_fp8(self, name: str) -> bool:
+        """Whether it has a scale for each 128 x 128 block. Other scales are refused as strange tensors."""
+        shape = self._weights.shapes[name]
+        blocks = (*shape[:-2], *(-(-size // _FP8_BLOCK) for size in shape[-2:]))
+        return len(shape) > 1 and self._weights.shapes.get(name + _SCALES) == blocks
+
+    def _shape(self, parts: Sequence[_Part]) -> Shape:
+        shape = self._weights.shapes[parts[0].name][parts[0].expert is not None :]
+        if not shape:
+            return shape
+        return sum(self._weights.shapes[it.name][-len(shape)] // it.shares for it in parts), *shape[1:]

@@ -1,7 +1,7 @@
-"""Where a hub tensor lies among a Megatron checkpoint's stored tensors.
+"""Maps a hub tensor to its place among a Megatron checkpoint's stored tensors.
 
-Every difference between the two (fused, interleaved, split or stacked) only moves whole rows. So one
-description serves conversion, export and refit: a hub tensor is its regions, laid end to end.
+One description serves conversion, export and refit, in both directions: after its transforms, a hub tensor
+is its regions, laid end to end. Regions alone fuse, split, stack and interleave whole rows.
 """
 
 from __future__ import annotations
@@ -17,7 +17,11 @@ from omnigrpo.core.recipes.train import Part
 if TYPE_CHECKING:
     from torch import Tensor
 
+BUCKET_BYTES = 2**28
+
 type Shape = tuple[int, ...]
+type NamedTensors = Iterable[tuple[str, Tensor]]
+type Bucket = list[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Box:
         return Box(starts, shape) if all(extent > 0 for extent in shape) else None
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
+        """Return the index of this box in a tensor that holds `outer`."""
         return tuple(
             slice(start - origin, end - origin)
             for start, end, origin in zip(self.offset, self._ends(), outer.offset, strict=True)
@@ -57,7 +61,7 @@ class Region:
     box: Box
 
     def stacked(self, index: int, count: int) -> Region:
-        """The same region of one layer or expert, where `count` of them share a leading axis."""
+        """Return the same region of one layer or expert, where `count` of them share a leading axis."""
         return Region(
             self.key, (count, *self.stored_shape), Box((index, *self.box.offset), (1, *self.box.shape))
         )
@@ -70,21 +74,66 @@ class StoredTensors(Protocol):
 
 
 @dataclass(frozen=True)
+class Transpose:
+    """The hub stores the last two axes the other way round."""
+
+    def to_stored(self, tensor: Tensor) -> Tensor:
+        return tensor.mT
+
+    to_hub = to_stored
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return *shape[:-2], shape[-1], shape[-2]
+
+
+@dataclass(frozen=True)
+class Interleave:
+    """Along `axis` the hub alternates the channels of `parts` tensors, which we lay end to end."""
+
+    axis: int  # from the first
+    parts: int = 2
+
+    def to_stored(self, tensor: Tensor) -> Tensor:
+        return self._swap(tensor, (-1, self.parts))
+
+    def to_hub(self, tensor: Tensor) -> Tensor:
+        return self._swap(tensor, (self.parts, -1))
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def _swap(self, tensor: Tensor, sizes: Shape) -> Tensor:
+        return tensor.unflatten(self.axis, sizes).transpose(self.axis, self.axis + 1).reshape(tensor.shape)
+
+
+@dataclass(frozen=True)
 class HubTensor:
     name: str
     shape: Shape
     regions: tuple[Region, ...]
     part: Part | Literal["unused"]
+    transforms: tuple[Transpose | Interleave, ...] = ()  # in order, on the way from the hub
+
+    def split(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
+        """Return what each region holds of this hub tensor. `assemble` undoes it."""
+        for transform in self.transforms:
+            tensor = transform.to_stored(tensor)
+        return cut(tensor, self.regions)
 
     def assemble(self, stored: StoredTensors) -> Tensor:
         import torch
 
-        pieces = [stored.read(region).reshape(-1) for region in self.regions]
-        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(self.shape)
+        shape, pieces = self.shape, [stored.read(region).reshape(-1) for region in self.regions]
+        for transform in self.transforms:
+            shape = transform.stored_shape(shape)
+        tensor = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(shape)
+        for transform in reversed(self.transforms):
+            tensor = transform.to_hub(tensor)
+        return tensor.contiguous()
 
 
 def cut(tensor: Tensor, regions: Sequence[Region]) -> list[tuple[Region, Tensor]]:
-    """Views of a tensor that is these regions laid end to end."""
+    """Return the views of a tensor that is these regions laid end to end."""
     pieces = tensor.reshape(-1).split([region.box.size for region in regions])
     return [(region, piece.view(region.box.shape)) for region, piece in zip(regions, pieces, strict=True)]
 
@@ -98,7 +147,7 @@ def whole_tensor(name: str, shape: Shape, part: Part | Literal["unused"], key: s
 
 
 def interleaved_regions(key: str, rows: Sequence[int], groups: int, tail: Shape) -> list[tuple[Region, ...]]:
-    """The regions of tensors that are fused group by group: a share of each, then the next share."""
+    """Return the regions of tensors that are fused group by group: a share of each, then the next share."""
     shares = [count // groups for count in rows]
     return [
         tuple(
@@ -126,17 +175,8 @@ def require_tensors(expected: Mapping[str, Shape], found: Mapping[str, Shape], w
         )
 
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-BUCKET_BYTES = 2**28
-
-type NamedTensors = Iterable[tuple[str, Tensor]]
-type Bucket = list[tuple[str, Tensor]]
-
-
 def in_buckets(tensors: NamedTensors, bucket_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
-    """A tensor that is larger than a bucket travels alone."""
+    """Batch tensors, so that no process holds a model twice. One that is larger than a bucket goes alone."""
     bucket: Bucket = []
     size = 0
     for name, tensor in tensors:

@@ -1,7 +1,9 @@
 """Activation functions that PyTorch would run in several passes."""
 
 from torch import Tensor
+from torch.nn.functional import silu
 
+from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.dispatch import is_fast
 
 
@@ -11,3 +13,11 @@ def squared_relu(x: Tensor) -> Tensor:
 
         return fast_squared_relu(x)
     return x.relu().square()
+
+
+def plain_activate(x: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+    """Activate in fp32, and scale each row by its weight. SwiGLU's rows hold the gate, then `up`."""
+    if activation == "swiglu":
+        gate, up = x.float().chunk(2, dim=-1)
+        return (silu(gate) * up * weights).to(x.dtype)
+    return (x.float().relu().square() * weights).to(x.dtype)

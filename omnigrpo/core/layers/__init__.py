@@ -1,4 +1,4 @@
-"""Model families, and the Megatron model that they share."""
+"""The kinds of layer, a package each: `spec` describes one with no torch, and `module` runs it."""
 
 from omnigrpo.core.patching import hide_known_notices
 

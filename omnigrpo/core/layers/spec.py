@@ -1,47 +1,163 @@
-"""The shape of a language model, in terms that every family shares."""
+"""Describes a layer once, with no torch. Conversion, planning, precision and MFU derive from this."""
 
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-MAMBA, ATTENTION, MLP, MOE = "M", "*", "-", "E"
+from omnigrpo.core.hub.tensors import HubTensor, Shape, interleaved_regions, whole_region
+from omnigrpo.core.recipes.train import ParallelSettings, Part
+
+FP32 = 4
+type Count = int  # unlike a size, it may be zero
+type Division = tuple[str, int, str, int]  # a degree's name and value, and those of what it must divide
 
 
 @dataclass(frozen=True)
-class MambaShape:
-    heads: int
-    head_dim: int
-    groups: int
-    state_dim: int
-    conv_width: int = 4
+class Weight:
+    """One tensor of a layer, as Megatron's checkpoints and the hub each store it."""
+
+    key: str  # Megatron's, within the layer
+    shape: Shape
+    hub: str | Mapping[str, int]  # its hub name within the mixer, or the rows of each that it fuses
+    role: Literal["linear", "router", "other"] = "other"
+    shard_axis: int | None = 0  # what tensor parallelism cuts
+    label: str = ""  # of a linear layer, for messages
+    groups: int = 1  # fused tensors are interleaved in this many shares
+    sections: Mapping[str, int] | None = None  # Megatron stores these runs of rows under keys of their own
+    experts: int = 0  # there is one for each of these, and expert parallelism deals them out
+    uses: int = 1  # how many of them one token passes through
 
     @property
-    def sections(self) -> dict[str, int]:
-        """The rows of the input projection, in order. The convolution covers x, B and C."""
-        inner, state = self.heads * self.head_dim, self.groups * self.state_dim
-        return {"z": inner, "x": inner, "B": state, "C": state, "dt": self.heads}
+    def size(self) -> int:
+        return math.prod(self.shape) * (self.experts or 1)
+
+    @property
+    def part(self) -> Part:
+        return "router" if self.role == "router" else "language_model"
+
+    def rank_size(self, parallel: ParallelSettings) -> float:
+        return self.size / (parallel.ep if self.experts else 1 if self.shard_axis is None else parallel.tp)
+
+    def rank_shape(self, tp: int) -> Shape:
+        return tuple(size // tp if axis == self.shard_axis else size for axis, size in enumerate(self.shape))
+
+    def hub_tensors(self, mixer: str, layer_key: str) -> Iterator[HubTensor]:
+        key, tail = layer_key + self.key, self.shape[1:]
+        rows = {self.hub: self.shape[0]} if isinstance(self.hub, str) else self.hub
+        regions = interleaved_regions(key, list(rows.values()), self.groups, tail)
+        if self.sections:
+            regions = [tuple(whole_region(f"{key}.{name}", (n, *tail)) for name, n in self.sections.items())]
+        for expert in range(self.experts or 1):
+            for (name, count), own in zip(rows.items(), regions, strict=True):
+                own = tuple(it.stacked(expert, self.experts) for it in own) if self.experts else own
+                yield HubTensor(f"{mixer}.{name.format(expert=expert)}", (count, *tail), own, self.part)
+
+
+class Activations(NamedTuple):
+    """What training holds, in values for each token. An fp32 value among bf16 ones counts twice."""
+
+    kept: float  # from the forward pass until the backward pass
+    peak: float  # within the backward pass: what is still kept, gradients and scratch
+
+
+class GroupSizes(NamedTuple):
+    """What the Megatron engine's cache must hold of one group."""
+
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+class CacheTensor(NamedTuple):
+    shape: Shape  # for one group; groups are laid end to end along the first axis
+    is_fp32: bool = False
 
 
 @dataclass(frozen=True)
-class MoeShape:
-    experts: int
-    top_k: int
-    width: int
-    shared_width: int
-    scale: float
+class Shrinking:
+    """How far a rehearsal may shrink a layer."""
+
+    keep_widths: bool  # GPU kernels and compilers pad and align by them
+    multiple: int  # of a width that tensor parallelism cuts
+    ep: int
+
+    def width(self, real: int, small: int) -> int:
+        return real if self.keep_widths else small + -small % self.multiple
 
 
-@dataclass(frozen=True)
-class LanguageShape:
-    pattern: str  # one symbol per residual layer, so a Llama block is "*-"
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec(ABC):
+    """A residual layer: an RMS norm, then a mixer. Each `int` field is a size, and must be positive."""
+
+    symbol: ClassVar[str]  # in Megatron's hybrid pattern
+    module: ClassVar[str]  # the `Layer` that runs it
+    norm_key: ClassVar[str]  # Megatron files the norm where Transformer Engine's fused layers keep it
+
     hidden: int
-    vocab: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
-    gated_mlp: bool  # SwiGLU; otherwise squared ReLU
-    norm_eps: float
-    rope_theta: float | None = None  # None: no positional encoding
-    tied_head: bool = False
-    mamba: MambaShape | None = None
-    moe: MoeShape | None = None
-    mtp_layers: int = 0  # multi-token-prediction heads: carried along, never run
+
+    def __post_init__(self) -> None:
+        require_sizes(self)
+
+    @cached_property
+    @abstractmethod
+    def weights(self) -> tuple[Weight, ...]:
+        """The mixer's tensors."""
+
+    @abstractmethod
+    def megatron_config(self) -> dict[str, Any]:
+        """Return the fields of Megatron's TransformerConfig that build this layer."""
+
+    @abstractmethod
+    def divisions(self, parallel: ParallelSettings) -> list[Division]:
+        """Return what must divide for Megatron to spread this layer."""
+
+    @abstractmethod
+    def vllm_divisions(self, tp: int) -> dict[str, int]:
+        """Return the sizes that vLLM's tensor parallelism must divide, by name."""
+
+    @abstractmethod
+    def activations(self, parallel: ParallelSettings) -> Activations:
+        """Count the tensors that the mixer's fast kernels allocate. Change it when they change."""
+
+    @abstractmethod
+    def shrunken(self, to: Shrinking) -> Self:
+        """Return a small layer that takes the same code paths in the same layouts."""
+
+    @cached_property
+    def flops(self) -> int:
+        """One token's forward pass, without attention's scores. A multiply-add counts two."""
+        products = (it for it in self.weights if it.role != "other" and len(it.shape) == 2)
+        return 2 * sum(math.prod(it.shape) * it.uses for it in products)
+
+    @property
+    def pair_flops(self) -> int:
+        """The forward pass's cost for each token and each token that it attends to."""
+        return 0
+
+    @property
+    def has_experts(self) -> bool:
+        return any(weight.experts for weight in self.weights)
+
+    def layout_problems(self, parallel: ParallelSettings) -> list[str]:
+        return division_problems(self.divisions(parallel))
+
+    def cache(self, tp: int, group: GroupSizes) -> tuple[CacheTensor, ...]:
+        """Return what one rank of the Megatron engine keeps of a group between decoding steps."""
+        return ()
+
+    def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:
+        """Return what one rank of vLLM keeps for each token, and for each sequence."""
+        return 0, 0
+
+
+def division_problems(divisions: list[Division]) -> list[str]:
+    return [f"{by} ({n}) must divide {name} ({count})" for by, n, name, count in divisions if count % n]
+
+
+def require_sizes(spec: Any) -> None:
+    for size in (getattr(spec, field.name) for field in fields(spec) if field.type is int):
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{size!r} is no size")

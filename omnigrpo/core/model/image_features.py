@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.family import Capabilities
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.vision import VisionEncoder
 from omnigrpo.core.groups import Media
 from omnigrpo.core.parallel import share_out
@@ -37,8 +37,9 @@ def _summed(tensor: Tensor, group: Any) -> Tensor:
 
 
 class ImageFeatures:
-    def __init__(self, encoder: VisionEncoder, capabilities: Capabilities, hidden: int, group: Any) -> None:
-        self._encoder, self._capabilities, self._hidden, self._group = encoder, capabilities, hidden, group
+    def __init__(self, encoder: VisionEncoder, family: Family, group: Any) -> None:
+        self._encoder, self._hidden, self._group = encoder, family.language.hidden, group
+        self._takes_tiles = bool(family.tower and family.tower.tile_patches)
         self._frozen_outputs: OrderedDict[str, Tensor] = OrderedDict()  # on the host, oldest use first
         self._cached_bytes = 0
 
@@ -84,7 +85,7 @@ class ImageFeatures:
 
     def _check_sizes(self, media: Sequence[Media]) -> None:
         sizes = {tuple(image.pixels["pixel_values"].shape[-2:]) for image in media}
-        if len(sizes) > 1 and not self._capabilities.mixed_image_sizes:
+        if len(sizes) > 1 and self._takes_tiles:
             raise UserError(
                 f"This model's tower takes one image size, and would encode padding for {sorted(sizes)}. "
                 "Make the prompts with the model's own processor."

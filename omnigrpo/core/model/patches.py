@@ -16,7 +16,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.utils import local_multi_tensor_applier
 
 from omnigrpo.core.kernels.gradients import add_product
-from omnigrpo.core.layers.modules import GroupedNorm
+from omnigrpo.core.layers.mamba.module import GroupedNorm
 from omnigrpo.core.patching import replace_attribute
 
 

@@ -21,9 +21,9 @@ from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.liger import liger_token_logprobs, require_liger
 from omnigrpo.core.kernels.logprobs import PredictGrad, token_logprobs
 from omnigrpo.core.kernels.segments import to_device
-from omnigrpo.core.layers.context_parallel import gather_cp_slices, places_within, stretch
-from omnigrpo.core.layers.modules import RowParams
-from omnigrpo.core.layers.rope import rotation_at
+from omnigrpo.core.layers.module import RowParams
+from omnigrpo.core.layers.rope import Rope
+from omnigrpo.core.model.context_parallel import cp_slice, gather_cp_slices, places_within
 from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.image_windows import Encode, plan_windows
 from omnigrpo.core.model.language_model import build_language_model
@@ -50,12 +50,8 @@ class Policy(MegatronModule):
         self.language = language.to(self.device)  # Megatron makes its routers on the host
         self.settings = settings
         self.vision = _build_vision(family, dtype, settings.recompute) if language.pre_process else None
-        self.image_features = self.vision and ImageFeatures(
-            self.vision,
-            family.capabilities,
-            family.language.hidden,
-            parallel_state.get_tensor_and_context_parallel_group(),
-        )
+        sharing_ranks = parallel_state.get_tensor_and_context_parallel_group()
+        self.image_features = self.vision and ImageFeatures(self.vision, family, sharing_ranks)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(part_of(name) not in settings.freeze)
         # What Megatron's schedule and gradient reduction ask of a model.
@@ -80,7 +76,7 @@ class Policy(MegatronModule):
     ) -> Tensor:
         """Hidden states for the next pipeline stage; on the last, a logprob for each of the row's targets."""
         groups = self.language.pg_collection
-        own = stretch(len(row.token_ids), groups.cp.rank(), groups.cp.size())
+        own = cp_slice(len(row.token_ids), groups.cp.rank(), groups.cp.size())
         embedded = self._embed(row, own, encode or self.image_features) if self.language.pre_process else None
         hidden = self.language.decoder(
             embedded, attention_mask=None, packed_seq_params=self._describe(row, own)
@@ -110,7 +106,7 @@ class Policy(MegatronModule):
             max_seqlen_kv=length,
             total_tokens=length,
             segments=row.segments,
-            rotation=rotation_at(self._moved(row.positions[own]), self.family.language),
+            rope=Rope(self._moved(row.positions[own])),
         )
 
     def _score(self, hidden: Tensor, row: Row, own: slice, predict_grad: PredictGrad | None) -> Tensor:

@@ -53,7 +53,7 @@ class ModelShards:
 
     def load_hub_tensors(self, tensors: NamedTensors) -> None:
         for name, tensor in tensors:
-            for region, piece in cut(tensor, self._family.locate(name, tuple(tensor.shape)).regions):
+            for region, piece in self._family.locate(name, tuple(tensor.shape)).split(tensor):
                 for box in self._local.get(region.key, ()):
                     if overlap := box.overlap(region.box):
                         self._view(region.key, box)[overlap.within(box)] = piece[overlap.within(region.box)]

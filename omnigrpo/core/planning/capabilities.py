@@ -1,11 +1,11 @@
-"""What a recipe asks of its GPUs besides memory: number formats, dispatchers and NVLink."""
+"""Checks what a recipe asks of its GPUs besides memory: number formats, dispatchers and NVLink."""
 
 import math
 from collections.abc import Iterator
 
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import Gpu
 from omnigrpo.core.layers.coverage import precision_notes, quantised_layers
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.recipes.changes import as_flags, as_overrides, changed
@@ -17,7 +17,7 @@ DEEPEP_NODE = 8  # between nodes, DeepEP takes every run of this many ranks to b
 
 
 def hardware_problems(recipe: Recipe, gpu: Gpu | None) -> list[str]:
-    """Of training. With no `gpu`, only what is known without it: CPUs have none of these."""
+    """Return what training asks that the GPUs lack. With no `gpu`, only what CPUs lack is judged."""
     return [*_node_problems(recipe, gpu), *_format_problems(recipe, gpu), *_flex_problems(recipe, gpu)]
 
 
@@ -48,13 +48,13 @@ def tp_crosses_nodes(recipe: Recipe, tp: int) -> bool:
 
 
 def nvls_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
-    """Of evaluation too."""
+    """Refuse the nvls dispatcher where it cannot run, in training or in evaluation."""
     if recipe.generation.dispatcher == "nvls" and not _may_have_nvls(recipe, gpu):
         yield f"nvls does not run on {_named(gpu)}. Set generation.dispatcher to nccl."
 
 
 def link_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
-    """Where training's layout takes a dispatcher further than it reaches. Another layout can cure these."""
+    """Yield where training's layout takes a dispatcher beyond its reach, which another layout can cure."""
     ep, per_node = recipe.train.parallel.ep, recipe.cluster.gpus_per_node
     has_deepep = recipe.train.dispatcher == "deepep" and not any(_flex_problems(recipe, gpu))
     if has_deepep and ep > max(per_node, 1) and per_node != DEEPEP_NODE:
@@ -71,13 +71,13 @@ def uses_flex(recipe: Recipe) -> bool:
     return recipe.train.dispatcher != "alltoall" and recipe.train.parallel.ep > 1
 
 
-def format_notes(recipe: Recipe, model: Dimensions) -> list[str]:
-    """What a low precision leaves in bf16, and what it pads."""
+def format_notes(recipe: Recipe, model: Family) -> list[str]:
+    """Say what a low precision leaves in bf16, and what it pads."""
     shape, precision = model.language, recipe.train.precision
     if precision not in FORMATS or not quantised_layers(shape):
         return []
     kept = ["the first and last layers", "the embeddings", "the output layer"]
-    kept += ["the router"] * bool(shape.moe) + ["the vision tower and its projector"] * bool(model.vision)
+    kept += ["the router"] * shape.has_experts + ["the vision tower and its projector"] * bool(model.tower)
     return [
         f"The other layers' projections are in {precision}. Kept in bf16: {', '.join(kept)}.",
         *precision_notes(shape, recipe.train),
@@ -93,7 +93,7 @@ def _may_have_nvls(recipe: Recipe, gpu: Gpu | None) -> bool:
 
 
 def _node_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
-    """Only a rack's nodes are all alike. Other GPUs are sold in servers of many sizes."""
+    """Check a node's size, but only in a rack: other GPUs are sold in servers of many sizes."""
     cluster = recipe.cluster
     if gpu and gpu.is_in_rack and cluster.gpus_per_node > gpu.gpus_per_node:
         flags = as_flags(as_overrides(preset(recipe, cluster))) or "a lower cluster.gpus_per_node"
@@ -123,7 +123,7 @@ def _flex_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
 
 
 def _domain_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
-    """An engine that shares the trainer's weights has the trainer's ranks."""
+    """Check that the ranks that sample together share an NVLink domain."""
     cluster, shares = recipe.cluster, recipe.generation.shares_weights
     layout = lay_out(changed(recipe, {"cluster.segment_size": None, "cluster.strict_topology": False}))
     instances = [layout.trainer] if shares else layout.replicas
@@ -146,7 +146,7 @@ def _domain_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
 
 
 def _nvlink_reach(recipe: Recipe, gpu: Gpu) -> int:
-    """The most of this run's GPUs that one NVLink domain can hold."""
+    """Return the most of this run's GPUs that one NVLink domain can hold."""
     return gpu.nvlink_domain // gpu.gpus_per_node * recipe.cluster.gpus_per_node
 
 

@@ -4,17 +4,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from omnigrpo.core.families.layout import shape_problems
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.layers.spec import MLP
-from omnigrpo.core.planning.activations import layer_values
-from omnigrpo.core.planning.dimensions import Dimensions
-from omnigrpo.core.planning.parameters import FP32, rank_blocks, stage_layers, value_bytes, whole_model
+from omnigrpo.core.layers.spec import FP32, GroupSizes
+from omnigrpo.core.planning.activations import layer_activations
+from omnigrpo.core.planning.parameters import rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
-from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, WORKING_BYTES, CacheSizes
+from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, WORKING_BYTES
 from omnigrpo.core.rollouts.engines.vllm.sizes import (
     SHARED_GPU_LIMITS,
     BatchLimits,
@@ -39,13 +38,13 @@ class EngineMemory:
         return {"weights": self.weights, "working": self.working, "cache": self.cache}
 
 
-def engine_memory(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:
-    """On a GPU of unknown size, its share is taken to be enough."""
+def engine_memory(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMemory:
+    """Estimate the engine's memory. On a GPU of unknown size, its share is taken to be enough."""
     return (_vllm if recipe.generation.chosen_engine == "vllm" else _megatron)(recipe, model, gpu_gib)
 
 
 def as_evaluated(recipe: Recipe) -> Recipe:
-    """Evaluation's engine has one node and weights of its own, and a row's samples are its group."""
+    """Return the recipe as evaluation samples: on one node, with a row's samples as its group."""
     recipe = recipe.for_evaluation()
     prompts = recipe.evaluate.prompts_per_batch(recipe.generation.max_new_tokens)
     return changed(recipe, {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts})
@@ -56,11 +55,11 @@ def vllm_limits(recipe: Recipe, gpu_gib: float | None) -> BatchLimits:
     return SHARED_GPU_LIMITS if cluster.share_gpus else default_limits(cluster.gpu, gpu_gib)
 
 
-def _vllm(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:
-    """Its share holds the weights too, and cache fills the rest. On a shared GPU it is all cache."""
+def _vllm(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMemory:
+    """vLLM's share holds the weights too, and cache fills the rest. On a shared GPU it is all cache."""
     shape, tp, size = model.language, recipe.generation.tp, value_bytes(recipe.train)
     weights, limits = size * whole_model(model) / tp / GIB, vllm_limits(recipe, gpu_gib)
-    layer = max(layer_values(shape, kind, ParallelSettings()).kept for kind in set(shape.pattern))
+    layer = max(layer_activations(kind, ParallelSettings()).kept for kind in shape.kinds)
     # One layer of a full batch, and the sampler's fp32 logits and logprobs.
     working = (size * limits.tokens * layer + 2 * FP32 * limits.sequences * shape.vocab) / GIB
     blocks = cache_blocks(shape, tp, size, recipe.model.context, limits.sequences)
@@ -74,18 +73,18 @@ def _vllm(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMem
     )
 
 
-def _megatron(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> EngineMemory:
-    """Its share bounds only the cache, which holds whole groups: as many as there are, and as fit."""
+def _megatron(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMemory:
+    """The Megatron engine's share bounds only its cache, which holds as many whole groups as fit."""
     train, generation, size = recipe.train, recipe.generation, value_bytes(recipe.train)
     parallel = train.parallel if generation.shares_weights else generation.parallel
     stages, working = range(parallel.pp), WORKING_BYTES / GIB
     weights = size * max(sum(b.count for b in rank_blocks(model, parallel, stage)) for stage in stages) / GIB
     lengths = usual_workload(recipe, model)
-    sizes = CacheSizes(
-        model.language, parallel.tp, train.group_size, lengths.prompt_tokens, lengths.completion_tokens
+    sizes = GroupSizes(train.group_size, lengths.prompt_tokens, lengths.completion_tokens)
+    group = (
+        max(1, *(model.language.cache_bytes(sizes, size, parallel.tp, it, parallel.pp) for it in stages))
+        / GIB
     )
-    patterns = (stage_layers(model.language, stage, parallel.pp) for stage in stages)
-    group = max(1, *(sizes.group_bytes(pattern, size) for pattern in patterns)) / GIB
     if not recipe.cluster.gpus_per_node:
         allowed = free = generation.cpu_cache_gib
     elif gpu_gib:
@@ -97,7 +96,7 @@ def _megatron(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Engin
 
 
 def _groups_at_once(recipe: Recipe, parallel: ParallelSettings) -> int:
-    """A step's groups are dealt out among the copies of the dense layers."""
+    """Return one DP replica's share of a step's groups."""
     train, generation = recipe.train, recipe.generation
     ranks = recipe.trainer_ranks if generation.shares_weights else generation.own_devices
     copies = max(ranks // (parallel.tp * parallel.pp), 1)
@@ -107,13 +106,13 @@ def _groups_at_once(recipe: Recipe, parallel: ParallelSettings) -> int:
 VLLM_TEMPERATURES = 0.01, 2.0  # it raises a lower one to the first, and fails on a higher one
 
 
-def engine_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
+def engine_problems(recipe: Recipe, model: Family, gpu_gib: float | None) -> list[str]:
     if recipe.generation.chosen_engine == "vllm":
         return [*_vllm_layout(recipe, model), *(_vllm_memory(recipe, model, gpu_gib) if gpu_gib else ())]
     return _megatron_layout(recipe, model) or list(_megatron_memory(recipe, model, gpu_gib))
 
 
-def evaluation_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
+def evaluation_problems(recipe: Recipe, model: Family, gpu_gib: float | None) -> list[str]:
     evaluated, generation = as_evaluated(recipe), recipe.generation
     tp, ep = evaluated.generation.tp, evaluated.generation.ep
     if (engine := evaluated.generation.chosen_engine) != generation.chosen_engine:
@@ -142,28 +141,21 @@ def temperature_problems(recipe: Recipe) -> list[str]:
     ]
 
 
-def _vllm_layout(recipe: Recipe, model: Dimensions) -> Iterator[str]:
-    shape, tp = model.language, recipe.generation.tp
-    counts = {"the attention heads": shape.heads}
-    if tp % shape.kv_heads:  # more ranks than KV heads each take a copy
-        counts["the KV heads"] = shape.kv_heads
-    if MLP in shape.pattern:
-        counts["the MLP's width"] = shape.mlp_width
-    if shape.mamba:
-        counts["the Mamba heads"] = shape.mamba.heads
-        if shape.mamba.groups > 1:
-            counts["the Mamba groups"] = shape.mamba.groups
-    if shape.moe:
-        counts["an expert's width"] = shape.moe.width
+def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:
+    tp = recipe.generation.tp
+    counts = {
+        name: count for layer in model.language.kinds for name, count in layer.vllm_divisions(tp).items()
+    }
     if uneven := [f"{name} ({count})" for name, count in counts.items() if count % tp]:
         yield f"generation.tp ({tp}) must divide {', '.join(uneven)}. Change it."
 
 
-def _vllm_memory(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+def _vllm_memory(recipe: Recipe, model: Family, gpu_gib: float) -> Iterator[str]:
     memory = engine_memory(recipe, model, gpu_gib)
     if memory.least_cache > memory.allowed_cache:
         fixed, sequences = memory.weights + memory.working, vllm_limits(recipe, gpu_gib).sequences
-        held = f"a Mamba block for each of {sequences} sequences" if model.language.mamba else "one sequence"
+        has_state = any(layer.vllm_cache_bytes(1, 1)[1] for layer in model.language.kinds)
+        held = f"a Mamba block for each of {sequences} sequences" if has_state else "one sequence"
         yield (
             f"vLLM needs {fixed + memory.least_cache:.1f} GiB on each GPU for the weights and a cache of "
             f"{memory.least_cache:.3g} GiB ({held}), and its share is {fixed + memory.allowed_cache:.1f}. "
@@ -171,17 +163,17 @@ def _vllm_memory(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[
         )
 
 
-def _megatron_layout(recipe: Recipe, model: Dimensions) -> list[str]:
+def _megatron_layout(recipe: Recipe, model: Family) -> list[str]:
     generation = recipe.generation
     if generation.shares_weights:
         return []
     return [
-        f"{model.family} cannot sample in this layout: {problem}. Change generation.tp or generation.ep."
-        for problem in shape_problems(model.language, generation.parallel, generation.replica_size, True)
+        f"{model.name} cannot sample in this layout: {problem}. Change generation.tp or generation.ep."
+        for problem in model.language.layout_problems(generation.parallel, generation.replica_size)
     ]
 
 
-def _megatron_memory(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[str]:
+def _megatron_memory(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[str]:
     memory = engine_memory(recipe, model, gpu_gib)
     needed = memory.weights + memory.working + memory.least_cache + CUDA_GIB
     if memory.least_cache > memory.allowed_cache:

@@ -4,19 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.hub.tensors import BUCKET_BYTES
 from omnigrpo.core.layers.coverage import quantised_weight_bytes
+from omnigrpo.core.layers.spec import FP32
 from omnigrpo.core.planning.activations import activation_bytes
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import CUDA_GIB, engine_memory
-from omnigrpo.core.planning.parameters import (
-    FP32,
-    held_bytes,
-    largest_tensor,
-    stage_range,
-    value_bytes,
-)
+from omnigrpo.core.planning.parameters import held_bytes, largest_tensor, value_bytes
 from omnigrpo.core.planning.workload import Workload, fullest_row
 from omnigrpo.core.recipes.recipe import Recipe
 
@@ -33,12 +28,12 @@ def total(phase: Phase) -> float:
 
 
 def in_tensors(phase: Phase) -> float:
-    """Without the allowances: what torch's own counter would show."""
+    """Return a phase's total without the allowances, as torch's own counter would show it."""
     return total(phase) - phase.get("slack", 0) - phase["cuda"]
 
 
-def gpu_phases(recipe: Recipe, model: Dimensions, workload: Workload, gpu_gib: float | None) -> Phases:
-    """If generation is not colocated, `generate` is on its GPUs and the rest on the trainer's."""
+def gpu_phases(recipe: Recipe, model: Family, workload: Workload, gpu_gib: float | None) -> Phases:
+    """Estimate each phase. Unless it is colocated, `generate` is on other GPUs than the rest."""
     stages = [trainer_phases(recipe, model, workload, stage) for stage in range(recipe.train.parallel.pp)]
     phases = {name: max((stage[name] for stage in stages), key=total) for name in stages[0]}
     generation, engine = recipe.generation, engine_memory(recipe, model, gpu_gib)
@@ -56,14 +51,14 @@ def gpu_phases(recipe: Recipe, model: Dimensions, workload: Workload, gpu_gib: f
     return {name: phase | {"cuda": processes * CUDA_GIB} for name, phase in phases.items()}
 
 
-def trainer_phases(recipe: Recipe, model: Dimensions, workload: Workload, stage: int = 0) -> Phases:
+def trainer_phases(recipe: Recipe, model: Family, workload: Workload, stage: int = 0) -> Phases:
     train, size = recipe.train, value_bytes(recipe.train)
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     loaded = {"weights": held.weights, "gradients": held.gradients}
     ready = loaded | {"optimizer": 0 if train.offload_optimizer else held.optimizer}
     table = size * model.language.vocab * model.language.hidden
     passes = {"activations": activation_bytes(model, train, fullest_row(recipe, workload), stage)}
-    layers = stage_range(model.language, stage, train.parallel.pp)
+    layers = model.language.stage_range(stage, train.parallel.pp)
     if quantised := quantised_weight_bytes(model.language, train, layers):
         passes["quantised"] = quantised
     phases = {
@@ -100,7 +95,7 @@ def summed_phases(recipe: Recipe, phases: Phases, gpus: int) -> Phases:
 
 
 def sharing_problems(phases: Phases, gpu_gib: float) -> Iterator[str]:
-    """Only tensors count: the allowances are for full-size ranks, and would refuse tiny ones."""
+    """Refuse ranks whose tensors do not fit. The allowances are for full-size ranks, so they are left out."""
     name = max(phases, key=lambda name: in_tensors(phases[name]))
     if (needed := in_tensors(phases[name])) > gpu_gib:
         yield (

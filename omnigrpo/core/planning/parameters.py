@@ -1,13 +1,11 @@
-"""How many parameters a rank holds, and the bytes that training keeps for each."""
+"""Counts the parameters that a rank holds, and the bytes that training keeps for each."""
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 
-from omnigrpo.core.layers.spec import MAMBA, MLP, MOE, LanguageShape
-from omnigrpo.core.planning.dimensions import Dimensions, Vision
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.layers.spec import FP32
 from omnigrpo.core.recipes.train import ParallelSettings, Part, TrainSettings
-
-FP32 = 4
 
 
 @dataclass(frozen=True)
@@ -34,35 +32,32 @@ def value_bytes(settings: TrainSettings) -> int:
     return FP32 if settings.precision == "fp32" else 2
 
 
-def stage_range(shape: LanguageShape, stage: int, stages: int) -> range:
-    return range(len(shape.pattern) * stage // stages, len(shape.pattern) * (stage + 1) // stages)
+def rank_blocks(model: Family, parallel: ParallelSettings, stage: int = 0) -> list[Block]:
+    language, first, last = model.language, stage == 0, stage == parallel.pp - 1
+    layers = Counter(language.stage_layers(stage, parallel.pp))
+    tables = (first or last) if language.tied_head else first + last
+    blocks = [
+        Block(
+            "language_model",
+            language.hidden * (tables * language.vocab / parallel.tp + layers.total() + last),
+        )
+    ]
+    for layer, count in layers.items():
+        blocks += [Block(it.part, count * it.rank_size(parallel), bool(it.experts)) for it in layer.weights]
+    if model.tower and first:
+        blocks += [
+            Block("tower", model.tower.parameters),
+            Block("projector", model.tower.projector_parameters),
+        ]
+    return blocks
 
 
-def stage_layers(shape: LanguageShape, stage: int, stages: int) -> str:
-    places = stage_range(shape, stage, stages)
-    return shape.pattern[places.start : places.stop]
-
-
-def rank_blocks(model: Dimensions, parallel: ParallelSettings, stage: int = 0) -> list[Block]:
-    shape, first, last = model.language, stage == 0, stage == parallel.pp - 1
-    layers = stage_layers(shape, stage, parallel.pp)
-    tables = (first or last) if shape.tied_head else first + last
-    sharded = tables * shape.vocab * shape.hidden
-    sharded += sum(layers.count(kind) * _sharded_by_tp(shape, kind) for kind in set(layers))
-    blocks = [Block("language_model", sharded / parallel.tp + (len(layers) + last) * shape.hidden)]
-    if shape.moe:
-        experts = layers.count(MOE) * shape.moe.experts
-        routed = 2 * experts * shape.moe.width * shape.hidden / parallel.ep
-        blocks += [Block("router", experts * shape.hidden), Block("language_model", routed, are_experts=True)]
-    return blocks + (list(_vision_blocks(model.vision)) if model.vision and first else [])
-
-
-def whole_model(model: Dimensions, frozen: tuple[Part, ...] = ()) -> float:
-    """The parameters that the forward pass reads, less the frozen ones."""
+def whole_model(model: Family, frozen: tuple[Part, ...] = ()) -> float:
+    """Count the parameters that the forward pass reads, less the frozen ones."""
     return sum(block.count for block in rank_blocks(model, ParallelSettings()) if block.part not in frozen)
 
 
-def held_bytes(model: Dimensions, settings: TrainSettings, ranks: int, stage: int = 0) -> Held:
+def held_bytes(model: Family, settings: TrainSettings, ranks: int, stage: int = 0) -> Held:
     parallel, size = settings.parallel, value_bytes(settings)
     blocks = rank_blocks(model, parallel, stage)
     trained = [block for block in blocks if block.part not in settings.freeze]
@@ -83,30 +78,8 @@ def held_bytes(model: Dimensions, settings: TrainSettings, ranks: int, stage: in
     )
 
 
-def largest_tensor(model: Dimensions, parallel: ParallelSettings) -> float:
-    """Of one rank, in parameters: an embedding table, or a layer's stacked experts."""
-    shape = model.language
-    stacked = shape.moe.experts * shape.moe.width / parallel.ep if shape.moe else 0
-    return max(shape.vocab / parallel.tp, stacked) * shape.hidden
-
-
-def _sharded_by_tp(shape: LanguageShape, kind: str) -> int:
-    hidden, mamba = shape.hidden, shape.mamba
-    if kind == MAMBA and mamba:
-        rows = mamba.sections
-        convolution = (rows["x"] + rows["B"] + rows["C"]) * (mamba.conv_width + 1)
-        return hidden * (sum(rows.values()) + rows["x"]) + convolution + 3 * mamba.heads + rows["x"]
-    if kind == MOE and shape.moe:
-        return 2 * hidden * shape.moe.shared_width
-    if kind == MLP:
-        return (2 + shape.gated_mlp) * hidden * shape.mlp_width
-    return 2 * hidden * (shape.heads + shape.kv_heads) * shape.head_dim
-
-
-def _vision_blocks(vision: Vision) -> Iterator[Block]:
-    tower, width = vision.tower, vision.tower.width
-    layer = width * (4 * width + 2 * tower.mlp_width) + 9 * width + tower.mlp_width  # biases and norms last
-    embeddings = width * (tower.patch_inputs + vision.positions + tower.prefix_tokens)
-    yield Block("tower", tower.layers * layer + embeddings)
-    inputs = (width * tower.patches_per_token, *tower.projector[:-1])
-    yield Block("projector", sum(a * b for a, b in zip(inputs, tower.projector, strict=True)))
+def largest_tensor(model: Family, parallel: ParallelSettings) -> float:
+    """Return the parameters in one rank's largest tensor: an embedding table, or stacked experts."""
+    language = model.language
+    weights = (weight.rank_size(parallel) for layer in language.kinds for weight in layer.weights)
+    return max(language.vocab * language.hidden / parallel.tp, *weights)

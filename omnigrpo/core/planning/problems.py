@@ -1,11 +1,10 @@
-"""What is wrong with a recipe for its model, on any machine. Each problem is a cause and its remedy."""
+"""Finds what is wrong with a recipe for its model, on any machine. Each problem is a cause and its remedy."""
 
 from collections.abc import Iterator
 
 from omnigrpo.core.data import synthetic
-from omnigrpo.core.families.layout import shape_problems
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.layers.coverage import precision_problems
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import engine_problems
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.parameters import whole_model
@@ -14,42 +13,37 @@ from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 
 
-def model_problems(model: Dimensions) -> Iterator[str]:
-    if model.vision and model.language.mtp_layers:
-        yield "This model has multi-token prediction (MTP) heads, which cannot train. Use one without."
-
-
-def context_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
-    context, data = recipe.model.context, recipe.data
-    if context > model.longest_context:
-        yield f"model.context ({context}) is more than the model's {model.longest_context} tokens. Lower it."
-    if not model.vision:
+def context_problems(recipe: Recipe, model: Family) -> Iterator[str]:
+    context, data, longest = recipe.model.context, recipe.data, model.language.longest_context
+    if context > longest:
+        yield f"model.context ({context}) is more than the model's {longest} tokens. Lower it."
+    if not model.tower:
         if data.source == synthetic.SOURCE:
-            yield f"{model.family} takes no images, and {data.source} has nothing else. Change data.source."
+            yield f"{model.name} takes no images, and {data.source} has nothing else. Change data.source."
         return
-    least = model.vision.least_tokens
+    least = model.tower.least_tokens
     for key, limit in (("model.context", context), ("data.max_prompt_tokens", data.max_prompt_tokens)):
         if limit and limit <= least and not data.text_only_rows:
             yield f"{key} ({limit}) leaves no room: the smallest image is {least} tokens. Raise it."
 
 
-def layout_problems(recipe: Recipe, model: Dimensions) -> list[str]:
-    ranks, shape = max(recipe.trainer_ranks, 0), model.language
+def layout_problems(recipe: Recipe, model: Family) -> list[str]:
+    ranks = max(recipe.trainer_ranks, 0)
     return [
-        f"{model.family} cannot train in this layout: {problem}. Change train.parallel."
-        for problem in shape_problems(shape, recipe.train.parallel, ranks, not shape.mtp_layers)
+        f"{model.name} cannot train in this layout: {problem}. Change train.parallel."
+        for problem in model.language.layout_problems(recipe.train.parallel, ranks)
     ]
 
 
-def training_problems(recipe: Recipe, model: Dimensions) -> Iterator[str]:
-    """Those that no layout can cure."""
+def training_problems(recipe: Recipe, model: Family) -> Iterator[str]:
+    """Yield the problems of training that no layout can cure."""
     for problem in precision_problems(model.language, recipe.train):
         yield f"{problem}. Set train.precision to bf16."
     if not whole_model(model, recipe.train.freeze):
         yield "train.freeze leaves nothing of this model to train. Take a part out of it."
 
 
-def memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterator[str]:
+def memory_problems(recipe: Recipe, model: Family, gpu_gib: float) -> Iterator[str]:
     remedies = _REMEDIES | (_VLLM_REMEDIES if recipe.generation.chosen_engine == "vllm" else {})
     for name, phase in gpu_phases(recipe, model, usual_workload(recipe, model), gpu_gib).items():
         if total(phase) > gpu_gib:
@@ -60,8 +54,8 @@ def memory_problems(recipe: Recipe, model: Dimensions, gpu_gib: float) -> Iterat
             )
 
 
-def fit_problems(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> list[str]:
-    """Those of training that execution settings can cure."""
+def fit_problems(recipe: Recipe, model: Family, gpu_gib: float | None) -> list[str]:
+    """Return the problems of training that execution settings can cure."""
     trainer = placement_problems(recipe) + layout_problems(recipe, model)
     memory = memory_problems(recipe, model, gpu_gib) if gpu_gib and not trainer else ()
     return [*trainer, *engine_problems(recipe, model, gpu_gib), *memory]

@@ -1,13 +1,14 @@
-"""Host memory on the fullest node and peak disk, in GiB."""
+"""Estimates host memory on the fullest node and peak disk, in GiB."""
 
 from collections import defaultdict
 from collections.abc import Collection
 
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.planning.dimensions import Dimensions
+from omnigrpo.core.layers.spec import FP32
 from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import trainer_phases
-from omnigrpo.core.planning.parameters import FP32, Block, held_bytes, rank_blocks, value_bytes, whole_model
+from omnigrpo.core.planning.parameters import Block, held_bytes, rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.placement import Layout
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
@@ -19,8 +20,8 @@ STORED_BYTES = 2  # a parameter of a released model
 NEWEST_SAVES = 2
 
 
-def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: Layout) -> float:
-    """While training."""
+def host_memory(recipe: Recipe, model: Family, workload: Workload, layout: Layout) -> float:
+    """Return the fullest node's host memory during training."""
     on_gpus = bool(recipe.cluster.gpus_per_node)
     process = PROCESS_GIB["gpu" if on_gpus else "cpu"]
     stages = recipe.train.parallel.pp
@@ -35,12 +36,14 @@ def host_memory(recipe: Recipe, model: Dimensions, workload: Workload, layout: L
     return max(nodes.values())
 
 
-def parity_memory(recipe: Recipe, model: Dimensions) -> float:
-    """What conversion's comparison with transformers asks for, in bf16."""
-    return recipe.model.check_parity * 1.1 * STORED_BYTES * (whole_model(model) + model.carried) / GIB
+def parity_memory(recipe: Recipe, model: Family) -> float:
+    """Return what conversion's comparison with transformers needs, in bf16."""
+    return (
+        recipe.model.check_parity * 1.1 * STORED_BYTES * (whole_model(model) + model.unused_parameters) / GIB
+    )
 
 
-def _engine_on_host(recipe: Recipe, model: Dimensions) -> float:
+def _engine_on_host(recipe: Recipe, model: Family) -> float:
     generation, weights = recipe.generation, engine_memory(recipe, model, None).weights
     if not recipe.cluster.gpus_per_node:
         return weights + generation.cpu_cache_gib
@@ -50,7 +53,7 @@ def _engine_on_host(recipe: Recipe, model: Dimensions) -> float:
     )
 
 
-def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: int) -> float:
+def _rank_on_host(recipe: Recipe, model: Family, workload: Workload, stage: int) -> float:
     train, generation = recipe.train, recipe.generation
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     reference = bool(train.loss.kl) * held.trained_weights
@@ -64,8 +67,8 @@ def _rank_on_host(recipe: Recipe, model: Dimensions, workload: Workload, stage: 
     return (reference + offloaded) / GIB
 
 
-def _save_in_waiting(recipe: Recipe, model: Dimensions, rank: int) -> float:
-    """Of the ranks that hold a tensor, the first copies it and its state to the host."""
+def _save_in_waiting(recipe: Recipe, model: Family, rank: int) -> float:
+    """Return a background save's copies: a tensor's first holder keeps it and its state on the host."""
     train, parallel = recipe.train, recipe.train.parallel
     stage, place = divmod(rank, recipe.trainer_ranks // parallel.pp)
 
@@ -79,18 +82,18 @@ def _save_in_waiting(recipe: Recipe, model: Dimensions, rank: int) -> float:
 
 
 def _saved_state(train: TrainSettings) -> int:
-    """Bytes a parameter: Adam's moments and the master weight, in fp32 whatever form they have in memory."""
+    """Return the bytes saved for each parameter: Adam's moments and the master weight, always in fp32."""
     return FP32 * (2 + (value_bytes(train) < FP32))
 
 
-def save_size(recipe: Recipe, model: Dimensions) -> float:
+def save_size(recipe: Recipe, model: Family) -> float:
     state = _saved_state(recipe.train) * whole_model(model, recipe.train.freeze)
     return _trained_model(recipe, model) + state / GIB
 
 
-def disk(recipe: Recipe, model: Dimensions, stages: Collection[str]) -> dict[str, float]:
-    """What these stages leave under OMNIGRPO_HOME at the fullest moment. The data's size is not known."""
-    copy = STORED_BYTES * (whole_model(model) + model.carried) / GIB
+def disk(recipe: Recipe, model: Family, stages: Collection[str]) -> dict[str, float]:
+    """Return the most that these stages keep under OMNIGRPO_HOME, without the data, whose size is unknown."""
+    copy = STORED_BYTES * (whole_model(model) + model.unused_parameters) / GIB
     sizes = {
         "convert": copy,
         "train": most_saves(recipe.train) * save_size(recipe, model) + _trained_model(recipe, model),
@@ -108,6 +111,6 @@ def most_saves(train: TrainSettings) -> int:
     return min(due, NEWEST_SAVES + 2 * (between < train.watchdog.patience) + best + 1)
 
 
-def _trained_model(recipe: Recipe, model: Dimensions) -> float:
+def _trained_model(recipe: Recipe, model: Family) -> float:
     wider = (value_bytes(recipe.train) - STORED_BYTES) * whole_model(model, recipe.train.freeze)
-    return (STORED_BYTES * (whole_model(model) + model.carried) + wider) / GIB
+    return (STORED_BYTES * (whole_model(model) + model.unused_parameters) + wider) / GIB

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from operator import attrgetter
 
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import Gpu
 from omnigrpo.core.planning.capabilities import link_problems, tp_crosses_nodes
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.planning.engines import engine_problems, evaluation_problems
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import fit_problems, layout_problems
@@ -24,7 +24,7 @@ _COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp
 
 def suggest(
     recipe: Recipe,
-    model: Dimensions,
+    model: Family,
     gpu_gib: float | None,
     is_possible: Callable[[Recipe], bool],
     gpu: Gpu | None = None,
@@ -41,7 +41,7 @@ def suggest(
     return []
 
 
-def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None, gpu: Gpu | None) -> Changes | None:
+def _cheapest(recipe: Recipe, model: Family, gpu_gib: float | None, gpu: Gpu | None) -> Changes | None:
     engines = _by_cost(recipe, _engines(recipe, model, gpu_gib))
     # Replicas that are not colocated take their GPUs from the trainer, so each size is a search of its own.
     for devices in dict.fromkeys(changed(recipe, engine).generation.own_devices for engine in engines):
@@ -54,7 +54,7 @@ def _cheapest(recipe: Recipe, model: Dimensions, gpu_gib: float | None, gpu: Gpu
     return None
 
 
-def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
+def _engines(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[Changes]:
     generation = recipe.generation
     fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
     eps = (generation.ep, *(_DEGREES["ep"] if generation.engine == "megatron" else ()))
@@ -67,7 +67,7 @@ def _engines(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterat
             yield engine
 
 
-def _trainers(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Iterator[Changes]:
+def _trainers(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[Changes]:
     """Yield each parallel layout that can fit, with the cheapest memory savings that make it fit."""
     train = recipe.train
     savers = [
@@ -85,7 +85,7 @@ def _trainers(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> Itera
             )
 
 
-def _layouts(recipe: Recipe, model: Dimensions) -> Iterator[Changes]:
+def _layouts(recipe: Recipe, model: Family) -> Iterator[Changes]:
     degrees = _DEGREES | {"cp": (1,)} | ({"tp": (1,)} if recipe.train.liger.cross_entropy else {})
     options = {
         f"train.parallel.{name}": sorted({getattr(recipe.train.parallel, name), *values})
@@ -98,7 +98,7 @@ def _layouts(recipe: Recipe, model: Dimensions) -> Iterator[Changes]:
             yield layout
 
 
-def _trainer_fits(recipe: Recipe, model: Dimensions, gpu_gib: float | None) -> bool:
+def _trainer_fits(recipe: Recipe, model: Family, gpu_gib: float | None) -> bool:
     if not gpu_gib:
         return True
     phases = gpu_phases(recipe, model, usual_workload(recipe, model), gpu_gib)

@@ -1,10 +1,10 @@
-"""The rows that a recipe will train on, as far as the recipe says. The data itself is not read."""
+"""Estimates the rows that a recipe will train on, as far as the recipe says. The data itself is not read."""
 
 from dataclasses import dataclass
 
 from omnigrpo.core.data import synthetic
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.planning.activations import RowLoad
-from omnigrpo.core.planning.dimensions import Dimensions
 from omnigrpo.core.recipes.recipe import Recipe
 
 USUAL_IMAGE_SIDE = 512
@@ -13,7 +13,7 @@ USUAL_TEXT_TOKENS = 100
 
 @dataclass(frozen=True)
 class Workload:
-    """Every prompt has one image, and every completion this length."""
+    """The lengths that planning assumes. Every prompt has one image."""
 
     image_tokens: int
     text_tokens: int
@@ -24,24 +24,24 @@ class Workload:
         return self.image_tokens + self.text_tokens
 
 
-def usual_workload(recipe: Recipe, model: Dimensions) -> Workload:
+def usual_workload(recipe: Recipe, model: Family) -> Workload:
     side = recipe.data.synthetic.size if recipe.data.source == synthetic.SOURCE else USUAL_IMAGE_SIDE
-    image = model.vision.tokens_of(side, recipe.model.split_images) if model.vision else 0
+    image = model.tower.tokens_of(side, recipe.model.split_images) if model.tower else 0
     room = max(recipe.model.context - image - USUAL_TEXT_TOKENS, 1)
     return Workload(image, USUAL_TEXT_TOKENS, min(recipe.generation.max_new_tokens, room))
 
 
-def image_heavy_workload(recipe: Recipe, model: Dimensions) -> Workload:
-    """The largest images that are kept, answered in a word: rows that are nearly all image."""
+def image_heavy_workload(recipe: Recipe, model: Family) -> Workload:
+    """Return the largest images that are kept, answered in a word: rows that are nearly all image."""
     usual = usual_workload(recipe, model)
-    if not model.vision or model.vision.tower.tile_patches or recipe.data.source == synthetic.SOURCE:
+    if not model.tower or model.tower.tile_patches or recipe.data.source == synthetic.SOURCE:
         return Workload(usual.image_tokens, usual.text_tokens, 1)
     room = (recipe.data.max_prompt_tokens or recipe.model.context) - usual.text_tokens
-    return Workload(max(min(model.vision.most_tokens, room), usual.image_tokens), usual.text_tokens, 1)
+    return Workload(max(min(model.tower.most_tokens, room), usual.image_tokens), usual.text_tokens, 1)
 
 
 def fullest_row(recipe: Recipe, workload: Workload) -> RowLoad:
-    """As long as the packer may make a row, with as many images as it may put in one."""
+    """Return a row as long as the packer may make one, with as many images as it may put in it."""
     train, prompt, completion = recipe.train, workload.prompt_tokens - 1, workload.completion_tokens
     fitting = (train.row_tokens - prompt) // completion if train.share_prompts else 1
     per_piece = min(max(fitting, 1), train.group_size)

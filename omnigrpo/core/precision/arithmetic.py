@@ -1,7 +1,7 @@
 """How a format's products are made. This class is the emulation, and the twin of the native ones."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ class Arithmetic:
     """Operands are padded with zeros to the format's alignment, so products may be larger than asked for."""
 
     format: Format
+    has_grouped_products: ClassVar[bool] = False  # for all of a rank's experts at once
 
     def cast(self, x: Tensor, role: Role) -> Quantised:
         """For a product that sums over the columns of x."""

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.families.layout import check_layout
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.model.policy import Distribution, Policy
@@ -47,7 +46,7 @@ class Trainer:
     ) -> None:
         """Build this rank's shards. `load_weights` gives the starting model, which is also the reference."""
         ranks = join_world()
-        check_layout(family, settings.parallel, ranks)
+        family.check_layout(settings.parallel, ranks)
         if not any(tensor.part not in settings.freeze for tensor in family.model_tensors):
             raise UserError("train.freeze leaves nothing of this model to train. Take a part out of it.")
         arrange_ranks(settings.parallel)

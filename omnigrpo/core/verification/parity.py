@@ -20,7 +20,9 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.reference import reference_logprobs
+from omnigrpo.core.families.registry import read_config
 from omnigrpo.core.groups import Completion
+from omnigrpo.core.hub.folder import QUANTISATION_KEY
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
 from omnigrpo.core.model.shards import ModelShards
@@ -66,7 +68,7 @@ def _widest_dtype_that_fits(checkpoint: Checkpoint) -> torch.dtype:
 
 def _probe(processor: Processor) -> GroupChunk:
     example = Example("parity", "What does the picture show?", "")
-    if processor.family.capabilities.images:
+    if processor.family.tower:
         corners = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 255)]], dtype=np.uint8)
         encoded = io.BytesIO()
         Image.fromarray(corners).resize((480, 320), Image.Resampling.BILINEAR).save(encoded, "PNG")
@@ -100,8 +102,8 @@ def _their_logprobs(
 
 @contextmanager
 def _hub_folder(source: ModelSource, checkpoint: Checkpoint) -> Iterator[Path]:
-    """transformers cannot read a Megatron source, so that is checked through its export."""
-    if source.is_hugging_face:
+    """Yield what transformers loads: the source, or the export of a Megatron or quantised one."""
+    if source.is_hugging_face and QUANTISATION_KEY not in read_config(source.weights_folder()):
         yield source.weights_folder()
         return
     with tempfile.TemporaryDirectory(dir=checkpoint.folder.parent) as scratch:

@@ -17,9 +17,8 @@ from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.reference import reference_logprobs
-from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hub import folder as hf_folder
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.rollouts.engine import Request, Sampling

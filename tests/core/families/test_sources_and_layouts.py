@@ -7,9 +7,7 @@ import pytest
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.layout import check_layout, layout_problems
-from omnigrpo.core.families.random_configs import random_config
-from omnigrpo.core.families.registry import family_of
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import ParallelSettings
@@ -67,8 +65,8 @@ def test_a_tied_output_layer_trains_as_transformers_computes_it(tmp_path):
 
 
 def test_every_problem_of_a_layout_is_listed():
-    problems = layout_problems(
-        family_of(random_config("tiny-smolvlm")), ParallelSettings(tp=2, ep=2), ranks=3
+    problems = family_of(random_config("tiny-smolvlm")).language.layout_problems(
+        ParallelSettings(tp=2, ep=2), ranks=3
     )
     for named in ("the trainer's ranks (3)", "attention heads (9)", "KV heads (3)", "no experts"):
         assert any(named in problem for problem in problems)
@@ -77,19 +75,20 @@ def test_every_problem_of_a_layout_is_listed():
 def test_mtp_with_context_parallelism_is_refused():
     mtp = {"num_nextn_predict_layers": 1}
     text_only = family_of(random_config("tiny-nemotron-h") | mtp)
-    check_layout(text_only, ParallelSettings(tp=2), ranks=2)
+    text_only.check_layout(ParallelSettings(tp=2), ranks=2)
     omni = random_config("tiny-omni")
     omni["text_config"] |= mtp
-    for family in (text_only, family_of(omni)):
-        with pytest.raises(UserError, match="MTP"):
-            check_layout(family, ParallelSettings(cp=2), ranks=2)
+    with pytest.raises(UserError, match="MTP"):
+        text_only.check_layout(ParallelSettings(cp=2), ranks=2)
+    with pytest.raises(UserError, match="MTP"):
+        family_of(omni)
 
 
 @pytest.mark.parametrize("name", ["omni-clevr-1n8g", "omni-mmpr-4n8g"])
 def test_the_shipped_layouts_suit_omnis_real_widths(name):
     recipe, config = load_recipe(name, []), random_config("omni-slice")
     config["text_config"]["n_routed_experts"] = 128
-    assert layout_problems(family_of(config), recipe.train.parallel, recipe.trainer_ranks) == []
+    assert family_of(config).language.layout_problems(recipe.train.parallel, recipe.trainer_ranks) == []
 
 
 def test_megatron_still_needs_each_patch():

@@ -5,7 +5,7 @@ import torch
 
 from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsumexp
 from omnigrpo.core.kernels.segments import IDLE, Cursors
-from omnigrpo.core.layers.attention.decode_kernels import plain_attend_to_cache
+from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
 from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
 from omnigrpo.core.layers.moe.kernels import plain_held_experts, route
 from omnigrpo.core.layers.state import KeyValues, MambaState, ScanWeights

@@ -10,13 +10,11 @@ import pytest
 
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
-from omnigrpo.core.families.registry import family_of, read_config
+from omnigrpo.core.families.registry import family_of, random_config, read_config
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.planning.parameters import held_bytes, rank_blocks, whole_model
 from omnigrpo.core.planning.placement import devices_by_node, lay_out
-from omnigrpo.core.planning.released import DATA_SETS, MODELS, OMNI_30B
+from omnigrpo.core.planning.released import DATA_SETS, MODELS
 from omnigrpo.core.planning.storage import save_size
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
@@ -24,9 +22,10 @@ from omnigrpo.core.recipes.train import ParallelSettings
 from tests.support.models import OMNI, converted, new_trainer
 from tests.support.planning import held_by_this_rank
 from tests.support.ranks import on_ranks
+from tests.support.released import OMNI_30B
 
 REAL_CONFIG = Path(__file__).parents[4] / "shared/data/omni-30b-config.json"
-TINY = read_dimensions(random_config("tiny-omni"))
+TINY = family_of(random_config("tiny-omni"))
 
 
 def config_of(name):
@@ -42,9 +41,9 @@ def config_of(name):
     "name", ["omni-slice", "saved natively", "tiny-smolvlm", "SmolVLM-256M", "tiny-nemotron-h with defaults"]
 )
 def test_shapes_and_parameter_counts_are_the_familys(name):
-    model, family = read_dimensions(config_of(name)), family_of(config_of(name))
-    assert (model.family, model.language) == (family.name, family.language)
-    assert (model.vision and model.vision.tower) == family.tower
+    model, family = family_of(config_of(name)), family_of(config_of(name))
+    assert (model.name, model.language) == (family.name, family.language)
+    assert (model.tower and model.tower.tower) == family.tower
     counted, real = Counter(), Counter()
     for block in rank_blocks(model, ParallelSettings()):
         counted[block.part] += block.count
@@ -55,14 +54,14 @@ def test_shapes_and_parameter_counts_are_the_familys(name):
 
 
 def test_the_released_omni_has_its_published_number_of_parameters():
-    assert whole_model(OMNI_30B) + OMNI_30B.carried == pytest.approx(33_015_546_816, rel=1e-4)
+    assert whole_model(OMNI_30B) + OMNI_30B.unused_parameters == pytest.approx(33_015_546_816, rel=1e-4)
 
 
 @pytest.mark.skipif(not REAL_CONFIG.exists(), reason="needs Omni's config.json")
 def test_the_released_omni_is_what_its_config_says():
-    read = read_dimensions(json.loads(REAL_CONFIG.read_bytes()))
-    assert replace(read, carried=OMNI_30B.carried) == OMNI_30B
-    assert read.carried == pytest.approx(OMNI_30B.carried, rel=0.05)
+    read = family_of(json.loads(REAL_CONFIG.read_bytes()))
+    assert replace(read, carried=OMNI_30B.unused_parameters) == OMNI_30B
+    assert read.unused_parameters == pytest.approx(OMNI_30B.unused_parameters, rel=0.05)
 
 
 def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
@@ -84,7 +83,7 @@ def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
 )
 def test_a_config_with_a_wrong_size_is_refused(wrong):
     with pytest.raises(UserError, match="does not give its sizes"):
-        read_dimensions(random_config("tiny-nemotron-h") | wrong)
+        family_of(random_config("tiny-nemotron-h") | wrong)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ from omnigrpo.core.benchmarks import update
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.planning.activations import RowLoad, activation_bytes
-from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.planning.memory import gpu_phases, in_tensors
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.workload import Workload, fullest_row, usual_workload
@@ -19,7 +18,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.training.objectives import GrpoObjective
 from omnigrpo.core.training.packing import BatchBuilder
 
-SLICE = read_dimensions(random_config("omni-slice"))
+SLICE = family_of(random_config("omni-slice"))
 IMAGE_TOKENS, TEXT_TOKENS = 280, 80
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from omnigrpo.core.planning.engines import evaluation_problems
 from omnigrpo.core.planning.problems import fit_problems
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.planning.suggestions import suggest
 from omnigrpo.core.recipes.loading import load_recipe
+from tests.support.released import OMNI_30B
 
 H100_GIB = 79
 

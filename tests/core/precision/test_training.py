@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.layers.coverage import precision_notes, quantised_layers, quantised_weight_bytes
 from omnigrpo.core.layers.moe.kernels import plain_experts
 from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.layers.quantised import QuantisedColumns, QuantisedExperts, QuantisedRows
-from omnigrpo.core.planning.dimensions import read_dimensions
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.formats import FORMATS, row_multiple
 from omnigrpo.core.precision.linear import quantised_linear
@@ -21,7 +20,7 @@ from tests.support.kernels import assert_same_function, randn
 from tests.support.models import OMNI, SMOLVLM, converted, new_trainer, recorded_groups, train_settings
 from tests.support.precision import assert_exact_but_for_rounding
 
-SLICE = read_dimensions(random_config("omni-slice")).language
+SLICE = family_of(random_config("omni-slice")).language
 # A product's relative error. E5M2 with E4M3 gives about 6%, two E4M3s 4%, and E2M1 at random with E2M1 17%.
 ERRORS = {"fp8": 0.07, "mxfp8": 0.05, "nvfp4": 0.2}
 

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.reference import model_inputs
+from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import RefitError, Sampling
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder

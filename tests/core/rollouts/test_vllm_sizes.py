@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.planning.released import OMNI_30B
 from omnigrpo.core.rollouts.engines.vllm.sizes import BatchLimits, cache_blocks, default_limits
+from tests.support.released import OMNI_30B
 
 pytest.importorskip("vllm")
 

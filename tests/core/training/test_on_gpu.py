@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from omnigrpo.core.checkpoints.random_models import write_random_model
-from omnigrpo.core.families.random_configs import random_config
 from omnigrpo.core.families.reference import reference_logprobs
+from omnigrpo.core.families.registry import random_config
 from tests.support.models import OMNI, converted, new_trainer, recorded_groups, reference_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]

@@ -1,4 +1,4 @@
-"""One config.json that transformers and vLLM both read, from the released form or a native save.
+"""Writes one config.json that transformers and vLLM both read, from the released form or a native save.
 
 Under the native model type, transformers renames some released keys and drops the old names, which
 vLLM reads; and a native save lacks keys that only vLLM reads. Keys that are present are never changed.
@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import RadioConfig
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.omni.sizes import PATCH_LIMITS
 
 _VLLM_DEFAULTS = {
     "template": "n5h_5p5_nanov2",
@@ -22,11 +22,6 @@ _VIDEO_FRAMES_PER_PATCH = 2
 
 def portable_omni_config(source: dict[str, Any]) -> dict[str, Any]:
     text = source.get("llm_config") or source.get("text_config") or {}
-    if source["model_type"] == "NemotronH_Nano_VL_V2" and not text.get("n_routed_experts"):
-        raise UserError(
-            "This NemotronH_Nano_VL_V2 checkpoint has no experts, so it is the older dense Nano VL, "
-            "which is not supported. Use Nemotron 3 Nano Omni."
-        )
     text.setdefault("architectures", ["NemotronHForCausalLM"])
     if not (text.get("dtype") or text.get("torch_dtype")):
         text["dtype"] = source.get("dtype") or source.get("torch_dtype") or "bfloat16"
@@ -44,7 +39,7 @@ def portable_omni_config(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def _radio_args(radio: Any) -> dict[str, Any]:
-    """The tower's shape as vLLM reads it. Size keys override the named model's."""
+    """Return the tower's shape as vLLM reads it. Size keys override the named model's."""
     return {
         "model": "vit_huge_patch16_224",
         "hidden_size": radio.hidden_size,
@@ -55,6 +50,5 @@ def _radio_args(radio: Any) -> dict[str, Any]:
         "cls_token_per_teacher": True,
         "teachers": [{"name": f"teacher{index}"} for index in range(radio.num_cls_tokens)],
         "register_multiple": radio.num_summary_tokens,
-        "min_num_patches": 1024,
-        "max_num_patches": 13312,
+        **PATCH_LIMITS,
     }

@@ -1,27 +1,41 @@
-"""Omni's config, tensor names and capabilities."""
+"""Omni's config and tensor names."""
 
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import torch
-from transformers import NemotronH_Omni_Reasoning_V3_Config
+from typing import TYPE_CHECKING
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.family import Capabilities, ImageProcessing, require_settings
+from omnigrpo.core.families.family import Config, ImageProcessing, require_settings
 from omnigrpo.core.families.nemotron_h.family import NemotronH, hybrid_names
+from omnigrpo.core.families.omni import sizes
 from omnigrpo.core.families.omni.bridge import bridge_layout
-from omnigrpo.core.families.omni.config import portable_omni_config
-from omnigrpo.core.families.vision import VisionEncoder
+from omnigrpo.core.hub.folder import QUANTISATION_KEY, WEIGHTS_KEY
 from omnigrpo.core.hub.renames import Renames
 from omnigrpo.core.hub.tensors import HubTensor, whole_tensor
-from omnigrpo.core.layers.flops import TowerShape
+from omnigrpo.core.layers.language import LanguageSpec
+from omnigrpo.core.layers.spec import LayerSpec
+from omnigrpo.core.layers.tower import TowerSpec
 from omnigrpo.core.recipes.model import ModelSettings
+
+if TYPE_CHECKING:
+    import torch
+
+    from omnigrpo.core.families.vision import VisionEncoder
+
+_PATCHES_PER_TOKEN = 4
 
 
 class Omni(NemotronH):
     name = "Nemotron Omni"
+    model_types = ("nemotron_h_omni", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_VL_V2")
+    reference_class, config_class = "NemotronH_Omni_Reasoning_V3", "NemotronH_Omni_Reasoning_V3_Config"
+    random_configs = {"tiny-omni": sizes.TINY, "omni-slice": sizes.SLICE}
+    released_configs = {"nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16": sizes.RELEASED}
+    prompt_version = 2
     names = hybrid_names("language_model.")
     breaks_vllm = ("sound_",)  # it can build the sound tower only from the checkpoint's remote code
     optional_tensors = (
@@ -30,37 +44,74 @@ class Omni(NemotronH):
         r"|sound_encoder\.encoder\.feature_extractor\.featurizer\.(fb|window)"
     )
 
-    @cached_property
-    def config(self) -> Any:
-        config = self._parsed_by(NemotronH_Omni_Reasoning_V3_Config)
-        if config.text_config.num_nextn_predict_layers:
+    def read_layers(self) -> Sequence[LayerSpec]:
+        layers = super().read_layers()
+        if self.source_config["model_type"] == "NemotronH_Nano_VL_V2" and not any(
+            it.has_experts for it in layers
+        ):
+            raise UserError(
+                "This NemotronH_Nano_VL_V2 checkpoint has no experts, so it is the older, dense Nano VL, "
+                "which is not supported. Use Nemotron 3 Nano Omni."
+            )
+        if self.text.get("num_nextn_predict_layers"):
             raise UserError(
                 "This Omni has multi-token prediction (MTP) heads, which cannot train on rows that the "
                 "caller packs, with or without context parallelism. Use a checkpoint without MTP."
             )
-        require_settings(config, {"downsample_ratio": 0.5})
-        require_settings(config.vision_config, {"layerscale_value": 1.0, "use_swiglu_ffn": False})
-        return config
+        return layers
+
+    @cached_property
+    def tower(self) -> TowerSpec:
+        radio: Config = sizes.RADIO_DEFAULTS | (self.source_config.get("vision_config") or {})
+        require_settings(self.source_config, {"downsample_ratio": 0.5})
+        require_settings(radio, {"layerscale_value": 1.0, "use_swiglu_ffn": False})
+        limits = sizes.PATCH_LIMITS | radio.get("args", {})
+        projector = self.source_config.get("projector_hidden_size") or self.config.projector_hidden_size
+        return TowerSpec(
+            layers=radio["num_hidden_layers"],
+            width=radio["hidden_size"],
+            heads=radio["num_attention_heads"],
+            mlp_width=int(radio["hidden_size"] * radio["mlp_ratio"]),
+            patch_size=radio["patch_size"],
+            patches_per_token=_PATCHES_PER_TOKEN,
+            positions=(radio["max_img_size"] // radio["patch_size"]) ** 2,
+            least_tokens=limits["min_num_patches"] // _PATCHES_PER_TOKEN,
+            most_tokens=limits["max_num_patches"] // _PATCHES_PER_TOKEN,
+            projector=(projector, self.language.hidden),
+            prefix_tokens=radio["num_cls_tokens"] + radio["num_registers"],
+        )
 
     @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(images=True, mixed_image_sizes=True)
+    def unused_parameters(self) -> int:
+        """The sound tower's: two MLPs and eight more matrices a layer, its subsampling and its projector."""
+        if not (sound := self.source_config.get("sound_config") or self.source_config.get("audio_config")):
+            return 0
+        width, projector = sound["hidden_size"], sound.get("projection_hidden_size", 4096)
+        layers = sound["num_hidden_layers"] * width * (4 * sound["intermediate_size"] + 8 * width)
+        return layers + 4096 * width + projector * (width + self.language.hidden)
 
-    def portable_config(self) -> dict[str, Any]:
+    def portable_config(self) -> Config:
+        from omnigrpo.core.families.omni.config import portable_omni_config
+
         return portable_omni_config(super().portable_config())
 
-    @property
-    def tower(self) -> TowerShape:
-        radio = self.config.vision_config
-        return TowerShape(
-            layers=radio.num_hidden_layers,
-            width=radio.hidden_size,
-            mlp_width=int(radio.hidden_size * radio.mlp_ratio),
-            patch_inputs=radio.patch_dim,
-            patches_per_token=round(self.config.downsample_ratio**-2),
-            projector=(self.config.projector_hidden_size, self.language.hidden),
-            prefix_tokens=radio.num_summary_tokens,
-        )
+    def shrunken_config(self, language: LanguageSpec, keep_widths: bool, engine_tp: int) -> Config:
+        config, tower = super().shrunken_config(language, keep_widths, engine_tp), self.tower
+        radio = {"hidden_size": tower.width, "num_attention_heads": tower.heads, "num_hidden_layers": 2}
+        real = {
+            "vision_config": radio | {"mlp_ratio": tower.mlp_width / tower.width},
+            "vision_hidden_size": tower.width,
+            "projector_hidden_size": tower.projector[0],
+        }
+        return config | real if keep_widths else config
+
+    def suits_vllm(self, tensor_names: Collection[str]) -> bool:
+        """Whether the config is in our portable form, and no tensor has a name that vLLM would skip."""
+        config = self.source_config
+        unreadable = ("multi_modal_projector.", *(() if WEIGHTS_KEY in config else self.breaks_vllm))
+        unreadable += (self.names.head,) * self.has_tied_head
+        is_portable = "attribute_map" in config and QUANTISATION_KEY not in config
+        return is_portable and not any(name.startswith(unreadable) for name in tensor_names)
 
     def build_vision(self) -> VisionEncoder:
         from omnigrpo.core.families.omni.vision import RadioEncoder
@@ -72,7 +123,7 @@ class Omni(NemotronH):
 
         return DynamicImages(self.config)
 
-    def processor_files(self) -> dict[str, dict[str, Any]]:
+    def processor_files(self) -> dict[str, Config]:
         limits = {key: self.config.vision_config.args[key] for key in ("min_num_patches", "max_num_patches")}
         kind = {"image_processor_type": "NemotronH_Omni_Reasoning_V3ImageProcessor"}
         # The processor loads only with all three parts. No sound is used, and Parakeet's needs librosa.
@@ -119,8 +170,3 @@ class Omni(NemotronH):
 
     def bridge_tensors(self, stored_keys: set[str]) -> list[HubTensor]:
         return bridge_layout(self.model_tensors + self.unused_tensors(), self.config, stored_keys)
-
-    def _reference_class(self) -> Any:
-        from transformers import NemotronH_Omni_Reasoning_V3
-
-        return NemotronH_Omni_Reasoning_V3

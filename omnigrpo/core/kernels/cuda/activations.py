@@ -1,4 +1,4 @@
-"""Squared ReLU in one pass each way, with an optional weight per row."""
+"""Squared ReLU and SwiGLU in one pass each way, with an optional weight per row."""
 
 from typing import Any
 
@@ -8,6 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels.cuda.tiles import silu_slope
+
 BLOCK = 2048
 
 
@@ -15,61 +18,90 @@ def fast_squared_relu(x: Tensor) -> Tensor:
     return _SquaredRelu.apply(x.reshape(-1, x.shape[-1]).contiguous()).view(x.shape)
 
 
-def activate(x: Tensor, weights: Tensor | None) -> Tensor:
-    out = torch.empty_like(x)
-    _forward[(len(x),)](x, weights, out, x.shape[1], BLOCK)
+def activate(x: Tensor, weights: Tensor | None, activation: Activation) -> Tensor:
+    gated = activation == "swiglu"
+    out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+    _forward[(len(x),)](x, weights, out, out.shape[1], gated, _block(out))
     return out
 
 
-def activate_backward(grad: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns `grad` into x's gradient in place. Returns the output once more, and the weights' gradient."""
-    out, grad_weights = torch.empty_like(x), torch.empty_like(weights)
-    _backward[(len(x),)](grad, x, weights, grad, out, grad_weights, x.shape[1], BLOCK)
-    return out, grad_weights
+def activate_backward(
+    grad: Tensor, x: Tensor, weights: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return x's gradient, which may overwrite `grad`, the output once more, and the weights' gradient."""
+    gated = activation == "swiglu"
+    grad_x = torch.empty_like(x) if gated else grad
+    out, grad_weights = torch.empty_like(grad), torch.empty_like(weights)
+    _backward[(len(x),)](grad, x, weights, grad_x, out, grad_weights, out.shape[1], gated, _block(out))
+    return grad_x, out, grad_weights
+
+
+def _block(out: Tensor) -> int:
+    return min(BLOCK, triton.next_power_of_2(out.shape[1]))
 
 
 class _SquaredRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return activate(x, None)
+        return activate(x, None, "squared_relu")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         grad_x = torch.empty_like(x)
-        _backward[(len(x),)](grad.contiguous(), x, None, grad_x, None, None, x.shape[1], BLOCK)
+        _backward[(len(x),)](grad.contiguous(), x, None, grad_x, None, None, x.shape[1], False, _block(x))
         return grad_x
 
 
 @triton.jit
-def _forward(x: tensor, weights: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr) -> None:
+def activated(first: tensor, up: tensor, GATED: constexpr) -> tensor:
+    """`first` is SwiGLU's gate, or the only input of squared ReLU."""
+    if GATED:
+        return first * tl.sigmoid(first) * up
+    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+        positive = tl.maximum(first, 0.0, tl.PropagateNan.ALL)
+        return positive * positive
+
+
+@triton.jit
+def _forward(
+    x: tensor, weights: tensor, out: tensor, WIDTH: constexpr, GATED: constexpr, BLOCK: constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     weight = 1.0 if weights is None else tl.load(weights + row)
-    for first in range(0, WIDTH, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        positive = tl.maximum(
-            tl.load(x + row * WIDTH + columns, columns < WIDTH).to(tl.float32), 0.0, tl.PropagateNan.ALL
-        )
-        tl.store(out + row * WIDTH + columns, positive * positive * weight, columns < WIDTH)
+    x += row * (2 * WIDTH if GATED else WIDTH)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        first = tl.load(x + columns, columns < WIDTH).to(tl.float32)
+        up = tl.load(x + WIDTH + columns, columns < WIDTH).to(tl.float32) if GATED else first
+        tl.store(out + row * WIDTH + columns, activated(first, up, GATED) * weight, columns < WIDTH)
 
 
 @triton.jit
 def _backward(
     grad: tensor, x: tensor, weights: tensor, grad_x: tensor, out: tensor, grad_weights: tensor,
-    WIDTH: constexpr, BLOCK: constexpr,
+    WIDTH: constexpr, GATED: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     weight = 1.0 if weights is None else tl.load(weights + row)
     grad_weight = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, WIDTH, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        at, mask = row * WIDTH + columns, columns < WIDTH
-        positive = tl.maximum(tl.load(x + at, mask, 0.0).to(tl.float32), 0.0)
-        upstream = tl.load(grad + at, mask, 0.0).to(tl.float32)
-        tl.store(grad_x + at, 2 * upstream * positive * weight, mask)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        at, mask = row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
+        first = tl.load(x + at, mask, 0.0).to(tl.float32)
+        upstream = tl.load(grad + row * WIDTH + columns, mask, 0.0).to(tl.float32)
+        if GATED:
+            up, silu = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32), first * tl.sigmoid(first)
+            tl.store(grad_x + at, upstream * weight * up * silu_slope(first), mask)
+            tl.store(grad_x + at + WIDTH, upstream * weight * silu, mask)
+            active = silu * up
+        else:
+            positive = tl.maximum(first, 0.0)
+            tl.store(grad_x + at, 2 * upstream * positive * weight, mask)
+            active = positive * positive
         if weights is not None:
-            tl.store(out + at, positive * positive * weight, mask)
-            grad_weight += upstream * positive * positive
+            tl.store(out + row * WIDTH + columns, active * weight, mask)
+            grad_weight += upstream * active
     if weights is not None:
         tl.store(grad_weights + row, tl.sum(grad_weight))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.layers.decode_groups import gathered
+from omnigrpo.core.layers.decode_groups import gather_rows
 from omnigrpo.core.recipes.generation import DispatcherName
 
 type Experts = Callable[[Tensor], Tensor]
@@ -34,7 +34,7 @@ class _Collectives:
         self._group = group
 
     def __call__(self, tokens: Tensor, experts: Experts) -> Tensor:
-        outputs = experts(gathered(tokens, self._group))
+        outputs = experts(gather_rows(tokens, self._group))
         dist.reduce_scatter_tensor(own := tokens.new_empty(tokens.shape), outputs, group=self._group)
         return own
 

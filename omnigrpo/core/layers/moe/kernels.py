@@ -6,42 +6,75 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.layers.moe.spec import MoeSpec
 
 
-def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their fp32 weights, both [T, top_k]. The bias sways only the choice."""
-    scores = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
-    scores = scores.sigmoid()
-    chosen = (scores.detach() + bias).topk(top_k, dim=1, sorted=False).indices
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their fp32 weights, both [T, top_k]."""
+    logits = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
+    scores = logits.sigmoid() if spec.scores == "sigmoid" else logits.softmax(dim=1)
+    swayed = scores.detach() if bias is None else scores.detach() + bias
+    chosen = swayed.topk(spec.top_k, dim=1, sorted=False).indices
     probs = scores.gather(1, chosen)
-    return chosen, probs * (scale / (probs.sum(dim=1, keepdim=True) + 1e-20))
+    return chosen, probs * (spec.scale / (probs.sum(dim=1, keepdim=True) + 1e-20 if spec.normalise else 1))
 
 
-def routed_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """The weighted sum of each token's experts, which are all here: up [E, F, H], down [E, H, F]."""
+def decode_route(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+    """Route in fewer kernels than a gradient would need."""
+    if is_fast(x):
+        from omnigrpo.core.layers.moe.cuda.decode import fast_route
+
+        return fast_route(torch.mm(x, weight.T, out_dtype=torch.float32), bias, spec)
+    return route(x, weight, bias, spec)
+
+
+def routed_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    """Return the weighted sum of each token's experts, all here: up [E, F or 2F, H], down [E, H, F]."""
     if is_fast(x) and len(x):
         from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
-        return fast_experts(x, chosen, probs, up, down)
-    return plain_experts(x, chosen, probs, up, down)
+        return fast_experts(x, chosen, probs, up, down, activation)
+    return plain_experts(x, chosen, probs, up, down, activation)
 
 
-def plain_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def plain_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(up)).tolist()
     copies, weights = embedding(order // chosen.shape[1], x), probs.flatten()[order, None]
-    outputs = []
-    for tokens, weight, w_up, w_down in zip(
-        copies.split(counts), weights.split(counts), up, down, strict=True
-    ):
-        active = (tokens @ w_up.T).float().relu().square() * weight
-        outputs.append(active.to(x.dtype) @ w_down.T)
-    return _combine(torch.cat(outputs), order, chosen)
+    experts = zip(copies.split(counts), weights.split(counts), up, down, strict=True)
+    outputs = [
+        plain_activate(own @ w_up.T, weight, activation) @ w_down.T for own, weight, w_up, w_down in experts
+    ]
+    return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
 
 
-def _combine(outputs: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
-    return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
+def decode_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    """Return this rank's experts' share. `chosen` counts from its first; one that it lacks adds nothing."""
+    if is_fast(x):
+        from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
+
+        return fast_decode_experts(x, chosen, probs, up, down, activation)
+    return plain_decode_experts(x, chosen, probs, up, down, activation)
+
+
+def plain_decode_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    outputs = x.new_zeros(*chosen.shape, x.shape[1])
+    for expert, (w_up, w_down) in enumerate(zip(up, down, strict=True)):
+        tokens, choices = torch.where(chosen == expert)
+        active = plain_activate(x[tokens] @ w_up.T, probs[tokens, choices, None], activation)
+        outputs[tokens, choices] = active @ w_down.T
+    return outputs.sum(dim=1)
 
 
 class _RouterLogits(torch.autograd.Function):
@@ -57,32 +90,3 @@ class _RouterLogits(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad = grad.to(x.dtype)
         return grad @ weight, grad.T @ x if ctx.needs_input_grad[1] else None
-
-
-def choose_experts(
-    x: Tensor, weight: Tensor, bias: Tensor, top_k: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    """`route`, in fewer kernels than a gradient would need."""
-    if is_fast(x):
-        from omnigrpo.core.layers.moe.cuda.decode import fast_choose
-
-        return fast_choose(torch.mm(x, weight.T, out_dtype=torch.float32), bias, top_k, scale)
-    return route(x, weight, bias, top_k, scale)
-
-
-def held_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """`chosen` counts from this rank's first expert. A choice that it does not hold adds nothing."""
-    if is_fast(x):
-        from omnigrpo.core.layers.moe.cuda.decode import fast_held_experts
-
-        return fast_held_experts(x, chosen, probs, up, down)
-    return plain_held_experts(x, chosen, probs, up, down)
-
-
-def plain_held_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    outputs = x.new_zeros(*chosen.shape, x.shape[1])
-    for expert, (w_up, w_down) in enumerate(zip(up, down, strict=True)):
-        tokens, choices = torch.where(chosen == expert)
-        active = (x[tokens] @ w_up.T).float().relu().square() * probs[tokens, choices, None]
-        outputs[tokens, choices] = active.to(x.dtype) @ w_down.T
-    return outputs.sum(dim=1)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.gradients import gradient_sum
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.quantisers import Quantised
@@ -42,15 +44,21 @@ def place_copies(chosen: Tensor, experts: int, tile: int) -> Copies:
 
 
 def quantised_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, arithmetic: Arithmetic
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    arithmetic: Arithmetic,
 ) -> Tensor:
-    """As `plain_experts`. Padding keeps a block of one expert's tokens from reaching into the next's."""
+    """Run experts as `plain_experts` does. Padding keeps two experts' tokens out of one block."""
     copies = place_copies(chosen, len(up), arithmetic.format.token_alignment)
     spans = [slice(*ends) for ends in pairwise([0, *copies.ends.tolist()])]  # a wait for the device
     with_padding = torch.cat([x.new_zeros((1, x.shape[1])), x])
     hidden = _GroupedLinear.apply(embedding(copies.sources + 1, with_padding), up, spans, arithmetic)
-    active = hidden.float().relu().square() * copies.in_rows(probs)[:, None]
-    outputs = _GroupedLinear.apply(active.to(x.dtype), down, spans, arithmetic)
+    active = plain_activate(hidden, copies.in_rows(probs)[:, None], activation)
+    outputs = _GroupedLinear.apply(active, down, spans, arithmetic)
     return outputs.index_select(0, copies.slots.flatten()).unflatten(0, chosen.shape).sum(dim=1)
 
 

@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from omnigrpo.core.kernels.cuda.activations import activated
+from omnigrpo.core.kernels.cuda.tiles import silu_slope
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.precision.quantisers import TOP_EXPONENTS, Quantised
 
@@ -26,12 +28,14 @@ class Source:
 
     x: Tensor
     tokens: Tensor | None = None  # take these rows of x; -1 is a row of zeros
-    weights: Tensor | None = None  # or else take relu(x)² times these, and zeros where `tokens` is -1
+    weights: Tensor | None = None  # or else x's activation times these, and zeros where `tokens` is -1
     upstream: Tensor | None = None  # or rather x's gradient, if this is the gradient of that
+    gated: bool = False  # the activation is SwiGLU, and not squared ReLU
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.x.shape[-2] if self.tokens is None else len(self.tokens)), self.x.shape[-1]
+        rows = self.x.shape[-2] if self.tokens is None else len(self.tokens)
+        return rows, self.x.shape[-1] // (2 if self.gated and self.upstream is None else 1)
 
 
 def find_peak(source: Source) -> Tensor:
@@ -74,39 +78,50 @@ def _measure(source: Source, sums: Tensor | None) -> Tensor:
 
 @triton.jit
 def _make_tile(
-    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, row: tensor, column: tensor, rows: tensor,
-    WIDTH: constexpr,
+    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, GATED: constexpr, row: tensor,
+    column: tensor, rows: tensor, WIDTH: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
-    """A tile of the source, rounded as if it had been stored, and the terms of its weights' gradient."""
+    """Make a tile of the source, rounded as if it had been stored, and the terms of its weights' gradient."""
     live, taken = row < rows, row.to(tl.int64)
     if tokens is not None:
         token = tl.load(tokens + row, live, -1)
         live = token >= 0
         if weights is None:
             taken = token
-    at, mask = taken[:, None] * WIDTH + column[None, :], live[:, None] & (column < WIDTH)[None, :]
+    mask = live[:, None] & (column < WIDTH)[None, :]
+    # SwiGLU's gradient is twice as wide as its output: the gate's, then up's.
+    INNER: constexpr = WIDTH // 2 if GATED and upstream is not None else WIDTH
+    within = (column % INNER if GATED else column)[None, :]
+    at = taken[:, None] * (2 * INNER if GATED else INNER) + within
     values = tl.load(x + at, mask, 0.0).to(tl.float32)
     terms = values
     if weights is not None:
         weight = tl.load(weights + row, live, 0.0)[:, None]
-        positive = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
+        up = tl.load(x + at + INNER, mask, 0.0).to(tl.float32) if GATED else values
+        active = activated(values, up, GATED)
         if upstream is None:
-            values = positive * positive * weight
+            values = active * weight
         else:
-            grad = tl.load(upstream + at, mask, 0.0).to(tl.float32)
-            values, terms = grad * weight * (2 * positive), grad * (positive * positive)
+            grad = tl.load(upstream + taken[:, None] * INNER + within, mask, 0.0).to(tl.float32)
+            if GATED:
+                is_gate = (column < INNER)[None, :]
+                slope = tl.where(is_gate, up * silu_slope(values), values * tl.sigmoid(values))
+                active = tl.where(is_gate, active, 0.0)
+            else:
+                slope = 2 * tl.maximum(values, 0.0, tl.PropagateNan.ALL)
+            values, terms = grad * weight * slope, grad * active
         values = values.to(x.dtype.element_ty).to(tl.float32)
     return values, terms
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _find_peak(
-    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, peak: tensor, sums: tensor, rows: tensor,
-    WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, GATED: constexpr, peak: tensor,
+    sums: tensor, rows: tensor, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
     row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    values, terms = _make_tile(x, tokens, weights, upstream, row, column, rows, WIDTH)
+    values, terms = _make_tile(x, tokens, weights, upstream, GATED, row, column, rows, WIDTH)
     tl.atomic_max(peak, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")
     if sums is not None:
         tl.store(sums + across * rows + row, tl.sum(terms, 1), row < rows)
@@ -122,15 +137,16 @@ def scale_for(peak: tensor, TOP_EXPONENT: constexpr) -> tuple[tensor, tensor]:
 
 @triton.jit(do_not_specialize=["rows"])
 def _cast(
-    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, peak: tensor, scale: tensor,
-    straight: tensor, transposed: tensor, rows: tensor, padded_rows: tensor,
+    x: tensor, tokens: tensor, weights: tensor, upstream: tensor, GATED: constexpr, peak: tensor,
+    scale: tensor, straight: tensor, transposed: tensor, rows: tensor, padded_rows: tensor,
     WIDTH: constexpr, PADDED_WIDTH: constexpr, TOP_EXPONENT: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """Programs go down the rows first, so the columns that are being gathered stay in the cache."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     matrix = tl.program_id(2).to(tl.int64)
-    values, _ = _make_tile(x + matrix * rows * WIDTH, tokens, weights, upstream, row, column, rows, WIDTH)
+    x += matrix * rows * WIDTH
+    values, _ = _make_tile(x, tokens, weights, upstream, GATED, row, column, rows, WIDTH)
     factor, inverse = scale_for(tl.load(peak), TOP_EXPONENT)
     tl.store(scale, factor, tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0)
     values *= inverse

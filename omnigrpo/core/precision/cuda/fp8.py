@@ -11,6 +11,8 @@ STRAIGHT, TRANSPOSED, BOTH = (False,), (True,), (False, True)
 
 
 class Fp8(Arithmetic):
+    has_grouped_products = True
+
     def cast(self, x: Tensor, role: Role) -> Quantised:
         return _cast(x, role, STRAIGHT)[0]
 

@@ -8,53 +8,69 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels.cuda.activations import activated
+from omnigrpo.core.layers.moe.spec import MoeSpec
 
-def fast_choose(logits: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
+LIST_BLOCK = 1024
+PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
+
+
+def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+    (tokens, experts), top_k = logits.shape, spec.top_k
     chosen, probs = logits.new_empty(tokens, top_k, dtype=torch.long), logits.new_empty(tokens, top_k)
-    blocks = (triton.next_power_of_2(experts), triton.next_power_of_2(top_k))
-    _choose[(tokens,)](logits, bias, chosen, probs, float(scale), experts, top_k, *blocks, num_warps=1)
+    _route[(tokens,)](
+        logits, bias, chosen, probs, float(spec.scale), spec.scores == "softmax", spec.normalise,
+        experts, top_k, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
+    )  # fmt: skip
     return chosen, probs
 
 
+def fast_decode_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    (tokens, top_k), experts = chosen.shape, len(up)
+    lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
+    _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
+
+    def product(inputs: Tensor, weight: Tensor, out: Tensor, scales: Tensor | None, gated: bool) -> Tensor:
+        tile = PRODUCT | {"BN": PRODUCT["BN"] // (1 + gated)}  # a gated program has two tiles of weights
+        # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
+        grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
+        sizes = (tokens, top_k, out.shape[2], weight.shape[2])
+        _product[grid](inputs, weight, scales, out, lists, counts, *sizes, gated, **tile)
+        return out
+
+    active = x.new_empty(tokens, top_k, down.shape[2])
+    product(x.contiguous(), up, active, probs.contiguous(), gated=activation == "swiglu")
+    return product(active, down, x.new_zeros(tokens, top_k, x.shape[1]), None, gated=False).sum(dim=1)
+
+
 @triton.jit
-def _choose(
-    logits: tensor, bias: tensor, chosen: tensor, probs: tensor, scale: tensor,
-    E: constexpr, TOP_K: constexpr, BE: constexpr, BK: constexpr,
+def _route(
+    logits: tensor, bias: tensor, chosen: tensor, probs: tensor, scale: tensor, SOFTMAX: constexpr,
+    NORMALISE: constexpr, E: constexpr, TOP_K: constexpr, BE: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     token, experts, places = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
-    scores = tl.sigmoid(tl.load(logits + token * E + experts, experts < E, 0.0))
-    swayed = scores + tl.load(bias + experts, experts < E, float("-inf"))
+    scores = tl.load(logits + token * E + experts, experts < E, float("-inf"))
+    if SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(scores)
+    swayed = scores if bias is None else scores + tl.load(bias + experts, experts < E, 0.0)
     swayed = tl.where(swayed == swayed, swayed, float("inf"))  # NaN wins, as in `topk`, and so shows
+    swayed = tl.where(experts < E, swayed, float("-inf"))
     winners, weights = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
     for place in tl.static_range(TOP_K):
         best = tl.argmax(swayed, 0)
         winners = tl.where(places == place, best, winners)
         weights = tl.where(places == place, tl.sum(tl.where(experts == best, scores, 0.0)), weights)
         swayed = tl.where(experts == best, float("-inf"), swayed)
+    if NORMALISE:
+        scale = scale / (tl.sum(weights) + 1e-20)
     tl.store(chosen + token * TOP_K + places, winners, places < TOP_K)
-    tl.store(probs + token * TOP_K + places, weights * (scale / (tl.sum(weights) + 1e-20)), places < TOP_K)
-
-
-LIST_BLOCK = 1024
-PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
-
-
-def fast_held_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    (tokens, top_k), experts = chosen.shape, len(up)
-    lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
-    _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
-
-    def product(inputs: Tensor, weight: Tensor, out: Tensor, scales: Tensor | None) -> Tensor:
-        # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
-        grid = (triton.cdiv(tokens, PRODUCT["BM"]), triton.cdiv(weight.shape[1], PRODUCT["BN"]), experts)
-        _product[grid](
-            inputs, weight, scales, out, lists, counts, tokens, top_k, *weight.shape[1:], **PRODUCT
-        )
-        return out
-
-    active = product(x.contiguous(), up, x.new_empty(tokens, top_k, up.shape[1]), probs.contiguous())
-    return product(active, down, x.new_zeros(tokens, top_k, x.shape[1]), None).sum(dim=1)
+    tl.store(probs + token * TOP_K + places, weights * scale, places < TOP_K)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,27 +90,27 @@ def _list_choices(
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     inputs: tensor, weight: tensor, scales: tensor, out: tensor, lists: tensor, counts: tensor,
-    tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
+    tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
+    BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """With `scales`, from a row for each token to its activations; without, from a row for each choice."""
     expert, count = tl.program_id(2), tl.load(counts + tl.program_id(2))
     if tl.program_id(0) * BM >= count:
         return
-    m, n, k = (
-        tl.program_id(0) * BM + tl.arange(0, BM),
-        tl.program_id(1) * BN + tl.arange(0, BN),
-        tl.arange(0, BK),
-    )
+    m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)
     choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)
     inputs += (choices if scales is None else choices // TOP_K)[:, None] * K + k[None, :]
-    weight += expert.to(tl.int64) * N * K + n[None, :] * K + k[:, None]
-    total = tl.zeros((BM, BN), tl.float32)
+    weight += expert.to(tl.int64) * (2 * N * K if GATED else N * K) + n[None, :] * K + k[:, None]
+    total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for done in range(0, K, BK):
         left = tl.load(inputs + done, (m < count)[:, None] & (k < K - done)[None, :], 0.0)
-        right = tl.load(weight + done, (n < N)[None, :] & (k < K - done)[:, None], 0.0)
-        total = tl.dot(left, right, total)
+        mask = (n < N)[None, :] & (k < K - done)[:, None]
+        total = tl.dot(left, tl.load(weight + done, mask, 0.0), total)
+        if GATED:
+            up = tl.dot(left, tl.load(weight + N * K + done, mask, 0.0), up)
     if scales is not None:
-        rounded = total.to(out.dtype.element_ty).to(tl.float32)  # as the trainer's product is
-        positive = tl.maximum(rounded, 0.0, tl.PropagateNan.ALL)
-        total = positive * positive * tl.load(scales + choices)[:, None]
+        # Rounded, as the trainer's product is.
+        total, up = total.to(out.dtype.element_ty).to(tl.float32), up.to(out.dtype.element_ty).to(tl.float32)
+        total = activated(total, up, GATED) * tl.load(scales + choices)[:, None]
     tl.store(out + choices[:, None] * N + n[None, :], total, (m < count)[:, None] & (n < N)[None, :])

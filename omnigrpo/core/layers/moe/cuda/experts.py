@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 from triton.language import constexpr, tensor
 
+from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.cuda.activations import activate, activate_backward
 from omnigrpo.core.kernels.gradients import gradient_sum
 
@@ -16,15 +17,19 @@ ROW_BLOCK = 1024
 PRODUCT = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8, "num_stages": 3}
 
 
-def fast_experts(x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return _Experts.apply(x, chosen, probs.float(), up, down)
+def fast_experts(
+    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+) -> Tensor:
+    return _Experts.apply(x, chosen, probs.float(), up, down, activation)
 
 
 class _Experts(torch.autograd.Function):
     """Keeps only x and the up projection; the sorted copies and the activation are made again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    ) -> Tensor:
         experts, order = chosen.flatten().to(torch.int16).sort(stable=True)
         every_expert = torch.arange(len(up), dtype=torch.int16, device=x.device)
         ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
@@ -33,8 +38,8 @@ class _Experts(torch.autograd.Function):
         slots = slots.view(chosen.shape)
         hidden = grouped_mm(_spread(x, slots), up.mT, offs=ends)
         ctx.save_for_backward(x, hidden, weights, slots, ends)
-        ctx.up, ctx.down = up, down
-        return sum_slots(grouped_mm(activate(hidden, weights), down.mT, offs=ends), slots)
+        ctx.up, ctx.down, ctx.activation = up, down, activation
+        return sum_slots(grouped_mm(activate(hidden, weights, activation), down.mT, offs=ends), slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -42,14 +47,14 @@ class _Experts(torch.autograd.Function):
         grad_up = grad_down = None
         grad = _spread(grad, slots)
         grad_hidden = grouped_mm(grad, ctx.down, offs=ends)
-        active, grad_weights = activate_backward(grad_hidden, hidden, weights)
+        grad_hidden, active, grad_weights = activate_backward(grad_hidden, hidden, weights, ctx.activation)
         if ctx.needs_input_grad[4]:
             grad_down = _weight_gradient(ctx.down, grad, active, ends)
         del grad, active
         if ctx.needs_input_grad[3]:
             grad_up = _weight_gradient(ctx.up, grad_hidden, _spread(x, slots), ends)
         grad_x = sum_slots(grouped_mm(grad_hidden, ctx.up, offs=ends), slots)
-        return grad_x, None, grad_weights[slots], grad_up, grad_down
+        return grad_x, None, grad_weights[slots], grad_up, grad_down, None
 
 
 def _spread(x: Tensor, slots: Tensor) -> Tensor:

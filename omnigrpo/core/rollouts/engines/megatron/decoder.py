@@ -1,6 +1,6 @@
-"""One rank's part of a policy, from token ids to logits. It copies no weight, so it is never stale."""
+"""Runs one rank's part of a policy from token ids to logits. It copies no weight, so it is never stale."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,86 +9,90 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from omnigrpo.core.groups import Prompt
-from omnigrpo.core.kernels.segments import index_tensor
+from omnigrpo.core.kernels.segments import ROOT, Cursors, Segments, index_tensor
 from omnigrpo.core.layers.decode_groups import DecodeGroups
+from omnigrpo.core.layers.module import Batch, Decode, Prefill
 from omnigrpo.core.layers.moe.decode_dispatchers import dispatcher
-from omnigrpo.core.layers.rope import Rotation, rotation_at
-from omnigrpo.core.layers.spec import ATTENTION, MAMBA, MLP, MOE
+from omnigrpo.core.layers.rope import Rope
 from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.policy import Policy
 from omnigrpo.core.recipes.generation import DispatcherName
-from omnigrpo.core.rollouts.engines.megatron.kv_cache import Pass
-from omnigrpo.core.rollouts.engines.megatron.layers import Layers
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
 
 
 class Decoder:
     def __init__(self, policy: Policy, dispatch: DispatcherName) -> None:
-        self.peers, self.shape = DecodeGroups(), policy.family.language
-        self._family, self._language = policy.family, policy.language
-        self._modules = list(self._language.decoder.layers)
-        self.pattern = "".join(self.shape.pattern[module.layer_number - 1] for module in self._modules)
+        self.groups, self.family, self._model = DecodeGroups(), policy.family, policy.language
+        self.layers = list(self._model.decoder.layers)
         self.like = torch.empty(0, dtype=policy.config.params_dtype, device=policy.device)
-        self._layers = Layers(self.shape, self.peers, dispatcher(dispatch, self.peers.ep, policy.device.type))
-        self._image_features = _image_features(policy, self.peers)
+        self._dispatch = dispatcher(dispatch, self.groups.ep, policy.device.type)
+        # The trainer's own where the same ranks share a prompt, so that a frozen tower sees an image once.
+        self._image_features: Any = policy.image_features
+        if policy.vision and policy.config.context_parallel_size > 1:
+            self._image_features = ImageFeatures(policy.vision, policy.family, self.groups.tp)
 
     @property
     def has_head(self) -> bool:
-        return self._language.post_process
+        return self._model.post_process
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """On a later pipeline stage, only room for what the one before will send."""
-        if not self._language.pre_process:
-            return self.like.new_empty(len(token_ids), self.shape.hidden)
-        weight = self._language.embedding.word_embeddings.weight
-        if self.peers.tp.size() == 1:
-            return embedding(token_ids, weight)
-        is_own = token_ids // len(weight) == self.peers.tp.rank()
-        return self.peers.summed(embedding(token_ids % len(weight), weight) * is_own[:, None])
+    def prefill(self, prompts: Mapping[int, Prompt], width: int, cache: KvCache) -> Tensor:
+        """Return every token's hidden state, and fill the cache. `prompts` are by their group slot."""
+        lengths, device = tuple(len(prompt.token_ids) for prompt in prompts.values()), self.like.device
+        group_slots = torch.tensor(list(prompts)).repeat_interleave(torch.tensor(lengths))
+        indices = torch.cat([torch.arange(length) for length in lengths])
+        batch = Prefill(
+            **self._common(
+                width, index_tensor([at for it in prompts.values() for at in it.positions], device)
+            ),
+            segments=Segments(lengths, (ROOT,) * len(lengths)),
+            slots={group: cache.slots(group) for group in prompts},
+            cache_indices=(index_tensor(group_slots, device), index_tensor(indices, device)),
+        )
+        return self._run(self._embed_prompts(list(prompts.values())), batch, cache)
 
-    def embed_prompts(self, prompts: Sequence[Prompt]) -> Tensor:
-        ids, device = [token for prompt in prompts for token in prompt.token_ids], self.like.device
-        hidden = self.embed(index_tensor(ids, device))
-        if self._image_features and (media := [image for prompt in prompts for image in prompt.media]):
-            places = [place for place, token in enumerate(ids) if token == self._family.image_token_id]
-            hidden.index_copy_(0, index_tensor(places, device), self._image_features(media))
-        return hidden
+    def decode(self, token_ids: Tensor, positions: Tensor, cursors: Cursors, cache: KvCache) -> Tensor:
+        batch = Decode(**self._common(len(token_ids), positions), cursors=cursors)
+        return self._run(self._embed(token_ids), batch, cache)
 
-    def run(self, hidden: Tensor, trip: Pass) -> Tensor:
-        stages = self.peers.pp
-        if not self._language.pre_process:
+    def dummy_moe_forward(self, width: int) -> None:
+        """Run this rank's experts on a dummy token, so that another DP replica's prefill completes."""
+        batch = Batch(**self._common(width, self.like))
+        for layer in (layer for layer in self.layers if layer.spec.has_experts):
+            layer.infer(self.like.new_zeros(1, layer.spec.hidden), batch, ())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        model = self._model
+        tied = model.share_embeddings_and_output_weights
+        weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+        return self.groups.gather_columns(linear(model.decoder.final_norm.infer(hidden), weight))
+
+    def _common(self, width: int, positions: Tensor) -> dict[str, Any]:
+        return {"groups": self.groups, "dispatch": self._dispatch, "width": width, "rope": Rope(positions)}
+
+    def _run(self, hidden: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        stages = self.groups.pp
+        if not self._model.pre_process:
             dist.recv(hidden, group=stages, group_src=stages.rank() - 1)
-        rotation = rotation_at(trip.positions, self.shape)
-        for layer in range(len(self.pattern)):
-            hidden = hidden + self.peers.summed(self._run_layer(layer, hidden, trip, rotation))
+        for layer, own_cache in zip(self.layers, cache.by_layer, strict=True):
+            hidden = hidden + self.groups.all_reduce(layer.infer(hidden, batch, own_cache))
         if not self.has_head:
             dist.send(hidden, group=stages, group_dst=stages.rank() + 1)
         return hidden
 
-    def dummy_moe_forward(self, width: int) -> None:
-        """Take part in another lane's prefill."""
-        for kind, module in zip(self.pattern, self._modules, strict=True):
-            if kind == MOE:
-                self._layers.mixture(module, self.like.new_zeros(1, self.shape.hidden), width)
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        """Embed tokens. A later pipeline stage only makes room for what the one before will send."""
+        if not self._model.pre_process:
+            return self.like.new_empty(len(token_ids), self.family.language.hidden)
+        weight = self._model.embedding.word_embeddings.weight
+        if self.groups.tp.size() == 1:
+            return embedding(token_ids, weight)
+        is_own = token_ids // len(weight) == self.groups.tp.rank()
+        return self.groups.all_reduce(embedding(token_ids % len(weight), weight) * is_own[:, None])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        language = self._language
-        tied = language.share_embeddings_and_output_weights
-        weight = language.shared_embedding_or_output_weight() if tied else language.output_layer.weight
-        return self.peers.joined(linear(self._layers.norm(language.decoder.final_norm, hidden), weight))
-
-    def _run_layer(self, layer: int, hidden: Tensor, trip: Pass, rotation: Rotation | None) -> Tensor:
-        kind, module = self.pattern[layer], self._modules[layer]
-        if kind == MAMBA:
-            return self._layers.mamba(module, hidden, trip, layer)
-        if kind == ATTENTION:
-            return self._layers.attention(module, hidden, trip, layer, rotation)
-        if kind == MLP:
-            return self._layers.dense(module, hidden)
-        return self._layers.mixture(module, hidden, trip.width)
-
-
-def _image_features(policy: Policy, peers: DecodeGroups) -> Any:
-    """The trainer's own where the same ranks share a prompt, so that a frozen tower sees an image once."""
-    if policy.vision is None or policy.config.context_parallel_size == 1:
-        return policy.image_features
-    return ImageFeatures(policy.vision, policy.family.capabilities, policy.family.language.hidden, peers.tp)
+    def _embed_prompts(self, prompts: Sequence[Prompt]) -> Tensor:
+        ids, device = [token for prompt in prompts for token in prompt.token_ids], self.like.device
+        hidden = self._embed(index_tensor(ids, device))
+        if self._image_features and (media := [image for prompt in prompts for image in prompt.media]):
+            indices = [index for index, token in enumerate(ids) if token == self.family.image_token_id]
+            hidden.index_copy_(0, index_tensor(indices, device), self._image_features(media))
+        return hidden

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from omnigrpo.core.checkpoints.convert import read_hub
-from omnigrpo.core.families.layout import check_generation_layout
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hub.tensors import NamedTensors
 from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.layers.spec import GroupSizes
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
 from omnigrpo.core.model.shards import ModelShards, gather_objects
@@ -23,11 +23,11 @@ from omnigrpo.core.recipes.train import TrainSettings, weight_precision
 from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, as_groups, token_limit
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
 from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps, GraphedSteps
-from omnigrpo.core.rollouts.engines.megatron.kv_cache import Cache, max_groups_in_cache
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache, max_groups_in_cache
 from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
-from omnigrpo.core.rollouts.engines.megatron.scheduler import Job, Schedule
+from omnigrpo.core.rollouts.engines.megatron.scheduler import QueuedRequest, Scheduler
 from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
-from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, CacheSizes, prefill_tokens
+from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, prefill_tokens
 from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport, torch_receiver
 
 
@@ -56,50 +56,53 @@ class MegatronEngine:
 
     @torch.no_grad()
     def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        """Groups are dealt out to the lanes in turn, and a lane's first rank tells what they drew."""
-        peers, context = self._decoder.peers, self.processor.context
+        """Sample this DP replica's share of the groups, dealt in turn. Only its first rank returns them."""
+        ranks, context = self._decoder.groups, self.processor.context
         jobs = [
-            Job(n, request, token_limit(request.prompt, sampling, context))
+            QueuedRequest(n, request, token_limit(request.prompt, sampling, context))
             for n, request in enumerate(requests)
         ]
         if not jobs:
             return {}
-        own = jobs[peers.lanes.rank() :: peers.lanes.size()]
+        own = jobs[ranks.dp.rank() :: ranks.dp.size()]
         try:
-            finished = self._schedule(own or jobs[:1], sampling).run(deque(own))
+            finished = self._scheduler(own or jobs[:1], sampling).run(deque(own))
         finally:
             self._steps.forget()
-        return finished if peers.lane.rank() == 0 else {}
+        return finished if ranks.replica.rank() == 0 else {}
 
     def refit(self, tensors: NamedTensors, version: int) -> None:
-        """The weights are in place already."""
+        """Only note the version: the weights are in place already."""
         self._version = version
 
     def sleep(self) -> None:
-        """There is nothing to give back."""
+        """Do nothing: the engine holds no memory between calls."""
 
     def wake(self) -> None:
-        """Generating takes what it needs."""
+        """Do nothing: `generate` allocates what it needs."""
 
-    def _schedule(self, jobs: Sequence[Job], sampling: Sampling) -> Schedule:
+    def _scheduler(self, jobs: Sequence[QueuedRequest], sampling: Sampling) -> Scheduler:
         decoder, processor = self._decoder, self.processor
         longest_prompt = max(len(job.request.prompt.token_ids) for job in jobs)
         new_tokens = max(job.limit for job in jobs)
-        sizes = CacheSizes(
-            decoder.shape, decoder.peers.tp.size(), sampling.samples, longest_prompt, new_tokens
+        sizes, layers = (
+            GroupSizes(sampling.samples, longest_prompt, new_tokens),
+            [it.spec for it in decoder.layers],
         )
-        cache = Cache(sizes, decoder.pattern, self._berths(sizes, len(jobs)), decoder.like)
+        groups = self._groups_at_once(sizes, len(jobs))
+        cache = KvCache(layers, sizes, groups, decoder.groups.tp.size(), decoder.like)
         stop_tokens = () if sampling.ignore_stop else processor.stop_token_ids
-        sequences = Sequences(cache.berths * sampling.samples, new_tokens, stop_tokens, cache.device)
+        sequences = Sequences(groups * sampling.samples, new_tokens, stop_tokens, cache.device)
         sampler = Sampler(sampling, self._settings.logprobs, processor.banned_token_ids, cache.device)
-        return Schedule(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens)
+        return Scheduler(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens)
 
-    def _berths(self, sizes: CacheSizes, groups: int) -> int:
-        wanted = min(groups, max(1, MOST_SEQUENCES // sizes.samples))
-        each = sizes.group_bytes(self._decoder.pattern, self._decoder.like.itemsize)
-        return self._decoder.peers.least_in_lane(
-            max_groups_in_cache(wanted, each, self._settings, self._make_room)
+    def _groups_at_once(self, sizes: GroupSizes, waiting: int) -> int:
+        decoder, ranks = self._decoder, self._decoder.groups
+        each = decoder.family.language.cache_bytes(
+            sizes, decoder.like.itemsize, ranks.tp.size(), ranks.pp.rank(), ranks.pp.size()
         )
+        wanted = min(waiting, max(1, MOST_SEQUENCES // sizes.samples))
+        return ranks.replica_min(max_groups_in_cache(wanted, each, self._settings, self._make_room))
 
 
 class StandaloneEngine(MegatronEngine):
@@ -108,7 +111,7 @@ class StandaloneEngine(MegatronEngine):
     def __init__(self, folder: Path, recipe: Recipe, load_weights: bool = True) -> None:
         """Without `load_weights` the folder needs none, and the first refit must bring every tensor."""
         processor, parallel = Processor(folder, recipe.model), recipe.generation.parallel
-        check_generation_layout(processor.family, parallel, join_world())
+        processor.family.check_layout(parallel, join_world(), to="sample")
         arrange_ranks(parallel)
         # Nothing is frozen, so no image's features outlive a refit.
         precision, row_tokens = weight_precision(recipe.train.precision), recipe.train.row_tokens
@@ -131,7 +134,7 @@ class StandaloneEngine(MegatronEngine):
         return torch_receiver(rendezvous)
 
     def load_bucket(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
-        """Whole tensors under their hub names, of which each rank keeps its own shards."""
+        """Take whole tensors under their hub names, and keep this rank's shards of them."""
         if strange := [name for name, tensor in bucket if self._shapes.get(name) != tensor.shape]:
             raise RefitError(
                 f"The model has no place for {len(strange)} tensors of a refit: {', '.join(strange[:8])}"

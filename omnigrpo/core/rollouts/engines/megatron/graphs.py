@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs: a step is hundreds of kernels, each too short to hide its own launch."""
+"""Runs decoding steps as CUDA graphs: a step is hundreds of kernels, each too short to hide its launch."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ _NARROWEST, _WIDTH_STEP = 8, 64
 
 
 class EagerSteps:
-    """For CPUs and fp32, whose kernels wait for the device anyway."""
+    """Runs steps one by one, for CPUs and fp32, whose kernels wait for the device anyway."""
 
     at_once = 1  # steps before the host looks for sequences that have finished
 
@@ -25,14 +25,14 @@ class EagerSteps:
             step(self._padded(slots, width))
 
     def forget(self) -> None:
-        """The next step will use another cache."""
+        """Drop what refers to the cache, as the next step will use another."""
 
     def _padded(self, slots: Sequence[int], width: int) -> Tensor:
         return index_tensor([*slots, *[IDLE] * (width - len(slots))], self._device)
 
 
 class GraphedSteps(EagerSteps):
-    """A graph for each width that the batch passes through as it shrinks."""
+    """Captures a graph for each width that the batch passes through as it shrinks."""
 
     at_once = 16
 
@@ -57,7 +57,7 @@ class GraphedSteps(EagerSteps):
         self._graphs.clear()
 
     def _capture(self, step: Step, rows: Tensor) -> torch.cuda.CUDAGraph:
-        """Not `torch.cuda.graph`, which first gives the driver back all that the trainer will need again."""
+        """Capture a step. `torch.cuda.graph` would first free all that the trainer will need again."""
         graph, pool = torch.cuda.CUDAGraph(), self._newest.pool() if self._newest else None
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""From logits to tokens and their logprobs, by vLLM's rules. It never waits for the device."""
+"""Samples tokens and their logprobs from logits, by vLLM's rules. It never waits for the device."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _DRAW_BITS = 24  # fp32 holds them exactly, so that no draw rounds up to 1
 
 
 def uniform_draws(seed: int, tokens: int) -> np.ndarray:
-    """All the chance that a completion needs. Drawn ahead, it depends on neither batch nor device."""
+    """Draw all of a completion's random numbers ahead, so that they depend on neither batch nor device."""
     bits = np.random.PCG64(seed).random_raw((tokens, DRAWS)) >> np.uint64(64 - _DRAW_BITS)
     return bits.astype(np.float32) / 2**_DRAW_BITS
 
@@ -27,19 +27,19 @@ class Sampler:
         self._sampling, self._mode, self._banned = sampling, mode, index_tensor(banned, device)
 
     def __call__(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Overwrites the logits. Only a few of them are ever copied to fp32, unless top-p needs all."""
-        raw_masses = block_logsumexp(logits, 1.0) if self._mode == "raw" else None
+        """Sample, overwriting the logits. Only a few are ever copied to fp32, unless top-p needs all."""
+        raw_sums = block_logsumexp(logits, 1.0) if self._mode == "raw" else None
         logits.index_fill_(1, self._banned, -torch.inf)
         if temperature := self._sampling.temperature:
             self._filter(logits)
-            masses = block_logsumexp(logits, temperature)
-            tokens = _draw(logits, temperature, masses, draws)
+            sums = block_logsumexp(logits, temperature)
+            tokens = _draw(logits, temperature, sums, draws)
         else:
-            masses, tokens = block_logsumexp(logits, 1.0), logits.argmax(-1, keepdim=True)
+            sums, tokens = block_logsumexp(logits, 1.0), logits.argmax(-1, keepdim=True)
         chosen = logits.gather(1, tokens)[:, 0].float()
-        if raw_masses is not None:
-            return tokens[:, 0], chosen - raw_masses.logsumexp(-1)
-        return tokens[:, 0], chosen / (temperature or 1) - masses.logsumexp(-1)
+        if raw_sums is not None:
+            return tokens[:, 0], chosen - raw_sums.logsumexp(-1)
+        return tokens[:, 0], chosen / (temperature or 1) - sums.logsumexp(-1)
 
     def _filter(self, logits: Tensor) -> None:
         sampling = self._sampling
@@ -52,10 +52,10 @@ class Sampler:
             logits.scatter_(1, order, ascending.masked_fill_(dropped, -torch.inf))
 
 
-def _draw(logits: Tensor, temperature: float, log_masses: Tensor, draws: Tensor) -> Tensor:
-    """In two stages: one running sum over a whole vocabulary would be slow, and lose its rarest tokens."""
-    width = logits.shape[1] // log_masses.shape[1]
-    block = _pick(log_masses.softmax(-1), draws[:, :1])
+def _draw(logits: Tensor, temperature: float, block_sums: Tensor, draws: Tensor) -> Tensor:
+    """Pick a block, then a token: one running sum over the vocabulary would be slow, and lose rare tokens."""
+    width = logits.shape[1] // block_sums.shape[1]
+    block = _pick(block_sums.softmax(-1), draws[:, :1])
     members = block * width + torch.arange(width, device=logits.device)
     return members.gather(1, _pick(_probs(logits.gather(1, members), temperature), draws[:, 1:]))
 

@@ -1,4 +1,4 @@
-"""One lane's work in one call: groups take free berths, and finished sequences leave the batch."""
+"""Schedules one DP replica's work: groups take free slots, and finished sequences leave the batch."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -14,37 +14,37 @@ from omnigrpo.core.kernels.segments import index_tensor
 from omnigrpo.core.rollouts.engine import Completions, Request
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
 from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps
-from omnigrpo.core.rollouts.engines.megatron.kv_cache import Cache, Decode, Prefill
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
 from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
 from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedRequest:
     index: int
     request: Request
     limit: int  # new tokens
 
 
 @dataclass
-class Schedule:
+class Scheduler:
     decoder: Decoder
-    cache: Cache
+    cache: KvCache
     sequences: Sequences
     sampler: Sampler
     steps: EagerSteps
     prefill_tokens: int  # in one pass, unless a prompt alone is longer
 
-    def run(self, waiting: deque[Job]) -> Completions:
-        held: dict[int, Job] = {}  # by berth
+    def run(self, waiting: deque[QueuedRequest]) -> Completions:
+        held: dict[int, QueuedRequest] = {}  # by group slot
         finished: Completions = {}
         while True:
             left = self.sequences.left()
-            for berth in [berth for berth in held if not any(left[self.cache.slots(berth)])]:
-                finished[held.pop(berth).index] = self.sequences.completions(self.cache.slots(berth))
+            for group in [group for group in held if not any(left[self.cache.slots(group)])]:
+                finished[held.pop(group).index] = self.sequences.completions(self.cache.slots(group))
             admitted = self._admit(waiting, held)
             running = [slot for slot, tokens in enumerate(left) if tokens]
-            prompt_tokens, rows, longest = self.decoder.peers.most_in_step(
+            prompt_tokens, rows, longest = self.decoder.groups.lockstep_max(
                 sum(len(prompt.token_ids) for prompt in admitted.values()), len(running), max(left)
             )
             if admitted:
@@ -56,32 +56,32 @@ class Schedule:
             else:
                 return finished
 
-    def _admit(self, waiting: deque[Job], held: dict[int, Job]) -> dict[int, Prompt]:
+    def _admit(self, waiting: deque[QueuedRequest], held: dict[int, QueuedRequest]) -> dict[int, Prompt]:
         admitted: dict[int, Prompt] = {}
         room = self.prefill_tokens
-        for berth in [berth for berth in range(self.cache.berths) if berth not in held][: len(waiting)]:
+        for group in [group for group in range(self.cache.groups) if group not in held][: len(waiting)]:
             room -= len(waiting[0].request.prompt.token_ids)
             if admitted and room < 0:
                 break
-            job = held[berth] = waiting.popleft()
-            self.sequences.begin(self.cache.slots(berth), job.request, job.limit)
-            admitted[berth] = job.request.prompt
+            job = held[group] = waiting.popleft()
+            self.sequences.begin(self.cache.slots(group), job.request, job.limit)
+            admitted[group] = job.request.prompt
         return admitted
 
     def _prefill(self, prompts: Mapping[int, Prompt], width: int) -> None:
-        """Each prompt once. Its last hidden state gives every completion a first token."""
-        device, samples = self.cache.device, self.cache.sizes.samples
-        trip = Prefill(self.cache, prompts, width)
-        hidden = self.decoder.run(self.decoder.embed_prompts(list(prompts.values())), trip)
-        lasts = [end - 1 for end in accumulate(trip.segments.lengths) for _ in range(samples)]
-        slots = [berth * samples + sample for berth in prompts for sample in range(samples)]
+        """Run each prompt once. Its last hidden state gives every completion a first token."""
+        device, samples = self.cache.device, self.cache.samples
+        hidden = self.decoder.prefill(prompts, width, self.cache)
+        ends = accumulate(len(prompt.token_ids) for prompt in prompts.values())
+        lasts = [end - 1 for end in ends for _ in range(samples)]
+        slots = [group * samples + sample for group in prompts for sample in range(samples)]
         self.sequences.extend(
             index_tensor(slots, device), partial(self._choose, hidden[index_tensor(lasts, device)])
         )
 
     def _decode(self, slots: Tensor) -> None:
-        cursors, tokens = self.sequences.cursors(slots)
-        hidden = self.decoder.run(self.decoder.embed(tokens), Decode(self.cache, cursors))
+        tokens, positions, cursors = self.sequences.last_tokens(slots)
+        hidden = self.decoder.decode(tokens, positions, cursors, self.cache)
         self.sequences.extend(cursors.slots, partial(self._choose, hidden))
 
     def _choose(self, hidden: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,5 +89,5 @@ class Schedule:
             tokens, logprobs = self.sampler(self.decoder.logits(hidden), draws)
         else:
             tokens, logprobs = draws.new_empty(len(draws), dtype=torch.long), draws.new_empty(len(draws))
-        self.decoder.peers.from_last_rank(tokens, logprobs)
+        self.decoder.groups.broadcast_from_last(tokens, logprobs)
         return tokens, logprobs

@@ -82,7 +82,7 @@ def engine_options(
         "worker_extension_cls": "omnigrpo.core.rollouts.engines.vllm.worker.RefitExtension",
         "disable_log_stats": True,
     }
-    if family.capabilities.images:
+    if family.tower:
         options |= {
             "limit_mm_per_prompt": {"image": generation.max_images, "video": 0, "audio": 0},
             "mm_processor_cache_gb": 0,  # its two sides fall out of step when the engine sleeps

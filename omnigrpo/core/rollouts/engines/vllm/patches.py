@@ -23,24 +23,26 @@ def patch_vllm() -> None:
     replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
     if current_platform.is_cpu():
         from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+        from vllm.model_executor.layers.fused_moe.experts import cpu_moe
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
         replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
         replace_attribute(vit_attn_wrappers, "apply_sdpa", _tower_attention)
+        _pack_experts_at_each_call(cpu_moe)
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
         replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
         replace_attribute(CpuCommunicator, "_all_group_ranks_share_shm_group_name", _use_gloo)
 
 
 def sleep_unchecked(sleep: Callable[..., None], level: int = 1) -> None:
-    """vLLM asserts that a sleep frees memory on its GPU, where another process may just have taken more."""
+    """Sleep without vLLM's check that memory was freed: another process may just have taken more."""
     before = torch.accelerator.get_memory_info()
     with mock.patch.object(torch.accelerator, "get_memory_info", return_value=before):
         sleep(level)
 
 
 def reset_layer_scales(model: nn.Module) -> list[str]:
-    """vLLM never loads RADIO's LayerScale, so a dummy start leaves it random. Returns the names set."""
+    """Set RADIO's LayerScale to 1, and return its names. vLLM never loads it, so it may be random."""
     scales = {name: value for name, value in model.named_parameters() if name.endswith((".ls1", ".ls2"))}
     for scale in scales.values():
         scale.data.fill_(1)
@@ -48,24 +50,36 @@ def reset_layer_scales(model: nn.Module) -> list[str]:
 
 
 def _image_features(model: Any, pixel_values: Tensor, imgs_sizes: list[tuple[int, int]]) -> Tensor:
-    """vLLM's own version casts the tower's output to bf16, whatever the model's dtype."""
+    """Encode images without vLLM's cast of the tower's output to bf16, whatever the model's dtype."""
     _, features = model.vision_model(pixel_values, imgs_sizes=imgs_sizes)
     return model.mlp1(model.pixel_shuffle_dynamic_res(features, imgs_sizes=imgs_sizes))
 
 
 def _keep_weight_unpacked(layer: Any, remove_weight: bool) -> None:
-    """On a CPU vLLM computes from packed copies of its weights, which a refit in place would not reach."""
+    """Multiply by the weight itself: a refit in place would not reach vLLM's packed copy on a CPU."""
     layer.cpu_linear = functional.linear
 
 
+def _pack_experts_at_each_call(cpu_moe: Any) -> None:
+    """Keep gated experts' weights unpacked too, and pack them as vLLM's own kernel is called."""
+    pack, run = cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe
+
+    def pack_and_run(out: Tensor, tokens: Tensor, up: Tensor, down: Tensor, *rest: Any) -> None:
+        *_, isa, _weights_on_input = rest
+        run(out, tokens, pack(up, isa), pack(down, isa), *rest)
+
+    replace_attribute(cpu_moe, "cpu_prepack_moe_weight", lambda weight, _isa: weight)
+    replace_attribute(cpu_moe, "cpu_fused_moe", pack_and_run)
+
+
 def _tower_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, enable_gqa: bool) -> Tensor:
-    """Only for speed; `tile_attention` says why."""
+    """Attend through `tile_attention`, which is faster on a CPU."""
     assert not enable_gqa
     return tile_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale).transpose(1, 2)
 
 
 def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
-    """vLLM samples after part of a prompt too, then rewinds its generator, which a CPU's cannot do."""
+    """Sample, but draw nothing for a partial prompt, as a CPU's generator cannot be rewound."""
     generators = runner.input_batch.generators
     unfinished = runner.discard_request_mask.np[: runner.input_batch.num_reqs].nonzero()[0].tolist()
     spared = {index: generators.pop(index) for index in unfinished if index in generators}
@@ -76,7 +90,7 @@ def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
 
 
 def _use_gloo(_: Any) -> bool:
-    """Ranks that vLLM did not start would all name their shared memory alike, across replicas and nodes."""
+    """Turn shared memory off: ranks that vLLM did not start would name theirs alike across replicas."""
     return False
 
 
@@ -91,7 +105,7 @@ class _PlainMlp(nn.Module):
 
 
 class _PlainMoe(nn.Module):
-    """vLLM's CPU back end has no experts without a gate. Written apart from the trainer's, to check them."""
+    """Ungated experts, which vLLM lacks on a CPU. They share no code with the trainer's, to check them."""
 
     def __init__(self, config: Any, **_: Any) -> None:
         super().__init__()

@@ -1,30 +1,26 @@
-"""From a recipe's precision to the code that runs it here. Nothing falls back: it runs or is refused."""
-
-from collections.abc import Callable
+"""Chooses the code that runs a recipe's low precision here. Nothing falls back: it runs or is refused."""
 
 import torch
-from torch import Tensor
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.precision.arithmetic import Arithmetic
-from omnigrpo.core.precision.formats import Format
+from omnigrpo.core.precision.formats import FORMATS, Format
+from omnigrpo.core.recipes.train import TrainSettings
 
-type RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Arithmetic], Tensor]
 
-
-def choose_kernels(format: Format, emulate: bool) -> tuple[Arithmetic, RunExperts]:
-    if emulate:
-        return Arithmetic(format), quantised_experts
+def choose_arithmetic(settings: TrainSettings) -> Arithmetic | None:
+    if not (format := FORMATS.get(settings.precision)):
+        return None
+    if settings.emulate_precision:
+        return Arithmetic(format)
     _require_hardware(format)
     if format.name == "fp8":
-        from omnigrpo.core.layers.moe.cuda.fp8 import fp8_experts
         from omnigrpo.core.precision.cuda.fp8 import Fp8
 
-        return Fp8(format), fp8_experts
+        return Fp8(format)
     from omnigrpo.core.precision.cuda.blackwell import BlockScaled
 
-    return BlockScaled(format), quantised_experts
+    return BlockScaled(format)
 
 
 def _require_hardware(format: Format) -> None:

@@ -1,0 +1,1 @@
+"""Qwen3: a text-only Llama with QK-norm."""

@@ -1,0 +1,102 @@
+"""Runs attention in training, prefill and decoding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import all_to_all
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from omnigrpo.core.kernels.segments import Segments
+from omnigrpo.core.layers.attention.kernels import attend_to_cache, shared_prompt_attention
+from omnigrpo.core.layers.attention.spec import AttentionSpec
+from omnigrpo.core.layers.decode_groups import DecodeGroups
+from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
+from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams
+from omnigrpo.core.layers.state import KeyValues
+
+
+class AttentionLayer(Layer, TransformerLayer):
+    stack_field = "attention_layer"
+    spec: AttentionSpec
+
+    @staticmethod
+    def megatron_submodules(spec: AttentionSpec, norm: type) -> Any:
+        head_norm = norm if spec.qk_norm else None
+        parts = SelfAttentionSubmodules(
+            linear_qkv=ColumnLinear,
+            core_attention=CoreAttention,
+            linear_proj=RowLinear,
+            q_layernorm=head_norm,
+            k_layernorm=head_norm,
+        )
+        return TransformerLayerSubmodules(
+            input_layernorm=norm,
+            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, parts),
+            self_attn_bda=get_bias_dropout_add,
+            sharded_state_dict_keys_map={"input_layernorm.": spec.norm_key.removesuffix("weight")},
+        )
+
+    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        own, spec, key_values = self.self_attention, self.spec, KeyValues(*cache)
+        q, k, v = self._own_heads(own.linear_qkv.infer(self.input_layernorm.infer(hidden)), batch.groups)
+        if spec.qk_norm:
+            q, k = own.q_layernorm.infer(q), own.k_layernorm.infer(k)
+        q, k = batch.rope(q, spec.rope_theta), batch.rope(k, spec.rope_theta)
+        if isinstance(batch, Decode):
+            attended = attend_to_cache(q, k, v, key_values, batch.cursors)
+        else:
+            assert isinstance(batch, Prefill)
+            key_values.of_prompts[batch.cache_indices] = torch.stack([k, v], dim=1)
+            attended = shared_prompt_attention(q, k, v, batch.segments)
+        return own.linear_proj.infer(attended.flatten(1))
+
+    def _own_heads(self, fused: Tensor, groups: DecodeGroups) -> tuple[Tensor, Tensor, Tensor]:
+        """Split the projection. Megatron keeps each KV head's queries, key and value together."""
+        spec, tp = self.spec, groups.tp
+        queries, sharers = spec.heads // spec.kv_heads, max(1, tp.size() // spec.kv_heads)
+        if sharers > 1:
+            fused = groups.gather_columns(fused).chunk(spec.kv_heads, dim=1)[tp.rank() // sharers]
+        heads = fused.unflatten(1, (-1, queries + 2, spec.head_dim))
+        q = heads[:, :, :queries].flatten(1, 2).chunk(sharers, dim=1)[tp.rank() % sharers]
+        return q, heads[:, :, queries], heads[:, :, queries + 1]
+
+
+class CoreAttention(LayerPart, nn.Module):
+    """Training's attention between the projections, which Megatron would take from Transformer Engine."""
+
+    def __init__(self, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self.cp_group = pg_collection.cp
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *_: Any, packed_seq_params: RowParams, **__: Any
+    ) -> Tensor:
+        row = packed_seq_params
+        # Megatron's own RoPE counts a packed row's positions from its lengths, which is wrong for a branch.
+        q, k = row.rope(q, self.spec.rope_theta), row.rope(k, self.spec.rope_theta)
+        if self.cp_group.size() == 1:
+            return shared_prompt_attention(q, k, v, row.segments)
+        return _attend_across_ranks(q, k, v, row.segments, self.cp_group)
+
+
+def _attend_across_ranks(q: Tensor, k: Tensor, v: Tensor, segments: Segments, group: Any) -> Tensor:
+    """Trade each context-parallel rank's slice of the row for the whole row of a few heads.
+
+    The work is then equal on every rank whatever the row holds, and no zig-zag order is needed.
+    """
+    ranks, heads = group.size(), q.shape[1]
+    if k.shape[1] % ranks:
+        copies = ranks if heads % (k.shape[1] * ranks) == 0 else heads // k.shape[1]
+        k, v = (tensor.repeat_interleave(copies, dim=1) for tensor in (k, v))
+        q, k, v = (pad(tensor, (0, 0, 0, -heads % ranks)) for tensor in (q, k, v))
+    q, k, v = (all_to_all(group, rearrange(x, "t (r h) d -> (r t) h d", r=ranks)) for x in (q, k, v))
+    attended = all_to_all(group, shared_prompt_attention(q, k, v, segments))
+    return rearrange(attended, "(r t) h d -> t (r h) d", r=ranks)[:, :heads]

@@ -1,0 +1,97 @@
+"""Runs Mamba2 in training, prefill and decoding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.ssm import mamba_layer
+from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from omnigrpo.core.kernels.norms import grouped_rms_norm
+from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
+from omnigrpo.core.layers.mamba.decode_kernels import fork_prompt, mamba_step
+from omnigrpo.core.layers.mamba.kernels import mamba_scan
+from omnigrpo.core.layers.mamba.spec import MambaSpec
+from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams
+from omnigrpo.core.layers.state import MambaState, ScanWeights
+
+
+class MambaLayer(Layer, mamba_layer.MambaLayer):
+    stack_field = "mamba_layer"
+    spec: MambaSpec
+
+    @staticmethod
+    def megatron_submodules(spec: MambaSpec, norm: type) -> Any:
+        return mamba_layer.MambaLayerSubmodules(
+            norm=norm,
+            mixer=ModuleSpec(MambaMixer, submodules=MambaMixerSubmodules(ColumnLinear, RowLinear, Scan)),
+            mamba_bda=get_bias_dropout_add,
+            sharded_state_dict_keys_map={"norm.": spec.norm_key.removesuffix("weight")},
+        )
+
+    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        mixer, state = self.mixer, MambaState(*cache)
+        weights = ScanWeights(
+            mixer.conv1d_weight[:, 0], mixer.conv1d_bias, mixer.dt_bias, mixer.A_log, mixer.D
+        )
+        zxbcdt = mixer.in_proj.infer(self.norm.infer(hidden))
+        if isinstance(batch, Decode):
+            gated = mamba_step(zxbcdt, weights, state, batch.cursors)
+        else:
+            assert isinstance(batch, Prefill)
+            gated = self._prefill(zxbcdt, weights, state, batch)
+        return mixer.out_proj.infer(mixer.norm(gated))
+
+    def _prefill(self, zxbcdt: Tensor, weights: ScanWeights, state: MambaState, batch: Prefill) -> Tensor:
+        for slots, own in zip(batch.slots.values(), zxbcdt.split(list(batch.segments.lengths)), strict=True):
+            fork_prompt(own, weights, state, slots)
+        dt_bias, a = weights.dt_bias.float(), -weights.a_log.float().exp()
+        sizes = {"groups": state.groups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
+        conv_weight, conv_bias = weights[:2]
+        return mamba_scan(
+            zxbcdt, conv_weight, conv_bias, dt_bias, a, weights.d, segments=batch.segments, **sizes
+        )
+
+
+class Scan(LayerPart, nn.Module):
+    """Training's convolution and scan, which Megatron would take from mamba_ssm."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(
+        self,
+        zxbcdt: Tensor,
+        *weights: Tensor,
+        D: Tensor,
+        ngroups: int,
+        packed_seq_params: RowParams,
+        **_: Any,
+    ) -> Tensor:
+        conv_weight, conv_bias, dt_bias, a = weights
+        sizes = {"groups": ngroups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
+        row, segments = zxbcdt.squeeze(0), packed_seq_params.segments
+        return mamba_scan(row, conv_weight, conv_bias, dt_bias, a, D, segments=segments, **sizes).unsqueeze(0)
+
+
+class GroupedNorm(nn.Module):
+    """Mamba's output norm. The scan has already applied the gate."""
+
+    tp_group: Any  # set by the mixer
+
+    def __init__(self, width: int, eps: float, group_size: int, device: Any, dtype: Any, **_: Any) -> None:
+        super().__init__()
+        self.eps, self.group_size = eps, group_size
+        self.weight = nn.Parameter(torch.empty(width, device=device, dtype=dtype))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return grouped_rms_norm(hidden, self.weight, self.group_size, self.eps)
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)

@@ -1,0 +1,1 @@
+"""A dense MLP: its spec and its module."""

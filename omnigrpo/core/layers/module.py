@@ -1,0 +1,99 @@
+"""What every layer's module builds on: the batches that it is given, and its norm.
+
+Training cuts a row among the tensor-parallel ranks, which a batch of a few tokens cannot be. So in `infer`
+each rank has all the tokens, and returns its part of a sum.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor, nn
+
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.kernels.liger import liger_rms_norm
+from omnigrpo.core.kernels.norms import rms_norm
+from omnigrpo.core.kernels.segments import Cursors, Segments
+from omnigrpo.core.layers.decode_groups import DecodeGroups
+from omnigrpo.core.layers.rope import Rope
+from omnigrpo.core.precision.arithmetic import Arithmetic
+
+
+@dataclass(kw_only=True)
+class RowParams(PackedSeqParams):
+    """A row in training. Megatron takes it for one sequence; these fields say what it really holds."""
+
+    segments: Segments
+    rope: Rope  # for this rank's tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One pass of the Megatron engine through the layers."""
+
+    groups: DecodeGroups
+    dispatch: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]  # takes tokens to other ranks' experts
+    width: int  # the most tokens that any DP replica brings to this pass
+    rope: Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prefill(Batch):
+    """Whole prompts, end to end. They go through the trainer's own kernels."""
+
+    segments: Segments
+    slots: Mapping[int, slice]  # each prompt's group slot, and the slots of its completions
+    cache_indices: tuple[Tensor, Tensor]  # each token's group slot, and its index within its prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Batch):
+    """One more token of some sequences."""
+
+    cursors: Cursors
+
+
+class LayerPart:
+    """A module that is told its layer's spec and precision once Megatron has built it."""
+
+    spec: Any
+    arithmetic: Arithmetic | None = None  # None: the weights' own precision
+
+
+class Layer(LayerPart):
+    """Mixed into the Megatron layer whose `forward` trains it."""
+
+    stack_field: ClassVar[str]  # of Megatron's HybridStackSubmodules
+
+    @staticmethod
+    def megatron_submodules(spec: Any, norm: type) -> Any:
+        raise NotImplementedError
+
+    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        """Return this rank's part of what the layer adds to the residual. `cache` is as `spec.cache` says."""
+        raise NotImplementedError
+
+
+def new_parameter(config: Any, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=compute_device()))
+
+
+class Norm(nn.Module):
+    def __init__(self, config: Any, hidden_size: int, **_: Any) -> None:
+        super().__init__()
+        self.eps = config.layernorm_epsilon
+        self.weight = new_parameter(config, hidden_size)
+        # Each rank sees its own tokens or heads, so Megatron must add up their gradients.
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def infer(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.weight, self.eps)
+
+    forward = infer
+
+
+class LigerNorm(Norm):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return liger_rms_norm(hidden, self.weight, self.eps)

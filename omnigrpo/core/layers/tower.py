@@ -1,0 +1,68 @@
+"""Describes a vision transformer and the projector after it, with no torch."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import pairwise
+
+from omnigrpo.core.layers.spec import Activations, Count, require_sizes
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    patch_size: int
+    patches_per_token: int
+    positions: int  # rows of the position table
+    least_tokens: int  # of one image
+    most_tokens: int
+    projector: tuple[int, ...]  # the output width of each linear layer
+    prefix_tokens: Count = 0
+    tile_patches: int | None = None  # attention stays within a tile; None: within an image of any size
+
+    def __post_init__(self) -> None:
+        require_sizes(self)
+
+    @property
+    def parameters(self) -> int:
+        width = self.width
+        layer = width * (4 * width + 2 * self.mlp_width) + 9 * width + self.mlp_width  # biases and norms last
+        return self.layers * layer + width * (self._patch_inputs + self.positions + self.prefix_tokens)
+
+    @property
+    def projector_parameters(self) -> int:
+        return sum(a * b for a, b in pairwise((self.width * self.patches_per_token, *self.projector)))
+
+    def tokens_of(self, side: int, split: bool) -> int:
+        """Return about how many tokens a square image becomes."""
+        if self.tile_patches:
+            return self.most_tokens if split else self.least_tokens
+        tokens = side**2 // self.patch_size**2 // self.patches_per_token
+        return min(max(tokens, self.least_tokens), self.most_tokens)
+
+    def flops(self, image_tokens: int) -> int:
+        """Return the cost of one image's forward pass, without the projector."""
+        patches = image_tokens * self.patches_per_token
+        tile = self.tile_patches or patches
+        tokens = tile + self.prefix_tokens
+        layer = tokens * self.width * (8 * self.width + 4 * self.mlp_width + 4 * tokens)
+        return patches // tile * self.layers * layer + 2 * patches * self._patch_inputs * self.width
+
+    def activations(self, image_tokens: int, frozen: Collection[str], recompute: bool) -> Activations:
+        """Return the values that training holds for one image."""
+        patches = image_tokens * self.patches_per_token + self.prefix_tokens
+        # A layer keeps both norms' inputs and outputs, q, k, v and their result, and the MLP's two.
+        layer = patches * (8 * self.width + 2 * self.mlp_width)
+        scratch = patches * (self.width + self.mlp_width)
+        # The projector's norm keeps two fp32 tensors, and each linear layer its input.
+        projector = image_tokens * (5 * self.width * self.patches_per_token + 2 * sum(self.projector[:-1]))
+        if "tower" in frozen:
+            return Activations(projector * ("projector" not in frozen), layer)
+        kept = self.layers * (patches * self.width if recompute else layer) + projector
+        return Activations(kept, kept + recompute * layer + scratch)
+
+    @property
+    def _patch_inputs(self) -> int:
+        return 3 * self.patch_size**2
