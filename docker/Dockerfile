@@ -63,7 +63,7 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility VLLM_USE_FLASHINFER_SAMPLER=0
 USER 1000:1000
 CMD ["omnigrpo", "--help"]
 
-# DeepEP and HybridEP, for train.dispatcher. BASE_IMAGE must have CUDA 13.0's toolkit: see docs/hardware.md.
+# DeepEP and HybridEP, for train.dispatcher. BASE_IMAGE must have CUDA 13.0's toolkit: see docs/clusters.md#dispatchers.
 FROM shared AS deepep
 RUN test -x /usr/local/cuda/bin/nvcc || { echo "DeepEP needs a BASE_IMAGE that has nvcc." >&2; exit 1; }
 RUN apt-get update \

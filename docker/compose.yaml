@@ -1,4 +1,4 @@
-# Prefect, Postgres, MLflow, an S3 server and Ray on one Linux machine: see docs/containers.md.
+# Prefect, Postgres, MLflow, an S3 server and Ray on one Linux machine: see docs/clusters.md#the-compose-stack.
 # All use the machine's network and listen on 127.0.0.1 only, so the addresses are the same inside and out.
 name: omnigrpo
 

@@ -103,9 +103,11 @@ def dispatcher_findings(recipe: Recipe) -> Findings:
     if not (uses_flex(recipe) and cluster.gpus_per_node):
         return Findings()
     if is_local(cluster) and not find_spec("deep_ep"):
-        return Findings(missing_here=[f"{needs}, and deep_ep is not installed. See docs/hardware.md."])
+        return Findings(
+            missing_here=[f"{needs}, and deep_ep is not installed. See docs/clusters.md#dispatchers."]
+        )
     if cluster.runtime == "container" and not cluster.image:
-        remedy = "Build the target cuda-deepep (docs/hardware.md), and name it in cluster.image."
+        remedy = "Build the target cuda-deepep (docs/clusters.md#dispatchers), and name it in cluster.image."
         return Findings(warnings=[f"{needs}, and the default image lacks it. {remedy}"])
     return Findings()
 
@@ -208,7 +210,7 @@ def rdma_probe(cluster: ClusterSettings, stages: Collection[str]) -> Probe:
 def _rdma_remedy(cluster: ClusterSettings) -> str | None:
     """Say how to get RDMA devices, or None if jobs have them, as on the bare host and in Apptainer."""
     if cluster.runtime == "kuberay" and not (cluster.kuberay.rdma or (cluster.rdma and _is_offered(cluster))):
-        return "Name your device plugin's resource in cluster.kuberay.rdma; see docs/kubernetes.md."
+        return "Name your device plugin's resource in cluster.kuberay.rdma; see docs/clusters.md#rdma."
     in_pyxis = cluster.runtime == "slurm" and cluster.slurm.container == "pyxis"
     if not cluster.rdma and (in_pyxis or (cluster.runtime == "container" and not names_devices(cluster))):
         return "Set cluster.rdma=true."

@@ -1,8 +1,6 @@
 """The command line's promises, where no flow is needed to see them."""
 
 import json
-import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,14 +13,9 @@ from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.flows.cli import app
 from omnigrpo.infra.services.service import free_port
-from tests.support.command import omnigrpo
+from tests.support.command import imported_by, omnigrpo
 
 TINY = "random:tiny-smolvlm"
-
-
-def imported_by(module):
-    program = f"import sys, {module}; print(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
 
 
 def test_help_imports_nothing_slow():

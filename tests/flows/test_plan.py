@@ -14,8 +14,7 @@ from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight.review import require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs
 from omnigrpo.tasks.stages.keys import train_job
-from tests.flows.test_cli import imported_by
-from tests.support.command import as_flags, omnigrpo
+from tests.support.command import as_flags, imported_by, omnigrpo
 
 
 def offline(home, *arguments, expect=0):

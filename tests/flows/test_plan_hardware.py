@@ -156,7 +156,7 @@ def test_the_disk_that_is_reported_is_the_disk_that_is_missed(tmp_path, monkeypa
 
 
 def test_the_docs_table_is_the_codes():
-    page = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
     for gpu in GPUS.values():
         rates = [
             f"{gpu.peak_tflops.get(name, '–')}{'*' * (name in gpu.unverified)}"

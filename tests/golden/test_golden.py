@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import refit_engine
-from tests.support.models import converted, examples, new_trainer, recorded_groups
+from tests.support.models import EVERY_FAMILY, converted, examples, new_trainer, recorded_groups
 from tests.support.rollouts import rollouts
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 
 FOLDER = Path(__file__).parent
-MODELS = ["tiny-omni", "tiny-smolvlm", "tiny-nemotron-h"]
+MODELS = [name.removeprefix("random:") for name in EVERY_FAMILY]
 METRICS = ("loss", "grad_norm", "kl", "tmpe", "needed_tflop", "row_tokens")
 
 

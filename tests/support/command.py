@@ -70,3 +70,8 @@ def _words(process):
 
 def as_flags(overrides):
     return [word for override in overrides for word in ("--set", override)]
+
+
+def imported_by(module):
+    program = f"import sys, {module}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())

@@ -2,9 +2,7 @@
 
 import functools
 import importlib.metadata
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import ray
@@ -15,13 +13,13 @@ from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.host.gpus import gpus_for, visible_gpus
 from omnigrpo.infra.services.local_ray import LocalRay
+from tests.support.models import scratch_folder
 from tests.support.released import OMNI_30B
 
 TMPE_LIMIT = 1.1
 needs_cuda_vllm = pytest.mark.skipif(
     not any(importlib.metadata.distributions(name="vllm")), reason="needs vLLM for CUDA: `make test-gpu`"
 )
-_scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
 
 
 def on_gpus(count):
@@ -52,4 +50,4 @@ def wide_omni(real_tower=True):
     config = shrunken_config(load_recipe("omni-clevr-1n8g"), OMNI_30B)
     if not real_tower:
         config = random_config("tiny-omni") | {"text_config": config["text_config"]}
-    return str(write_random_model(config, Path(tempfile.mkdtemp(dir=_scratch.name))))
+    return str(write_random_model(config, scratch_folder()))

@@ -28,7 +28,8 @@ def ray_job_definition():
 
 def manual():
     """The `cluster` section and the roles, as the manual gives them."""
-    recipe, roles = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    section = (ROOT / "docs/clusters.md").read_text().partition("\n## Kubernetes")[2].partition("\n## ")[0]
+    recipe, roles = re.findall(r"```yaml\n(.*?)```", section, re.DOTALL)
     return yaml.safe_load(recipe)["cluster"], list(yaml.safe_load_all(roles))
 
 

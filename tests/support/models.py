@@ -11,18 +11,24 @@ import torch
 from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.checkpoints.convert import convert
+from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.example import Example, ImageFile
 from omnigrpo.core.families.family import SPECIAL_TOKENS
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.families.registry import FAMILIES
 from omnigrpo.core.groups import Completion, Group, RewardedGroup
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.objectives import GrpoObjective
 
 OMNI, SMOLVLM, HYBRID = "random:tiny-omni", "random:tiny-smolvlm", "random:tiny-nemotron-h"
+EVERY_FAMILY = [f"random:{next(iter(family.random_configs))}" for family in FAMILIES]
 _scratch = tempfile.TemporaryDirectory(prefix="omnigrpo-tests-")
+
+
+def scratch_folder():
+    return Path(tempfile.mkdtemp(dir=_scratch.name))
 
 
 def model_settings(name, context=512):
@@ -40,9 +46,18 @@ def processor(name, context=512):
 
 @functools.cache
 def converted(name):
-    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    folder = scratch_folder()
     convert(resolve_model(model_settings(name)), folder)
     return Checkpoint(folder)
+
+
+def source(folder):
+    return resolve_model(ModelSettings(source=str(folder)))
+
+
+def round_trip(folder, scratch):
+    assert convert(source(folder), scratch / "ours") == export(scratch / "ours", scratch / "hf")
+    return scratch / "hf"
 
 
 def image_file(width, height, seed=0):

@@ -36,7 +36,7 @@ class _Lossless(Arithmetic):
 
 def _train_without_rounding(*arguments, **keys):
     with (
-        patch("omnigrpo.core.layers.choice.Arithmetic", _Lossless),
+        patch("omnigrpo.core.precision.choice.Arithmetic", _Lossless),
         patch("omnigrpo.core.model.policy.resolve_dtype", lambda _: torch.float32),
     ):
         return train_steps(*arguments, **keys)

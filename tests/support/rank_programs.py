@@ -61,7 +61,7 @@ def sample_and_train(folder, pickled_requests, cache_gib=0.1, **keys):
     engine = engine_on(trainer, processor, GenerationSettings(cpu_cache_gib=cache_gib))
     found = {"greedy": [group.completions[0].token_ids for group in engine.generate(requests, GREEDY)]}
     processor.stop_token_ids = EARLY_STOPS
-    # One group the second time, so that some lanes have nothing but their experts to offer.
+    # One group the second time, so that some replicas have nothing but their experts to offer.
     for step, batch in ((1, requests), (2, requests[:1])):
         groups = engine.generate(batch, RAGGED)
         found[f"tokens {step}"] = [[c.token_ids for c in group.completions] for group in groups]

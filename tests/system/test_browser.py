@@ -1,6 +1,6 @@
 """From Prefect's form to MLflow's pages in Chromium, with omnigrpo installed from its wheel.
 
-With SCREENSHOTS=docs/images it also renews the manual's pictures.
+With SCREENSHOTS=DIR it keeps its pictures, two of which the manual shows.
 """
 
 import contextlib

@@ -116,7 +116,7 @@ def _explained(api: Api) -> Iterator[None]:
     except RefusedError as error:
         remedies = {
             401: "Log in again.",
-            403: "Grant the role in docs/kubernetes.md.",
+            403: "Grant the role in docs/clusters.md#kubernetes.",
             NOT_FOUND: "Install KubeRay 1.6 or later, and check cluster.kuberay.namespace.",
         }
         remedy = remedies.get(error.status, "Correct the recipe's cluster.kuberay section.")

@@ -162,7 +162,9 @@ def _local_problems(cluster: ClusterSettings) -> list[str]:
             "Set cluster.image, or cluster.slurm.container=none to run this Python on the nodes."
         )
     elif (file := image_file(cluster)) and not file.exists():
-        found.append(f"There is no image at {file}. Correct cluster.image, or make it as docs/slurm.md says.")
+        found.append(
+            f"There is no image at {file}. Correct cluster.image, or make it as docs/clusters.md#slurm says."
+        )
     return found
 
 

@@ -73,7 +73,8 @@ def _random_tensor(family: Family, seed: int, device: str, tensor: HubTensor) ->
 
 def _distribution(tensor: HubTensor, family: Family) -> tuple[float, float]:
     if tensor.name == family.names.embedding:
-        return 0.0, 1.0
+        # As a head, a table of ones would make the last token all but certain to come again.
+        return 0.0, tensor.shape[1] ** -0.5 if family.has_tied_head else 1.0
     if tensor.name.endswith("dt_bias"):
         return -4.0, 0.5
     if len(tensor.shape) > 1:

@@ -92,7 +92,7 @@ class ModelSource:
 
     @property
     def pin(self) -> "ModelPin | None":
-        """What a job checks the files against. None for a hub commit or a random model, which cannot change."""
+        """What a job checks the files against. None for a hub commit or a random model: those are fixed."""
         return ModelPin(self.settings, self.fingerprint) if isinstance(self._weights, _Folder) else None
 
     def check_files(self) -> None:

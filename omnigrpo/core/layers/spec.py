@@ -158,6 +158,8 @@ def division_problems(divisions: list[Division]) -> list[str]:
 
 
 def require_sizes(spec: Any) -> None:
-    for size in (getattr(spec, field.name) for field in fields(spec) if field.type is int):
-        if type(size) is not int or size < 1:
-            raise ValueError(f"{size!r} is no size")
+    for field in (field for field in fields(spec) if field.type in (int, Count, tuple[int, ...])):
+        value = getattr(spec, field.name)
+        for size in value if isinstance(value, tuple) else [value]:
+            if type(size) is not int or size < (field.type is not Count):
+                raise ValueError(f"{size!r} is no size")

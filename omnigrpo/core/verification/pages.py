@@ -21,10 +21,11 @@ from omnigrpo.core.verification.card import (
 from omnigrpo.core.verification.checkout import CATALOG, SUPPORT_TABLE, Checkout
 from omnigrpo.core.verification.setup import verifying_command
 
-_INTRODUCTION = """\
-# What has been verified
+_MARKER = "<!-- The rest is generated from the verification cards by `omnigrpo cards generate`. -->"
+_INTRODUCTION = f"""\
+{_MARKER}
 
-<!-- Generated from the verification cards by `omnigrpo cards generate`. -->
+## Verification cards
 
 Each model has a verification card. A *setup* is one recipe on one kind of hardware, and it has a status for \
 each workflow that it covers. A workflow is **verified** only if a real run has passed it, and no setting \
@@ -33,10 +34,7 @@ A blank cell is covered by another setup.
 
 Each setup lists the command that verifies it. That command writes a record of the run, which a maintainer \
 adds to the card with `omnigrpo cards fill RECORD`. [Development](development.md) defines the workflows and \
-their metrics, and [catalog.json](catalog.json) has the same data for scripts.
-
-The metric `tmpe` is the token multiplicative probability error (TMPE). It compares the probabilities that \
-two implementations give to the sampled tokens, and is 1 when they agree exactly."""
+their metrics, and [catalog.json](catalog.json) has the same data for scripts."""
 # A published model's key hashes this text, so rewording it would publish every model again.
 _PUBLISHED_HEADING = f"""
 ## Verification
@@ -56,12 +54,13 @@ def stale_pages(checkout: Checkout) -> dict[str, str]:
     """Return, by name, the right text of each page that differs from the cards."""
     cards = checkout.cards()
     sections = [_section(name, card) for name, card in cards.items()]
-    pages = {SUPPORT_TABLE: "\n\n".join([_INTRODUCTION, *sections]) + "\n", CATALOG: catalog(cards)}
-    return {
-        name: text
-        for name, text in pages.items()
-        if not (file := checkout.root / name).is_file() or file.read_text("utf-8", "replace") != text
+    files = {name: checkout.root / name for name in (SUPPORT_TABLE, CATALOG)}
+    found = {
+        name: file.read_text("utf-8", "replace") if file.is_file() else "" for name, file in files.items()
     }
+    by_hand = found[SUPPORT_TABLE].partition(_MARKER)[0]
+    pages = {SUPPORT_TABLE: by_hand + "\n\n".join([_INTRODUCTION, *sections]) + "\n", CATALOG: catalog(cards)}
+    return {name: text for name, text in pages.items() if text != found[name]}
 
 
 def catalog(cards: Mapping[str, VerificationCard]) -> str:

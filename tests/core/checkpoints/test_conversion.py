@@ -15,12 +15,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
-from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hub import folder as hf_folder
-from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.verification.parity import check_parity
 from tests.support.engines import new_engine
@@ -34,6 +32,8 @@ from tests.support.models import (
     hub_folder,
     new_trainer,
     recorded_groups,
+    round_trip,
+    source,
 )
 
 SOUND = {
@@ -49,15 +49,6 @@ SOUND = {
     "projection_bias": False,
     "sampling_rate": 16000,
 }
-
-
-def source(folder):
-    return resolve_model(ModelSettings(source=str(folder)))
-
-
-def round_trip(folder, scratch):
-    assert convert(source(folder), scratch / "ours") == export(scratch / "ours", scratch / "hf")
-    return scratch / "hf"
 
 
 def edited(folder, scratch, edit):
@@ -97,16 +88,6 @@ def released_omni(tmp_path_factory):
         "sound_encoder.encoder.layers.0.conv.norm.num_batches_tracked": torch.tensor(2**40 + 1),
     }
     return edited(folder, tmp_path_factory.mktemp("released"), lambda tensors: tensors.update(extras))
-
-
-@pytest.mark.parametrize("name", [OMNI, SMOLVLM, HYBRID])
-def test_the_round_trip_is_bit_exact_and_passes_the_parity_check(name, tmp_path):
-    exported = round_trip(hub_folder(name), tmp_path)
-    assert same_bits(hub_folder(name), exported)
-    assert all(
-        (exported / f.name).read_bytes() == f.read_bytes() for f in hf_folder.metadata_files(hub_folder(name))
-    )
-    assert check_parity(source(hub_folder(name)), tmp_path / "ours") < 1e-4
 
 
 def test_sharded_folders_are_written_and_read(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.evaluation.method import CORE, grader_identity, prompt_form, sampler_identity
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.model import ModelSettings
+from tests.support.models import EVERY_FAMILY
 
 
 @pytest.mark.parametrize(
@@ -37,9 +38,9 @@ def test_an_upgrade_of_a_library_changes_the_identity(tmp_path, monkeypatch):
     assert grader_identity.__wrapped__() != before
 
 
-@pytest.mark.parametrize("model", ["tiny-omni", "tiny-smolvlm", "tiny-nemotron-h"])
+@pytest.mark.parametrize("model", EVERY_FAMILY)
 def test_the_prompt_form_follows_what_the_model_is_sent(model, monkeypatch):
-    settings = ModelSettings(source=f"random:{model}")
+    settings = ModelSettings(source=model)
     folder = resolve_model(settings).metadata_folder()
     before, render = prompt_form(Processor(folder, settings)), Processor._render
     assert prompt_form(Processor(folder, settings)) == before

@@ -7,10 +7,10 @@ from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsu
 from omnigrpo.core.kernels.segments import IDLE, Cursors
 from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
 from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
-from omnigrpo.core.layers.moe.kernels import plain_held_experts, route
+from omnigrpo.core.layers.moe.kernels import plain_decode_experts, route
 from omnigrpo.core.layers.state import KeyValues, MambaState, ScanWeights
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
-from tests.support.kernels import randn
+from tests.support.kernels import ACTIVATIONS, moe_spec, randn
 
 
 def values(*shape, scale=1.0):
@@ -63,37 +63,42 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
 
 @in_triton
 @pytest.mark.parametrize("sizes", [(150, 72, 136)] if INTERPRETED else [(150, 72, 136), (700, 2688, 1856)])
-def test_held_experts_leave_out_the_choices_of_other_ranks(sizes):
-    from omnigrpo.core.layers.moe.cuda.decode import fast_held_experts
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation, parts):
+    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
     tokens, hidden, width = sizes
     probs, chosen = randn(tokens, 6).to(DEVICE).sigmoid().topk(3)
-    up, down = values(3, width, hidden, scale=hidden**-0.5), values(3, hidden, width, scale=width**-0.5)
-    inputs = (values(tokens, hidden), chosen - 2, probs, up, down)
-    assert_close([fast_held_experts(*inputs)], [plain_held_experts(*inputs)])
+    up = values(3, parts * width, hidden, scale=hidden**-0.5)
+    down = values(3, hidden, width, scale=width**-0.5)
+    inputs = (values(tokens, hidden), chosen - 2, probs, up, down, activation)
+    assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
 
 
 @in_triton
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 6), (12, 2)])
-def test_the_sampler_chooses_the_trainers_experts(experts, top_k):
-    from omnigrpo.core.layers.moe.cuda.decode import fast_choose
+@pytest.mark.parametrize(("scores", "normalise"), [("sigmoid", True), ("softmax", True), ("softmax", False)])
+def test_the_sampler_chooses_the_trainers_experts(experts, top_k, scores, normalise):
+    from omnigrpo.core.layers.moe.cuda.decode import fast_route
 
-    logits, bias = randn(19, experts).to(DEVICE), randn(experts, scale=0.2).to(DEVICE) - 1
+    logits, spec = randn(19, experts).to(DEVICE), moe_spec(experts, top_k, scores, normalise)
+    bias = randn(experts, scale=0.2).to(DEVICE) - 1 if scores == "sigmoid" else None
     found, expected = (
         torch.zeros_like(logits).scatter_(1, *choices)
         for choices in (
-            fast_choose(logits, bias, top_k, 2.5),
-            route(logits, torch.eye(experts, device=DEVICE), bias, top_k, 2.5),
+            fast_route(logits, bias, spec),
+            route(logits, torch.eye(experts, device=DEVICE), bias, spec),
         )
     )
     torch.testing.assert_close(found, expected)
 
 
 @in_triton
-def test_a_router_that_has_gone_nan_still_chooses_each_expert_at_most_once():
-    from omnigrpo.core.layers.moe.cuda.decode import fast_choose
+@pytest.mark.parametrize("scores", ["sigmoid", "softmax"])
+def test_a_router_that_has_gone_nan_still_chooses_each_expert_at_most_once(scores):
+    from omnigrpo.core.layers.moe.cuda.decode import fast_route
 
-    chosen, probs = fast_choose(values(1, 6).float().fill_(torch.nan), values(6).float(), 3, 1.0)
+    chosen, probs = fast_route(values(1, 6).float().fill_(torch.nan), None, moe_spec(6, 3, scores))
     assert len(set(chosen[0].tolist()) & set(range(6))) == 3 and probs.isnan().all()
 
 

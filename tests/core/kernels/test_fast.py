@@ -16,7 +16,7 @@ from omnigrpo.core.kernels.segments import ROOT, Segments
 from omnigrpo.core.layers.attention import kernels as attention
 from omnigrpo.core.layers.mamba import kernels as mamba
 from omnigrpo.core.layers.moe import kernels as experts
-from tests.support.kernels import adam_slice, assert_same_function, mamba_inputs, randn
+from tests.support.kernels import ACTIVATIONS, adam_slice, assert_same_function, mamba_inputs, moe_spec, randn
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, DTYPE, TOLERANCE = ("cpu", torch.float32, 1e-4) if INTERPRETED else ("cuda", torch.bfloat16, 1.2e-2)
@@ -82,16 +82,22 @@ def test_squared_relu():
 @pytest.mark.parametrize(
     "sizes", [(50, 3, 16, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
 )
-def test_experts(sizes):
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+def test_experts(sizes, activation, parts):
     from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
     tokens, top_k, hidden, width = sizes
     # The first, the last and a middle expert get no token.
     chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :top_k]].to(DEVICE)
     assert_twins(
-        lambda x, *rest: fast_experts(x, chosen, *rest),
-        lambda x, *rest: experts.plain_experts(x, chosen, *rest),
-        [randn(tokens, hidden), randn(tokens, top_k), randn(7, width, hidden), randn(7, hidden, width)],
+        lambda x, *rest: fast_experts(x, chosen, *rest, activation),
+        lambda x, *rest: experts.plain_experts(x, chosen, *rest, activation),
+        [
+            randn(tokens, hidden),
+            randn(tokens, top_k),
+            randn(7, parts * width, hidden),
+            randn(7, hidden, width),
+        ],
     )
 
 
@@ -146,7 +152,7 @@ def test_the_router_chooses_as_it_does_in_fp32():
     bias = randn(32, scale=0.1).cuda()
 
     def dense_probs(x, weight):
-        chosen, probs = experts.route(x, weight, bias, 6, 2.5)
+        chosen, probs = experts.route(x, weight, bias, moe_spec(32, 6, "sigmoid"))
         return probs.new_zeros(len(x), 32).scatter(1, chosen, probs)
 
     assert_twins(dense_probs, dense_probs, [randn(200, 256), randn(32, 256, scale=0.05)])

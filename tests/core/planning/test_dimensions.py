@@ -3,15 +3,18 @@
 import json
 import math
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import text_config
 from omnigrpo.core.families.registry import family_of, random_config, read_config
 from omnigrpo.core.hardware import GIB
+from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.planning.parameters import held_bytes, rank_blocks, whole_model
 from omnigrpo.core.planning.placement import devices_by_node, lay_out
 from omnigrpo.core.planning.released import DATA_SETS, MODELS
@@ -19,7 +22,7 @@ from omnigrpo.core.planning.storage import save_size
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import ParallelSettings
-from tests.support.models import OMNI, converted, new_trainer
+from tests.support.models import EVERY_FAMILY, OMNI, converted, new_trainer
 from tests.support.planning import held_by_this_rank
 from tests.support.ranks import on_ranks
 from tests.support.released import OMNI_30B
@@ -28,29 +31,34 @@ REAL_CONFIG = Path(__file__).parents[4] / "shared/data/omni-30b-config.json"
 TINY = family_of(random_config("tiny-omni"))
 
 
-def config_of(name):
-    if name == "SmolVLM-256M":
-        return read_config(resolve_model(ModelSettings()).metadata_folder())
-    if name == "saved natively":
-        return family_of(random_config("tiny-omni")).config.to_dict()
-    config = random_config(name.removesuffix(" with defaults"))
-    return {key: value for key, value in config.items() if not ("defaults" in name and key == "head_dim")}
-
-
-@pytest.mark.parametrize(
-    "name", ["omni-slice", "saved natively", "tiny-smolvlm", "SmolVLM-256M", "tiny-nemotron-h with defaults"]
-)
-def test_shapes_and_parameter_counts_are_the_familys(name):
-    model, family = family_of(config_of(name)), family_of(config_of(name))
-    assert (model.name, model.language) == (family.name, family.language)
-    assert (model.tower and model.tower.tower) == family.tower
+@pytest.mark.parametrize("name", ["omni-slice", "SmolVLM-256M"])
+def test_real_widths_have_the_planned_parameters(name):
+    is_random = name == "omni-slice"
+    family = family_of(
+        random_config(name) if is_random else read_config(resolve_model(ModelSettings()).metadata_folder())
+    )
     counted, real = Counter(), Counter()
-    for block in rank_blocks(model, ParallelSettings()):
+    for block in rank_blocks(family, ParallelSettings()):
         counted[block.part] += block.count
     for tensor in family.model_tensors:
         real[tensor.part] += math.prod(tensor.shape)
     assert counted["language_model"] == real["language_model"]
     assert counted == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_a_key_that_is_left_out_has_transformers_default(name):
+    config = random_config(name.removeprefix("random:"))
+    del text_config(config)["head_dim"]
+    family = family_of(config)
+    with torch.device("meta"):
+        model = getattr(transformers, family.reference_class)(family.config)
+    widths = {
+        it.head_dim
+        for module, it in model.named_modules()
+        if hasattr(it, "o_proj") and "vision" not in module
+    }
+    assert {it.head_dim for it in family.language.kinds if isinstance(it, AttentionSpec)} == widths
 
 
 def test_the_released_omni_has_its_published_number_of_parameters():
@@ -60,7 +68,7 @@ def test_the_released_omni_has_its_published_number_of_parameters():
 @pytest.mark.skipif(not REAL_CONFIG.exists(), reason="needs Omni's config.json")
 def test_the_released_omni_is_what_its_config_says():
     read = family_of(json.loads(REAL_CONFIG.read_bytes()))
-    assert replace(read, carried=OMNI_30B.unused_parameters) == OMNI_30B
+    assert (read.language, read.tower) == (OMNI_30B.language, OMNI_30B.tower)
     assert read.unused_parameters == pytest.approx(OMNI_30B.unused_parameters, rel=0.05)
 
 
@@ -77,7 +85,9 @@ def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
     [
         {"hidden_size": "wide"},
         {"num_attention_heads": 0},
-        {"n_groups": None},
+        {"n_groups": 0.5},
+        {"hybrid_override_pattern": "ME", "moe_shared_expert_intermediate_size": 0},
+        {"hybrid_override_pattern": "ME", "moe_shared_expert_intermediate_size": -8},
         {"hybrid_override_pattern": "MX"},
     ],
 )

@@ -11,7 +11,7 @@ from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.precision.linear import quantised_linear
-from tests.support.kernels import output_and_gradients, randn
+from tests.support.kernels import ACTIVATIONS, output_and_gradients, randn
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -108,15 +108,22 @@ def test_linear(name, sizes):
 @pytest.mark.parametrize(
     "sizes", [(180, 3, 40, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 1, 128, 72)]
 )
-def test_experts(name, sizes):
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+def test_experts(name, sizes, activation, parts):
     tokens, top_k, hidden, width = sizes
+    width += -width % 16 * (parts - 1)  # a gated width is never padded
     arithmetic, experts = native(name)
     # The first, the last and a middle expert get no token.
     chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :top_k]].to(DEVICE)
     assert_close(
-        lambda x, *rest: experts(x, chosen, *rest, arithmetic),
-        lambda x, *rest: quantised_experts(x, chosen, *rest, Arithmetic(FORMATS[name])),
-        [randn(tokens, hidden), randn(tokens, top_k), randn(7, width, hidden), randn(7, hidden, width)],
+        lambda x, *rest: experts(x, chosen, *rest, activation, arithmetic),
+        lambda x, *rest: quantised_experts(x, chosen, *rest, activation, Arithmetic(FORMATS[name])),
+        [
+            randn(tokens, hidden),
+            randn(tokens, top_k),
+            randn(7, parts * width, hidden),
+            randn(7, hidden, width),
+        ],
         # Hopper sums FP8 products in fewer bits than fp32, which tips some roundings of the next cast.
         tolerance=5e-3 if INTERPRETED else 2.5e-2,
     )
@@ -128,7 +135,8 @@ def test_a_rank_whose_experts_get_no_token_has_zero_gradients():
     chosen = torch.zeros((0, 1), dtype=torch.long, device=DEVICE)
     inputs = [randn(0, 128), randn(0, 1), randn(7, 72, 128), randn(7, 128, 72)]
     out, _, _, up, down = output_and_gradients(
-        lambda x, *rest: experts(x, chosen, *rest, arithmetic), [x.to(DEVICE, torch.bfloat16) for x in inputs]
+        lambda x, *rest: experts(x, chosen, *rest, "squared_relu", arithmetic),
+        [x.to(DEVICE, torch.bfloat16) for x in inputs],
     )
     assert out.shape == (0, 128)
     assert not up.any() and not down.any()

@@ -1,7 +1,6 @@
 """The low precisions in the real trainer, emulated. Fifty steps of each are in tests/system."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -9,14 +8,20 @@ import torch
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.registry import family_of, random_config
-from omnigrpo.core.layers.coverage import precision_notes, quantised_layers, quantised_weight_bytes
+from omnigrpo.core.layers.coverage import (
+    precision_notes,
+    precision_problems,
+    quantised_layers,
+    quantised_weight_bytes,
+)
+from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.moe.kernels import plain_experts
+from omnigrpo.core.layers.moe.module import Experts
 from omnigrpo.core.layers.moe.quantised import quantised_experts
-from omnigrpo.core.layers.quantised import QuantisedColumns, QuantisedExperts, QuantisedRows
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.formats import FORMATS, row_multiple
 from omnigrpo.core.precision.linear import quantised_linear
-from tests.support.kernels import assert_same_function, randn
+from tests.support.kernels import ACTIVATIONS, assert_same_function, randn
 from tests.support.models import OMNI, SMOLVLM, converted, new_trainer, recorded_groups, train_settings
 from tests.support.precision import assert_exact_but_for_rounding
 
@@ -45,12 +50,13 @@ def test_a_misaligned_linear_layer_is_off_by_its_formats_rounding(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_experts_are_off_by_that_of_a_few_products(name):
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+def test_experts_are_off_by_that_of_a_few_products(name, activation, parts):
     chosen = torch.tensor([1, 2, 4, 5])[randn(190, 4).argsort()[:, :3]]
     assert_same_function(
-        lambda x, *rest: quantised_experts(x, chosen, *rest, Arithmetic(FORMATS[name])),
-        lambda x, *rest: plain_experts(x, chosen, *rest),
-        [x.bfloat16() for x in (randn(190, 72), randn(190, 3), randn(7, 40, 72), randn(7, 72, 40))],
+        lambda x, *rest: quantised_experts(x, chosen, *rest, activation, Arithmetic(FORMATS[name])),
+        lambda x, *rest: plain_experts(x, chosen, *rest, activation),
+        [x.bfloat16() for x in (randn(190, 72), randn(190, 3), randn(7, parts * 40, 72), randn(7, 72, 40))],
         2 * ERRORS[name],
     )
 
@@ -62,13 +68,14 @@ def test_no_precision_is_another_under_a_new_name():
 
 def test_only_inner_layers_are_quantised_and_the_plan_counts_them():
     trainer = emulating("fp8")
-    kinds = (QuantisedColumns, QuantisedRows, QuantisedExperts)
-    quantised = {name: module for name, module in trainer.policy.named_modules() if isinstance(module, kinds)}
+    modules, kinds = trainer.policy.named_modules(), (ColumnLinear, RowLinear, Experts)
+    quantised = {name: module for name, module in modules if isinstance(module, kinds) and module.arithmetic}
     layers = Counter(name.removeprefix("language.decoder.layers.").split(".")[0] for name in quantised)
     assert layers == {"1": 3, "2": 2, "3": 3, "4": 2}  # of ME*EME
     weights = sum(weight.numel() for module in quantised.values() for weight in module.parameters())
     assert quantised_weight_bytes(trainer.policy.family.language, trainer.settings, range(6)) == 2 * weights
-    assert quantised_layers(replace(SLICE, pattern="*-" * 30)) == range(2, 58)
+    llama = family_of(random_config("tiny-qwen3") | {"num_hidden_layers": 30})
+    assert quantised_layers(llama.language) == range(2, 58)
 
 
 def test_weights_are_quantised_once_a_pass_and_never_go_stale(monkeypatch):
@@ -121,6 +128,15 @@ def test_padded_shards_and_emulation_are_reported():
 def test_without_the_hardware_it_is_refused(precision):
     with pytest.raises(UserError, match=r"has no GPU\. Set train\.emulate_precision=true"):
         new_trainer(converted(OMNI), precision=precision)
+
+
+def test_native_fp8_refuses_gated_experts_that_it_would_pad():
+    language = family_of(random_config("tiny-qwen3-moe") | {"moe_intermediate_size": 72}).language
+    assert (
+        "width (72) to be a multiple of 16"
+        in precision_problems(language, train_settings(precision="fp8"))[0]
+    )
+    assert precision_problems(language, train_settings(precision="mxfp8")) == []
 
 
 def test_a_model_with_no_inner_layer_is_refused():

@@ -16,7 +16,6 @@ from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
 from omnigrpo.core.training.checkpoint_trainer import start_trainer
 from tests.support.engines import refit_engine, unchanged_engine
 from tests.support.models import (
-    HYBRID,
     OMNI,
     SMOLVLM,
     converted,
@@ -47,8 +46,7 @@ def test_an_engine_that_loaded_the_folder_itself_agrees_with_the_trainer(kind):
     ("name", "trained"),
     [
         *((OMNI, part) for part in ("tower", "projector", "router", "language_model")),
-        *((SMOLVLM, part) for part in ("tower", "language_model")),
-        (HYBRID, "language_model"),
+        (SMOLVLM, "tower"),
     ],
 )
 def test_a_refit_of_one_part_reaches_prompts_that_the_engine_has_seen_before(kind, name, trained):

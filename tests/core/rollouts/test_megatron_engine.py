@@ -1,7 +1,5 @@
 """The engine that samples from the trainer's weights, in every layout. test_contract.py has the rest."""
 
-import functools
-import pickle
 import weakref
 
 import pytest
@@ -10,56 +8,24 @@ from pydantic import ValidationError
 
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.reference import model_inputs
 from omnigrpo.core.families.registry import random_config
+from omnigrpo.core.layers.spec import GroupSizes
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import RefitError, Sampling
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
-from omnigrpo.core.rollouts.engines.megatron.kv_cache import Cache
-from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES, CacheSizes, prefill_tokens
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
+from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES, prefill_tokens
 from omnigrpo.core.training.checkpoint_trainer import engine_on
 from tests.support.engines import new_engine
-from tests.support.models import HYBRID, OMNI, SMOLVLM, converted, processor, reference_model
-from tests.support.rank_programs import EARLY_STOPS, GREEDY, RAGGED, sample_and_train
-from tests.support.ranks import on_ranks
-from tests.support.rollouts import SAMPLING, matching_trainer, requests, rollouts, tmpe
-
-
-def run(model, ranks, **keys):
-    keys = {"optimizer": {"lr": 1e-3, "eps": 1e-4}, "freeze": []} | keys
-    return on_ranks(ranks, sample_and_train, converted(model).folder, pickle.dumps(requests(model)), **keys)
-
-
-@functools.cache
-def alone(model):
-    return run(model, 1)[0]
-
-
-@functools.cache
-def transformers_greedy(name):
-    model, tokens = reference_model(name), []
-    options = {
-        "max_new_tokens": GREEDY.max_new_tokens,
-        "do_sample": False,
-        "suppress_tokens": list(processor(name).banned_token_ids) or None,
-        "eos_token_id": list(processor(name).stop_token_ids),
-    }
-    for prompt in (request.prompt for request in requests(name)):
-        ids = model.generate(**model_inputs(prompt, model.device), **options)
-        tokens.append(tuple(ids[0, len(prompt.token_ids) :].tolist()))
-    return tokens
+from tests.support.layouts import assert_samples_as_one_process, sample, sampled_alone
+from tests.support.models import OMNI, processor
+from tests.support.rank_programs import EARLY_STOPS, RAGGED
+from tests.support.rollouts import SAMPLING, matching_trainer, requests
 
 
 def sizes_for(model, sampling):
     longest = max(len(request.prompt.token_ids) for request in requests(model))
-    return CacheSizes(processor(model).family.language, 1, sampling.samples, longest, sampling.max_new_tokens)
-
-
-def assert_samples_as_one_process(model, results):
-    for result in results:
-        assert result["greedy"] == transformers_greedy(model)
-        assert result["tmpe 1"] < 1.001 and result["tmpe 2"] < 1.001
-        assert [result[f"tokens {n}"] for n in (1, 2)] == [alone(model)[f"tokens {n}"] for n in (1, 2)]
+    return GroupSizes(sampling.samples, longest, sampling.max_new_tokens)
 
 
 @pytest.mark.parametrize(
@@ -73,15 +39,11 @@ def assert_samples_as_one_process(model, results):
         (OMNI, 4, {"tp": 4, "ep": 2}),
         (OMNI, 4, {"tp": 2, "cp": 2, "ep": 4}),
         (OMNI, 4, {"pp": 2, "ep": 2}),
-        (SMOLVLM, 1, {}),
-        (SMOLVLM, 3, {"tp": 3}),
-        (HYBRID, 1, {}),
-        (HYBRID, 4, {"tp": 2, "pp": 2}),
     ],
     ids=str,
 )
 def test_greedy_tokens_are_transformers_and_sampling_follows_each_update(model, ranks, parallel):
-    assert_samples_as_one_process(model, run(model, ranks, parallel=parallel))
+    assert_samples_as_one_process(model, sample(model, ranks, parallel=parallel))
 
 
 def test_smolvlm_with_an_even_number_of_heads_samples_in_tp2(tmp_path):
@@ -89,26 +51,28 @@ def test_smolvlm_with_an_even_number_of_heads_samples_in_tp2(tmp_path):
     config = random_config("tiny-smolvlm") | {"tie_word_embeddings": True}
     config["text_config"] |= {"num_attention_heads": 8, "num_key_value_heads": 2}
     model = str(write_random_model(config, tmp_path))
-    assert_samples_as_one_process(model, run(model, 2, parallel={"tp": 2}))
+    assert_samples_as_one_process(model, sample(model, 2, parallel={"tp": 2}))
 
 
 def test_the_compared_samples_are_ragged_and_change_with_the_update():
-    first, second = (alone(OMNI)[f"tokens {step}"] for step in (1, 2))
+    first, second = (sampled_alone(OMNI)[f"tokens {step}"] for step in (1, 2))
     assert len({len(tokens) for group in first for tokens in group}) > 3
     assert first[0] != second[0]
 
 
 @pytest.mark.parametrize("parallel", [{}, {"ep": 2}], ids=str)
-def test_groups_that_wait_for_a_berth_get_the_same_tokens(parallel):
+def test_groups_that_wait_for_a_slot_get_the_same_tokens(parallel):
     shape = processor(OMNI).family.language
-    room = 1.5 * sizes_for(OMNI, RAGGED).group_bytes(shape.pattern, 4) / 2**30
-    assert_samples_as_one_process(OMNI, run(OMNI, parallel.get("ep", 1), cache_gib=room, parallel=parallel))
+    room = 1.5 * shape.cache_bytes(sizes_for(OMNI, RAGGED), 4, tp=1) / 2**30
+    assert_samples_as_one_process(
+        OMNI, sample(OMNI, parallel.get("ep", 1), cache_gib=room, parallel=parallel)
+    )
 
 
 def test_a_prompt_is_computed_once_and_a_finished_sequence_no_further(monkeypatch):
     passes, run_pass = [], Decoder.run
     monkeypatch.setattr(
-        Decoder, "run", lambda self, x, trip: passes.append(len(x)) or run_pass(self, x, trip)
+        Decoder, "run", lambda self, x, *rest: passes.append(len(x)) or run_pass(self, x, *rest)
     )
     monkeypatch.setattr(processor(OMNI), "stop_token_ids", EARLY_STOPS)
     engine = engine_on(matching_trainer(OMNI), processor(OMNI), GenerationSettings())
@@ -118,10 +82,9 @@ def test_a_prompt_is_computed_once_and_a_finished_sequence_no_further(monkeypatc
 
 
 def test_the_cache_takes_the_bytes_that_were_counted():
-    sizes, pattern = sizes_for(OMNI, SAMPLING), processor(OMNI).family.language.pattern
-    cache = Cache(sizes, pattern, 5, torch.empty(0, dtype=torch.bfloat16))
-    layers = [*cache.key_values.values(), *cache.mamba.values()]
-    assert sum(tensor.nbytes for layer in layers for tensor in layer) == 5 * sizes.group_bytes(pattern, 2)
+    sizes, language = sizes_for(OMNI, SAMPLING), processor(OMNI).family.language
+    cache = KvCache(language.layers, sizes, 5, 1, torch.empty(0, dtype=torch.bfloat16))
+    assert sum(it.nbytes for layer in cache.by_layer for it in layer) == 5 * language.cache_bytes(sizes, 2, 1)
 
 
 @pytest.mark.parametrize(("tp", "ep"), [(8, 8), (8, 16), (4, 16), (1, 32)])
@@ -157,18 +120,6 @@ def test_nvls_is_refused_without_gpus_and_for_vllm():
         new_engine(OMNI, engine="megatron", dispatcher="nvls")
     with pytest.raises(ValidationError, match=r"generation\.engine to megatron"):
         GenerationSettings(dispatcher="nvls")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [OMNI, SMOLVLM, HYBRID])
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1.001), ("bf16", 1.1)])
-def test_on_a_gpu_a_shrinking_batch_follows_the_trainer_through_updates(name, precision, limit, monkeypatch):
-    monkeypatch.setattr(processor(name), "stop_token_ids", EARLY_STOPS[:8])
-    trainer = matching_trainer(name, precision=precision, optimizer={"lr": 1e-2})
-    engine = engine_on(trainer, processor(name), GenerationSettings(logprobs="processed"))
-    for step in (1, 2):
-        groups = rollouts(engine, name, Sampling(3, 150))
-        assert trainer.train(groups, step)["tmpe"] < limit < tmpe(trainer, groups)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from tests.support.released import OMNI_30B
 pytest.importorskip("vllm")
 
 CONTEXT = 8192
+KINDS = {layer.symbol: layer for layer in OMNI_30B.language.kinds}
 
 
 def layer_specs(shape, tp):
@@ -20,15 +21,16 @@ def layer_specs(shape, tp):
     from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
 
     def attention(tokens):
-        heads = max(shape.kv_heads // tp, 1)
+        heads = max(KINDS["*"].kv_heads // tp, 1)
         return FullAttentionSpec(
-            block_size=tokens, num_kv_heads=heads, head_size=shape.head_dim, dtype=torch.bfloat16
+            block_size=tokens, num_kv_heads=heads, head_size=KINDS["*"].head_dim, dtype=torch.bfloat16
         )
 
     specs = {"*": attention(16)}
-    if mamba := shape.mamba:
-        sizes = mamba.sections["x"], mamba.groups, mamba.heads, mamba.head_dim, mamba.state_dim
-        shapes = MambaStateShapeCalculator.mamba2_state_shape(tp, *sizes, mamba.conv_width)
+    if "M" in shape.pattern:
+        mamba = KINDS["M"]
+        sizes = mamba.inner, mamba.groups, mamba.heads, mamba.head_dim, mamba.state_dim
+        shapes = MambaStateShapeCalculator.mamba2_state_shape(tp, *sizes, 4)
         state = MambaSpec(block_size=CONTEXT, shapes=shapes, dtypes=(torch.bfloat16, torch.float32))
         while specs["*"].page_size_bytes < state.page_size_bytes:
             specs["*"] = attention(specs["*"].block_size + 16)
@@ -37,11 +39,11 @@ def layer_specs(shape, tp):
 
 
 @pytest.mark.parametrize("tp", [1, 2, 8])
-@pytest.mark.parametrize("pattern", [OMNI_30B.language.pattern, "M*M*M*M", "M***", "*-*-"])
+@pytest.mark.parametrize("pattern", [OMNI_30B.language.pattern, "M*M*M*M", "M***", "*E*E"])
 def test_blocks_are_as_vllm_makes_them(pattern, tp):
     from vllm.v1.core.kv_cache_utils import _get_kv_cache_groups_uniform_page_size
 
-    shape = replace(OMNI_30B.language, pattern=pattern, **({} if "M" in pattern else {"mamba": None}))
+    shape = replace(OMNI_30B.language, layers=tuple(KINDS[symbol] for symbol in pattern))
     groups = _get_kv_cache_groups_uniform_page_size(layer_specs(shape, tp))
     page = groups[0].kv_cache_spec.page_size_bytes
     ours = cache_blocks(shape, tp, 2, CONTEXT, 1024)

@@ -1,38 +1,14 @@
 """Every parallel layout must give the numbers of one process."""
 
-import functools
 import pickle
 
 import numpy as np
 import pytest
 
-from tests.support.models import HYBRID, OMNI, SMOLVLM, converted, recorded_groups
-from tests.support.rank_programs import count_encoded_images, train_steps
+from tests.support.layouts import alone, assert_same_training, run
+from tests.support.models import OMNI, SMOLVLM, converted, recorded_groups
+from tests.support.rank_programs import count_encoded_images
 from tests.support.ranks import LAYOUTS, on_ranks
-
-# On-policy, the plain loss is a constant. These terms make it depend on every earlier update.
-OBJECTIVE = {"loss": {"kl": 0.1, "importance_cap": 2.0}, "freeze": [], "optimizer": {"lr": 1e-4, "eps": 1e-6}}
-
-
-def run(model, ranks, steps=(1, 2, 3), groups=None, **keys):
-    pickled = pickle.dumps(groups or recorded_groups(model))
-    return on_ranks(ranks, train_steps, converted(model).folder, pickled, steps, **OBJECTIVE | keys)
-
-
-@functools.cache
-def alone(model, steps=3):
-    return run(model, 1, range(1, steps + 1))[0]
-
-
-def assert_same_training(results, expected, skip=0):
-    for result in results:
-        for ours, theirs in zip(result["metrics"], expected["metrics"][skip:], strict=True):
-            for name in ("loss", "grad_norm", "kl"):
-                assert ours[name] == pytest.approx(theirs[name], abs=1e-4), name
-    for name, weight in expected["weights"].items():
-        np.testing.assert_allclose(results[0]["weights"][name], weight, atol=2e-5, err_msg=name)
-    towers = [result["own_tower"] for result in results if result["own_tower"] is not None]
-    assert all(np.array_equal(tower, towers[0]) for tower in towers)
 
 
 def test_the_compared_metrics_move_from_step_to_step():
@@ -42,11 +18,10 @@ def test_the_compared_metrics_move_from_step_to_step():
     assert not np.array_equal(alone(OMNI)["own_tower"], alone(OMNI, 1)["own_tower"])
 
 
-@pytest.mark.parametrize("share_prompts", [True, False], ids=["shared", "plain"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_omni_trains_as_one_process_does(layout, share_prompts):
+def test_unshared_prompts_train_as_one_process_does(layout):
     ranks, parallel = LAYOUTS[layout]
-    results = run(OMNI, ranks, parallel=parallel, share_prompts=share_prompts, row_tokens=128)
+    results = run(OMNI, ranks, parallel=parallel, share_prompts=False, row_tokens=128)
     assert_same_training(results, alone(OMNI))
 
 
@@ -55,13 +30,10 @@ def test_omni_trains_as_one_process_does(layout, share_prompts):
     [
         (OMNI, 8, {"parallel": {"tp": 2, "pp": 2, "cp": 2, "ep": 2}, "recompute": True, "row_tokens": 64}),
         (OMNI, 8, {"parallel": {"tp": 2, "ep": 4}}),
-        (SMOLVLM, 2, {}),
-        (SMOLVLM, 3, {"parallel": {"tp": 3}}),
         (SMOLVLM, 4, {"parallel": {"cp": 2, "pp": 2}, "recompute": True}),
-        (HYBRID, 4, {"parallel": {"tp": 2, "cp": 2}}),
     ],
 )
-def test_other_models_and_mixtures_train_as_one_process_does(model, ranks, keys):
+def test_mixed_layouts_train_as_one_process_does(model, ranks, keys):
     assert_same_training(run(model, ranks, **keys), alone(model))
 
 

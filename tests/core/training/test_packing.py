@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Completion, Prompt
 from omnigrpo.core.kernels.segments import ROOT
-from omnigrpo.core.layers.context_parallel import stretch
+from omnigrpo.core.model.context_parallel import cp_slice
 from omnigrpo.core.training.objectives import Sample
 from omnigrpo.core.training.packing import GroupChunk, Packer
 
@@ -85,7 +85,7 @@ def test_replicas_get_nearly_equal_tokens():
 
 def test_three_tokens_are_padded_for_sixteen_ranks_and_their_stretches_join_up():
     ((row,),) = Packer(64, 2 * 8, 1, True, IMAGE).pack([chunk((10, 11), (12, 13))])
-    parts = [row.token_ids[stretch(len(row.token_ids), rank, 8)] for rank in range(8)]
+    parts = [row.token_ids[cp_slice(len(row.token_ids), rank, 8)] for rank in range(8)]
     assert [len(part) for part in parts] == [2] * 8
     assert torch.cat(parts).tolist() == [10, 11, 12] + [0] * 13
 

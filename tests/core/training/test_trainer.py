@@ -11,6 +11,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.reference import model_inputs, reference_logprobs
 from omnigrpo.core.groups import Completion, Group, RewardedGroup
 from omnigrpo.core.training.objectives import CrossEntropyObjective, advantages
+from tests.support.gradients import assert_same_gradients, gradients, hub_gradients, transformers_gradients
 from tests.support.models import (
     HYBRID,
     OMNI,
@@ -22,61 +23,12 @@ from tests.support.models import (
 )
 
 
-def gradients(trainer, groups):
-    """The update's sums, and its gradient under hub names."""
-    (update,) = trainer.batch_builder.build(groups)[0]
-    sums = trainer.forward_backward(update) | {"row_tokens": update.row_tokens}
-    for parameter in trainer.policy.parameters():
-        parameter.data.copy_(parameter.main_grad if parameter.requires_grad else torch.zeros(()))
-    return sums, {name: t.clone() for name, t in trainer.weights() if "correction_bias" not in name}
-
-
-def assert_same_gradients(ours, theirs, tolerance=1e-5):
-    for name, gradient in ours.items():
-        # Some gradients are zero but for rounding: a softmax ignores its keys' bias.
-        assert (gradient - theirs[name]).norm() <= tolerance * theirs[name].norm() + 1e-7, name
-
-
 def with_completions(rewarded, completions):
     return replace(rewarded, group=replace(rewarded.group, completions=tuple(completions)))
 
 
 def weights(trainer):
     return {name: tensor.clone() for name, tensor in trainer.weights(trained_only=False)}
-
-
-def hub_gradients(model):
-    from transformers.core_model_loading import revert_weight_conversion
-
-    found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    return revert_weight_conversion(model, found)
-
-
-def transformers_gradients(name, groups, loss_settings):
-    model = reference_model(name)
-    tokens = sum(
-        len(completion.token_ids) for rewarded in groups for completion in rewarded.group.completions
-    )
-    for rewarded in groups:
-        group = rewarded.group
-        for completion, advantage in zip(
-            group.completions, advantages(rewarded.rewards, loss_settings), strict=True
-        ):
-            (-advantage * reference_logprobs(model, group.prompt, completion).sum() / tokens).backward()
-    return hub_gradients(model)
-
-
-@pytest.mark.parametrize("share_prompts", [True, False], ids=["shared", "plain"])
-@pytest.mark.parametrize("name", [OMNI, SMOLVLM, HYBRID])
-def test_a_packed_row_has_the_logprobs_and_gradients_that_transformers_gives_each_sample(name, share_prompts):
-    trainer, groups = (
-        new_trainer(converted(name), share_prompts=share_prompts, freeze=[]),
-        recorded_groups(name),
-    )
-    (row,) = trainer.batch_builder.build(groups)[0][0].rows
-    torch.testing.assert_close(trainer.logprobs([row])[0], row.targets.sampler_logprobs, atol=1e-4, rtol=0)
-    _, ours = gradients(trainer, groups)
-    assert_same_gradients(ours, transformers_gradients(name, groups, trainer.settings.loss), 1e-3)
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

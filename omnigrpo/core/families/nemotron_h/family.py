@@ -164,6 +164,8 @@ class NemotronH(Family):
                 return self.layer(MambaSpec)
             case MoeSpec.symbol:
                 require_settings(self.text, _MOE_SETTINGS)
+                if not self.setting("moe_shared_expert_intermediate_size"):
+                    raise ValueError("the shared expert has no width")
                 return self.layer(MoeSpec, activation="squared_relu", scores="sigmoid")
         raise ValueError(f"{symbol!r} is no kind of layer")
 

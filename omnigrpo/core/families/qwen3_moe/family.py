@@ -33,6 +33,11 @@ class Qwen3Moe(Qwen3):
     layer_keys = {**Qwen3.layer_keys, MoeSpec: _MOE_KEYS}
     key_aliases = {"num_local_experts": "num_experts"}
 
+    def read_layers(self) -> Sequence[LayerSpec]:
+        # transformers' model has this default, though its config class has none.
+        self.text.setdefault("head_dim", self.setting("hidden_size") // self.setting("num_attention_heads"))
+        return super().read_layers()
+
     def feed_forward(self, block: int) -> LayerSpec:
         dense, sparse_step = self.text.get("mlp_only_layers") or (), self.text.get("decoder_sparse_step", 1)
         if block in dense or (block + 1) % sparse_step:

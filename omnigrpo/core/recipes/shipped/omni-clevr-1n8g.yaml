@@ -1,5 +1,5 @@
 # Nemotron 3 Nano Omni on CLEVR-CoGenT, on one node of eight H100s.
-# The hyperparameters are NeMo-RL's; docs/training.md says where this differs, and what has not run.
+# The hyperparameters are NeMo-RL's; docs/recipes.md says where this differs, and what has not run.
 name: omni-clevr-1n8g
 model:
   source: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16

@@ -1,5 +1,5 @@
 # Nemotron 3 Nano Omni on MMPR-Tiny, on four nodes of eight H100s.
-# The hyperparameters are NeMo-RL's; docs/training.md says where this differs, and what has not run.
+# The hyperparameters are NeMo-RL's; docs/recipes.md says where this differs, and what has not run.
 name: omni-mmpr-4n8g
 model:
   source: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16

@@ -1,7 +1,7 @@
 """Every patch to vLLM. They apply in memory, in the processes that hold our engines' models."""
 
-import functools
 from collections.abc import Callable
+from functools import cache, partialmethod
 from typing import Any
 from unittest import mock
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import vit_attn_wrappers
@@ -18,9 +19,11 @@ from omnigrpo.core.layers.attention.kernels import tile_attention
 from omnigrpo.core.patching import replace_attribute
 
 
-@functools.cache
+@cache
 def patch_vllm() -> None:
     replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
+    # The trainer routes on fp32 logits. bf16 ones would tie experts, and so choose others.
+    replace_attribute(GateLinear, "__init__", partialmethod(GateLinear.__init__, out_dtype=torch.float32))
     if current_platform.is_cpu():
         from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
         from vllm.model_executor.layers.fused_moe.experts import cpu_moe

@@ -4,18 +4,17 @@ import json
 
 import pytest
 
-from omnigrpo.core.families.random_configs import _CONFIGS
-from omnigrpo.core.families.registry import family_of, random_config
 from tests.support.command import as_flags, omnigrpo
+from tests.support.models import EVERY_FAMILY, processor
 from tests.support.real_runs import ONE_RANK
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 
 
-@pytest.mark.parametrize("name", [name for name in _CONFIGS if name.startswith("tiny-")])
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
-    settings = [f"model.source=random:{name}", *ONE_RANK, "train.steps=2"]
-    if not family_of(random_config(name)).tower:
+    settings = [f"model.source={name}", *ONE_RANK, "train.steps=2"]
+    if not processor(name).family.tower:
         rows = [json.dumps({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(24)]
         (table := tmp_path / "sums.jsonl").write_text("\n".join(rows))
         settings += [f"data.source={table}", "data.text_only_rows=true"]
@@ -23,4 +22,4 @@ def test_a_family_is_converted_trained_scored_and_published(name, tmp_path):
     assert set(summary["stages"].values()) == {"built"} and "publish" in summary["stages"]
     assert summary["training"]["median_tmpe"] < 1.001
     [converted] = tmp_path.glob("home/results/convert/*/manifest.json")
-    assert json.loads(converted.read_text())["summary"]["logprob_gap"] < 1e-3
+    assert json.loads(converted.read_text())["summary"]["logprob_gap"] < 1e-4
