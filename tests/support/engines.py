@@ -1,6 +1,7 @@
 """Real engines on the tiny models, each started once."""
 
 import functools
+import sys
 
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engines.start import start_engine
@@ -15,6 +16,8 @@ def new_engine(name, precision="fp32", load_weights=True, **generation):
     generation = {"engine": "vllm", "cpu_cache_gib": 0.1} | generation
     recipe = Recipe(model=model_settings(name), generation=generation, train={"precision": precision})
     _kept_alive.append(start_engine(folder, recipe, load_weights))
+    if groups := sys.modules.get("vllm.distributed.parallel_state"):
+        groups._EP = groups._EP or groups._TP  # a dense model makes none, and later engines reuse its groups
     return _kept_alive[-1]
 
 

@@ -1,4 +1,4 @@
-"""Wraps the few calls that we make to Kubernetes. docs/clusters.md#kubernetes has the role that allows them."""
+"""Wraps our few calls to Kubernetes. docs/clusters.md#kubernetes has the role that allows them."""
 
 import json
 import os

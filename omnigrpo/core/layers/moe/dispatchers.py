@@ -58,7 +58,8 @@ def flex_config(backend: str) -> dict[str, Any]:
         needed = "Buffer" if backend == "deepep" else "HybridEPBuffer"
         raise UserError(
             f"train.dispatcher is {backend}, but deep_ep.{needed} cannot be imported here. "
-            "Use an image that was built with DeepEP (docs/clusters.md#dispatchers), or set train.dispatcher=alltoall."
+            "Use an image that was built with DeepEP (docs/clusters.md#dispatchers), "
+            "or set train.dispatcher=alltoall."
         )
     return {
         "moe_token_dispatcher_type": "flex",
