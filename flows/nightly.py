@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
 from omnigrpo.core.errors import WatchdogError
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows import grpo
 from omnigrpo.flows.alerts import report_crash, reporting_failure
@@ -94,9 +95,7 @@ def tonights_recipe(recipe: Recipe) -> Recipe:
     if best := champion(recipe.name, recipe.publish.uri):
         model = model.model_copy(update={"source": best.reference, "revision": None, "hf_config": None})
         first_row = max(first_row, best.next_row)
-    return recipe.model_copy(
-        update={"model": model, "train": recipe.train.model_copy(update={"first_row": first_row})}
-    )
+    return changed(recipe, {"model": model, "train.first_row": first_row})
 
 
 def _evaluate(recipe: Recipe, budget: Budget) -> State:

@@ -7,6 +7,8 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps
 
+from omnigrpo.core.example import ImageFile
+
 # Pillow reads many more formats, but some of them by running other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
@@ -24,6 +26,11 @@ def decode_image(data: bytes) -> Image.Image:
     image = image.convert("RGB")
     image.info = {}  # so that no later reader applies an orientation or a transparent colour again
     return image
+
+
+def png_file(image: Image.Image, key: str = "") -> ImageFile:
+    image.save(encoded := io.BytesIO(), "PNG")
+    return ImageFile(key, encoded.getvalue())
 
 
 def pixel_count(data: bytes) -> int:

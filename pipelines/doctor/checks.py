@@ -1,6 +1,5 @@
 """Checks the real trainer and engine workers on a tiny model. Each check returns its finding or raises."""
 
-import io
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,9 +12,10 @@ import ray
 from omnigrpo.core.checkpoints.checkpoint import OPTIMIZER_FOLDER
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
-from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group, Prompt, RewardedGroup
+from omnigrpo.core.images import png_file
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.seeds import derive_seed
@@ -161,8 +161,7 @@ class DoctorChecks:
     def _prompt(self, index: int) -> Prompt:
         if not self._processor.family.tower:
             return self._processor.encode(Example(str(index), f"What follows {index}?", ""))
-        draw_scene(1 + index % 6, 64, random.Random(index)).save(file := io.BytesIO(), "PNG")
-        image = ImageFile(str(index), file.getvalue())
+        image = png_file(draw_scene(1 + index % 6, 64, random.Random(index)), str(index))
         return self._processor.encode(Example(str(index), IMAGE_PLACEHOLDER + QUESTION, "", (image,)))
 
 

@@ -158,8 +158,7 @@ class Inputs:
         """The pinned recipe, naming a fetched model by its version or location rather than by our copy."""
         if not isinstance(self.model, PublishedSource):
             return self.recipe
-        model = self.recipe.model.model_copy(update={"source": self.model.origin})
-        return self.recipe.model_copy(update={"model": model})
+        return changed(self.recipe, {"model.source": self.model.origin})
 
 
 def resolve_other_model(recipe: Recipe, model: str) -> ModelSource:

@@ -113,8 +113,7 @@ class Weights:
         return cls(settings.source, model.identity, settings.revision, model.name, metadata, model.pin)
 
     def put_into(self, recipe: Recipe) -> Recipe:
-        model = recipe.model.model_copy(update={"source": self.source, "revision": self.revision})
-        return recipe.model_copy(update={"model": model})
+        return changed(recipe, {"model.source": self.source, "model.revision": self.revision})
 
 
 def convert_job(recipe: Recipe, model: ModelSource) -> StageJob:

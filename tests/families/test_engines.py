@@ -22,6 +22,12 @@ def test_an_engine_agrees_with_the_trainer_after_each_refit(name, kind):
     assert first < 1.001 and second < 1.001
 
 
+def test_vllm_agrees_with_the_trainer_in_bf16(name):
+    trainer, engine = matching_trainer(name, precision="bf16"), refit_engine(name, "bf16")
+    engine.refit(trainer.weights(trained_only=False), 0)
+    assert tmpe(trainer, rollouts(engine, name)) < 1.1
+
+
 def test_many_ranks_give_transformers_greedy_tokens_and_follow_each_update(name):
     ranks, parallel = widest_layout(name)
     assert_samples_as_one_process(name, sample(name, ranks, parallel=parallel))

@@ -10,7 +10,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hub.folder import HubWeights, metadata_files
@@ -29,6 +28,7 @@ from tests.support.models import (
     recorded_groups,
     reference_model,
     round_trip,
+    same_bits,
     source,
 )
 

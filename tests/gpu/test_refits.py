@@ -1,4 +1,4 @@
-"""The GRPO loop at Omni's real widths, with compiled vLLM: colocated, and on GPUs of its own."""
+"""The GRPO loop with compiled vLLM: at Omni's real widths in its recipes' layouts, and for every family."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
-from tests.support.models import converted, examples, processor
+from tests.support.models import EVERY_FAMILY, converted, examples, processor
 
 pytestmark = [pytest.mark.gpu, needs_cuda_vllm, pytest.mark.timeout(1800)]
 
@@ -64,10 +64,8 @@ def engine_state(engine):
     return results(engine.start_on_all("__ray_call__", look))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, tmp_path, monkeypatch):
-    gpus, overrides = LAYOUTS[layout]
-    recipe, model = load_recipe("smoke", [*on_gpus(gpus), *SETTINGS, *overrides]), wide_omni()
+def states_through_refits(recipe, model, tmp_path, monkeypatch):
+    """Train with refits, and then without until that shows. Return the engine's state after each refit."""
     states = []
 
     def train(recipe, start):
@@ -90,8 +88,25 @@ def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, t
         monkeypatch.setattr(engine, "refit", lambda tensors, version: None)
         with pytest.raises(AssertionError, match="sampler and trainer disagree"):
             train(changed(recipe, {"train.steps": 40, "train.checkpoints.every": 40}), progress)
+    return states
 
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, tmp_path, monkeypatch):
+    gpus, overrides = LAYOUTS[layout]
+    recipe = load_recipe("smoke", [*on_gpus(gpus), *SETTINGS, *overrides])
+    states = states_through_refits(recipe, wide_omni(), tmp_path, monkeypatch)
     assert {mode for mode, _ in states[0]} == {("VLLM_COMPILE", "FULL_AND_PIECEWISE")}
     for (_, first), (_, last) in zip(states[0], states[-1], strict=True):
         assert all(any(part in name for name in first) for part in ("vision", "mlp1", "gate", "experts"))
         assert [name for name in first if first[name] == last[name]] == []
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_each_family_follows_its_refits(name, tmp_path, monkeypatch):
+    own = ["train.parallel={tp: 1, ep: 1}", "train.optimizer.lr=1.0e-3"]
+    own.append("rewards.weights={'tests.support.rewards:scattered': 1}")
+    recipe = load_recipe("smoke", [*on_gpus(1), *SETTINGS, *own])
+    states = states_through_refits(recipe, name, tmp_path, monkeypatch)
+    [(_, first)], [(_, last)] = states[0], states[-1]
+    assert first and [matrix for matrix in first if first[matrix] == last[matrix]] == []

@@ -1,7 +1,6 @@
 """Tiny real models, and recorded rollouts for them."""
 
 import functools
-import io
 import random
 import tempfile
 from pathlib import Path
@@ -11,13 +10,15 @@ import torch
 from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.convert import convert, differing_tensors, export
 from omnigrpo.core.checkpoints.source import resolve_model
-from omnigrpo.core.example import Example, ImageFile
+from omnigrpo.core.example import Example
 from omnigrpo.core.families.family import SPECIAL_TOKENS
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.registry import FAMILIES
 from omnigrpo.core.groups import Completion, Group, RewardedGroup
+from omnigrpo.core.hub.folder import HubWeights
+from omnigrpo.core.images import png_file
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.objectives import GrpoObjective
@@ -60,11 +61,14 @@ def round_trip(folder, scratch):
     return scratch / "hf"
 
 
+def same_bits(first, second):
+    return not differing_tensors(HubWeights(first), HubWeights(second))
+
+
 def image_file(width, height, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
-    data = io.BytesIO()
-    Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR).save(data, "PNG")
-    return ImageFile(f"{width}x{height}-{seed}", data.getvalue())
+    image = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
+    return png_file(image, f"{width}x{height}-{seed}")
 
 
 def examples(name):

@@ -6,14 +6,18 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import ModelParallelConfig
 
 import omnigrpo.core.families.omni.vision
 import omnigrpo.core.families.smolvlm.vision  # noqa: F401
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import RewardedGroup
+from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.model.policy import Distribution
+from omnigrpo.core.model.process_groups import arrange_ranks
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.train import ParallelSettings
 from omnigrpo.core.rollouts.engine import Sampling
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpoint_trainer import engine_on
@@ -37,6 +41,26 @@ def train_steps(folder, pickled_groups, steps, resume_from=None, save_to=None, *
         "own_tower": vision
         and torch.cat([p.detach().float().flatten() for p in vision.parameters()]).numpy(),
     }
+
+
+def through_biased_linears(x, weights):
+    """A column-parallel layer and then a row-parallel one, as training runs them and as decoding does."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    arrange_ranks(ParallelSettings(tp=ranks))
+    config = ModelParallelConfig(
+        tensor_model_parallel_size=ranks, sequence_parallel=True, perform_initialization=False
+    )
+    x, up, up_bias, down, down_bias = map(torch.from_numpy, (x, *weights))
+    options = {"config": config, "init_method": None, "bias": True, "skip_bias_add": False}
+    column = ColumnLinear(*up.T.shape, **options)
+    row = RowLinear(*down.T.shape, input_is_parallel=True, **options)
+    with torch.no_grad():
+        column.weight.copy_(up.chunk(ranks)[rank])
+        column.bias.copy_(up_bias.chunk(ranks)[rank])
+        row.weight.copy_(down.chunk(ranks, dim=1)[rank])
+        row.bias.copy_(down_bias)
+        trained, _ = row(column(x.chunk(ranks)[rank][:, None])[0])
+        return trained[:, 0].numpy(), row.infer(column.infer(x)).numpy()
 
 
 def count_encoded_images(folder, pickled_groups, **keys):

@@ -6,8 +6,12 @@ def names_the_colour(response, example):
     return float(bool(response) and response.isascii() == (example.answer == "red"))
 
 
+def scattered(response, example):
+    return sum(response.encode()) % 97 / 97
+
+
 def only_with_an_image(response, example):
-    return sum(response.encode()) % 97 / 97 if example.images else 0.0
+    return scattered(response, example) if example.images else 0.0
 
 
 def crashes(response, example):

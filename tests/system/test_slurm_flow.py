@@ -7,7 +7,6 @@ import signal
 import boto3
 import pytest
 
-from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.host.environment import LOOPBACK_ONLY
@@ -18,6 +17,7 @@ from omnigrpo.tasks.stages.keys import train_job
 from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.command import Command
 from tests.support.data import facts, own_json_lines
+from tests.support.models import same_bits
 from tests.support.processes import eventually
 from tests.support.slurm import slurm_cluster
 

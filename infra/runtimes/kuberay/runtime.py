@@ -7,6 +7,7 @@ from secrets import token_hex
 from filelock import FileLock
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.infra.host.home import home, lock_file
 from omnigrpo.infra.host.secrets import job_secrets
@@ -90,8 +91,7 @@ class KubeRay:
     def _create(self, request: JobRequest) -> KubeObject:
         cluster, named = self._cluster, self._cluster.kuberay.secrets
         if wants_rdma(cluster, request.resources) and not cluster.kuberay.rdma:
-            found = {"rdma": with_retries(offered_rdma)(cluster, self._api)}
-            cluster = cluster.model_copy(update={"kuberay": cluster.kuberay.model_copy(update=found)})
+            cluster = changed(cluster, {"kuberay.rdma": with_retries(offered_rdma)(cluster, self._api)})
         values, own = {} if named else job_secrets(), f"{request.key}-{token_hex(3)}"
         try:
             job = with_retries(self._api.create)(ray_job(cluster, request, [own] if values else named))

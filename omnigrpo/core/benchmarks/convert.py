@@ -5,10 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from omnigrpo.core.benchmarks.measuring import run_isolated
-from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.convert import convert, differing_tensors, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.families.registry import random_config
@@ -28,17 +26,8 @@ def run(model: str = "omni-slice", experts: int = 40, scratch: Path | None = Non
             "checkpoint_gb": sum(file.stat().st_size for file in files) / 1e9,
             "shards": len(files),
             "peak_memory_gb": peak_gib * 2**30 / 1e9,
-            "bit_exact": same_bits(source, exported),
+            "bit_exact": not differing_tensors(HubWeights(source), HubWeights(exported)),
         } | seconds
-
-
-def same_bits(first: Path, second: Path) -> bool:
-    ours, theirs = HubWeights(first), HubWeights(second)
-    pairs = ((ours.read(name), theirs.read(name)) for name in ours.shapes)
-    return ours.shapes == theirs.shapes and all(
-        a.dtype == b.dtype and torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
-        for a, b in pairs
-    )
 
 
 def _round_trip(source: Path, converted: Path, exported: Path) -> dict[str, float]:

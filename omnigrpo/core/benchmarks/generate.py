@@ -101,10 +101,9 @@ def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
 def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:
     """Count the bytes that decoding must move: each step's weights and cache, and Mamba state writes."""
     language, shape = trainer.policy.language, trainer.policy.family.language
-    weights = (
-        sum(weight.nbytes for weight in language.decoder.parameters()) + language.output_layer.weight.nbytes
-    )
-    prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), language.output_layer.weight.itemsize
+    table = language.embedding.word_embeddings.weight  # as large as the output layer, which may be tied to it
+    weights = sum(weight.nbytes for weight in language.decoder.parameters()) + table.nbytes
+    prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), table.itemsize
     halfway = GroupSizes(sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
     states = sum(
         FP32 * math.prod(it.shape) for layer in shape.layers for it in layer.cache(1, halfway) if it.is_fp32

@@ -1,6 +1,5 @@
 """The prompts, reward and settings that both sides of the step benchmark use."""
 
-import io
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.images import png_file
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import OptimizerState
@@ -42,12 +42,8 @@ class StepWorkload:
         return [Image.fromarray(grid).resize((480, 320), Image.Resampling.NEAREST) for grid in colours]
 
     def examples(self) -> list[Example]:
-        examples = []
-        for number, image in enumerate(self.images()):
-            image.save(encoded := io.BytesIO(), "PNG")
-            file = ImageFile(str(number), encoded.getvalue())
-            examples.append(Example(str(number), IMAGE_PLACEHOLDER + QUESTION, "0", (file,)))
-        return examples
+        files = (png_file(image, str(number)) for number, image in enumerate(self.images()))
+        return [Example(file.key, IMAGE_PLACEHOLDER + QUESTION, "0", (file,)) for file in files]
 
     def recipe(self) -> Recipe:
         """Return our recipe. It has one extra step, so that no timed step saves a checkpoint."""

@@ -61,7 +61,7 @@ class TransformersPeer:
             self.model.gradient_checkpointing_disable()
 
     def batches(self, groups: Sequence[Group], micro_batch: int) -> list[PeerBatch]:
-        """PeerBatch completions, longest first. Batches of shorter ones hold more, up to the same tokens."""
+        """Batch the completions, longest first. Shorter ones go more to a batch, up to the same tokens."""
         samples = [(group, index) for group in groups for index in range(len(group.completions))]
         samples.sort(key=_tokens, reverse=True)
         budget, batches = micro_batch * _tokens(samples[0]), []

@@ -1,14 +1,14 @@
 """Makes seeded groups for the GPU benchmarks: one image in a prompt, and completions of random tokens."""
 
-import io
 from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Completion, Group, Prompt
+from omnigrpo.core.images import png_file
 
 IMAGE_SHAPE = (320, 480, 3)  # 280 tokens for Omni
 TEXT_TOKENS = 80
@@ -36,9 +36,8 @@ def make_groups(
 
 
 def _prompt(processor: Processor, name: str, random: np.random.Generator, allowed: np.ndarray) -> Prompt:
-    file = io.BytesIO()
-    Image.fromarray(random.integers(0, 256, IMAGE_SHAPE, dtype=np.uint8)).save(file, "BMP")
-    prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (ImageFile(name, file.getvalue()),)))
+    file = png_file(Image.fromarray(random.integers(0, 256, IMAGE_SHAPE, dtype=np.uint8)), name)
+    prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (file,)))
     missing = prompt.media[0].token_count + TEXT_TOKENS - len(prompt.token_ids)
     token_ids = (*prompt.token_ids, *random.choice(allowed, missing).tolist())
     positions = (*prompt.positions, *range(prompt.next_position, prompt.next_position + missing))

@@ -40,6 +40,17 @@ def _has_own_head(named: RenamedWeights, family: Family) -> bool:
     return all(name in named.shapes for name in both) and not torch.equal(*map(named.read, both))
 
 
+def differing_tensors(first: HubWeights | RenamedWeights, second: HubWeights | RenamedWeights) -> list[str]:
+    """Return the tensors that only one side has, or else those that differ in any bit."""
+
+    def is_same(a: Tensor, b: Tensor) -> bool:
+        bits = (tensor.reshape(-1).view(torch.uint8) for tensor in (a, b))
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(*bits)
+
+    unpaired = sorted(first.shapes.keys() ^ second.shapes.keys())
+    return unpaired or [name for name in first.shapes if not is_same(first.read(name), second.read(name))]
+
+
 def export(checkpoint: Path, out: Path) -> int:
     """Write a Hugging Face folder into `out`, and return the number of tensors in it."""
     opened = Checkpoint(checkpoint)

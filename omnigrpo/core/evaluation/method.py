@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
-import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,12 +38,12 @@ def prompt_form(processor: Processor) -> str:
     """Hash what a fixed question becomes: its tokens, its image's shape and its stop tokens."""
     from PIL import Image
 
-    from omnigrpo.core.example import Example, ImageFile
+    from omnigrpo.core.example import Example
+    from omnigrpo.core.images import png_file
 
     example = Example("probe", "How many?", "")
     if processor.family.tower:
-        Image.new("RGB", (96, 64)).save(encoded := io.BytesIO(), "PNG")
-        example = Example("probe", "<image>How many?", "", (ImageFile("probe", encoded.getvalue()),))
+        example = Example("probe", "<image>How many?", "", (png_file(Image.new("RGB", (96, 64))),))
     prompt = processor.encode(example)
     shapes = [list(pixels.shape) for media in prompt.media for pixels in media.pixels.values()]
     return digest([prompt.token_ids, shapes, processor.stop_token_ids, processor.banned_token_ids])

@@ -1,6 +1,5 @@
 """A converted checkpoint must give the logprobs that transformers gives on the source's weights."""
 
-import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +16,13 @@ from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import read_config
 from omnigrpo.core.groups import Completion
 from omnigrpo.core.hub.folder import QUANTISATION_KEY
+from omnigrpo.core.images import png_file
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
 from omnigrpo.core.model.shards import ModelShards
@@ -70,11 +70,8 @@ def _probe(processor: Processor) -> GroupChunk:
     example = Example("parity", "What does the picture show?", "")
     if processor.family.tower:
         corners = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 255)]], dtype=np.uint8)
-        encoded = io.BytesIO()
-        Image.fromarray(corners).resize((480, 320), Image.Resampling.BILINEAR).save(encoded, "PNG")
-        example = Example(
-            "parity", IMAGE_PLACEHOLDER + example.question, "", (ImageFile("", encoded.getvalue()),)
-        )
+        file = png_file(Image.fromarray(corners).resize((480, 320), Image.Resampling.BILINEAR))
+        example = Example("parity", IMAGE_PLACEHOLDER + example.question, "", (file,))
     answers = [tuple(processor.tokenize(answer)) for answer in _ANSWERS]
     samples = tuple(Sample(Completion(ids, (0.0,) * len(ids), "stop")) for ids in answers)
     return GroupChunk(processor.encode(example), samples)

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import io
 import os
 import random
 import subprocess
@@ -18,16 +17,17 @@ import httpx
 import psutil
 import torch
 
-from omnigrpo.core.checkpoints.convert import hub_weights
+from omnigrpo.core.checkpoints.convert import differing_tensors, hub_weights
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
 from omnigrpo.core.devices import compute_device, resolve_dtype
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example, ImageFile
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import load_family
 from omnigrpo.core.groups import Completion
 from omnigrpo.core.hub.folder import HubWeights
+from omnigrpo.core.images import png_file
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.rollouts.engines.vllm.options import WITHOUT_NVCC
@@ -49,29 +49,21 @@ def check_round_trip(source: Path, exported: Path) -> Metrics:
     """Check that two Hugging Face folders hold the same tensors, bit for bit."""
     family = load_family(source)
     before, after = (hub_weights(HubWeights(folder), family) for folder in (source, exported))
-    differing = sorted(before.shapes.keys() ^ after.shapes.keys()) or [
-        name for name in before.shapes if not _same_bits(before.read(name), after.read(name))
-    ]
-    if differing:
+    if differing := differing_tensors(before, after):
         raise UserError(f"{len(differing)} tensors did not come back the same, such as {differing[0]}.")
     return {"equal_tensors": len(before.shapes)}
 
 
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    return torch.equal(*(tensor.reshape(-1).view(torch.uint8) for tensor in (first, second)))
-
-
 def check_serving(folder: Path, recipe: Recipe) -> Metrics:
     """Check that an export answers in `vllm serve`, without our patches, as it does in transformers."""
-    dtype, picture = resolve_dtype(weight_precision(recipe.train.precision)), _picture()
+    dtype = resolve_dtype(weight_precision(recipe.train.precision))
+    picture = png_file(draw_scene(12, 512, random.Random(0)).crop((0, 0, 512, 128)))  # narrow: few tiles
     with _server(folder, recipe, dtype) as client:
-        reply = client.post("/v1/chat/completions", json=_request(picture))
+        reply = client.post("/v1/chat/completions", json=_request(picture.data))
     if reply.is_error:
         raise UserError(f"`vllm serve` refused a question about an image: {reply.text[:300]}")
     processor = Processor(folder, recipe.model)
-    prompt = processor.encode(Example("serve", IMAGE_PLACEHOLDER + QUESTION, "", (ImageFile("", picture),)))
+    prompt = processor.encode(Example("serve", IMAGE_PLACEHOLDER + QUESTION, "", (picture,)))
     if tuple(reply.json()["prompt_token_ids"]) != prompt.token_ids:
         raise UserError("`vllm serve` makes other tokens of a prompt than the trainer does.")
     [choice] = reply.json()["choices"]
@@ -83,12 +75,6 @@ def check_serving(folder: Path, recipe: Recipe) -> Metrics:
     if not tmpe <= recipe.train.watchdog.tmpe:
         raise UserError(f"`vllm serve` and transformers disagree: TMPE {tmpe:.3f}, over train.watchdog.tmpe.")
     return {"tokens": len(logprobs), "tmpe": tmpe}
-
-
-def _picture() -> bytes:
-    """Draw a narrow image, which makes few tiles."""
-    draw_scene(12, 512, random.Random(0)).crop((0, 0, 512, 128)).save(encoded := io.BytesIO(), "PNG")
-    return encoded.getvalue()
 
 
 def _request(picture: bytes) -> dict[str, Any]:

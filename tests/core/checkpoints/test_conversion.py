@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.errors import UserError
@@ -33,6 +32,7 @@ from tests.support.models import (
     new_trainer,
     recorded_groups,
     round_trip,
+    same_bits,
     source,
 )
 

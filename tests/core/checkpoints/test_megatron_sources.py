@@ -8,14 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.verification.parity import check_parity
 from tests.support.megatron_fixtures import CANONICAL, bridge_tensors, save_with_megatron
-from tests.support.models import OMNI, converted, hub_folder, new_trainer
+from tests.support.models import OMNI, converted, hub_folder, new_trainer, same_bits
 
 ONE_TENSOR = {"language_model.output_layer.weight": torch.ones(4, 4)}
 LEGACY_TENSOR = {f"llava_model.{key}": tensor for key, tensor in ONE_TENSOR.items()}

@@ -51,9 +51,10 @@ def test_the_triton_kernels_pass_in_the_interpreter():
 def test_mamba_scan(sizes):
     from omnigrpo.core.layers.mamba.cuda.mamba import fast_mamba_scan
 
+    named = dict(zip(("groups", "head_dim", "state_dim"), sizes[1:], strict=True))
     assert_twins(
-        lambda *inputs: fast_mamba_scan(*inputs, *sizes[1:], ROW),
-        lambda *inputs: mamba.plain_mamba_scan(*inputs, *sizes[1:], ROW),
+        lambda *inputs: fast_mamba_scan(*inputs, segments=ROW, **named),
+        lambda *inputs: mamba.plain_mamba_scan(*inputs, segments=ROW, **named),
         mamba_inputs(ROW.total, *sizes),
         2 * TOLERANCE,  # the gradient of `a` is a few sums of thousands of terms that nearly cancel
     )

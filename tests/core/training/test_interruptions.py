@@ -4,13 +4,12 @@ import threading
 
 import pytest
 
-from omnigrpo.core.benchmarks.convert import same_bits
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.rollouts.buffer import row_at
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpointing import Saves
-from tests.support.models import OMNI, examples
+from tests.support.models import OMNI, examples, same_bits
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 
 STEPS = 4  # two epochs

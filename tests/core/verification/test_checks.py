@@ -220,6 +220,14 @@ def test_a_page_that_drifts_from_the_cards_fails(checkout, page):
     assert page in problems(checkout)
 
 
+def test_what_is_written_above_the_generated_part_of_the_support_table_is_kept(checkout):
+    table = checkout.root / SUPPORT_TABLE
+    table.write_text((head := "# What has run\n\n") + table.read_text())
+    edit_card(checkout, lambda card: items(card).update(train={"status": "unverified"}))
+    assert SUPPORT_TABLE in write_pages(checkout)
+    assert table.read_text().startswith(head) and "**verified** |" not in table.read_text()
+
+
 def test_the_pages_give_each_items_status_and_the_command_that_verifies_it(checkout):
     command = "python -m omnigrpo.core.cards tiny gpu --out record.json"
     [card] = json.loads((checkout.root / CATALOG).read_text())["cards"]

@@ -10,43 +10,20 @@ from omnigrpo.core.kernels.segments import ROOT, Segments
 PLAIN_CHUNK = 32
 
 
-def mamba_scan(
-    zxbcdt: Tensor,
-    conv_weight: Tensor,
-    conv_bias: Tensor,
-    dt_bias: Tensor,
-    a: Tensor,
-    d: Tensor,
-    *,
-    groups: int,
-    head_dim: int,
-    state_dim: int,
-    segments: Segments,
-) -> Tensor:
-    """From the input projection [T, z + x + B + C + dt] to the gated output [T, inner], before its norm.
-
-    `a` is -exp(A_log). The time step has no floor, as in vLLM and Megatron.
-    """
-    arguments = (zxbcdt, conv_weight, conv_bias, dt_bias, a, d, groups, head_dim, state_dim, segments)
+def mamba_scan(zxbcdt: Tensor, *weights: Tensor, segments: Segments, **sizes: int) -> Tensor:
+    """From the input projection [T, z + x + B + C + dt] to the gated output [T, inner], before its norm."""
     if is_fast(zxbcdt):
         from omnigrpo.core.layers.mamba.cuda.mamba import fast_mamba_scan
 
-        return fast_mamba_scan(*arguments)
-    return plain_mamba_scan(*arguments)
+        return fast_mamba_scan(zxbcdt, *weights, segments=segments, **sizes)
+    return plain_mamba_scan(zxbcdt, *weights, segments=segments, **sizes)
 
 
 def plain_mamba_scan(
-    zxbcdt: Tensor,
-    conv_weight: Tensor,
-    conv_bias: Tensor,
-    dt_bias: Tensor,
-    a: Tensor,
-    d: Tensor,
-    groups: int,
-    head_dim: int,
-    state_dim: int,
-    segments: Segments,
+    zxbcdt: Tensor, *weights: Tensor, groups: int, head_dim: int, state_dim: int, segments: Segments
 ) -> Tensor:
+    """Scan in plain torch. `a` is -exp(A_log). The time step has no floor, as in vLLM and Megatron."""
+    conv_weight, conv_bias, dt_bias, a, d = weights
     heads = len(a)
     inner, states = heads * head_dim, groups * state_dim
     z, xbc, dt = zxbcdt.float().split([inner, inner + 2 * states, heads], dim=-1)

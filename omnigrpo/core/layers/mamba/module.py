@@ -51,10 +51,7 @@ class MambaLayer(Layer, mamba_layer.MambaLayer):
             fork_prompt(own, weights, state, slots)
         dt_bias, a = weights.dt_bias.float(), -weights.a_log.float().exp()
         sizes = {"groups": state.groups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
-        conv_weight, conv_bias = weights[:2]
-        return mamba_scan(
-            zxbcdt, conv_weight, conv_bias, dt_bias, a, weights.d, segments=batch.segments, **sizes
-        )
+        return mamba_scan(zxbcdt, *weights[:2], dt_bias, a, weights.d, segments=batch.segments, **sizes)
 
 
 class Scan(LayerPart, nn.Module):
@@ -72,10 +69,9 @@ class Scan(LayerPart, nn.Module):
         packed_seq_params: RowParams,
         **_: Any,
     ) -> Tensor:
-        conv_weight, conv_bias, dt_bias, a = weights
         sizes = {"groups": ngroups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
         row, segments = zxbcdt.squeeze(0), packed_seq_params.segments
-        return mamba_scan(row, conv_weight, conv_bias, dt_bias, a, D, segments=segments, **sizes).unsqueeze(0)
+        return mamba_scan(row, *weights, D, segments=segments, **sizes).unsqueeze(0)
 
 
 class GroupedNorm(nn.Module):

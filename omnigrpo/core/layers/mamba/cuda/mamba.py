@@ -35,19 +35,10 @@ class _Shape(NamedTuple):
 
 
 def fast_mamba_scan(
-    zxbcdt: Tensor,
-    conv_weight: Tensor,
-    conv_bias: Tensor,
-    dt_bias: Tensor,
-    a: Tensor,
-    d: Tensor,
-    groups: int,
-    head_dim: int,
-    state_dim: int,
-    segments: Segments,
+    zxbcdt: Tensor, *weights: Tensor, groups: int, head_dim: int, state_dim: int, segments: Segments
 ) -> Tensor:
-    shape = _Shape(len(a), groups, head_dim, state_dim, block_for(head_dim), block_for(state_dim))
-    tensors = (tensor.contiguous() for tensor in (zxbcdt, conv_weight, conv_bias, dt_bias, a, d))
+    shape = _Shape(len(weights[-1]), groups, head_dim, state_dim, block_for(head_dim), block_for(state_dim))
+    tensors = (tensor.contiguous() for tensor in (zxbcdt, *weights))
     return _MambaScan.apply(*tensors, shape, segments.plan(Chunks.of, zxbcdt.device))
 
 
