@@ -35,6 +35,7 @@ x-jobs: &jobs
   <<: [*quiet, *s3-client]
   HF_HOME: /var/lib/omnigrpo/huggingface
   HF_TOKEN: ${HF_TOKEN:-}
+  OMNIGRPO_JUDGE_API_KEY: ${OMNIGRPO_JUDGE_API_KEY:-}
   RAY_AUTH_TOKEN: ${STACK_RAY_TOKEN:?run docker/make-env first}
 
 services:

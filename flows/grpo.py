@@ -15,10 +15,10 @@ from prefect import Flow, get_run_logger
 from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.families.registry import family_of, read_config
 from omnigrpo.core.promotion.lineage import Lineage
-from omnigrpo.core.publishing.card import Prompting, model_card, trained_prompting
+from omnigrpo.core.publishing.card import model_card
+from omnigrpo.core.publishing.prompting import trained_prompting
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
-from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.core.training.guards import under_tmpe_limit
 from omnigrpo.flows.alerts import reporting_failure
 from omnigrpo.infra.jobs.specs import Summary
@@ -242,7 +242,7 @@ def _with_current_health(trained: Result, recipe: Recipe) -> Summary:
 
 
 def _score(evaluation: Result) -> Summary:
-    return {name: evaluation.summary[name] for name in ("accuracy", "n", "interval")}
+    return {name: evaluation.summary[name] for name in ("metric", "score", "accuracy", "n", "interval")}
 
 
 def _training(recipe: Recipe) -> Summary:
@@ -254,7 +254,6 @@ def _training(recipe: Recipe) -> Summary:
 def _card(
     recipe: Recipe, model: ModelSource, lineage: Lineage, scores: Summary, training: Summary | None
 ) -> str:
-    as_scored = Prompting(recipe.model, instruction(recipe.rewards), recipe.generation.max_new_tokens)
     return model_card(
         recipe.name,
         lineage.base,
@@ -262,7 +261,7 @@ def _card(
         training,
         len(lineage.runs),
         takes_images=family_of(read_config(model.metadata_folder())).tower is not None,
-        prompting=as_scored if scores else trained_prompting(lineage),
+        prompting=trained_prompting(lineage),
         temperature=recipe.evaluate.temperature,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from statistics import fmean
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.prepared import PreparedData
@@ -10,7 +11,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.layers.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.buffer import RolloutSource
-from omnigrpo.core.tracking import SampleRollout
+from omnigrpo.core.tracking import SampleRollout, time_left
 from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.guards import StallAlarm, health_problems, median_tmpe, training_notes
 from omnigrpo.core.training.loop import run_grpo
@@ -20,10 +21,12 @@ from omnigrpo.infra.jobs.specs import Summary, TrainSpec
 from omnigrpo.pipelines.harness import Paused, run_job
 from omnigrpo.pipelines.workers.launch import start_workers
 
+_STEPS_FOR_THE_PACE = 10
+
 
 def main(spec: TrainSpec, journal: Journal) -> Summary:
     settings, job = spec.recipe.train, JobFolder(spec.out.parent)
-    with Saves(spec.checkpoints, settings).locked() as saves:
+    with Saves(spec.checkpoints, settings, spec.recipe.metric.name).locked() as saves:
         start, end = saves.from_newest(lambda start: (start, _train(spec, saves, start, journal, job)))
         if end.step < settings.steps:
             raise Paused(f"{job.pause_reason()} (after step {end.step} of {settings.steps})")
@@ -60,14 +63,15 @@ def _train(
         f"starting the trainer and the {recipe.generation.chosen_engine} engine",
     )
     with StallAlarm(recipe.train.watchdog.stall_minutes) as alarm, ExitStack() as stack:
-        grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking, spec.reward_code))
+        also = recipe.metric.reward if recipe.train.validation.every else None
+        grader = stack.enter_context(Grader(recipe.rewards, processor.opens_thinking, spec.reward_code, also))
         save = saves.path(start.step) if start.step else None
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
         engine, trainer = stack.enter_context(start_workers(recipe, checkpoint, save))
         alarm.reset("the trainer and the engine started")
         _log_earlier_steps(start, journal, is_last=False)
         source = RolloutSource(recipe, data.train, data.held_out, processor, grader)
-        reporter = _Reporter(journal, alarm, recipe.train.steps)
+        reporter = _Reporter(journal, alarm, recipe.train.steps, list(start.history))
         return run_grpo(engine, trainer, source, saves, reporter, start, lambda: bool(job.pause_reason()))
 
 
@@ -87,11 +91,19 @@ class _Reporter:
     journal: Journal
     alarm: StallAlarm
     steps: int
+    history: list[Mapping[str, float]]
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self.alarm.reset(f"step {step}")
         self.journal.log_metrics(step, metrics)
-        note = "reward {reward:.2f}, TMPE {tmpe:.3f}, {seconds/step:.1f} s a step".format_map(metrics)
+        self.history.append(metrics)
+        seconds = fmean(it["seconds/step"] for it in self.history[-_STEPS_FOR_THE_PACE:])
+        failures = sum(it["grader_failures"] for it in self.history)
+        note = (
+            f"{time_left(seconds * (self.steps - step))}, reward {metrics['reward']:.2f}, "
+            f"accuracy {metrics['accuracy']:.0%}, {failures:.0f} grader failures, "
+            f"TMPE {metrics['tmpe']:.3f}, {metrics['seconds/step']:.1f} s a step"
+        )
         self.journal.progress(step, self.steps, note)
         print(f"step {step}/{self.steps}: {note}", flush=True)
 

@@ -1,4 +1,4 @@
-"""Wraps Prefect's `flow` and `task`, so that their failures are easy to read.
+"""Wraps Prefect's `flow` and `task`, so that their failures are easy to read and they find a server.
 
 Given an exception, Prefect logs its traceback three times, pickles it into PREFECT_HOME, and calls a
 cancelled task Crashed. So these return a final state instead. Callers still get the exception.
@@ -11,21 +11,26 @@ import traceback
 from collections.abc import Callable
 from typing import Any, cast
 
-import prefect
 from prefect import Flow, State, Task, get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.events.worker import EventsWorker
 from prefect.exceptions import TerminationSignal
+from prefect.logging.handlers import APILogWorker
 from prefect.results import ResultRecord
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.states import Cancelled, Failed
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.card import as_text
+from omnigrpo.infra.host.environment import turn_telemetry_off
 from omnigrpo.infra.host.interruption import Interrupted
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
+from omnigrpo.infra.services.servers import SERVERS, servers
 
+DRAIN_SECONDS = 10
 STOPS = (JobStoppedError, TerminationSignal, Interrupted, KeyboardInterrupt)
 _LOGGED = "_omnigrpo_logged"  # set on an exception once it is logged
 
@@ -48,7 +53,7 @@ def flow[**P, R](**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
                     raise  # Prefect retries only a flow that raises
                 return Failed(data=error, message=cause_of(error))
 
-        return prefect.flow(**options)(run)
+        return _FlowWithServers(run, **options)
 
     return decorate
 
@@ -90,6 +95,29 @@ def task[**P, R](
 def cause_of(error: Exception) -> str:
     """Return an error's message without secrets. An unexpected error also names its type."""
     return redacted(str(error) if _is_expected(error) else f"{type(error).__name__}: {error}")
+
+
+class _FlowWithServers[**P, R](Flow[P, R]):
+    """A flow that starts the embedded servers, as the command line does, if Prefect has none configured."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if FlowRunContext.get() or get_current_settings().api.url:
+            return super().__call__(*arguments, **keywords)
+        turn_telemetry_off()
+        with (
+            servers("prefect", "mlflow"),
+            temporary_settings({PREFECT_API_URL: SERVERS["prefect"].configured}),
+        ):
+            try:
+                return super().__call__(*arguments, **keywords)
+            finally:
+                drain_prefect()
+
+
+def drain_prefect() -> None:
+    """Wait for the task states and logs that Prefect sends in the background, before its server stops."""
+    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+    APILogWorker.drain_all(timeout=DRAIN_SECONDS)
 
 
 class _RaisingTask[**P, R](Task[P, R]):

@@ -5,18 +5,18 @@ from typing import Annotated
 
 import typer
 
-from omnigrpo.flows.cli import cards, checks, models, serving, stages, tools
+from omnigrpo.flows.cli import cards, checks, models, runs, serving, stages, task, tools
 from omnigrpo.flows.cli.output import guard
 
 app = typer.Typer(
     help="GRPO for vision-language models, from a checkpoint to a published model.",
-    epilog="Start with `omnigrpo run smoke`, which tests the installation, or `omnigrpo run quickstart`.",
+    epilog="Start with `omnigrpo run smoke`, which tests the installation, or with `omnigrpo init DIR`.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (stages, checks, cards, serving, models, tools):
+for group in (task, stages, checks, runs, cards, serving, models, tools):
     app.add_typer(group.app)
 
 

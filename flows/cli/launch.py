@@ -11,7 +11,7 @@ from typing import Any
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.flows.alerts import reporting_failure
-from omnigrpo.flows.cli.output import Report, as_yaml, command_line
+from omnigrpo.flows.cli.output import Report, as_yaml, command_line, labelled
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, is_remote
 from omnigrpo.infra.services.servers import SERVERS, servers
 from omnigrpo.tasks.preflight.review import FLOW_STAGES, Review, require_runnable
@@ -19,8 +19,6 @@ from omnigrpo.tasks.stages.inputs import Inputs, load_for_this_machine, resolve_
 from omnigrpo.tasks.stages.keys import StageJob, train_job
 from omnigrpo.tasks.stages.runner import open_runner
 from omnigrpo.tasks.stages.summary import findings
-
-DRAIN_SECONDS = 10
 
 
 def run_job(job: StageJob, recipe: Recipe, out: Path) -> Report:
@@ -53,8 +51,8 @@ def run_flow(
             from omnigrpo.flows import grpo
 
             summary = grpo.after_preflight(flow, review, inputs)(recipe, **models)
-    rows = findings(summary) + _links(summary)
-    return summary, "\n" + "\n".join(f"{label:<17}{text}" for label, text in rows)
+    rows = [*findings(summary), ("Run", summary["run_id"]), *_links(summary)]
+    return summary, "\n" + labelled(rows)
 
 
 def preflight(recipe: Recipe, stages: Collection[str]) -> Review:
@@ -71,6 +69,8 @@ def flow_servers(module: str) -> Iterator[None]:
     # Prefect reads its settings on import. Its log stays in its UI, and the terminal has the bars.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with servers("prefect", "mlflow", meanwhile=lambda: importlib.import_module(module)):
+        from omnigrpo.tasks.decorators import drain_prefect
+
         _check_prefect()
         try:
             yield
@@ -87,15 +87,6 @@ def _check_prefect() -> None:
                 f"Cannot reach Prefect at {SERVERS['prefect'].configured}: {error}. "
                 "Check PREFECT_API_URL, or unset it to use an embedded server."
             )
-
-
-def drain_prefect() -> None:
-    """Wait for the task states and logs that Prefect sends in the background, before its server stops."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
-    APILogWorker.drain_all(timeout=DRAIN_SECONDS)
 
 
 def _links(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

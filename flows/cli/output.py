@@ -5,12 +5,13 @@ import gc
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, Self
 
@@ -37,7 +38,7 @@ class Output:
             os.environ[VERBOSE] = "1"
 
     def show(self, values: dict[str, Any], text: str) -> None:
-        self._text = json.dumps(_finite(values)) if self._as_json else text
+        self._text = json.dumps(_finite(values)) if self._as_json else printable(text)
 
     def __enter__(self) -> Self:
         self._stdout = os.dup(1)
@@ -89,6 +90,15 @@ def as_yaml(summary: Mapping[str, Any]) -> Report:
 
     shown = {name: value for name, value in summary.items() if name != "notes"}
     return dict(summary), yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=1000).rstrip()
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<16} {text}".rstrip() for label, text in rows)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a row or a response could command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def command_line(name: str) -> str:

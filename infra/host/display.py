@@ -25,8 +25,7 @@ class Bar:
 
     def update(self, progress: StageProgress) -> None:
         self._also(progress)
-        count = f"{progress.done}/{progress.total} " if progress.total else ""
-        note = (count + progress.note).strip()
+        note = str(progress)
         self._display.bars.update(self._task, completed=progress.done, total=progress.total, note=note)
         last_note, last_time = self._last_line
         if note and note != last_note and time.monotonic() - last_time > SECONDS_BETWEEN_LINES:

@@ -5,6 +5,8 @@ import re
 from functools import cache
 from secrets import token_hex
 
+from omnigrpo.core.recipes.rewards import JUDGE_KEY
+
 MORE_SECRETS = "OMNIGRPO_SECRETS"  # lists more secret variables, with commas: a reward's API key, for example
 
 FOR_JOBS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
@@ -79,7 +81,7 @@ def block_name(variable: str) -> str:
 
 
 def _more_names() -> list[str]:
-    return os.environ.get(MORE_SECRETS, "").replace(",", " ").split()
+    return [JUDGE_KEY, *os.environ.get(MORE_SECRETS, "").replace(",", " ").split()]
 
 
 @cache

@@ -34,6 +34,9 @@ class StageProgress:
     total: int | None = None
     note: str = ""
 
+    def __str__(self) -> str:
+        return (f"{self.done}/{self.total} {self.note}" if self.total else self.note).strip()
+
 
 @dataclass(frozen=True)
 class Journal:

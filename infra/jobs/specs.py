@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from omnigrpo.core.checkpoints.source import ModelPin
+from omnigrpo.core.example import Turn
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.snapshot import Snapshot
@@ -43,6 +44,14 @@ class EvaluateSpec(Spec):
 
     data: Path
     reward_code: Snapshot | None = None
+
+
+class AskSpec(Spec):
+    """Asks `recipe.model`, a Hugging Face folder or hub id, one question."""
+
+    history: tuple[Turn, ...]
+    question: str
+    images: list[str]  # in base64, as a job may not see the user's files
 
 
 class PublishSpec(Spec):

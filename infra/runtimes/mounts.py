@@ -42,7 +42,7 @@ def job_mounts(request: JobRequest, *more: Mount) -> list[Mount]:
     for folder in written:
         folder.mkdir(parents=True, exist_ok=True)
     read = [_with_siblings(path) for path in _local([*_sources(recipe), spec.get("checkpoint")])]
-    read += _local([name.rpartition(":")[0] for name in custom_names(recipe.rewards)])
+    read += _local([name.rpartition(":")[0] for name in custom_names(recipe.rewards, recipe.metric.reward)])
     inputs = [Mount(path, writable=path == TEMPORARY) for path in read if path.exists()]
     return _fewest([*more, *map(Mount, written), *inputs])
 

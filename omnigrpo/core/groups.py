@@ -82,5 +82,10 @@ class RewardedGroup:
     rewards: Sequence[float] = ()  # one per completion; supervised data has none
 
 
+def opens_thinking(prompt_text: str) -> bool:
+    """Whether the chat template has begun a think block, which the response must close."""
+    return prompt_text.rstrip().endswith("<think>")
+
+
 def rewards_differ(rewards: Sequence[float]) -> bool:
     return max(rewards) - min(rewards) > _REWARD_ROUNDING

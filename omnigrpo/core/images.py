@@ -3,9 +3,10 @@
 import hashlib
 import io
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from omnigrpo.core.example import ImageFile
 
@@ -33,10 +34,24 @@ def png_file(image: Image.Image, key: str = "") -> ImageFile:
     return ImageFile(key, encoded.getvalue())
 
 
+def from_normalised(tiles: np.ndarray, mean: Sequence[float], std: Sequence[float]) -> list[Image.Image]:
+    """Turn an image processor's output, of shape [tiles, 3, height, width], back into images."""
+    levels = (tiles.transpose(0, 2, 3, 1) * np.asarray(std) + np.asarray(mean)) * 255
+    return [Image.fromarray(tile) for tile in np.rint(levels.clip(0, 255)).astype(np.uint8)]
+
+
 def pixel_count(data: bytes) -> int:
     """Return width times height from the file's header, without decoding it."""
     width, height = _open(data).size
     return width * height
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """Return the width and height that `decode_image` gives, from the file's header."""
+    image = _open(data)
+    # Pillow would decode a whole PNG to look for an orientation after its pixels.
+    is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned and image.format != "TIFF" else image.size
 
 
 def content_key(image: Image.Image) -> str:

@@ -31,6 +31,13 @@ class MetricsSink(Protocol):
     def log_samples(self, step: int, samples: Sequence[SampleRollout]) -> None: ...
 
 
+def time_left(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min left"
+    return f"{minutes} min left" if seconds >= 90 else f"{seconds:.0f} s left"
+
+
 class PhaseTimer:
     """Adds up the seconds spent in each `with timer(phase)` block of a step."""
 

@@ -19,7 +19,7 @@ from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.mlflow import reach
-from omnigrpo.tasks.preflight import machine, sources
+from omnigrpo.tasks.preflight import machine, sources, task
 from omnigrpo.tasks.preflight.findings import Findings, run_probes
 from omnigrpo.tasks.preflight.machine import disk_shortage
 from omnigrpo.tasks.stages.inputs import with_runtime_engine
@@ -93,13 +93,14 @@ def _run_probes(recipe: Recipe, stages: Collection[str], seconds: float | None) 
         probes.append(sources.model_probe(recipe.model, is_prompted="prepare" in stages))
     if "prepare" in stages:
         probes += sources.data_probes(recipe.data)
+        probes.append(task.task_probe(recipe, grades=bool({"train", "evaluate"} & set(stages))))
     if "publish" in stages:
         probes.append(sources.publish_probe(recipe))
     started = time.monotonic()
     found = run_probes([sources.secrets_probe()], seconds and seconds / 2)
     found.add(run_probes(probes, seconds and seconds - (time.monotonic() - started)))
     if {"train", "evaluate"} & set(stages):
-        found.add(sources.reward_findings(recipe))
+        found.add(task.reward_findings(recipe))
     found.add(machine.storage_findings(recipe, stages))
     found.missing_here += reach.settings_problems()
     return found

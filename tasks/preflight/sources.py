@@ -20,7 +20,6 @@ from omnigrpo.core.planning import released
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rewards.custom import reward_identity
 from omnigrpo.infra.host.secrets import load_secret_blocks
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, is_remote, location
 from omnigrpo.infra.services.servers import SERVERS, servers
@@ -68,13 +67,6 @@ def publish_probe(recipe: Recipe) -> Probe:
     root = publish_root(recipe)
     timed_out = f"publish.uri: {root} did not answer in time. Check it, and AWS_ENDPOINT_URL for a bucket."
     return Probe("s3" if root.startswith("s3://") else "disk", ask, Findings([timed_out]))
-
-
-def reward_findings(recipe: Recipe) -> Findings:
-    found = Findings()
-    with collecting_errors(found.problems):
-        reward_identity(recipe.rewards)
-    return found
 
 
 def _client_for(source: str) -> str:

@@ -17,7 +17,7 @@ from omnigrpo.tasks.stages.lineage import lineage_of
 from omnigrpo.tasks.stages.session import Session
 from omnigrpo.tasks.stages.tasks import evaluate, stage
 
-CHARTED = ("accuracy", "accuracy_low", "accuracy_high", "n")
+CHARTED = ("score", "score_low", "score_high", "accuracy", "accuracy_low", "accuracy_high", "n")
 
 
 type VersionScores = tuple[int, Mapping[str, SetResult]]  # a version, and its results by set

@@ -19,7 +19,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
 from omnigrpo.core.results.slot import Result
-from omnigrpo.core.rewards.custom import by_portable_name, reward_snapshot
+from omnigrpo.core.rewards.custom import by_portable_name, custom_names, portable_names, reward_snapshot
 from omnigrpo.core.rewards.snapshot import Snapshot
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME, fetch, is_remote
@@ -44,7 +44,7 @@ def is_local(cluster: ClusterSettings) -> bool:
 
 
 def load_for_this_machine(
-    name: str, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
+    name: str | None, overrides: Sequence[str] = (), changes: Mapping[str, Any] | None = None
 ) -> tuple[Recipe, Changes]:
     """Load a recipe, and return it with the keys that its GPU preset and this machine's GPUs have set."""
     recipe, preset = load_with_preset(name, overrides, changes)
@@ -141,11 +141,21 @@ class Inputs:
     @classmethod
     def resolve(cls, recipe: Recipe) -> "Inputs":
         """Pin a recipe's model, data and rewards. Do it once a run: hashing data can take minutes."""
-        code, model = reward_snapshot(recipe.rewards), _resolve(recipe, recipe.model)
+        code, model = reward_snapshot(recipe.rewards, recipe.metric.reward), _resolve(recipe, recipe.model)
         _ = model.fingerprint  # taken now, as hashing the data may be slow
         pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
         rewards = by_portable_name(recipe.rewards, {reward.name: reward.identity for reward in code.rewards})
         return cls(pinned, model, prepare_inputs(pinned, S3Remote()), rewards, code)
+
+    @property
+    def training_rewards(self) -> dict[str, Any]:
+        """The hashes of the rewards that training calls. The metric may name one more."""
+        names = portable_names(self.recipe.rewards)
+        return {
+            names[it]: self.rewards[names[it]]
+            for it in custom_names(self.recipe.rewards)
+            if names[it] in self.rewards
+        }
 
     @property
     def reward_sources(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omnigrpo.core.checkpoints.source import ModelPin, ModelSource
+from omnigrpo.core.data.prepared import lacks_columns
 from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
 from omnigrpo.core.families.registry import prompt_version
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
@@ -21,6 +22,7 @@ from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
 from omnigrpo.core.results.slot import Result, Slot
 from omnigrpo.core.rewards.custom import portable_settings, without_folders
+from omnigrpo.core.rewards.snapshot import OWN_PACKAGE
 from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
@@ -85,6 +87,10 @@ class StageJob:
     def slot(self) -> Slot:
         return Slot(home() / "results" / self.stage / self.key, self.key)
 
+    @property
+    def log_file(self) -> Path:
+        return home() / "logs" / f"{self.stage}-{self.key}.log"
+
     def saved_step(self) -> int:
         """Return the step of its newest checkpoint, or 0. Any past the last step belong to a longer run."""
         saves = self.history.glob("checkpoints/step-" + "[0-9]" * 6) if self.history else ()
@@ -124,9 +130,16 @@ def convert_job(recipe: Recipe, model: ModelSource) -> StageJob:
 
 
 def prepare_job(inputs: Inputs) -> StageJob:
-    return _stage_job(
-        "prepare", inputs.data, PrepareSpec, {"recipe": inputs.recipe, "pinned_inputs": inputs.data}
-    )
+    """Return the prepare job. The rows' other columns are in its key only if something may read them."""
+    fields = {"recipe": inputs.recipe, "pinned_inputs": inputs.data}
+    rows = {name: value for name, value in inputs.data.items() if name != "columns"}
+    by_rows, by_columns = (_stage_job("prepare", it, PrepareSpec, fields) for it in (rows, inputs.data))
+    modules = inputs.reward_code.modules if inputs.reward_code else {}
+    own = [module.source or "" for name, module in modules.items() if not name.startswith(f"{OWN_PACKAGE}.")]
+    if inputs.recipe.prompt.template or any("columns" in source for source in own):
+        return by_columns
+    # The first release stored no columns, so none can be stale, and its trainings keep their keys.
+    return by_columns if own and not lacks_columns(by_rows.slot.folder) else by_rows
 
 
 def train_job(inputs: Inputs) -> StageJob:
@@ -136,7 +149,7 @@ def train_job(inputs: Inputs) -> StageJob:
     lineage = {
         "model": converted.key,
         "data": prepared.key,
-        "reward_code": inputs.rewards,
+        "reward_code": inputs.training_rewards,
         "settings": settings,
         **_engine(with_runtime_engine(inputs.recipe)),
     }
@@ -154,6 +167,13 @@ def train_job(inputs: Inputs) -> StageJob:
     resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
     options = {"resources": resources, "history": history, "earlier": earlier}
     return _stage_job("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
+
+
+def checkpoint_of(model: ModelSource, converted: Result | None) -> tuple[Path, str, ModelPin | None]:
+    """Return the folder, identity and pin of the checkpoint to export: the model's own, or its conversion."""
+    if model.layout == "omnigrpo" or not converted:
+        return model.weights_folder(), model.identity, model.pin
+    return converted.folder, converted.manifest.key, None
 
 
 def export_job(
@@ -176,10 +196,12 @@ def evaluate_job(inputs: Inputs, weights: Weights, anew: str | None = None) -> S
         "model": _prompting(recipe.model),
         "rewards": portable_settings(recipe.rewards),
         "grader": grader_identity(),
-        "evaluate": keyed_values(recipe.evaluate, "evaluate"),
+        "evaluate": keyed_values(changed(recipe.evaluate, {"metric": recipe.metric.name}), "evaluate"),
         "max_new_tokens": recipe.generation.max_new_tokens,
         "precision": weight_precision(recipe.train.precision),
     }
+    if prompt := keyed_values(recipe.prompt, "prompt"):
+        settings["prompt"] = prompt
     # This is a setting because the monitor compares scores across prepared data, but not across settings.
     if (version := prompt_version(weights.metadata or inputs.model.metadata_folder())) > 1:
         settings["prompt_version"] = version
@@ -245,11 +267,14 @@ def evaluation_gpus(recipe: Recipe) -> int:
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     generation = keyed_values(recipe.generation, "generation")
     del generation["max_images"]  # the prepared data's key has it
+    train, optimizer = recipe.train, recipe.train.optimizer
+    if optimizer.schedule != "constant":  # runs of other lengths then differ from their first step
+        train = changed(train, {"optimizer.decay_steps": optimizer.decay_steps or train.steps})
     return {
         "model": _prompting(recipe.model),
         "rewards": portable_settings(recipe.rewards),
         "generation": generation,
-        "train": keyed_values(recipe.train, "train"),
+        "train": keyed_values(train, "train"),
     }
 
 
@@ -269,8 +294,11 @@ def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> Ea
         return None
     if claimed := claimed_by(history.name):
         return claimed
+    called = inputs.recipe.rewards.used()
     old = lineage | {
-        "reward_code": {reward.name: reward.modules[0].sha256 for reward in inputs.reward_code.rewards},
+        "reward_code": {
+            it.name: it.modules[0].sha256 for it in inputs.reward_code.rewards if it.name in called
+        },
         "settings": lineage["settings"] | {"rewards": keyed_values(inputs.recipe.rewards, "rewards")},
     }
     earlier = EarlierTraining(_history(old), old, history.name)

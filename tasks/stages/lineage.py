@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
+from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.promotion.lineage import DamagedLineageError, Lineage, TrainingRun
 from omnigrpo.core.publishing.bundle import LINEAGE
-from omnigrpo.core.publishing.card import trained_prompting
+from omnigrpo.core.publishing.prompting import trained_prompting
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
@@ -57,6 +58,7 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
         first_row=settings.first_row,
         next_row=trained.summary["next_row"],
         reward_code=inputs.reward_sources,
+        system=PreparedData(results["prepare"].folder).summary.system,
         results={
             stage: {"key": it.manifest.key, "content": it.manifest.content, "inputs": it.manifest.inputs}
             for stage, it in results.items()

@@ -57,8 +57,7 @@ class FlowRunPage:
         if self.cancelled:
             raise JobStoppedError("The flow run was cancelled in Prefect.")
         percent = min(100 * progress.done / progress.total, 100) if progress.total else 0.0
-        count = f"{progress.done}/{progress.total} " if progress.total else ""
-        self._wanted["progress"] = ("progress", percent, _plain(f"{label}: {count}{progress.note}"))
+        self._wanted["progress"] = ("progress", percent, _plain(f"{label}: {progress}"))
 
     def stage_ended(self, label: str, outcome: str, seconds: float, result: str, succeeded: bool) -> None:
         self._stages[label] = f"| {_plain(label)} | {_plain(outcome)} | {seconds:.0f} | {_plain(result)} |"

@@ -13,7 +13,7 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.results.manifest import describe, digest
 from omnigrpo.core.results.slot import DamagedResultError, Result, Slot
 from omnigrpo.infra.host.display import Bar, Display, open_display
-from omnigrpo.infra.host.home import home, lock_file
+from omnigrpo.infra.host.home import lock_file
 from omnigrpo.infra.host.secrets import redacted
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.journal import StageProgress
@@ -136,9 +136,8 @@ class StageRunner:
         if attached is None:
             _write_job_folder(job, folder)
             folder.write_provenance(runtime.provenance())  # for a flow that finds the job finished
-        log_file = home() / "logs" / f"{job.stage}-{job.key}.log"
         monitor = JobMonitor(
-            folder, log_file, bar, dataclasses.replace(callbacks, log=log), attached=bool(attached)
+            folder, job.log_file, bar, dataclasses.replace(callbacks, log=log), attached=bool(attached)
         )
         try:
             status = monitor.follow(runtime, request, attached)

@@ -1,5 +1,6 @@
 """Holds what the tasks of one flow run share: its inputs, a stage runner and an MLflow run."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,7 @@ from datetime import datetime
 from functools import partial
 from importlib.metadata import version
 from typing import Any
+from uuid import uuid4
 
 import yaml
 from prefect import get_run_logger
@@ -17,7 +19,8 @@ from omnigrpo.core.publishing.card import as_text
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.code_fingerprint import commit_tags
-from omnigrpo.infra.host.secrets import load_secret_blocks, without_login
+from omnigrpo.infra.host.home import home
+from omnigrpo.infra.host.secrets import load_secret_blocks, redacted, without_login
 from omnigrpo.infra.jobs.folder import JOURNAL, JobFolder
 from omnigrpo.infra.jobs.journal import Journal, StageProgress
 from omnigrpo.infra.jobs.runtime import JobPausedError
@@ -25,6 +28,7 @@ from omnigrpo.infra.jobs.specs import Summary
 from omnigrpo.infra.mlflow.resuming import Training
 from omnigrpo.infra.mlflow.run import TrackedRun, relay, tracked_run
 from omnigrpo.infra.services.servers import servers
+from omnigrpo.infra.storage.runs import RunRecord, RunRecorder, StageRecord, recording
 from omnigrpo.tasks.decorators import cause_of
 from omnigrpo.tasks.stages.inputs import Inputs
 from omnigrpo.tasks.stages.job_monitor import JobCallbacks
@@ -42,7 +46,13 @@ type JobWatcher = Callable[[StageJob, JobFolder, float], None]
 
 class Session:
     def __init__(
-        self, recipe: Recipe, inputs: Inputs | None, runner: StageRunner, page: FlowRunPage, stack: ExitStack
+        self,
+        recipe: Recipe,
+        inputs: Inputs | None,
+        runner: StageRunner,
+        page: FlowRunPage,
+        recorder: RunRecorder,
+        stack: ExitStack,
     ):
         self.recipe = recipe
         self.stages: dict[str, str] = {}  # "built" or "reused", by label
@@ -50,8 +60,7 @@ class Session:
         self._run: TrackedRun | None = None
         self._watchers: list[JobWatcher] = []
         self._checks: list[Callable[[StageJob], None]] = []
-        kind = str(flow_run.flow_name).removeprefix("omnigrpo-")
-        self._name = f"{kind} {datetime.now().astimezone():%Y-%m-%d %H:%M}"
+        self._recorder, self._name = recorder, recorder.record.name
         url = without_login(url_for("flow-run", flow_run.id) or flow_run.ui_url)
         self._link = f"[Open the flow run in Prefect]({url})"
         self._tags = {
@@ -89,6 +98,7 @@ class Session:
         run = self._run = self._stack.enter_context(opened)
         get_run_logger().info("MLflow run %s", run.url)
         self._page.link(run.url)
+        self._recorder.record.mlflow_run_id = run.id
         values = recipe.model_dump(mode="json")
         run.log_params(values)
         run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
@@ -100,15 +110,19 @@ class Session:
         if result:
             values = result.summary | {"folder": str(result.folder)} | values
         self._page.add_section(details := as_markdown(values))
+        self._recorder.record.summary = values
         self.conclude(*verdict_of(values), details)
         ids = {"mlflow_experiment_id": self.run.experiment_id, "mlflow_run_id": self.run.id}
+        ids["run_id"] = self._recorder.record.id
         return values | {"stages": self.stages} | ids
 
     def conclude(self, verdict: str, why: str, details: str = "") -> None:
         """Begin the MLflow run's name with a short verdict, and its description with `why`, a plain text.
 
-        `details` is Markdown. Nothing happens if no run was started.
+        `details` is Markdown. The run's record gets the verdict even if no MLflow run was started.
         """
+        record = self._recorder.record
+        record.verdict, record.detail = verdict, redacted(why)
         if not self._run:
             return
         if verdict:
@@ -136,8 +150,12 @@ class Session:
             log=_log_to_prefect,
             entries=partial(relay, self.run, job.stage),
             running=partial(self._tell_watchers, job),
-            progress=partial(self._page.progress, label),
+            progress=partial(self._show_progress, label),
         )
+        places = {"log": job.log_file, "result": job.slot.folder}
+        stage = StageRecord(**{name: str(path.relative_to(home())) for name, path in places.items()})
+        self._recorder.record.stages[label] = stage
+        self._recorder.save()
         try:
             callbacks.progress(StageProgress(note="looking for a stored result"))
             result = self._runner.build(job, label, callbacks)
@@ -146,10 +164,12 @@ class Session:
             self._page.stage_ended(
                 label, outcome_of(error), time.monotonic() - started, reason, succeeded=False
             )
+            stage.state = outcome_of(error)
             if isinstance(error, JobPausedError):
-                self.run.paused = reason
+                self.run.paused, self._recorder.record.state = reason, stage.state
             raise
         self._record(job, label, result)
+        stage.state, stage.progress = self.stages[label], ""
         seconds = time.monotonic() - started
         self._page.stage_ended(label, self.stages[label], seconds, _numbers_of(result), succeeded=True)
         return result
@@ -162,6 +182,12 @@ class Session:
         for name, value in result.summary.get("made_by", {}).items():
             self.run.set_tag(name, value)
         get_run_logger().info("%s %s", self.stages[label].capitalize(), result.folder)
+
+    def _show_progress(self, label: str, progress: StageProgress) -> None:
+        self._page.progress(label, progress)
+        if (stage := self._recorder.record.stages[label]).progress != str(progress):
+            stage.progress = str(progress)
+            self._recorder.save()
 
     def _check(self, job: StageJob) -> None:
         for check in self._checks:
@@ -176,16 +202,23 @@ class Session:
 def open_session(recipe: Recipe, inputs: Inputs | None = None) -> Iterator[Session]:
     """Open the current flow run's session. Pass the recipe's `inputs` if they are pinned already."""
     load_secret_blocks()
+    kind, now = str(flow_run.flow_name).removeprefix("omnigrpo-"), datetime.now().astimezone()
+    name = recipe.run_name or f"{kind} {now:%Y-%m-%d %H:%M}"
+    values = json.loads(redacted(recipe.model_dump_json()))
     with (
+        recording(
+            RunRecord(id=uuid4().hex[:8], name=name, flow=kind, started=now, recipe=values)
+        ) as recorder,
         servers("mlflow"),
         open_page() as page,
         open_runner(recipe.cluster) as runner,
         ExitStack() as stack,
     ):
-        session = Session(recipe, inputs, runner, page, stack)
+        session = Session(recipe, inputs, runner, page, recorder, stack)
         try:
             yield session
         except BaseException as error:
+            recorder.record.state = outcome_of(error)
             session.conclude(outcome_of(error), cause_of(error) if isinstance(error, Exception) else "")
             raise
         finally:

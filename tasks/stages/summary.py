@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from omnigrpo.core.evaluation.wording import change_text, score_text
 from omnigrpo.core.publishing.card import as_text
+from omnigrpo.core.recipes.rewards import ACCURACY
 
 
 def as_markdown(summary: Mapping[str, Any]) -> str:
@@ -22,14 +24,16 @@ def verdict_of(summary: Mapping[str, Any]) -> tuple[str, str]:
             return "no champion", "Nothing was scored."
         if summary["regression"]:
             return "regression", " ".join(summary["regressions"])
-        return "no regression", f"{summary['champion']} scores {_score(summary)}."
+        return "no regression", f"{summary['champion']} scores {score_text_of(summary)}."
     if problems := summary.get("health_problems"):
         return "unhealthy", " ".join(problems)
     if "accuracy" in summary and "interval" in summary:
         against = (
-            f" The difference is {_difference(summary['comparison'])}." if "comparison" in summary else ""
+            f" The difference is {difference_text(summary['comparison'])}." if "comparison" in summary else ""
         )
-        return f"{summary['accuracy']:.1%}", f"It scores {_score(summary)}.{against}"
+        return score_text(
+            summary.get("score", summary["accuracy"]), _metric(summary)
+        ), f"It scores {score_text_of(summary)}.{against}"
     return "", ""
 
 
@@ -49,15 +53,16 @@ def _training(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = []
     if "baseline" in summary:
-        rows.append(("Accuracy before" if "trained" in summary else "Against", _score(summary["baseline"])))
+        before = f"{_label(summary['baseline'])} before" if "trained" in summary else "Against"
+        rows.append((before, score_text_of(summary["baseline"])))
     if "trained" in summary:
-        rows.append(("Accuracy after", _score(summary["trained"])))
+        rows.append((f"{_label(summary['trained'])} after", score_text_of(summary["trained"])))
     if "accuracy" in summary and "interval" in summary:
-        rows.append(("Accuracy", _score(summary)))
+        rows.append((_label(summary), score_text_of(summary)))
     if "comparison" in summary:
         comparison = summary["comparison"]
-        rows.append(("Difference", _difference(comparison)))
-        if comparison["fixed"]:
+        rows.append(("Difference", difference_text(comparison)))
+        if comparison["fixed"] and _metric(comparison) == ACCURACY:
             rows.append(
                 ("", f"{comparison['fixed_from_unreadable']} of the fixed rows had no readable answer before")
             )
@@ -85,7 +90,8 @@ def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if (gain := decision["smallest_detectable_gain"]) is None:
         reach = "no gain, because the held-out set is too small or the score to beat is too high"
     else:
-        reach = f"a gain of {100 * gain:.1f} points or more, with 80% probability"
+        size = change_text(gain, _metric(summary.get("trained", {})), sign="")
+        reach = f"a gain of {size} or more, with 80% probability"
     return [
         ("Gate", outcome + (", as an earlier run decided." if decision["repeated"] else ".")),
         *(("", reason) for reason in decision["reasons"]),
@@ -93,13 +99,26 @@ def _verdict(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _score(score: Mapping[str, Any]) -> str:
-    low, high = score["interval"]
-    return f"{score['accuracy']:.1%} of {score['n']} held-out rows (95% interval {low:.1%} to {high:.1%})"
+def score_text_of(score: Mapping[str, Any]) -> str:
+    metric = _metric(score)
+    low, high = (score_text(end, metric) for end in score["interval"])
+    rows = f"{score['n']} held-out rows (95% interval {low} to {high})"
+    if metric == ACCURACY:
+        return f"{score['accuracy']:.1%} of {rows}"
+    return f"{metric} {score_text(score['score'], metric)} on {rows}, accuracy {score['accuracy']:.1%}"
 
 
-def _difference(comparison: Mapping[str, Any]) -> str:
+def _metric(values: Mapping[str, Any]) -> str:
+    return str(values.get("metric", ACCURACY))
+
+
+def _label(score: Mapping[str, Any]) -> str:
+    return "Accuracy" if _metric(score) == ACCURACY else "Score"
+
+
+def difference_text(comparison: Mapping[str, Any]) -> str:
+    better, worse = ("fixed", "broken") if _metric(comparison) == ACCURACY else ("rows better", "worse")
     return (
-        f"{100 * comparison['difference']:+.1f} points: {comparison['fixed']} fixed, "
-        f"{comparison['broken']} broken, p = {comparison['p_value']:.2g}"
+        f"{change_text(comparison['difference'], _metric(comparison))}: {comparison['fixed']} {better}, "
+        f"{comparison['broken']} {worse}, p = {comparison['p_value']:.2g}"
     )

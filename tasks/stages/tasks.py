@@ -10,7 +10,8 @@ from typing import Any
 from prefect import Task
 
 from omnigrpo.core.checkpoints.source import ModelPin, ModelSource
-from omnigrpo.core.data.prepared import PreparedData
+from omnigrpo.core.data import synthetic
+from omnigrpo.core.data.prepared import PreparedData, lacks_columns
 from omnigrpo.core.evaluation.compare import compare as compare_evaluations
 from omnigrpo.core.evaluation.pages import comparison_page, evaluation_page
 from omnigrpo.core.evaluation.result import Evaluation
@@ -63,6 +64,14 @@ def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "
 @stage("prepare")
 def prepare(session: Session, inputs: Inputs) -> Result:
     prepared = _build(session, keys.prepare_job(inputs))
+    if (job := keys.prepare_job(inputs)).key != prepared.manifest.key:  # one of format 1 was damaged
+        prepared = _build(session, job)
+    source = inputs.recipe.data.source  # a local one's key changes with how it is read
+    if lacks_columns(prepared.folder) and not (Path(source).is_absolute() or source == synthetic.SOURCE):
+        session.say(
+            "prepare: An earlier omnigrpo read this data, and left out any options, system messages and "
+            f"earlier turns. If it has those, remove {prepared.folder} and the trainings on it."
+        )
     for name in ("report.html", "dropped.jsonl"):
         session.run.log_file(prepared.folder / name, "data")
     return prepared
@@ -119,10 +128,9 @@ def publishable(session: Session, recipe: Recipe, model: ModelSource) -> Weights
 def _exported(
     session: Session, recipe: Recipe, model: ModelSource, role: str, converted: Result | None = None
 ) -> Weights:
-    folder, identity, pin = model.weights_folder(), model.identity, model.pin
     if model.layout != "omnigrpo":
         converted = converted or convert(session, recipe, model, f"convert {role}")
-        folder, identity, pin = converted.folder, converted.manifest.key, None
+    folder, identity, pin = keys.checkpoint_of(model, converted)
     exported = export(session, recipe, folder, identity, f"export {role}", pin, trained_as(model))
     return Weights.of_export(exported, model.name)
 
@@ -135,7 +143,12 @@ def evaluate(
     _log_rewards(session, inputs)
     result = _build(session, keys.evaluate_job(inputs, weights, anew), f"evaluate {role}")
     evaluation = Evaluation.load(result.folder)
-    metrics = {"accuracy": evaluation.accuracy, "n": evaluation.n, **evaluation.metrics()}
+    metrics = {
+        "score": evaluation.score,
+        "accuracy": evaluation.accuracy,
+        "n": evaluation.n,
+        **evaluation.metrics(),
+    }
     session.run.log_metrics({0: metrics}, f"{role}/")
     session.run.set_tag(f"{role}/engine", engine_of(result))
     session.run.log_table(evaluation.table(), f"evaluation/{role}.json")
@@ -151,15 +164,7 @@ def compare(
     comparison = compare_evaluations(Evaluation.load(before.folder), Evaluation.load(after.folder))
     session.run.log_metrics({0: comparison.metrics()}, "comparison/")
     session.run.log_text(comparison_page(comparison, held_out(inputs), names), "evaluation/comparison.html")
-    main = comparison.main
-    return {
-        "difference": main.difference,
-        "interval": list(main.interval),
-        "p_value": main.p_value,
-        "fixed": main.fixed,
-        "fixed_from_unreadable": main.fixed_from_unreadable,
-        "broken": main.broken,
-    }
+    return comparison.summary()
 
 
 @stage("publish")

@@ -15,6 +15,15 @@ def scored(rights, per_image=1, first=0):
     return SetResult([_row(first + row, per_image, bool(right)) for row, right in enumerate(rights)])
 
 
+def rewarded(rewards, per_image=1):
+    """No answer is right, and the metric is the reward."""
+    responses = ((Response("", 1, False, Grade(float(reward), False, True)),) for reward in rewards)
+    rows = [
+        ScoredRow(row, str(row), str(row // per_image), "?", "a", "", it) for row, it in enumerate(responses)
+    ]
+    return SetResult(rows, "reward")
+
+
 @functools.cache
 def _row(row, per_image, right):
     return ScoredRow(row, str(row), str(row // per_image), "?", "a", "", RESPONSES[right])

@@ -59,7 +59,7 @@ class ScriptedRuntime:
         skill = (int(file.read_text()) if file.exists() else BASE_SKILL) - self.handicap
         sets = {name: answered(rows, skill) for name, rows in PreparedData(spec.data).held_out.items()}
         (evaluation := Evaluation(sets)).save(spec.out)
-        return {"accuracy": evaluation.accuracy, "n": evaluation.n, "interval": list(evaluation.interval)}
+        return evaluation.summary()
 
 
 class Finished:

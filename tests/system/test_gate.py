@@ -20,13 +20,13 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.results.manifest import read_manifest
 from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.flows import grpo
-from omnigrpo.flows.cli.launch import drain_prefect
 from omnigrpo.flows.cli.models import rollback
 from omnigrpo.infra.mlflow.champion_history import REFERENCE_TAG
 from omnigrpo.infra.mlflow.client import mlflow_client
 from omnigrpo.infra.services.servers import SERVERS
 from omnigrpo.infra.services.service import release
 from omnigrpo.infra.storage.retention import clean
+from omnigrpo.tasks.decorators import drain_prefect
 from omnigrpo.tasks.promotion import gate
 from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages import keys, runner

@@ -33,7 +33,7 @@ def command():
     from omnigrpo.flows import grpo
     from tests.support.scripted_flow import scripted
     scripted(*sys.argv[1:])
-    launch.drain_prefect()
+    drain_prefect()
 
 sys.exit(guard(command, as_json=False))
 """

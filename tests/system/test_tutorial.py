@@ -10,9 +10,9 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
 
 def test_the_tutorials_model_learns_to_count(tmp_path):
-    *_, run, ask = commands = follow_tutorial(tmp_path)
+    *_, run, ask, program = commands = follow_tutorial(tmp_path)
     print(*(command.stderr + command.stdout for command in commands), sep="\n")
-    before, after = map(float, re.findall(r"Accuracy (?:before|after) +([\d.]+)%", run.stdout))
-    assert after > before + 15
+    before, after = map(float, re.findall(r"Score (?:before|after) +right_dose ([\d.]+)", run.stdout))
+    assert after > before + 0.1
     assert "Promoted to champion" in run.stdout
-    assert ask.stdout.splitlines()[-1].strip(" .") == "4"
+    assert [it.stdout.splitlines()[-1].strip(" .") for it in (ask, program)] == ["4", "4"]

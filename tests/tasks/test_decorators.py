@@ -8,10 +8,9 @@ from prefect.settings import PREFECT_API_URL, PREFECT_LOCAL_STORAGE_PATH, tempor
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import grpo
-from omnigrpo.flows.cli.launch import drain_prefect
 from omnigrpo.infra.host.interruption import Interrupted
 from omnigrpo.infra.jobs.runtime import JobError, JobStoppedError
-from omnigrpo.tasks.decorators import flow
+from omnigrpo.tasks.decorators import drain_prefect, flow
 from omnigrpo.tasks.stages.tasks import stage
 from tests.support.processes import eventually
 

@@ -6,7 +6,7 @@ from omnigrpo.core.recipes import generation
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model
-from tests.support.data import facts, own_json_lines, write
+from tests.support.data import facts, json_lines, own_json_lines, own_rows, write
 from tests.support.models import hub_folder
 
 EXPORT = keys.Weights("/export", "content")
@@ -42,6 +42,12 @@ def keys_of(*overrides):
         ("evaluate.engine=vllm", set()),
         ("rewards.weights={exact: 1}", {"train", "checkpoints", "evaluate"}),
         ("evaluate.max_rows=5", {"evaluate"}),
+        ("evaluate.metric=reward", {"evaluate"}),
+        ("prompt.system=Hi", {"prepare", "train", "checkpoints", "evaluate"}),
+        ("prompt.instruction=off", {"prepare", "train", "checkpoints", "evaluate"}),
+        ("train.optimizer.schedule=cosine", {"train", "checkpoints"}),
+        ("rewards.concurrency=3", set()),
+        ("run_name=mine", set()),
         ("data.synthetic.seed=1", {"prepare", "train", "checkpoints", "evaluate"}),
         ("model.source=random:tiny-omni", {"convert", "prepare", "train", "checkpoints", "evaluate"}),
         ("publish.uri=/elsewhere", {"publish"}),
@@ -81,6 +87,44 @@ def test_editing_a_reward_retrains(tmp_path):
         "checkpoints",
         "evaluate",
     }
+
+
+def test_a_longer_run_continues_a_shorter_one_only_if_their_learning_rates_agree():
+    for decay, continues in (("null", False), ("50", True)):
+        schedule = ["train.optimizer.schedule=linear", f"train.optimizer.decay_steps={decay}"]
+        short, long = (keys_of(*schedule, f"train.steps={it}")["checkpoints"] for it in (5, 9))
+        assert (short == long) == continues
+
+
+@pytest.mark.parametrize(
+    ("override", "is_read"),
+    [
+        ("prompt.template={{ worth }}", True),
+        ("rewards.weights={'./mine.py:score': 1}", True),
+        ("name=a", False),
+    ],
+)
+def test_editing_another_column_prepares_again_if_something_may_read_it(
+    override, is_read, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "mine.py", "def score(response, example): return 0")
+    rows, seen = own_rows(tmp_path, facts(3)), []
+    for worth in (1, 2):
+        write(tmp_path / "rows.jsonl", json_lines(row | {"worth": worth} for row in rows))
+        seen.append(keys_of("data.source=rows.jsonl", override)["prepare"])
+    assert (seen[0] != seen[1]) == is_read
+
+
+def test_editing_a_reward_that_only_the_metric_names_does_not_retrain(tmp_path):
+    recipe, seen = (
+        [f"rewards.weights={{exact: 1, '{tmp_path}/mine.py:score': 0}}", "evaluate.metric=score"],
+        [],
+    )
+    for value in (0, 1):
+        write(tmp_path / "mine.py", f"def score(response, example): return {value}")
+        seen.append(keys_of(*recipe))
+    assert [name for name in seen[0] if seen[0][name] != seen[1][name]] == ["evaluate"]
 
 
 def test_only_evaluation_reserves_gpus_for_its_own_program():

@@ -30,7 +30,7 @@ from omnigrpo.infra.storage.retention import clean
 from omnigrpo.tasks.nightly.budget import GpuUsage
 from omnigrpo.tasks.promotion.gate import champion
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint
-from omnigrpo.tasks.stages.keys import train_job
+from omnigrpo.tasks.stages.keys import prepare_job, train_job
 from omnigrpo.tasks.stages.lineage import trained_as
 from tests.support.command import Command
 from tests.upgrade.write_fixture import ARCHIVE, PLACE, PROJECT
@@ -168,6 +168,19 @@ def test_the_training_is_still_found_when_its_project_moves_and_not_when_its_rew
     assert train_job(Inputs.resolve(recipe)).history == night.history
     (moved / "mine.py").write_text("def letters(response, example): return 1")
     assert not train_job(Inputs.resolve(recipe)).history.exists()
+
+
+def test_data_that_was_stored_without_its_columns_is_prepared_again_for_a_reward_that_reads_them(
+    site, tmp_path
+):
+    moved = shutil.copytree(PROJECT, tmp_path / "project")
+    for mention, is_reused in (
+        ("", True),
+        ("\nimport operator\nread = operator.attrgetter('columns')", False),
+    ):
+        (moved / "mine.py").write_text((PROJECT / "mine.py").read_text() + mention)
+        job = prepare_job(Inputs.resolve(load_recipe(str(moved / "nightly.yaml"))))
+        assert job.slot.folder.exists() == is_reused
 
 
 def test_a_finished_training_is_reused(site):

@@ -19,8 +19,8 @@ from pydantic import PositiveInt
 
 from omnigrpo.core.benchmarks.prepare_workload import IMAGES, QUESTIONS, QUESTIONS_PER_IMAGE, write_workload
 from omnigrpo.core.data.holdout import draw
-from omnigrpo.core.data.ingest import place_images
 from omnigrpo.core.data.prepare import make_length_filter, prepare
+from omnigrpo.core.data.prompts import place_images
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.images import content_key, decode_image, pixel_count
 from omnigrpo.core.parallel import bounded_map

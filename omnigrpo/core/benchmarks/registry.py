@@ -19,6 +19,7 @@ BENCHMARKS = {
     "step": "a whole GRPO step, beside TRL",
     "convert": "the memory that converting a large checkpoint takes",
     "prepare": "the speed of preparing data",
+    "grade": "grading a step's responses with a reward that waits, and with `math` on each number of cores",
 }
 
 

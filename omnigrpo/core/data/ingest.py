@@ -1,21 +1,17 @@
 """Checks each source's rows and adds them to the row index."""
 
 import hashlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from omnigrpo.core.data.layouts.detect import DataLayout
+from omnigrpo.core.data.prompts import PromptFormat
 from omnigrpo.core.data.row_index import RowIndex
 from omnigrpo.core.data.rows import TRAIN, Drop, RawRow, Reason, RowFile, attempt, row_too_large
 from omnigrpo.core.data.safe_paths import StoredFile
-from omnigrpo.core.example import IMAGE_PLACEHOLDER
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rewards.formats import instruction
 
 type ImageSource = StoredFile | bytes
-
-_NUMBERED = re.compile(r"<image[_ ]?(\d{1,4})>")
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,11 @@ class DataSource:
         named = [part for part in parts if part.split == self.held_out_as]
         return named or [part for part in parts if part.split not in ("", TRAIN)] or parts
 
+    def notes(self) -> list[str]:
+        read = {part.name for part in self.parts()}
+        names = ", ".join(part.name for part in self.layout.parts if part.name not in read)
+        return [f"Passed over {names}: the set {self.held_out_as} takes only its own split."] if names else []
+
     def split_of(self, row: RawRow, part: RowFile) -> str:
         own = row.split or part.split or TRAIN
         return self.held_out_as or (TRAIN if own == TRAIN else self.prefix + own)
@@ -46,59 +47,50 @@ class DataSource:
 
 def ingest(source: DataSource, index: RowIndex, recipe: Recipe) -> Iterator[tuple[int, ImageSource]]:
     """Add every row to the index, as kept or dropped, and yield each image the first time it is named."""
-    asked = instruction(recipe.rewards)
+    prompt_format = PromptFormat.of(recipe)
+    index.add_notes([*source.layout.notes, *source.notes()])
     for part in source.parts():
         for own_id, raw in part.read():
             row_id = (source.prefix + own_id).encode(errors="replace").decode()
-            checked = raw if isinstance(raw, Drop) else attempt(_check, raw, source.layout, recipe)
+            checked = (
+                raw
+                if isinstance(raw, Drop)
+                else attempt(check_row, raw, source.layout, recipe, prompt_format)
+            )
             if isinstance(checked, Drop):
                 index.add_drop(source.number, row_id, checked)
                 continue
             row, images = checked
+            index.add_notes(row.notes)
+            if source.held_out_as and row.split == TRAIN:
+                index.add_notes(
+                    [f"{source.given} is held out as a whole, also the rows that it marks as train."]
+                )
             numbered = [index.number_image(_name(image)) for image in images]
-            row = replace(row, question=f"{row.question}\n{asked}", split=source.split_of(row, part))
+            row = replace(row, split=source.split_of(row, part))
             index.add_row(source.number, row_id, row, [number for number, _ in numbered], part.deduplicate)
             yield from ((number, image) for (number, new), image in zip(numbered, images, strict=True) if new)
 
 
-def place_images[T](question: str, images: Sequence[T]) -> tuple[str, list[T]]:
-    """Return the question with exactly one plain placeholder per image, and the images in that order.
-
-    Plain placeholders take the images in turn. `<image_2>` takes the second, wherever it stands; named
-    again, it becomes the words "image 2". Images that the text does not place go first.
-    """
-    plain = question.count(IMAGE_PLACEHOLDER)
-    numbers = [int(number) for number in _NUMBERED.findall(question)]
-    first = 0 if 0 in numbers else 1
-    if plain not in (0, len(images)) or any(number - first >= len(images) for number in numbers):
-        raise Drop(Reason.PLACEHOLDERS, f"{plain + len(set(numbers))} placeholders, {len(images)} images")
-    order = list(range(plain))
-
-    def place(match: re.Match[str]) -> str:
-        if (index := int(match[1]) - first) in order:
-            return f"image {index + 1}"
-        order.append(index)
-        return IMAGE_PLACEHOLDER
-
-    question = _NUMBERED.sub(place, question)
-    unplaced = [index for index in range(len(images)) if index not in order]
-    if not question.replace(IMAGE_PLACEHOLDER, "").strip():
-        raise Drop(Reason.NO_QUESTION)
-    return IMAGE_PLACEHOLDER * len(unplaced) + question, [images[index] for index in unplaced + order]
-
-
-def _check(row: RawRow, layout: DataLayout, recipe: Recipe) -> tuple[RawRow, list[ImageSource]]:
+def check_row(
+    row: RawRow, layout: DataLayout, recipe: Recipe, prompt_format: PromptFormat
+) -> tuple[RawRow, list[ImageSource]]:
+    """Return a row with its whole prompt, and its images, found and in their order. Raise Drop if faulty."""
+    if len(row.images) > (most := recipe.generation.max_images):
+        raise Drop(Reason.TOO_MANY_IMAGES, f"{len(row.images)}; generation.max_images is {most}")
+    history, question, named = prompt_format.apply(row, row.images)
     try:
-        size = len((row.question + row.answer + row.question_type).encode())
+        size = len(
+            "".join(
+                [question, row.answer, *row.answers, row.question_type, *(it.text for it in history)]
+            ).encode()
+        )
     except UnicodeError as error:
         raise Drop(Reason.MALFORMED, "its text is not valid Unicode") from error
     if size > (kib := recipe.data.limits.row_kib) * 1024:
         raise row_too_large(kib)
-    if len(row.images) > (most := recipe.generation.max_images):
-        raise Drop(Reason.TOO_MANY_IMAGES, f"{len(row.images)}; generation.max_images is {most}")
-    question, named = place_images(row.question, row.images)
     images = [image if isinstance(image, bytes) else layout.folder.find_image(image) for image in named]
-    return replace(row, question=question), images
+    return replace(row, question=question, history=history), images
 
 
 def _name(image: ImageSource) -> bytes:

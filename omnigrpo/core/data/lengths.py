@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omnigrpo.core.data.rows import Drop, Reason, attempt
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.example import IMAGE_PLACEHOLDER, Turn
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.results.files import write_unless_intact, write_whole
 
@@ -31,15 +32,23 @@ class PromptLengthFilter:
     model: ModelSettings
     max_tokens: int
 
-    def measure(self, question: str, sizes: Sizes) -> int:
-        processor = _processor(self)
-        text = question.replace(IMAGE_PLACEHOLDER, " ")
+    @property
+    def processor(self) -> Processor:
+        return _processor(self)
+
+    def measure(self, question: str, sizes: Sizes, history: Sequence[Sequence[str]] = ()) -> int:
+        from omnigrpo.core.families.processor import ChatTemplateError
+
+        processor, turns = self.processor, [Turn(*turn) for turn in history]
+        text = " ".join([*(turn.text for turn in turns), question]).replace(IMAGE_PLACEHOLDER, " ")
         if reserved := [token for token in processor.reserved_tokens if token in text]:
             raise Drop(Reason.RESERVED_TOKEN, reserved[0])
         if stops := [index for token, index in processor.stop_tokens.items() if token in text]:
             raise Drop(Reason.RESERVED_TOKEN, f"it would end the turn (token {min(stops)})")
         try:
-            tokens = processor.prompt_length(question, sizes)
+            tokens = processor.prompt_length(question, sizes, turns)
+        except ChatTemplateError as error:
+            raise Drop(Reason.CHAT_REFUSED, str(error)) from error
         except UserError as error:
             raise Drop(Reason.IMAGE_REFUSED, str(error)) from error
         if tokens > self.max_tokens:
@@ -54,7 +63,7 @@ class PromptLengthFilter:
 @dataclass(frozen=True)
 class PromptBatch:
     positions: list[int]
-    prompts: list[tuple[str, Sizes]]
+    prompts: list[tuple[str, Sizes, list[list[str]]]]
     length_filter: PromptLengthFilter
     folder: Path
 

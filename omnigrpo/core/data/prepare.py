@@ -50,15 +50,17 @@ def prepare(
             progress(results[-1][0], None, "images")
         index.drop_rows_with_faulty_images()
         index.drop_duplicates()
+        for source in (source for source in sources if source.layout.name == "table"):
+            index.note_repeats(source.number)
         done, total = 0, index.value("SELECT count(*) FROM kept")
         for lengths in parallel_map(measure_prompts, _prompt_batches(index, length_filter, work)):
             index.record_lengths(lengths)
             progress(done := done + len(lengths), total, "prompts")
-        notes = [note for source in sources for note in assign_splits(source, index, recipe.data)]
+        splitting = [note for source in sources for note in assign_splits(source, index, recipe.data)]
         remove_leaks(index)
         for source in sources:
             refuse_heavy_losses(index, source, recipe.data.limits.faulty_share, out)
-        summary = _write(sources, index, notes, out, parallel_map)
+        summary = _write(sources, index, [*index.notes, *splitting], out, parallel_map)
         (out / REPORT).write_text(report_page(PreparedData(out), sources, index), encoding="utf-8")
     shutil.rmtree(work)
     return summary
@@ -136,7 +138,12 @@ def _write(
             else:
                 held_out[split] = RowSet(folder=folder, rows=rows)
     summary = PreparedSummary(
-        train=train, held_out=held_out, images=images, dropped=list_drops(index, out), notes=notes
+        train=train,
+        held_out=held_out,
+        images=images,
+        dropped=list_drops(index, out),
+        notes=notes,
+        system=index.shared_system(),
     )
     (out / INDEX).write_text(summary.model_dump_json(indent=2), encoding="utf-8")
     return summary

@@ -1,6 +1,8 @@
 """Reads prepared data as examples, by random access, with only a few row groups in memory."""
 
+import base64
 import bisect
+import contextlib
 import itertools
 import json
 import math
@@ -15,11 +17,12 @@ from pydantic import BaseModel
 
 from omnigrpo.core.data.shards import read_image
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import Example, ImageFile
+from omnigrpo.core.example import Columns, Example, ImageFile, Turn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no history, answers or columns
 INDEX = "prepared.json"
 GROUP_ROWS = 256
+_BYTES = "$base64"
 SHARD_ROWS = 256 * GROUP_ROWS
 ROW_SCHEMA = pa.schema(
     {
@@ -27,6 +30,9 @@ ROW_SCHEMA = pa.schema(
         "question": pa.string(),
         "answer": pa.string(),
         "question_type": pa.string(),
+        "history": pa.string(),  # these three are JSON
+        "answers": pa.string(),
+        "columns": pa.string(),
         "prompt_tokens": pa.int32(),
         "images": pa.list_(pa.struct({"key": pa.string(), "shard": pa.int32(), "slot": pa.int32()})),
     }
@@ -48,6 +54,7 @@ class PreparedSummary(BaseModel):
     images: int
     dropped: dict[str, int]  # the count of rows for each reason
     notes: list[str]
+    system: str | None = None  # the system message, if all training rows have the same
 
     @property
     def train_rows(self) -> int:
@@ -67,6 +74,20 @@ class PreparedSummary(BaseModel):
         counts |= {f"held_out_rows/{name}": rows for name, rows in self.held_out_rows.items()}
         counts |= {f"dropped_as/{reason.replace(' ', '_')}": rows for reason, rows in self.dropped.items()}
         return {f"data/{name}": float(count) for name, count in counts.items()}
+
+
+def as_json(value: object) -> str:
+    """Encode a row's cells. Bytes survive; dates and other types that JSON lacks become text."""
+    return json.dumps(
+        value,
+        default=lambda it: {_BYTES: base64.b64encode(it).decode()} if isinstance(it, bytes) else str(it),
+    )
+
+
+def read_columns(text: str) -> Columns:
+    return Columns(
+        json.loads(text, object_hook=lambda it: base64.b64decode(it[_BYTES]) if it.keys() == {_BYTES} else it)
+    )
 
 
 def image_shard(folder: Path, shard: int) -> Path:
@@ -106,7 +127,11 @@ class _Stored(_Examples):
         group, offset = divmod(index, GROUP_ROWS)
         (row,) = self._group(group).slice(offset, 1).to_pylist()
         images = tuple(map(self._image, row["images"]))
-        return Example(row["id"], row["question"], row["answer"], images, row["question_type"])
+        history = tuple(Turn(*turn) for turn in json.loads(row.get("history", "[]")))
+        answers, columns = tuple(json.loads(row.get("answers", "[]"))), read_columns(row.get("columns", "{}"))
+        return Example(
+            row["id"], row["question"], row["answer"], images, row["question_type"], history, answers, columns
+        )
 
     def _read_group(self, group: int) -> pa.Table:
         shard, within = divmod(group, SHARD_ROWS // GROUP_ROWS)
@@ -145,6 +170,13 @@ class PreparedData:
         self.held_out: Mapping[str, Sequence[Example]] = {
             name: _Stored(folder, rows) for name, rows in self.summary.held_out.items()
         }
+
+
+def lacks_columns(folder: Path) -> bool:
+    """Whether the folder holds prepared data of format 1."""
+    with contextlib.suppress(UserError, ValueError, KeyError):
+        return _read_summary(folder).format_version == 1
+    return False
 
 
 def _read_summary(folder: Path) -> PreparedSummary:

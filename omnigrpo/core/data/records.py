@@ -1,13 +1,13 @@
-"""Streams JSON Lines, JSON, CSV and Parquet files as dictionaries, tolerating the usual quirks."""
+"""Streams JSON Lines, JSON, CSV, Parquet and Arrow files as dictionaries, tolerating the usual quirks."""
 
+import contextlib
 import csv
 import io
 import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -19,13 +19,16 @@ import pyarrow.parquet as pq
 
 from omnigrpo.core.data.rows import Drop, Reason, attempt, row_too_large
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import column_name
 
 type RawRecord = dict[str, Any]
 type RawRecords = Iterator[tuple[int, RawRecord | Drop]]  # numbered from 1, by line where the file has lines
 type HeaderTest = Callable[[Sequence[str]], bool]
 
-TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_ARROW_KINDS = {".parquet": "Parquet", ".arrow": "Arrow"}
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_ARROW_KINDS)
 _LINES_ABOVE_HEADER = 30
+_BATCH_ROWS = 32
 _JSON_CHUNK = 2**16
 _ITEM_OVERRUN = 4  # times the row limit: up to this size an array's item is dropped, as a line would be
 _TRAILING_COMMA = re.compile(r",\s*[}\]]")
@@ -36,15 +39,11 @@ class NoHeaderError(UserError):
     """No line near the top of a CSV file names the columns that its reader needs."""
 
 
-def column_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
-
-
 def read_records(path: Path, max_kib: int, is_header: HeaderTest) -> RawRecords:
     """Yield a file's records, choosing the parser by its suffix. `column_name` normalises the keys."""
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        yield from _parquet_records(path)
+    if suffix in _ARROW_KINDS:
+        yield from _arrow_records(path)
         return
     with path.open("rb") as file:
         if suffix in (".csv", ".tsv"):
@@ -71,7 +70,7 @@ def _head(path: Path) -> bytes:
         return file.read(2**16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
-@contextmanager
+@contextlib.contextmanager
 def as_text(file: IO[bytes], name: str, newline: str | None = None) -> Iterator[IO[str]]:
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
@@ -166,12 +165,12 @@ def _csv_records(file: IO[bytes], name: str, max_kib: int, is_header: HeaderTest
         above, delimiter, header = _find_header(head, name, is_header)
         body = itertools.chain(head[above:], lines)
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-        number = above + 1
+        number, width = above + 1, _usual_width(head[above:], delimiter, header)
         try:
             for cells in reader:
                 if any(map(str.strip, cells)) and list(map(column_name, cells)) != header:
                     _refuse_decimal_commas(cells if delimiter != "," else (), header, is_header, name, number)
-                    yield number, attempt(_csv_record, header, cells)
+                    yield number, attempt(_csv_record, header, cells, width)
                 number = above + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -213,22 +212,61 @@ def _refuse_decimal_commas(
             )
 
 
-def _csv_record(header: list[str], cells: list[str]) -> RawRecord:
+def _usual_width(lines: list[str], delimiter: str, header: list[str]) -> int:
+    """Return how many cells a row may have: the header's, or more if every row ends in a delimiter."""
+    with contextlib.suppress(csv.Error):  # the reader reports it, with its line
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        whole = rows[:-1] if len(lines) > _LINES_ABOVE_HEADER // 2 else rows  # the last may be cut short
+        widths = [len(cells) for cells in whole if any(map(str.strip, cells))]
+        return max(len(header), min(widths)) if len(widths) > 1 else len(header)
+    return len(header)
+
+
+def _csv_record(header: list[str], cells: list[str], width: int) -> RawRecord:
     stray = cells[max(index for index, column in enumerate(header, start=1) if column) :]
-    if any(map(str.strip, stray)):
+    if len(cells) > width or any(map(str.strip, stray)):
         raise Drop(Reason.MALFORMED, "more cells than the header has; quote text that holds the delimiter")
-    return dict(zip(header, cells + [""] * len(header), strict=False))
+    return {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name}
 
 
-def _parquet_records(path: Path) -> RawRecords:
+def _arrow_records(path: Path) -> RawRecords:
     try:
-        # Unbuffered, Arrow reads a whole row group of images at once.
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            batches = file.iter_batches(batch_size=32, use_threads=False)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from enumerate(map(_as_record, rows), start=1)
+        with _arrow_batches(path) as (schema, batches):
+            classes = _class_names(schema)
+            slices = (
+                it.slice(start, _BATCH_ROWS) for it in batches for start in range(0, len(it), _BATCH_ROWS)
+            )
+            for number, row in enumerate((row for it in slices for row in it.to_pylist()), start=1):
+                named = {it: names.get(row[it]) for it, names in classes.items() if it in row}
+                yield number, _as_record(row | named)
     except (pa.ArrowException, OSError) as error:
         raise UserError(
-            f"{path.name} is not a readable Parquet file ({error}). "
+            f"{path.name} is not a readable {_ARROW_KINDS[path.suffix.lower()]} file ({error}). "
             "It may be cut short or a Git LFS pointer; download it again."
         ) from error
+
+
+@contextlib.contextmanager
+def _arrow_batches(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
+    if path.suffix.lower() == ".parquet":
+        # Unbuffered, Arrow reads a whole row group of images at once.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file.schema_arrow, file.iter_batches(batch_size=_BATCH_ROWS, use_threads=False)
+        return
+    with pa.memory_map(str(path)) as mapped:
+        if mapped.read_at(6, 0) == b"ARROW1":
+            whole = pa.ipc.open_file(mapped)
+            yield whole.schema, map(whole.get_batch, range(whole.num_record_batches))
+        else:  # `save_to_disk` writes streams
+            yield (stream := pa.ipc.open_stream(mapped)).schema, stream
+
+
+def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
+    """Return the names of the classes in each column that `datasets` has stored as their indexes."""
+    features = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    labels = {
+        name: it for name, it in features.items() if isinstance(it, dict) and it.get("_type") == "ClassLabel"
+    }
+    return {name: dict(enumerate(it["names"])) for name, it in labels.items() if it.get("names")}

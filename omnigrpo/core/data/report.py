@@ -58,7 +58,7 @@ def refuse_heavy_losses(index: RowIndex, source: DataSource, share: float | None
         f"  {count} × {reason}, such as {row_id} {detail}".rstrip()
         for reason, count, row_id, detail, _ in reasons
     ]
-    raise UserError("\n".join([problem, *lines, f"They are all listed in {out / DROPPED}."]))
+    raise UserError("\n".join([problem, *lines, *index.notes, f"They are all listed in {out / DROPPED}."]))
 
 
 def report_page(data: PreparedData, sources: list[DataSource], index: RowIndex) -> str:

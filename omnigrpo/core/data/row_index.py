@@ -1,6 +1,7 @@
 """Tracks every row and image during preparation, in SQLite to keep memory flat, then writes the shards."""
 
 import itertools
+import json
 import sqlite3
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from omnigrpo.core.data.lengths import PromptLength, Sizes
-from omnigrpo.core.data.prepared import GROUP_ROWS, ROW_SCHEMA, SHARD_ROWS, image_shard, row_shard
-from omnigrpo.core.data.rows import Drop, RawRow, Reason
+from omnigrpo.core.data.prepared import GROUP_ROWS, ROW_SCHEMA, SHARD_ROWS, as_json, image_shard, row_shard
+from omnigrpo.core.data.rows import TRAIN, Drop, RawRow, Reason
 from omnigrpo.core.data.shards import ImageCheck, publish_shard
 from omnigrpo.core.parallel import ParallelMap
 
+_FIELDS = "question, answer, question_type, history, answers, columns"
+_MOST_NOTES = 50  # a column with another unknown split in every row would give one for each
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
@@ -23,7 +26,8 @@ PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA cache_size = -8192;
 CREATE TABLE rows (
     position INTEGER PRIMARY KEY, source INTEGER, id TEXT, split TEXT, question TEXT, answer TEXT,
-    question_type TEXT, deduplicate INTEGER, drawn REAL, tokens INTEGER, reason TEXT, detail TEXT);
+    question_type TEXT, history TEXT, answers TEXT, columns TEXT,
+    deduplicate INTEGER, drawn REAL, tokens INTEGER, reason TEXT, detail TEXT);
 CREATE TABLE images (
     number INTEGER PRIMARY KEY, name BLOB UNIQUE, shard TEXT, slot INTEGER,
     key TEXT, width INTEGER, height INTEGER, reason TEXT, detail TEXT);
@@ -32,6 +36,9 @@ CREATE TABLE uses (
 CREATE VIEW kept AS SELECT * FROM rows WHERE reason IS NULL;
 CREATE VIEW shown AS SELECT * FROM uses JOIN images USING (number);
 """
+_COPIES = """SELECT position, id, row_number() OVER same AS copy, first_value(id) OVER same AS first
+    FROM kept WHERE {} WINDOW same AS (PARTITION BY source, history, question, answer,
+        (SELECT group_concat(key) FROM shown WHERE position = kept.position) ORDER BY position)"""
 
 
 class RowIndex:
@@ -42,6 +49,12 @@ class RowIndex:
         self.execute = self._db.execute
         self.create_function = self._db.create_function
         self.close = self._db.close
+        self.notes: dict[str, None] = {}  # in the order of their first mention
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if len(self.notes) < _MOST_NOTES:
+                self.notes[note.encode(errors="replace").decode()] = None
 
     def value(self, query: str, *arguments: object) -> Any:
         return self.execute(query, arguments).fetchone()[0]
@@ -55,10 +68,15 @@ class RowIndex:
     def add_row(
         self, source: int, row_id: str, row: RawRow, images: Sequence[int], deduplicate: bool
     ) -> None:
+        fields = (
+            row.question,
+            row.answer,
+            row.question_type,
+            *map(as_json, (row.history, row.answers, row.columns)),
+        )
         position = self.execute(
-            "INSERT INTO rows (source, id, split, question, answer, question_type, deduplicate)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (source, row_id, row.split, row.question, row.answer, row.question_type, deduplicate),
+            f"INSERT INTO rows (source, id, split, {_FIELDS}, deduplicate) VALUES (?{', ?' * 9})",
+            (source, row_id, row.split, *fields, deduplicate),
         ).lastrowid
         self._db.executemany(
             "INSERT INTO uses VALUES (?, ?, ?)", [(position, *use) for use in enumerate(images)]
@@ -86,21 +104,41 @@ class RowIndex:
     def drop_duplicates(self) -> None:
         """Drop all but the first of the rows that have the same pixels, question and answer."""
         self.execute(
-            """UPDATE rows SET reason = ?, detail = 'of ' || copies.first FROM (
-                SELECT position, row_number() OVER same AS copy, first_value(id) OVER same AS first
-                FROM kept WHERE deduplicate WINDOW same AS (PARTITION BY source, question, answer,
-                    (SELECT group_concat(key) FROM shown WHERE position = kept.position) ORDER BY position)
-            ) AS copies WHERE copies.position = rows.position AND copy > 1""",
+            "UPDATE rows SET reason = ?, detail = 'of ' || copies.first"
+            f" FROM ({_COPIES.format('deduplicate')}) AS copies"
+            " WHERE copies.position = rows.position AND copy > 1",
             (Reason.DUPLICATE.value,),
         )
 
-    def prompts(self) -> Iterator[tuple[int, str, Sizes]]:
+    def note_repeats(self, source: int) -> None:
+        """Note the rows that repeat an earlier one, as they do if a table is there in two formats."""
+        query = (
+            f"SELECT count(*), id, first, min(position) FROM ({_COPIES.format('source = ?')}) WHERE copy > 1"
+        )
+        count, row_id, first, _ = self.execute(query, (source,)).fetchone()
+        if count:
+            self.add_notes([f"{count} rows are duplicates, and are kept: {row_id} repeats {first}, for one."])
+
+    def shared_system(self) -> str | None:
+        """Return the system message, if every training row has the same one."""
+        first = "iif(json_extract(history, '$[0][0]') = 'system', json_extract(history, '$[0][1]'), NULL)"
         found = self.execute(
-            "SELECT position, question, width, height FROM kept LEFT JOIN uses USING (position)"
+            f"SELECT DISTINCT {first} FROM kept WHERE split = ? LIMIT 2", (TRAIN,)
+        ).fetchall()
+        return found[0][0] if len(found) == 1 else None
+
+    def prompts(self) -> Iterator[tuple[int, str, Sizes, list[list[str]]]]:
+        found = self.execute(
+            "SELECT position, question, history, width, height FROM kept LEFT JOIN uses USING (position)"
             " LEFT JOIN images USING (number) ORDER BY position, place"
         )
-        for (position, question), uses in itertools.groupby(found, key=lambda use: use[:2]):
-            yield position, question, [(width, height) for *_, width, height in uses if width]
+        for (position, question, history), uses in itertools.groupby(found, key=lambda use: use[:3]):
+            yield (
+                position,
+                question,
+                [(width, height) for *_, width, height in uses if width],
+                json.loads(history),
+            )
 
     def kept_rows(self, source: int) -> int:
         return self.value("SELECT count(*) FROM kept WHERE source = ?", source)
@@ -150,11 +188,11 @@ def write_rows(index: RowIndex, source: int, split: str, folder: Path) -> int:
 
 def _rows(index: RowIndex, source: int, split: str) -> Iterator[dict[str, Any]]:
     found = index.execute(
-        "SELECT position, id, question, answer, question_type, tokens, key, stored.shard, stored.slot"
+        f"SELECT position, id, {_FIELDS}, tokens, key, stored.shard, stored.slot"
         " FROM kept LEFT JOIN uses USING (position) LEFT JOIN images USING (number)"
         " LEFT JOIN stored USING (key) WHERE source = ? AND split = ? ORDER BY position, place",
         (source, split),
     )
-    for (_, *fields), uses in itertools.groupby(found, key=lambda use: use[:6]):
+    for (_, *fields), uses in itertools.groupby(found, key=lambda use: use[:9]):
         images = [{"key": key, "shard": shard, "slot": slot} for *_, key, shard, slot in uses if key]
         yield dict(zip(ROW_SCHEMA.names, (*fields, images), strict=True))

@@ -60,6 +60,13 @@ class DataFolder:
         for path in image.paths:
             if file := self.find(path):
                 return file
+        found = [file for path in image.guesses if (file := self.find(path))]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise Drop(
+                Reason.IMAGE_MISSING, f"it may be {found[0].name} or {found[1].name}; give its folder too"
+            )
         hint = "URLs are not fetched" if "://" in image.paths[0] else "a path starts at the data's folder"
         raise Drop(Reason.IMAGE_MISSING, f"{image.paths[0]} ({hint})")
 

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -92,14 +92,15 @@ def _write(path: Path, row_groups: Iterable[pa.Table]) -> None:
 
 
 def _row_group(image: StoredFile | bytes, limits: LimitSettings) -> pa.Table:
-    row = attempt(_inspect, image, limits)
+    row = attempt(inspect_image, image, limits)
     if isinstance(row, Drop):
         name = "" if isinstance(image, bytes) else f"{image.name}: "
         row = {"reason": row.reason.value, "detail": (name + row.detail).encode(errors="replace").decode()}
     return pa.Table.from_pylist([row], _SCHEMA)
 
 
-def _inspect(image: StoredFile | bytes, limits: LimitSettings) -> dict[str, object]:
+def inspect_image(image: StoredFile | bytes, limits: LimitSettings) -> dict[str, Any]:
+    """Return an image's key, width, height and bytes, or raise Drop."""
     data = _read(image, limits)
     too_large = f"over data.limits.megapixels ({limits.megapixels:g})"
     try:

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.layouts.detect import DataLayout, detect_layout
+from omnigrpo.core.data.prepared import as_json
+from omnigrpo.core.data.prompts import PromptFormat
 from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import Drop, NamedImage, attempt
 from omnigrpo.core.errors import UserError
@@ -21,7 +24,6 @@ from omnigrpo.core.hub.folder import metadata_files
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.section import keyed_values
-from omnigrpo.core.rewards.formats import instruction
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@.+)?")
 _IN_THE_IDENTITY = {"source", "mix", "held_out", "synthetic"}
@@ -65,12 +67,14 @@ def pin_sources(settings: DataSettings) -> DataSettings:
 
 def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, Any]:
     """Return all that prepared data depends on, for the stage's key. The model's weights are not in it."""
-    return {
-        "data": data_identity(recipe.data, remote),
+    rows, columns = _identities(recipe.data, remote)
+    prompt = {name: text for name, text in asdict(PromptFormat.of(recipe)).items() if text is not None}
+    return prompt | {
+        "data": rows,
+        "columns": columns,
         "settings": keyed_values(
             recipe.data, "data", recipe.data.model_dump(mode="json", exclude=_IN_THE_IDENTITY)
         ),
-        "instruction": instruction(recipe.rewards),
         "max_images": recipe.generation.max_images,
         "processor": processor_identity(resolve_model(recipe.model).metadata_folder(), recipe),
     }
@@ -89,10 +93,16 @@ def processor_identity(folder: Path, recipe: Recipe) -> str:
 
 def data_identity(settings: DataSettings, remote: Remote | None = None) -> str:
     """Hash the sources' contents, weights and set names. Moving a folder does not change the hash."""
+    return _identities(settings, remote)[0]
+
+
+def _identities(settings: DataSettings, remote: Remote | None) -> tuple[str, str]:
+    """Hash the rows, and apart from them all of the local sources' columns, which few recipes read."""
+    columns = hashlib.sha256()
     sources = [("source", settings.source), *((weight, source) for source, weight in settings.mix.items())]
     sources += settings.held_out.items()
-    identities = [(role, _identity(source, settings, remote)) for role, source in sources]
-    return hashlib.sha256(json.dumps(identities).encode()).hexdigest()
+    identities = [(role, _identity(source, settings, remote, columns.update)) for role, source in sources]
+    return hashlib.sha256(json.dumps(identities).encode()).hexdigest(), columns.hexdigest()
 
 
 def _kind(source: str) -> Literal["synthetic", "s3", "hub", "path"]:
@@ -118,7 +128,9 @@ def _pin(source: str) -> str:
     return pin(source) if kind == "hub" else source
 
 
-def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str:
+def _identity(
+    source: str, settings: DataSettings, remote: Remote | None, on_columns: Callable[[bytes], None]
+) -> str:
     match _kind(source):
         case "synthetic":
             keys = keyed_values(settings.synthetic, "data.synthetic")
@@ -129,10 +141,10 @@ def _identity(source: str, settings: DataSettings, remote: Remote | None) -> str
         case "hub":
             return pin(source)
         case "path":
-            return _content_hash(detect_layout(Path(_pin(source)), settings))
+            return _content_hash(detect_layout(Path(_pin(source)), settings), on_columns)
 
 
-def _content_hash(layout: DataLayout) -> str:
+def _content_hash(layout: DataLayout, on_columns: Callable[[bytes], None]) -> str:
     """Hash the rows and the images that they name. Other files in the folder do not count."""
     digest = hashlib.sha256()
     previous = None
@@ -143,6 +155,11 @@ def _content_hash(layout: DataLayout) -> str:
                 continue
             fields = (row_id, part.split, row.split, row.question, row.answer, row.question_type)
             digest.update(ascii(fields).encode())
+            if (
+                row.history or row.options or len(set(row.answers)) > 1
+            ):  # else the hash is the first release's
+                digest.update(as_json((row.history, row.options, row.answers)).encode())
+            on_columns(as_json(row.columns).encode())
             if row.images != previous:  # the questions on one image usually follow each other
                 hashes = [_image_hash(layout, image) for image in row.images]
             digest.update(ascii(hashes).encode())

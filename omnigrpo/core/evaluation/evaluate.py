@@ -13,7 +13,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.parallel import bounded_map
 from omnigrpo.core.recipes.generation import EvaluateSettings
 from omnigrpo.core.rewards.checks import answer_kind
-from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rewards.grader import Grade, Grader, require_metric
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.rollouts.grading import GradedGroup, sample_and_grade
 from omnigrpo.core.seeds import derive_seed
@@ -38,6 +38,7 @@ def evaluate(
     settings: EvaluateSettings,
     max_new_tokens: int,
     on_progress: Callable[[int, int], None] | None = None,
+    on_grades: Callable[[Sequence[Grade]], None] = lambda grades: None,
 ) -> Evaluation:
     """Sample and grade the sets. Equal settings give every model the same rows and seeds, so results pair."""
     if not sets or not all(sets.values()):
@@ -62,6 +63,7 @@ def evaluate(
         groups = sample_and_grade(engine, processor, grader, examples, requests, sampling)
         for row, graded in zip(batch, groups, strict=True):
             scored[row.set].append(_scored_row(row.index, graded))
+        on_grades([grade for graded in groups for grade in graded.grades])
 
     with ThreadPoolExecutor() as threads:
         for queue in by_set if settings.batch_size else [chosen]:
@@ -73,7 +75,10 @@ def evaluate(
                 del batch  # frees their pixels before the next batch's are made
                 if on_progress:
                     on_progress(sum(map(len, scored.values())), len(chosen))
-    return Evaluation({name: SetResult(rows) for name, rows in scored.items()})
+    metric = grader.settings.metric(settings.metric).name
+    evaluation = Evaluation({name: SetResult(rows, metric) for name, rows in scored.items()})
+    require_metric(metric, [grade for result in evaluation.sets.values() for grade in result.grades])
+    return evaluation
 
 
 def _next_batch(rows: Iterator[_Row], most: int) -> list[_Row]:

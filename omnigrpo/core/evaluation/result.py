@@ -1,7 +1,6 @@
 """Holds and stores an evaluation: every response with its grade, and the metrics that follow."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -14,10 +13,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.evaluation.statistics import Interval, gap_interval, pass_at, share_interval
+from omnigrpo.core.evaluation.statistics import (
+    CONFIDENCE,
+    Interval,
+    gap_interval,
+    mean_interval,
+    pass_at,
+    share_interval,
+)
+from omnigrpo.core.recipes.rewards import ACCURACY
 from omnigrpo.core.rewards.grader import Grade
+from omnigrpo.core.rewards.means import reward_means, type_key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no metric but accuracy, and no scores by reward
 _INDEX = "evaluation.json"
 _ROWS = "rows.parquet"
 FILES = (_INDEX, _ROWS)
@@ -49,10 +57,14 @@ class ScoredRow:
     def accuracy(self) -> float:
         return self.right / len(self.responses)
 
+    def score(self, metric: str) -> float:
+        return sum(response.grade.score(metric) for response in self.responses) / len(self.responses)
+
 
 @dataclass(frozen=True)
 class SetResult:
     rows: list[ScoredRow]
+    metric: str = ACCURACY  # what `score` and `interval` are of
 
     @property
     def n(self) -> int:
@@ -71,22 +83,46 @@ class SetResult:
         return fmean(row.accuracy for row in self.rows)
 
     @cached_property
+    def scores(self) -> list[float]:
+        return [row.score(self.metric) for row in self.rows]
+
+    @property
+    def score(self) -> float:
+        return fmean(self.scores)
+
+    @cached_property
     def interval(self) -> Interval:
+        return self.interval_at(CONFIDENCE)
+
+    @cached_property
+    def accuracy_interval(self) -> Interval:
         return share_interval([row.accuracy for row in self.rows], [row.image for row in self.rows])
+
+    def interval_at(self, confidence: float) -> Interval:
+        is_a_share = self.metric == ACCURACY or {grade.score(self.metric) for grade in self.grades} <= {0, 1}
+        of = share_interval if is_a_share else mean_interval
+        return of(self.scores, [row.image for row in self.rows], confidence)
+
+    @cached_property
+    def reward_means(self) -> dict[str, float]:
+        return reward_means((row.question_type, it.grade) for row in self.rows for it in row.responses)
 
     @cached_property
     def by_type(self) -> dict[str, "SetResult"]:
         groups = defaultdict(list)
         for row in self.rows:
             groups[row.question_type].append(row)
-        return {name: SetResult(rows) for name, rows in sorted(groups.items())}
+        return {name: SetResult(rows, self.metric) for name, rows in sorted(groups.items())}
 
     def metrics(self) -> dict[str, float]:
         readable = self._mean(lambda it: it.grade.readable)
         return {
+            "score": self.score,
+            "score_low": self.interval[0],
+            "score_high": self.interval[1],
             "accuracy": self.accuracy,
-            "accuracy_low": self.interval[0],
-            "accuracy_high": self.interval[1],
+            "accuracy_low": self.accuracy_interval[0],
+            "accuracy_high": self.accuracy_interval[1],
             "n": self.n,
             "readable_rate": readable,
             "accuracy_when_readable": self.accuracy / readable if readable else 0.0,
@@ -120,6 +156,14 @@ class Evaluation:
         return self.main.accuracy
 
     @property
+    def metric(self) -> str:
+        return self.main.metric
+
+    @property
+    def score(self) -> float:
+        return self.main.score
+
+    @property
     def n(self) -> int:
         return self.main.n
 
@@ -143,29 +187,41 @@ class Evaluation:
 
     @property
     def gap(self) -> tuple[float, Interval] | None:
-        """The accuracy on valA less that on valB: what CoGenT's unseen pairings of colour and shape cost."""
+        """The score on valA less that on valB: what CoGenT's unseen pairings of colour and shape cost."""
         if not {"valA", "valB"} <= self.sets.keys():
             return None
         a, b = self.sets["valA"], self.sets["valB"]
-        return a.accuracy - b.accuracy, gap_interval(a.accuracy, a.interval, b.accuracy, b.interval)
+        return a.score - b.score, gap_interval(a.score, a.interval, b.score, b.interval)
 
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, result in self.sets.items():
-            metrics |= {f"{name}/{metric}": float(value) for metric, value in result.metrics().items()}
+            own = result.metrics() | result.reward_means
+            metrics |= {f"{name}/{metric}": float(value) for metric, value in own.items()}
             for kind, part in result.by_type.items():
-                metrics[f"{name}/accuracy_by_type/{re.sub(r'[^\w-]+', '_', kind)}"] = part.accuracy
+                metrics[f"{name}/accuracy_by_type/{type_key(kind)}"] = part.accuracy
+                metrics[f"{name}/score_by_type/{type_key(kind)}"] = part.score
         if self.gap:
             gap, (low, high) = self.gap
             metrics |= {"valA_valB_gap": gap, "valA_valB_gap_low": low, "valA_valB_gap_high": high}
         return metrics
 
+    def summary(self) -> dict[str, Any]:
+        """Describe the main set's result, in JSON values."""
+        figures = {"metric": self.metric, "score": self.score, "accuracy": self.accuracy, "n": self.n}
+        return figures | {"interval": list(self.interval)}
+
     def table(self) -> dict[str, list[Any]]:
         """Return a table with one line per response, by column."""
+        labels = dict.fromkeys(
+            it for result in self.sets.values() for grade in result.grades for it in grade.scores
+        )
         lines = [
             {"set": name, "id": row.id, "question_type": row.question_type, "question": row.question}
             | {"expected": row.answer, "response": it.text, "tokens": it.tokens, "truncated": it.truncated}
-            | asdict(it.grade)
+            | {field: value for field, value in vars(it.grade).items() if field != "scores"}
+            | {"score": it.grade.score(result.metric)}
+            | {f"rewards/{label}": it.grade.scores.get(label) for label in labels}
             for name, result in self.sets.items()
             for row in result.rows
             for it in row.responses
@@ -175,22 +231,29 @@ class Evaluation:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         rows = [{"set": name} | asdict(row) for name, result in self.sets.items() for row in result.rows]
+        for grade in (response["grade"] for row in rows for response in row["responses"]):
+            grade["scores"] = json.dumps(grade["scores"])  # their names differ from one response to the next
         pq.write_table(pa.Table.from_pylist(rows), folder / _ROWS, compression="zstd")
-        index = {"format_version": FORMAT_VERSION, "metrics": self.metrics()}
+        index = {"format_version": FORMAT_VERSION, "metric": self.metric, "metrics": self.metrics()}
         (folder / _INDEX).write_text(json.dumps(index, indent=2))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         if not (folder / _INDEX).is_file():
             raise UserError(f"{folder} holds no evaluation. Make one with `omnigrpo evaluate`.")
-        if (version := json.loads((folder / _INDEX).read_bytes())["format_version"]) > FORMAT_VERSION:
+        index = json.loads((folder / _INDEX).read_bytes())
+        if (version := index["format_version"]) > FORMAT_VERSION:
             raise UserError(
                 f"{folder} has an evaluation of format {version}, and this omnigrpo reads up to "
                 f"{FORMAT_VERSION}. Upgrade omnigrpo, or evaluate again."
             )
         sets = defaultdict(list)
         for row in pq.ParquetFile(folder / _ROWS).read().to_pylist():
-            responses = tuple(Response(**it | {"grade": Grade(**it["grade"])}) for it in row.pop("responses"))
+            responses = tuple(Response(**it | {"grade": _grade(it["grade"])}) for it in row.pop("responses"))
             name = row.pop("set")
             sets[name].append(ScoredRow(**row, responses=responses))
-        return cls({name: SetResult(rows) for name, rows in sets.items()})
+        return cls({name: SetResult(rows, index.get("metric", ACCURACY)) for name, rows in sets.items()})
+
+
+def _grade(stored: dict[str, Any]) -> Grade:
+    return Grade(**stored | {"scores": json.loads(stored.get("scores", "{}"))})

@@ -57,6 +57,9 @@ class ImageProcessing(Protocol):
 
     def pixels(self, image: Image) -> dict[str, torch.Tensor]: ...
 
+    def pictures(self, pixels: Mapping[str, torch.Tensor]) -> list[Image]:
+        """Turn what `pixels` gave back into pictures for a person to look at, one for each tile."""
+
 
 class Family(ABC):
     """A model family, bound to one checkpoint's config.json."""

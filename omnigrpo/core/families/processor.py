@@ -1,7 +1,7 @@
 """Turns an example into the prompt that trainer, rollouts and evaluation all see, and ids into text."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,20 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import Example
+from omnigrpo.core.example import Example, Turn
 from omnigrpo.core.families.processor_files import chat_template, configured_stops
 from omnigrpo.core.families.registry import load_family
-from omnigrpo.core.groups import Media, Prompt
+from omnigrpo.core.groups import Media, Prompt, opens_thinking
 from omnigrpo.core.images import decode_image
 from omnigrpo.core.recipes.model import ModelSettings
 
 type Size = tuple[int, int]  # width, height
 
 _REPLY = "A reply that no template has in it."
+
+
+class ChatTemplateError(UserError):
+    pass
 
 
 class Processor:
@@ -40,11 +44,14 @@ class Processor:
         stops = configured_stops(folder) | {self._tokenizer.eos_token_id, self._end_of_turn()}
         self.stop_token_ids = tuple(sorted(token for token in stops if token is not None))
         self.stop_tokens = {token: index for token, index in known.items() if index in stops}
-        self.opens_thinking = self._render("?").rstrip().endswith("<think>")
+        self.opens_thinking = self.opens_thinking_after(None)
+
+    def opens_thinking_after(self, system: str | None) -> bool:
+        return opens_thinking(self._render("?", [Turn("system", system)] if system else ()))
 
     def encode(self, example: Example) -> Prompt:
         images = [decode_image(file.data) for file in example.images]
-        text = self._render(example.question)
+        text = self._render(example.question, example.history)
         token_ids = self._expand(self.tokenize(text), [image.size for image in images])
         media = []
         for file, image in zip(example.images, images, strict=True):
@@ -55,9 +62,9 @@ class Processor:
             example.id, tuple(token_ids), tuple(media), text, self.family.positions(token_ids, media)
         )
 
-    def prompt_length(self, question: str, image_sizes: Sequence[Size]) -> int:
+    def prompt_length(self, question: str, image_sizes: Sequence[Size], history: Sequence[Turn] = ()) -> int:
         """Return the length that `encode` would give, without touching a pixel."""
-        return len(self._expand(self.tokenize(self._render(question)), image_sizes))
+        return len(self._expand(self.tokenize(self._render(question, history)), image_sizes))
 
     def is_resized_by_vllm(self, size: Size) -> bool:
         """Whether vLLM would give an image other tokens than `encode` does, as the context is short."""
@@ -75,18 +82,35 @@ class Processor:
     def render_chat(self, contents: Sequence[Any]) -> str:
         """Apply the chat template to turns of the user and the assistant, who alternate."""
         roles = cycle(["user", "assistant"])
-        turns = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+        return self._apply_template(list(zip(roles, contents, strict=False)))
+
+    def _apply_template(self, turns: Sequence[tuple[str, Any]]) -> str:
+        messages = [{"role": role, "content": content} for role, content in turns]
         try:
             return self._tokenizer.apply_chat_template(
-                turns, chat_template=self._template, add_generation_prompt=len(turns) % 2 == 1, tokenize=False
+                messages,
+                chat_template=self._template,
+                add_generation_prompt=turns[-1][0] == "user",
+                tokenize=False,
             )
         except (TemplateError, TypeError) as error:
-            raise UserError(
+            raise ChatTemplateError(
                 f"The model's chat template fails: {error}. Mend it, or use the base model's."
             ) from None
 
-    def _render(self, question: str) -> str:
-        return self.render_chat([self._content(question)])
+    def _render(self, question: str, history: Sequence[Turn] = ()) -> str:
+        if history and history[0].role == "system" and not self._shows_system:
+            raise ChatTemplateError(
+                "The model's chat template leaves system messages out. Use prompt.template."
+            )
+        turns = [(role, self._content(text)) for role, text in (*history, ("user", question))]
+        return self._apply_template(turns)
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return _REPLY in self._apply_template(
+            [("system", self._content(_REPLY)), ("user", self._content("?"))]
+        )
 
     def _content(self, text: str) -> Any:
         return self.images.message_content(text) if self.images else text

@@ -10,29 +10,45 @@ from pydantic import BaseModel, ConfigDict
 
 from omnigrpo.core.evaluation.compare import Comparison, SetComparison, compare, compare_set, same_rows
 from omnigrpo.core.evaluation.result import Evaluation, SetResult
-from omnigrpo.core.evaluation.statistics import gap_interval, share_interval
+from omnigrpo.core.evaluation.statistics import gap_interval, standard_error
+from omnigrpo.core.evaluation.wording import change_text, score_text
 from omnigrpo.core.recipes.release import GateSettings
+from omnigrpo.core.recipes.rewards import ACCURACY
 
 FORMAT_VERSION = 1
 POWER = 0.8
 
 
 def smallest_detectable_gain(comparison: SetComparison, rate: float) -> float | None:
-    """Return the true gain in accuracy that passes the test with probability POWER, if any would.
+    """Return the true gain that passes the test with probability POWER, if any would.
 
     It assumes that the gain comes on top of the disagreement between these two models, and is clustered by
     image as that is. This is the normal approximation of the sign-flip test, with a continuity correction.
     """
     from scipy import optimize
 
-    noise, step = _disagreement(comparison)
     needed = NormalDist().inv_cdf(1 - rate) + NormalDist().inv_cdf(POWER)
+    if comparison.metric != ACCURACY:
+        return _detectable_shift(comparison, rate, needed)
+    noise, step = _disagreement(comparison)
 
     def surplus(rows: float) -> float:
         return rows - step / 2 - needed * math.sqrt(noise + step * rows)
 
     room = comparison.n * (1 - comparison.before)
     return optimize.brentq(surplus, 0, room) / comparison.n if surplus(room) > 0 else None
+
+
+def _detectable_shift(comparison: SetComparison, rate: float, standard_errors: float) -> float | None:
+    """Return the gain for any other metric. If no score changed, the scores' own spread is assumed."""
+    images = [after.image for _, after in comparison.pairs]
+    if 2.0 ** -len(set(images)) > rate:  # even a gain on every image could be chance
+        return None
+    scores = [[row.score(comparison.metric) for row in pair] for pair in comparison.pairs]
+    error = standard_error([new - old for old, new in scores], images)
+    return standard_errors * (
+        error or standard_error([old for old, _ in scores], images) or 1 / len(set(images))
+    )
 
 
 def _disagreement(comparison: SetComparison) -> tuple[float, float]:
@@ -51,7 +67,7 @@ def _disagreement(comparison: SetComparison) -> tuple[float, float]:
 
 
 class Change(BaseModel):
-    """The change in accuracy on one held-out set, from the champion or base model to the candidate."""
+    """The change in score on one held-out set, from the champion or base model to the candidate."""
 
     before: float
     after: float
@@ -59,6 +75,7 @@ class Change(BaseModel):
     interval: tuple[float, float]
     p_value: float  # two-sided
     n: int
+    metric: str = ACCURACY
 
     @classmethod
     def of(cls, comparison: SetComparison) -> Self:
@@ -71,7 +88,7 @@ class Change(BaseModel):
         return self.difference < 0 and self.p_value <= 2 * rate
 
     def __str__(self) -> str:
-        return f"{100 * self.difference:+.1f} points on {self.n} rows, p = {self.p_value:.2g}"
+        return f"{change_text(self.difference, self.metric)} on {self.n} rows, p = {self.p_value:.2g}"
 
 
 class Decision(BaseModel):
@@ -142,20 +159,18 @@ def passes_where_graded(comparison: Comparison, settings: GateSettings) -> bool:
     }
     if not all(graded.values()):
         return False
-    before = Evaluation({name: SetResult([old for old, _ in pairs]) for name, pairs in graded.items()})
-    after = Evaluation({name: SetResult([new for _, new in pairs]) for name, pairs in graded.items()})
+    metric = comparison.main.metric
+    before = Evaluation({name: SetResult([old for old, _ in it], metric) for name, it in graded.items()})
+    after = Evaluation({name: SetResult([new for _, new in it], metric) for name, it in graded.items()})
     return decide(compare(before, after), settings, version=0, against=None).promoted
 
 
 def regression(earlier: SetResult, now: SetResult, rate: float) -> str | None:
-    """Describe a drop in accuracy that is significant at the level `rate`, or return None."""
-    fall = f"from {earlier.accuracy:.1%} to {now.accuracy:.1%}"
+    """Describe a drop in score that is significant at the level `rate`, or return None."""
+    fall = f"from {score_text(earlier.score, now.metric)} to {score_text(now.score, now.metric)}"
     if same_rows(earlier, now):
         change = Change.of(compare_set(earlier, now))
         return f"{fall} on the same rows (p = {change.p_value:.2g})" if change.is_loss(rate) else None
-    intervals = [
-        share_interval([row.accuracy for row in it.rows], [row.image for row in it.rows], 1 - 2 * rate)
-        for it in (now, earlier)
-    ]
-    _, highest = gap_interval(now.accuracy, intervals[0], earlier.accuracy, intervals[1])
+    intervals = [it.interval_at(1 - 2 * rate) for it in (now, earlier)]
+    _, highest = gap_interval(now.score, intervals[0], earlier.score, intervals[1])
     return f"{fall}, on rows that have changed since" if highest < 0 else None

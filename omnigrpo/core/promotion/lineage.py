@@ -34,6 +34,7 @@ class TrainingRun(BaseModel):
     next_row: int
     results: dict[str, dict[str, Any]]  # by stage: its manifest's `key`, `inputs` and `content`
     reward_code: dict[str, str] = {}  # the text of the users' rewards and their imports, by file name
+    system: str | None = None  # the system message, if all its training rows had the same
 
 
 @dataclass(frozen=True)

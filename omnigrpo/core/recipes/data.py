@@ -1,6 +1,6 @@
 """The `data` section: where the rows come from, and which are kept."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import PositiveFloat, StringConstraints
 
@@ -13,6 +13,12 @@ class ColumnSettings(Section):
     image: str | None = convergence(None, "The column of images. Unset looks for the usual names.")
     question: str | None = convergence(None, "The column of questions. Unset looks for the usual names.")
     answer: str | None = convergence(None, "The column of answers. Unset looks for the usual names.")
+    options: str | None = convergence(
+        None, "The column of options. Unset looks for the usual names, and `none` shows the model none."
+    )
+    question_type: str | None = convergence(
+        None, "The column by which scores are also reported. Unset looks for the usual names."
+    )
 
 
 class LimitSettings(Section):
@@ -55,6 +61,10 @@ class DataSettings(Section):
         None, "Drop prompts longer than this. Unset drops those that leave no room in `model.context`.", ge=1
     )
     text_only_rows: bool = convergence(False, "Keep rows of your own tables that have no image.")
-    columns: ColumnSettings = section(ColumnSettings, "Column names in your own JSON Lines, CSV or Parquet.")
+    unanswered_rows: bool = convergence(False, "Keep rows that have no answer, for rewards that need none.")
+    numbered_answers: Literal["auto", "from_0", "from_1", "values"] = convergence(
+        "auto", "Whether a whole number that answers a row with options is an index, or the option itself."
+    )
+    columns: ColumnSettings = section(ColumnSettings, "Column names in your own tables; `a.b` is nested.")
     limits: LimitSettings = section(LimitSettings, "Limits on the size and quality of the data.")
     synthetic: SyntheticSettings = section(SyntheticSettings, "For `synthetic:counting` only.")

@@ -120,6 +120,11 @@ class EvaluateSettings(Section):
         "The engine for evaluation. Unset uses `generation.engine`. Each engine's results are stored "
         "separately.",
     )
+    metric: str = convergence(
+        "accuracy",
+        "The score that validation, the gate and the monitor go by; higher is better. It is `accuracy`, "
+        "`reward`, one reward's name, or `NAME/PART`.",
+    )
     max_rows: int | None = convergence(None, "Score only this many rows of each set, drawn at random.", ge=1)
     samples: int = convergence(1, "Responses per row. More than one gives pass@k.", ge=1)
     temperature: float = convergence(0.0, "The sampling temperature; 0 is greedy.", ge=0)

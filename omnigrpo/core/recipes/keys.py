@@ -13,6 +13,9 @@ from omnigrpo.core.recipes.section import Section
 # What other trainers call our keys. By spelling alone, each would be taken for an unrelated key.
 _KNOWN_ELSEWHERE_AS = {
     "train.optimizer.lr": ("learning_rate",),
+    "train.optimizer.schedule": ("lr_scheduler_type", "lr_scheduler", "warmup_style"),
+    "prompt.system": ("system_prompt",),
+    "prompt.template": ("format_prompt",),
     "train.loss.kl": ("beta", "kl_coef"),
     "train.group_size": ("num_generations",),
     "train.prompts_per_step": ("train.batch_size", "train_batch_size"),

@@ -1,8 +1,10 @@
 """Loads a recipe from a name or a file, with `--set` overrides, or reports everything wrong with it."""
 
 import copy
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -17,6 +19,8 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.yaml_text import parse_yaml
 
 SHIPPED = Path(__file__).parent / "shipped"
+_EXTENDS = "extends"
+_TEMPLATE_FILE = re.compile(r"[^{\n]+\.(?:jinja2?|j2)")
 
 
 def shipped_recipes() -> list[str]:
@@ -35,8 +39,11 @@ def load_with_preset(
 ) -> tuple[Recipe, Changes]:
     """Load a recipe, and also return what the preset for `cluster.gpu` changed in a shipped one."""
     problems: list[str] = []
-    written = {} if name_or_path is None else _read(_find(str(name_or_path)), problems)
+    files = [] if name_or_path is None else _with_bases(_find(str(name_or_path)), problems)
+    written = _extended(values for _, values in files)
     values = _overridden(copy.deepcopy(written), changes or {}, overrides, problems)
+    if values.pop(_EXTENDS, None):
+        problems.append(f"{_EXTENDS}: it works only in a recipe's file")
     try:
         recipe = Recipe.model_validate(_anchor_paths(values, Path.cwd()))
     except ValidationError as error:
@@ -44,11 +51,32 @@ def load_with_preset(
     if problems:
         subject = f"The recipe {name_or_path}" if name_or_path else "The recipe"
         raise UserError("\n  - ".join([f"{subject} cannot be used:", *problems]))
-    if str(name_or_path) not in shipped_recipes():  # every key in a user's file is theirs to set
+    if not files or files[0][0].parent != SHIPPED:
         return recipe, {}
-    own_keys = set(_dotted(_overridden({}, changes or {}, overrides, [])))
-    fitted = preset(recipe, ClusterSettings(**written.get("cluster", {})), own_keys)
+    (_, shipped), *own_files = files  # every key in a user's file is theirs to set
+    own = _overridden(_extended(values for _, values in own_files), changes or {}, overrides, [])
+    fitted = preset(recipe, ClusterSettings(**shipped.get("cluster", {})), set(_dotted(own)))
     return changed(recipe, fitted), fitted
+
+
+def _with_bases(path: Path, problems: list[str]) -> list[tuple[Path, dict[str, Any]]]:
+    """Read a recipe's file and those that it extends. Return each with its values, the first base first."""
+    files = [(path, _read(path, problems))]
+    while base := files[0][1].pop(_EXTENDS, None):
+        if not isinstance(base, str):
+            raise UserError(f"{files[0][0]}: {_EXTENDS} names one recipe, not {base!r}. Chain them.")
+        try:
+            path = _find(base, files[0][0].resolve().parent)
+        except UserError as error:
+            raise UserError(f"{files[0][0]} extends a recipe that is missing. {error}") from None
+        if any(path.samefile(seen) for seen, _ in files):
+            raise UserError(f"{path} extends itself, by way of {files[0][0]}. Remove one `{_EXTENDS}`.")
+        files.insert(0, (path, _read(path, problems)))
+    return files
+
+
+def _extended(files: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return functools.reduce(lambda base, own: _merged(base, own, keeps_blanks=True), files, {})
 
 
 def _overridden(
@@ -68,10 +96,10 @@ def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
         yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
 
 
-def _find(name: str) -> Path:
+def _find(name: str, folder: Path = Path()) -> Path:
     if name in shipped_recipes():
         return SHIPPED / f"{name}.yaml"
-    path = Path(name).expanduser()
+    path = folder / Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
     raise UserError(
@@ -90,14 +118,16 @@ def _read(path: Path, problems: list[str]) -> dict[str, Any]:
     return _anchor_paths(_drop_empty(values, section_keys()), path.resolve().parent)
 
 
-def _merged(values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Merge nested changes into `values`. Blanks are skipped: a form sends them for cleared fields."""
+def _merged(
+    values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "", keeps_blanks: bool = False
+) -> dict[str, Any]:
+    """Merge nested changes into `values`. By default blanks are skipped, as a form sends them."""
     result, sections = dict(values), section_keys()
     for name, change in changes.items():
         old = values.get(name, {})
         if prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
-            result[name] = _merged(old, change, f"{prefix}{name}.")
-        elif change not in (None, ""):
+            result[name] = _merged(old, change, f"{prefix}{name}.", keeps_blanks)
+        elif keeps_blanks or change not in (None, ""):
             result[name] = change
     return result
 
@@ -144,11 +174,20 @@ def _anchor_paths(value: Any, base: Path, key: str = "") -> Any:
         return value
     if key == "publish.uri":
         return str((base / Path(value).expanduser()).resolve())
+    if key == "prompt.template" and _TEMPLATE_FILE.fullmatch(value):
+        return _template_in(base / Path(value).expanduser())
     if key == "rewards.accuracy":
         return _anchor_reward(value, base)
     if key in ("model.source", "model.hf_config", "data.source") or key.startswith("data.held_out."):
         return _anchor_input(value, base)
     return value
+
+
+def _template_in(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"prompt.template: cannot read {file} as UTF-8 text: {error}") from None
 
 
 def _anchor_name(name: Any, base: Path, section: str) -> Any:

@@ -8,8 +8,9 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.generation import CPU_BATCH_SIZE, EvaluateSettings, GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
+from omnigrpo.core.recipes.prompt import PromptSettings
 from omnigrpo.core.recipes.release import GateSettings, PublishSettings, RetentionSettings
-from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.recipes.rewards import Metric, RewardSettings
 from omnigrpo.core.recipes.section import Section, execution, section
 from omnigrpo.core.recipes.train import TrainSettings
 
@@ -20,8 +21,12 @@ class Recipe(Section):
         "Names the MLflow experiment and the registered model.",
         pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$",
     )
+    run_name: str | None = execution(
+        None, "Names this run in MLflow and in `status`. Unset is the flow and the time.", max_length=100
+    )
     model: ModelSettings = section(ModelSettings, "The starting checkpoint.")
     data: DataSettings = section(DataSettings, "The rows to train and evaluate on.")
+    prompt: PromptSettings = section(PromptSettings, "How a row becomes the model's prompt.")
     rewards: RewardSettings = section(RewardSettings, "How responses are graded.")
     generation: GenerationSettings = section(GenerationSettings, "How rollouts are sampled.")
     train: TrainSettings = section(TrainSettings, "The GRPO training run.")
@@ -39,6 +44,18 @@ class Recipe(Section):
                 "correct for that by setting train.loss.importance_cap, often to 2"
             )
         return self
+
+    @model_validator(mode="after")
+    def _metric_exists(self) -> Self:
+        try:
+            self.rewards.check_judge(self.metric.reward)
+        except ValueError as error:
+            raise ValueError(f"evaluate.metric: {error}") from None
+        return self
+
+    @property
+    def metric(self) -> Metric:
+        return self.rewards.metric(self.evaluate.metric)
 
     @property
     def trainer_ranks(self) -> int:

@@ -11,7 +11,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 INTRODUCTION = """\
 # Recipe keys
 
-Every key, with its default. [Recipes](recipes.md) says how to write and override them.
+Every key, with its default. [Recipes](recipes.md) says how to write, extend and override them.
 A *convergence* key changes what is learnt or reported, so changing it makes new results.
 An *execution* key changes only how fast or where the work is done, and results are reused.
 

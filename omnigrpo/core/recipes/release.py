@@ -32,10 +32,9 @@ class GateSettings(Section):
     )
     max_guard_drop: float = execution(
         0.05,
-        "Refuse a model whose accuracy falls by more than this, significantly or not, on a guard set: any "
+        "Refuse a model whose score falls by more than this, significantly or not, on a guard set: any "
         "held-out set but the first.",
         ge=0,
-        le=1,
     )
 
 

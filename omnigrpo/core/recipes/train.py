@@ -1,5 +1,6 @@
 """The `train` section: the objective, the optimizer and the parallel layout."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -48,7 +49,14 @@ class LossSettings(Section):
 
 
 class OptimizerSettings(Section):
-    lr: float = convergence(1e-6, "AdamW's learning rate, constant after warm-up.", gt=0)
+    lr: float = convergence(1e-6, "AdamW's learning rate, at the end of the warm-up.", gt=0)
+    schedule: Literal["constant", "linear", "cosine"] = convergence(
+        "constant", "How the learning rate falls after the warm-up."
+    )
+    decay_steps: int | None = convergence(
+        None, "The step at which the fall ends. Unset is `train.steps`, so a longer run starts anew.", ge=1
+    )
+    decay_to: float = convergence(0.0, "The share of `lr` at which the fall ends.", ge=0, le=1)
     warmup_steps: int = convergence(0, "Steps over which the learning rate rises linearly.", ge=0)
     warmup_from: float = convergence(0.1, "The share of `lr` at which the warm-up starts.", ge=0, le=1)
     beta1: float = convergence(0.9, "Adam's first-moment decay.", ge=0, lt=1)
@@ -60,11 +68,17 @@ class OptimizerSettings(Section):
         "fp32", "`compact` keeps Adam's moments in bf16: 12 bytes a parameter in all, in place of 18."
     )
 
-    def lr_at(self, step: int) -> float:
-        """Return the learning rate of a step, counted from 1. Every update of that step uses it."""
-        if step > self.warmup_steps:
+    def lr_at(self, step: int, steps: int = 1) -> float:
+        """Return the learning rate of a step, counted from 1, in a run of `steps`. All its updates use it."""
+        if step <= self.warmup_steps:
+            return self.lr * (self.warmup_from + (1 - self.warmup_from) * (step - 1) / self.warmup_steps)
+        if self.schedule == "constant":
             return self.lr
-        return self.lr * (self.warmup_from + (1 - self.warmup_from) * (step - 1) / self.warmup_steps)
+        done = min(
+            (step - 1 - self.warmup_steps) / max((self.decay_steps or steps) - self.warmup_steps, 1), 1
+        )
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * (self.decay_to + (1 - self.decay_to) * left)
 
 
 class LigerSettings(Section):

@@ -4,7 +4,10 @@ Rewards are imported from a snapshot, so later edits to their files have no effe
 Result keys and published files use portable names, which leave out the folder that a reward is in.
 """
 
+import asyncio
+import functools
 import importlib
+import inspect
 import logging
 import math
 import re
@@ -16,6 +19,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path, PurePath
+from statistics import fmean
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -26,30 +30,25 @@ from omnigrpo.core.rewards.snapshot import OWN_PACKAGE, Module, Snapshot, is_loc
 
 logger = logging.getLogger(__name__)
 
-type Reward = Callable[[str, Example], float]
+type Reward = Callable[..., Any]  # of (response, example), or a class whose instances are
 
 _loaded: dict[str, Reward] = {}
+_TOTALS = ("score", "overall", "reward", "total")  # verl's and EasyR1's names come first
 _FOLDERS = re.compile(r"^/(.*/)?(?=[^/]*\.py:[^/]+$)")
 
 
-def custom_names(settings: RewardSettings) -> list[str]:
-    used = [name for name, weight in settings.weights.items() if weight] + [settings.accuracy_reward]
-    return [name for name in dict.fromkeys(used) if name not in BUILT_IN]
+def custom_names(settings: RewardSettings, also: str | None = None) -> list[str]:
+    return [name for name in settings.used(also) if name not in BUILT_IN]
 
 
-def reward_snapshot(settings: RewardSettings) -> Snapshot:
-    return take_snapshot(custom_names(settings))
-
-
-def reward_identity(settings: RewardSettings) -> dict[str, str]:
-    """Return a hash of each custom reward's code, so that editing it is not mistaken for no change."""
-    return {reward.name: reward.identity for reward in reward_snapshot(settings).rewards}
+def reward_snapshot(settings: RewardSettings, also: str | None = None) -> Snapshot:
+    return take_snapshot(custom_names(settings, also))
 
 
 def portable_names(settings: RewardSettings) -> dict[str, str]:
     """Map each reward to its name without folders. Those that would then clash are numbered, in order."""
     names, counts = {}, Counter[str]()
-    for name in dict.fromkeys([*settings.weights, settings.accuracy_reward]):
+    for name in settings.listed:
         place, _, function = name.rpartition(":")
         short = f"{PurePath(place).name}:{function}" if place.endswith(".py") else name
         counts[short] += 1
@@ -76,10 +75,8 @@ def without_folders(value: Any) -> Any:
     return _FOLDERS.sub("", value) if isinstance(value, str) else value
 
 
-def check_reward(name: str, snapshot: Snapshot | None = None) -> None:
-    """Load a reward into this process: from the snapshot, or else from its files as they are now."""
-    if name in _loaded:
-        return
+def check_reward(name: str, snapshot: Snapshot | None = None) -> bool:
+    """Load a reward into this process, from the snapshot or else its files. Return whether it is a class."""
     place, _, function = name.rpartition(":")
     if snapshot:
         _import_from(snapshot)
@@ -90,14 +87,43 @@ def check_reward(name: str, snapshot: Snapshot | None = None) -> None:
     if not callable(names.get(function)):
         raise LookupError(f"{place} has no function {function!r}")
     _loaded[name] = names[function]
+    return inspect.isclass(names[function])
 
 
-def call_reward(name: str, response: str, example: Example) -> float:
-    check_reward(name)
-    score = float(_loaded[name](response, example))
-    if not math.isfinite(score):
-        raise ValueError(f"it returned {score}")
-    return score
+def start_reward(name: str) -> None:
+    """Make a loaded reward ready in a worker. Unlike an import, a constructor may start CUDA and threads."""
+    if inspect.isclass(reward := _loaded[name]):
+        _loaded[name] = reward()
+
+
+def call_reward(name: str, response: str, example: Example) -> tuple[float, dict[str, float]]:
+    """Return a reward's score and its named parts. If no part is named as the total, that is their mean."""
+    result = _loaded[name](response, example)
+    if inspect.isawaitable(result):
+        result = _event_loop().run_until_complete(result)
+    if not isinstance(result, Mapping):
+        return _finite(result, "it"), {}
+    # verl's rewards also return text, such as the answer that they found.
+    numbers = {
+        str(part): it for part, it in result.items() if hasattr(it, "__float__") and not isinstance(it, str)
+    }
+    parts = {part: _finite(value, f"its part {part}") for part, value in numbers.items()}
+    total = next((part for part in _TOTALS if part in result), None)
+    if not parts or (total and total not in parts):
+        raise TypeError(f"it returned no number as its score: {str(result)[:100]}")
+    return parts.pop(total) if total else fmean(parts.values()), parts
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Return the worker's one loop, so that a reward can keep its client between calls."""
+    return asyncio.new_event_loop()
+
+
+def _finite(value: Any, what: str) -> float:
+    if not math.isfinite(number := float(value)):
+        raise ValueError(f"{what} returned {number}")
+    return number
 
 
 def _import_from(snapshot: Snapshot) -> None:

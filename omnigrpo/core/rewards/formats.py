@@ -1,8 +1,11 @@
 """Each answer format's instruction and its check, kept together so that they cannot disagree."""
 
+import contextlib
 import re
 
+from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
+from omnigrpo.core.rewards.boxes import UnreadableAnswerError, as_response, coordinates_instruction
 from omnigrpo.core.rewards.extract import box_spans
 
 _ANSWER_INSTRUCTIONS = {
@@ -16,9 +19,20 @@ _LONGEST_BARE_ANSWER = 8  # words
 
 
 def instruction(settings: RewardSettings) -> str:
-    """Return the line that is appended to every question."""
+    """Return the line that asks for what the rewards check."""
     text = (_THINKING_INSTRUCTION if settings.think else "") + _ANSWER_INSTRUCTIONS[settings.answer_format]
-    return text[0].upper() + text[1:]
+    coordinates = f" {coordinates_instruction(settings.iou)}" if "iou" in settings.used() else ""
+    return text[0].upper() + text[1:] + coordinates
+
+
+def right_response(example: Example, settings: RewardSettings, opens_thinking: bool = False) -> str:
+    """Return the row's answer as a response in the format that is asked for."""
+    answer = example.answer
+    with contextlib.suppress(UnreadableAnswerError):  # grading it says why
+        answer = (as_response(example, settings.iou) if "iou" in settings.used() else "") or answer
+    thought = ("" if opens_thinking else "<think>") + "I look at it.</think>\n"
+    marked = {"bare": answer, "tags": f"<answer>{answer}</answer>", "boxed": f"\\boxed{{{answer}}}"}
+    return thought * (settings.think or opens_thinking) + marked[settings.answer_format]
 
 
 def is_formatted(response: str, settings: RewardSettings, opens_thinking: bool) -> bool:

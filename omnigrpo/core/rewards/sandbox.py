@@ -1,12 +1,11 @@
-"""Runs calls that may hang or crash in another process, under a hard time limit.
+"""Runs calls that may hang or crash in other processes, many at a time, each under a hard time limit.
 
 Signals work only on the main thread and cannot stop a long C call; killing a process always works.
-A supervisor imports what the calls need and forks the process that makes them, so replacing a killed
-one takes milliseconds. When its owner goes away, the supervisor ends both, and all that they started.
+A supervisor imports what the calls need and forks the workers that make them, so replacing a killed
+one takes milliseconds. When its owner goes away, the supervisor ends them, and all that they started.
 """
 
-import contextlib
-import ctypes
+import gc
 import logging
 import multiprocessing
 import os
@@ -14,19 +13,22 @@ import signal
 import subprocess
 import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-_START_TIMEOUT_S = 300
-_KILL_ROUNDS = 20  # a process may start others until it is killed
-_PR_SET_CHILD_SUBREAPER = 36
-_LIBRARIES = (Path(os.__file__).parent, Path(__file__).parent)
+from omnigrpo.core.rewards.worker_pool import (
+    START_TIMEOUT_S,
+    Call,
+    Outcome,
+    WorkerPool,
+    adopt_orphans,
+    kill_descendants,
+    outcome_of,
+)
 
 
 class CallFailed(Exception):
@@ -41,23 +43,36 @@ class Sandbox:
         self._lock = threading.Lock()
         self._connection: Connection | None = None
         self._stop: Callable[[], object] = lambda: None
-        self._prepared: set[tuple[Any, ...]] = set()
+        self._prepared: dict[tuple[Any, ...], Any] = {}
 
-    def prepare(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def prepare[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function once in the supervisor, outside the time limit, to warm up later calls."""
         with self._lock:
-            self._connect()
-            if (function, *arguments) not in self._prepared:
-                self._request(function, arguments, None)
-                self._prepared.add((function, *arguments))
+            if (key := (function, *arguments)) not in self._prepared:
+                succeeded, value = self._request((function, arguments), START_TIMEOUT_S)
+                if not succeeded:
+                    raise CallFailed(value)
+                self._prepared[key] = value
+            return self._prepared[key]
 
-    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
+    def map[T](
+        self,
+        function: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        most: int,
+        setup: Call | None = None,
+    ) -> list[T | CallFailed]:
+        """Make the calls, at `most` at a time. Each new worker first runs `setup`, outside the time limit."""
         with self._lock:
-            return self._request(function, arguments, self._timeout_s)
+            try:
+                outcomes = self._request((function, arguments, self._timeout_s, most, setup), None)
+            except CallFailed as failure:
+                return [failure] * len(arguments)
+        return [value if succeeded else CallFailed(value) for succeeded, value in outcomes]
 
     def close(self) -> None:
         self._stop()
-        self._connection, self._prepared = None, set()
+        self._connection, self._prepared = None, {}
 
     def _connect(self) -> Connection:
         if self._connection is None:
@@ -73,21 +88,20 @@ class Sandbox:
             self._stop = weakref.finalize(self, _stop, process, self._connection)
         return self._connection
 
-    def _request(self, function: Callable[..., Any], arguments: tuple[Any, ...], limit: float | None) -> Any:
+    def _request(self, request: tuple[Any, ...], seconds: float | None) -> Any:
         connection = self._connect()
         try:
-            connection.send((function, arguments, limit))
-            if not connection.poll((limit or 0) + _START_TIMEOUT_S):
+            connection.send(request)
+            if not connection.poll(seconds):
                 raise TimeoutError
-            succeeded, value = connection.recv()
+            return connection.recv()
         except BaseException as error:  # also an interrupt: its late reply would answer the next call
             self.close()
+            if isinstance(error, TimeoutError):
+                raise CallFailed(f"it did not load in {seconds} s") from error
             if isinstance(error, EOFError | OSError):
                 raise CallFailed("the grading process died") from error
             raise
-        if not succeeded:
-            raise CallFailed(value)
-        return value
 
 
 def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -97,90 +111,30 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
     connection.close()
 
 
-class _Caller:
-    """The forked process that makes the calls."""
-
-    def __init__(self, owner: Connection) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        self._older = psutil.Process().children(recursive=True)  # started when a reward was imported
-        if os.fork() == 0:
-            try:
-                owner.close()
-                self._connection.close()
-                while True:
-                    theirs.send(_outcome(*theirs.recv()))
-            finally:
-                os._exit(0)
-        theirs.close()
-
-    def call(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], limit: float
-    ) -> tuple[bool, Any]:
-        try:
-            self._connection.send((function, arguments))
-            if not self._connection.poll(limit):
-                raise CallFailed(f"timed out after {limit:g} s")
-            return self._connection.recv()
-        except (EOFError, OSError) as error:
-            raise CallFailed("crashed its process") from error
-
-    def kill(self) -> None:
-        _kill_descendants(spared=self._older)
-        self._connection.close()
-
-
-def _kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
-    for _ in range(_KILL_ROUNDS):
-        if not (found := [it for it in psutil.Process().children(recursive=True) if it not in spared]):
-            return
-        for process in found:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(found, timeout=1)
-
-
-def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
-    try:
-        return True, function(*arguments)
-    except Exception as error:
-        return False, f"{type(error).__name__}: {error}{_place_of(error)}"
-
-
-def _place_of(error: Exception) -> str:
-    """Return the innermost line outside any library, or else the outermost line outside this package."""
-    frames = traceback.extract_tb(error.__traceback__)
-    places = [(Path(it.filename), it.lineno) for it in frames if not it.filename.startswith("<")]
-    called = [it for it in places if not any(map(it[0].is_relative_to, _LIBRARIES))]
-    own = [it for it in called if "site-packages" not in it[0].parts]
-    return "".join(f" ({file.name}, line {line})" for file, line in own[-1:] or called[:1])
-
-
 def _supervise(owner: Connection) -> None:
-    caller: _Caller | None = None
+    pools: dict[tuple[Any, ...], WorkerPool] = {}
+
+    def run(function: Any, arguments: Any, limit: float, most: int, setup: Call | None) -> list[Outcome]:
+        if (function, setup) not in pools:
+            pools[function, setup] = WorkerPool(owner, limit, most, setup)
+        return pools[function, setup].map(function, arguments)
+
     try:
         while True:
-            function, arguments, limit = owner.recv()
-            if limit is None:
-                outcome, stale = _outcome(function, arguments), True
+            request = owner.recv()
+            if len(request) == 2:
+                owner.send(outcome_of(request))
+                gc.freeze()  # or each worker's collections would copy the pages that it shares
             else:
-                caller = caller or _Caller(owner)
-                try:
-                    outcome, stale = caller.call(function, arguments, limit), False
-                except CallFailed as failure:
-                    outcome, stale = (False, str(failure)), True
-            if stale and caller:
-                caller.kill()
-                caller = None
-            owner.send(outcome)
+                owner.send(run(*request))
     except (EOFError, OSError):
         pass
     finally:
-        _kill_descendants()
+        psutil.wait_procs(kill_descendants(psutil.Process()), timeout=1)
 
 
 if __name__ == "__main__":
-    # Orphans become our children, so even those that a reward has detached can be found.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the owner
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeouts are off

@@ -39,12 +39,19 @@ _UNIT = re.compile(
 )
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d{1,40})(?:\.\d{1,40})?|\.\d{1,40}"
 _NUMBER = re.compile(rf"[-+]?(?:{_DECIMAL})(?:e[-+]?\d{{1,2}})?")
+_SCIENTIFIC = re.compile(
+    rf"([-+]?(?:{_DECIMAL})) ?(?:\\times|\\cdot|[×·*x]) ?10\^[{{(]?([-+]?\d{{1,3}})[}})]?"
+)
 _RATIO = re.compile(rf"([-+]?)(?:({_DECIMAL}) ?/ ?({_DECIMAL})|\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}})")
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
+TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|up|normal)?|math(?:rm|bf|it|sf)|mbox)\s?\{([^{}]*)\}"
+_ANGLE = re.compile(r"(?:\\angle|∠) ?([a-z]{3})(?![a-z])")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s?\{([^{}]*)\}", r" \1 "),
+        (TEXT_COMMAND, r" \1 "),
+        (r"(?<=\d)(?:,\\! ?|\\,)(?=\d{3}(?!\d))", ","),  # between thousands
+        (r"\\(?:display|text)style|(?<=\d)~(?=[ a-z\\])", " "),
         (r"\^\s?\{?\\circ\}?|\\degree", "°"),
         (r"\\[dt]frac", r"\\frac"),
         (r"\\%", "%"),
@@ -79,6 +86,9 @@ def as_words(text: str) -> str:
     text = re.sub(r"^(?:an?|the) (?=[a-z]{2})", "", text.casefold())
     text = _SPELLED.sub(lambda match: str(sum(_NUMBER_WORDS[word] for word in match.groups() if word)), text)
     text = re.sub(r"^(?:minus |negative |- )(?=\d)", "-", text)
+    text = _ANGLE.sub(
+        lambda match: rf"\angle {min(match[1], match[1][::-1])}", text
+    )  # only its vertex is fixed
     return {"true": "yes", "false": "no", "none": "0"}.get(text, text).replace("grey", "gray")
 
 
@@ -98,10 +108,42 @@ def as_number(text: str) -> Fraction | None:
     """Parse a decimal or a ratio as an exact fraction, so that different decimals are never equal."""
     if _NUMBER.fullmatch(text):
         return Fraction(text.replace(",", ""))
+    if match := _SCIENTIFIC.fullmatch(text):
+        return Fraction(match[1].replace(",", "")) * Fraction(10) ** int(match[2])
     if match := _RATIO.fullmatch(text):
         top, bottom = (Fraction(part.replace(",", "")) for part in match.groups()[1:] if part)
         return (-top if match[1] == "-" else top) / bottom if bottom else None
     return None
+
+
+def paired_items(said: str, expected: str) -> list[tuple[str, str]] | None:
+    """Pair two lists' items in order. Return None unless both are lists, and [] if they cannot be equal."""
+    (given_brackets, given), (brackets, wanted) = _as_list(said), _as_list(expected)
+    if min(len(given), len(wanted)) < 2:
+        return None
+    is_another_interval = len(wanted) == 2 and "" != brackets != given_brackets != ""
+    return [] if is_another_interval or len(given) != len(wanted) else list(zip(given, wanted, strict=True))
+
+
+def _as_list(text: str) -> tuple[str, list[str]]:
+    """Return a list's outer brackets, and the items between its own commas."""
+    if as_number(as_quantity(text).amount) is not None:  # its commas are between thousands
+        return "", []
+    if len(text) > 1 and text[0] in "([" and text[-1] in ")]" and (items := _split(text[1:-1])):
+        return text[0] + text[-1], items
+    return "", _split(text)
+
+
+def _split(text: str) -> list[str]:
+    items, depth = [""], 0
+    for character in text:
+        if (depth := depth + (character in "([{") - (character in ")]}")) < 0:
+            return []
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items]
 
 
 def units_agree(first: Quantity, second: Quantity) -> bool:

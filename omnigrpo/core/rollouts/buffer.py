@@ -14,6 +14,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import RewardedGroup, rewards_differ
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import FailureWatch, Grader
+from omnigrpo.core.rewards.means import reward_means
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.rollouts.grading import GradedGroup, sample_and_grade
 from omnigrpo.core.seeds import derive_seed
@@ -106,7 +107,14 @@ class RolloutBuffer:
             prompts = zip(threads.map(source.processor.encode, examples), indices, strict=True)
             requests = [Request(prompt, derive_seed(train.seed, step, index)) for prompt, index in prompts]
         return sample_and_grade(
-            self._engine, source.processor, source.grader, examples, requests, sampling, timer
+            self._engine,
+            source.processor,
+            source.grader,
+            examples,
+            requests,
+            sampling,
+            timer,
+            for_training=True,
         )
 
 
@@ -139,7 +147,8 @@ def _metrics(drawn: Sequence[GradedGroup]) -> dict[str, float]:
     completions = [completion for graded in drawn for completion in graded.group.completions]
     lengths = [len(completion.token_ids) for completion in completions]
     logprobs = [completion.unmasked(completion.logprobs) for completion in completions]
-    return {
+    typed = ((graded.example.question_type, grade) for graded in drawn for grade in graded.grades)
+    return reward_means(typed) | {
         "reward": fmean(grade.reward for grade in grades),
         "accuracy": fmean(grade.correct for grade in grades),
         "format_rate": fmean(grade.formatted for grade in grades),

@@ -1,13 +1,12 @@
 """Samples groups and grades them, in the same way for training and for evaluation."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from omnigrpo.core.example import Example
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.groups import Group
-from omnigrpo.core.rewards.grader import Grade, Grader
+from omnigrpo.core.groups import Group, opens_thinking
+from omnigrpo.core.rewards.grader import Grade, Grader, Responses
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.tracking import PhaseTimer
 
@@ -32,15 +31,15 @@ def sample_and_grade(
     requests: Sequence[Request],
     sampling: Sampling,
     timer: PhaseTimer | None = None,
+    for_training: bool = False,
 ) -> list[GradedGroup]:
     """Return a graded group for each example, sampled for the request at the same index."""
-
-    def grade(example: Example, group: Group) -> GradedGroup:
-        responses = [processor.decode(completion.token_ids) for completion in group.completions]
-        return GradedGroup(example, group, responses, grader.grade(responses, example))
-
     timer = timer or PhaseTimer()
     with timer("generate"):
         groups = engine.generate(requests, sampling)
-    with timer("reward"), ThreadPoolExecutor() as threads:
-        return list(threads.map(grade, examples, groups))
+    with timer("reward"):
+        texts = [[processor.decode(completion.token_ids) for completion in it.completions] for it in groups]
+        # A system message can turn a model's thinking off, so each prompt is looked at.
+        thinking = [opens_thinking(it.prompt.text) if it.prompt.text else None for it in groups]
+        grades = grader.grade_groups(list(map(Responses, texts, examples, thinking)), for_training)
+    return list(map(GradedGroup, examples, groups, texts, grades))

@@ -21,12 +21,12 @@ from omnigrpo.core.checkpoints.checkpoint import (
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.rewards import ACCURACY
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.rollouts.buffer import BufferState
 
 FORMAT_VERSION = 1
-VALIDATION_SCORE = "validation/accuracy"
 _PROGRESS_FILE = "progress.json"
 _NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
@@ -55,8 +55,9 @@ class TrainingState:
 class Saves:
     """The folder of a run's saves: finds the newest intact one, commits new ones and prunes old ones."""
 
-    def __init__(self, folder: Path, settings: TrainSettings) -> None:
+    def __init__(self, folder: Path, settings: TrainSettings, metric: str = ACCURACY) -> None:
         self._folder, self.settings = folder, settings
+        self._best_by = f"validation/{metric}"  # by name, as earlier steps may have gone by another metric
 
     @contextmanager
     def locked(self) -> Iterator["Saves"]:
@@ -136,9 +137,9 @@ class Saves:
     def best_steps(self, state: TrainingState) -> list[int]:
         """Return the steps of the best-validated saves, best first. Of equals, the newer comes first."""
         scores = {
-            step: metrics[VALIDATION_SCORE]
+            step: metrics[self._best_by]
             for step in self._steps_up_to(state.step)
-            if VALIDATION_SCORE in (metrics := state.history[step - 1])
+            if self._best_by in (metrics := state.history[step - 1])
         }
         return sorted(scores, key=lambda step: -scores[step])[: self.settings.checkpoints.keep_best]
 

@@ -11,7 +11,7 @@ from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.rollouts.buffer import RolloutBuffer, RolloutSource
 from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.tracking import MetricsSink, PhaseTimer
-from omnigrpo.core.training.checkpointing import VALIDATION_SCORE, CheckpointManager, Saves, TrainingState
+from omnigrpo.core.training.checkpointing import CheckpointManager, Saves, TrainingState
 from omnigrpo.core.training.guards import find_alarm
 
 
@@ -83,8 +83,10 @@ def validate(engine: Engine, source: RolloutSource) -> dict[str, float]:
     recipe, new_tokens = source.recipe, source.recipe.generation.max_new_tokens
     settings = recipe.for_evaluation().evaluate.model_copy(update={"max_rows": recipe.train.validation.rows})
     scored = evaluate(engine, source.processor, source.grader, source.held_out, settings, new_tokens)
-    by_set = {f"validation/{name}/accuracy": result.accuracy for name, result in scored.sets.items()}
-    return by_set | {VALIDATION_SCORE: scored.accuracy}
+    metrics = {"score": scored.score, "accuracy": scored.accuracy, scored.metric: scored.score}
+    for name, result in scored.sets.items():
+        metrics |= {f"{name}/score": result.score, f"{name}/accuracy": result.accuracy}
+    return {f"validation/{name}": value for name, value in metrics.items()}
 
 
 def watch(state: TrainingState, saves: Saves) -> None:

@@ -77,7 +77,7 @@ class Trainer:
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
         throughput = Throughput(self.settings)
         old, references = self._old_logprobs(updates), self._reference_logprobs(updates)
-        lr = self.settings.optimizer.lr_at(step)
+        lr = self.settings.optimizer.lr_at(step, self.settings.steps)
         sums, norms = [], []
         for update, own_old, reference in zip(updates, old, references, strict=True):
             sums.append(self.forward_backward(update, own_old, reference))

@@ -126,7 +126,9 @@ class LibraryVerifier(Verifier):
     def _rollouts(self) -> Iterator[RolloutSource]:
         processor = Processor(Checkpoint(self._checkpoint).metadata_folder, self._recipe.model)
         data = PreparedData(self._scratch / "data")
-        with Grader(self._recipe.rewards, processor.opens_thinking) as grader:
+        with Grader(
+            self._recipe.rewards, processor.opens_thinking, also=self._recipe.metric.reward
+        ) as grader:
             yield RolloutSource(self._recipe, data.train, data.held_out, processor, grader)
 
 

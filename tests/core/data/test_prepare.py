@@ -62,7 +62,7 @@ def test_every_dropped_row_is_listed_with_its_reason(tmp_path):
         ("no image", row(None)),
         ("no question", row(question=" <image> ")),
         ("no answer", row(answer="")),
-        ("no answer", row(answer=["red", "blue"])),
+        ("no answer", row(answer=[" ", None])),
         ("malformed row", row(question="half a pair \ud83d")),
         ("malformed row", row(image=7)),
         ("row too large", row(question="x" * 3000)),
@@ -250,7 +250,7 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    sets.write(tmp_path / "prepared.json", '{"format_version": 2}')
+    sets.write(tmp_path / "prepared.json", '{"format_version": 3}')
     with pytest.raises(UserError, match="Upgrade omnigrpo"):
         PreparedData(tmp_path)
 

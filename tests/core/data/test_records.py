@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnigrpo.core.data.ingest import place_images
+from omnigrpo.core.data.prompts import place_images
 from omnigrpo.core.data.records import read_records
 from omnigrpo.core.data.rows import Drop, Reason
 from omnigrpo.core.errors import UserError

@@ -109,7 +109,7 @@ def test_a_saved_evaluation_loads_whole_unless_its_format_is_newer(tmp_path):
         "valB",
         "valA",
     ]
-    (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "evaluation.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade omnigrpo"):
         Evaluation.load(tmp_path)
 

@@ -14,8 +14,9 @@ from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.example import Example, ImageFile
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.images import decode_image
-from omnigrpo.core.publishing.card import Prompting, model_card
+from omnigrpo.core.publishing.card import model_card
 from omnigrpo.core.publishing.defaults import changed_files, write_defaults
+from omnigrpo.core.publishing.prompting import Prompting
 from omnigrpo.core.recipes.model import ModelSettings
 from tests.support.models import HYBRID, OMNI, SMOLVLM, image_file
 from tests.support.published import cards_program, program_text

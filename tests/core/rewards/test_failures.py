@@ -7,8 +7,8 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
-from omnigrpo.core.rewards.checks import quick_verdict
-from omnigrpo.core.rewards.custom import reward_identity
+from omnigrpo.core.rewards.custom import reward_snapshot
+from omnigrpo.core.rewards.expressions import quick_verdict
 from omnigrpo.core.rewards.grader import FailureWatch, Grader
 from tests.support import rewards
 from tests.support.colours import coloured_squares
@@ -97,11 +97,11 @@ def test_a_reward_that_cannot_be_loaded_is_refused_at_once(name, cause):
 def test_editing_a_reward_changes_its_identity(tmp_path):
     settings = RewardSettings(weights={f"{tmp_path}/mine.py:moody": 1})
     with pytest.raises(UserError, match="Cannot find"):
-        reward_identity(settings)
+        reward_snapshot(settings)
     write(tmp_path / "mine.py", MINE)
-    first = reward_identity(settings)
+    first = reward_snapshot(settings).rewards[0].identity
     write(tmp_path / "mine.py", MINE.replace("/", "*"))
-    assert reward_identity(settings) != first
+    assert reward_snapshot(settings).rewards[0].identity != first
 
 
 STARTS_CHILDREN = """

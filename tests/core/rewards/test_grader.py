@@ -13,7 +13,7 @@ from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.formats import instruction
 from omnigrpo.core.rewards.grader import Grader
-from tests.support.data import SHARED, json_lines, needs_shared_data, seeded, write
+from tests.support.data import SHARED, json_lines, needs_shared_data, png, seeded, write
 
 OPTIONS = "Which animal?\nA. cat\nB. dog\nC. Sea lion\nGive a very brief answer."
 
@@ -77,6 +77,16 @@ def verdicts(graders, response, truth):
         ("x = 3", "3"),
         ("B. 8", "8"),
         ("2 + 1 = 3", "3"),
+        (r"41,\! 250", "41250"),
+        (r"41\,250", "41250"),
+        (r"60\textnormal{ miles}", "60"),
+        (r"\displaystyle \frac{1}{4}", "0.25"),
+        (r"4\times10^{-3}", "0.004"),
+        ("1.6×10⁻¹⁹", "1.6e-19"),
+        ("[10,30, 40.0,60]", "[10, 30, 40, 60]"),
+        ("∠MLK", r"\angle KLM"),
+        ("No", "No, the lamp is not behind the sofa."),
+        ("3, because the fourth is a shadow", "3"),
     ],
 )
 def test_the_same_answer_written_another_way_is_right(graders, answer, truth):
@@ -98,7 +108,9 @@ def test_the_same_answer_written_another_way_is_right(graders, answer, truth):
         ("2²", "4"),
         ("1½", "1.5"),
         ("3", "x = 3"),
-        ("2, 1", "1, 2"),
+        ("2, 1", r"\{1, 2\}"),
+        (r"(\sqrt{4}, 1/2)", "(2, 0.5)"),
+        (r"\sqrt{2} \cdot 10^{-9}", r"\frac{\sqrt{2}}{10^{9}}"),
         ("2**3", "8"),
     ],
 )
@@ -157,6 +169,20 @@ def test_equivalent_expressions_are_right_for_math_only(graders, answer, truth):
         ("der", "red"),
         ("redder", "red"),
         ("", "0"),
+        ("1.6×10^-19", "3.2×10^-19"),
+        (r"\sqrt{2} \times 10^{-9}", r"\sqrt{3} \times 10^{-9}"),
+        (r"\frac{\pi}{10^{8}}", r"\frac{1}{10^{8}}"),
+        (r"2 \cdot 10^{-19} x", r"3 \cdot 10^{-19} x"),
+        (r"\pi \cdot 10^{-9}", "0"),
+        ("3, 1, 2", "1, 2, 3"),
+        ("(2, 1)", "(1, 2)"),
+        ("[1, 2)", "[1, 2]"),
+        ("1, 2, 2", "1, 2"),
+        ("[30, 10, 60, 40]", "[10, 30, 40, 60]"),
+        (r"\angle LKM", r"\angle KLM"),
+        (r"\overrightarrow{BA}", r"\overrightarrow{AB}"),
+        ("Yes", "No, the lamp is not behind the sofa."),
+        ("3 because of the shadow, or maybe 4", "3"),
         (".", "*"),
     ],
 )
@@ -185,6 +211,17 @@ def test_a_different_or_hedged_answer_is_wrong(graders, answer, truth):
         ("A. 3\nB. 4", None),
         (r"<answer>\boxed{3} \boxed{4}</answer>", None),
         ("<think>It could be 3, and 4 is", None),
+        (r"<think>So far \boxed{4}. Now the left half, where", None),
+        ("<think>The answer is 3.</think>", None),
+        (r"<think>A first count gives \boxed{3}. One is hidden.</think> The answer is 4.", "4"),
+        (r"So \boxed{3}?</think>4", "4"),
+        ("<think>a</think><answer>4</answer><think>Or <answer>3</answer>", "4"),
+        ("The answer is 4. They are round and also shiny.", "4"),
+        ("The sum is 1 + 3 = **4**.\n\nIs there anything else I can help you with?", "4"),
+        ("Counting gives:\n\\[\n\\text{Answer: 4}\n\\]", "4"),
+        ("The answer is 4. It could also be 3.", None),
+        ("The answer is 4. And 3 is also correct.", None),
+        ("The answer is 4. No, that is wrong.", None),
     ],
 )
 def test_only_the_final_answer_is_judged(graders, response, meant):
@@ -199,6 +236,13 @@ def test_only_the_final_answer_is_judged(graders, response, meant):
             (it, True)
             for it in ("B", "(b)", "B.", "Option B", "B) dog", "a dog", "The correct option is (B)")
         ],
+        *[(it, True) for it in ("B (dog)", "(B), dog", "B - dog", "B dog", "B because it barks")],
+        ("The correct option is (B) dog", True),
+        *[
+            (it, False)
+            for it in ("B (cat)", "B, dog or cat", "B (dog) and cat", "B (maybe)", "B, C", "B dog C")
+        ],
+        *[(it, False) for it in ("B because it barks, or C", "It is not (B) dog", "B (or a sea lion)")],
         *[
             (it, False)
             for it in ("A", "cat", "B. cat", "AB", "A, B", "B or C", "B. or C", "B. C.", "not B", "Because")
@@ -209,6 +253,42 @@ def test_one_option_may_be_named_by_letter_or_text(graders, answer, right):
     for check in ("choice", "math"):
         for truth in ("B", "(B)", "dog"):
             assert grade(graders[check], f"<answer>{answer}</answer>", truth, OPTIONS).correct == right
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "question", "right"),
+    [
+        ("So the answer is A (Yes).", "A", "?", True),
+        ("The answer is C because the tail is bushy.", "C", "?", True),
+        ("The answer is a cat.", "A", "?", False),
+        ("Yes, the gate is open. A cart stands in it.", "yes", "?", True),
+        ("Yes, the gate is open. On second look, no.", "yes", "?", False),
+        ("(A) and (B)\n\n(A) a cat with a bell\n(B) a dog with a bone", "B", OPTIONS, False),
+        ("The answer is:\n(A) a cat with a bell\n(B) a dog with a bone", "A", OPTIONS, False),
+        (r"\boxed{48}", "B", "Area?\n(A) $6-2 \\pi$\n(B) $3 \\cdot 2^{4}$", True),
+        (r"\boxed{6-2\pi}", "A", "Area?\n(A) $6-2 \\pi$\n(B) $3 \\cdot 2^{4}$", True),
+        (r"\boxed{B}", "48", "Area?\n(A) $6-2 \\pi$\n(B) $3 \\cdot 2^{4}$", True),
+        (r"\boxed{48}", "A", "Area?\n(A) $6-2 \\pi$\n(B) $3 \\cdot 2^{4}$", False),
+        (r"\boxed{3, -2}", "-2, 3", "Solve x^2 - x - 6 = 0.", True),
+        (r"\boxed{3, -2}", "-2, 3", "List the roots in increasing order.", False),
+        ("Yes, it is old", "Yes, it is red", "Is it?\nA. Yes, it is red\nB. Yes, it is old", False),
+        ("Yes", "Yes, it is red", "Is it?\nA. Yes, it is red\nB. Yes, it is old", False),
+    ],
+)
+def test_a_response_is_read_with_its_question(graders, response, truth, question, right):
+    assert grade(graders["math"], response, truth, question).correct == right
+
+
+def test_any_accepted_answer_is_right(graders):
+    row = Example("row", "?", "sofa", answers=("sofa", "couch", r"\sqrt{4}"))
+    assert [it.correct for it in graders["math"].grade(["Couch.", "2", "bed"], row)] == [True, True, False]
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed():
+    grades = Grader(RewardSettings(), True).grade(
+        [r"So far \boxed{4}", r"Hm.</think>\boxed{4}"], Example("", "?", "4")
+    )
+    assert [it.correct for it in grades] == [False, True]
 
 
 def right_completion(answer_format, think, opens_thinking, truth):
@@ -365,6 +445,19 @@ def test_a_file_is_graded_row_by_row(tmp_path):
     ]
     path = write(tmp_path / "rows.jsonl", json_lines(rows).replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     assert [it.correct for it in grade_file(path)] == [True, False, True]
+
+
+def test_a_file_is_graded_with_all_that_training_would_give_a_reward(tmp_path):
+    code = "def seen(response, row): return {'score': row.columns['Worth'], 'images': len(row.images)}"
+    rewards = {"weights": {"choice": 1, f"{write(tmp_path / 'mine.py', code)}:seen": 1}}
+    write(tmp_path / "a.png", png(0))
+    row = {"image": "a.png", "question": "?", "options": ["cat", "dog"], "answer": "B", "worth": 0.5}
+    path = write(tmp_path / "rows.jsonl", json_lines([row | {"response": "dog"}]))
+    assert grade_file(path, RewardSettings(**rewards))[0].scores == {
+        "choice": 1,
+        "seen": 0.5,
+        "seen/images": 1,
+    }
 
 
 @pytest.mark.parametrize(

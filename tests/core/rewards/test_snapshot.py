@@ -9,7 +9,7 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
 from omnigrpo.core.recipes.rewards import RewardSettings
-from omnigrpo.core.rewards.custom import reward_identity, reward_snapshot
+from omnigrpo.core.rewards.custom import reward_snapshot
 from omnigrpo.core.rewards.grader import Grader
 from tests.support.data import write
 
@@ -63,11 +63,11 @@ def test_an_edit_changes_the_identity_and_not_what_a_started_run_uses(layout, tm
     if layout == "in its package":
         monkeypatch.syspath_prepend(tmp_path)
     settings = project(tmp_path, layout, 0.25)
-    code, identity = reward_snapshot(settings), reward_identity(settings)
+    code, identity = reward_snapshot(settings), reward_snapshot(settings).rewards[0].identity
     assert set(code.sources()) == {*LAYOUTS[layout][1], LAYOUTS[layout][2]} and "team" not in sys.modules
 
     project(tmp_path, layout, 1)
-    assert reward_identity(settings) != identity
+    assert reward_snapshot(settings).rewards[0].identity != identity
     assert (grade(settings, code).reward, grade(settings, reward_snapshot(settings)).reward) == (0.25, 1)
     shutil.rmtree(tmp_path)
     assert grade(settings, code).reward == 0.25

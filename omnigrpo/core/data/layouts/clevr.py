@@ -17,6 +17,7 @@ from omnigrpo.core.data.rows import (
     question_text,
     split_named_in,
 )
+from omnigrpo.core.example import Columns
 
 # The CLEVR paper's question types, by the prefix of the last function in a question's program.
 _QUESTION_TYPES = {
@@ -39,7 +40,7 @@ def question_files(folder: Path) -> list[Path]:
 
 
 def clevr_parts(files: list[Path]) -> list[RowFile]:
-    return [RowFile(partial(_read, file), split_named_in(file.stem)) for file in files]
+    return [RowFile(partial(_read, file), split_named_in(file.stem), file.name) for file in files]
 
 
 def _read(path: Path) -> Iterator[RowWithId]:
@@ -61,7 +62,8 @@ def _row(record: RawRecord, split: str) -> RawRow:
     paths = (*(f"images/{folder}/{name}" for folder in folders), f"images/{name}", name)
     if name.startswith("/"):
         paths = (name,)
-    return RawRow(question_text(record.get("question")), answer, (NamedImage(paths),), _question_type(record))
+    question = question_text(record.get("question"))
+    return RawRow(question, answer, (NamedImage(paths),), _question_type(record), columns=Columns(record))
 
 
 def _question_type(record: RawRecord) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from omnigrpo.core.data.layouts import clevr, mmpr, table
+from omnigrpo.core.data.layouts import clevr, mmpr, table_files
 from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import RowFile
 from omnigrpo.core.data.safe_paths import DataFolder
@@ -16,6 +16,7 @@ class DataLayout:
     name: str
     folder: DataFolder
     parts: list[RowFile]
+    notes: tuple[str, ...] = ()
 
 
 def detect_layout(path: Path, settings: DataSettings) -> DataLayout:
@@ -23,7 +24,7 @@ def detect_layout(path: Path, settings: DataSettings) -> DataLayout:
     if layout is None:
         raise UserError(
             f"Found no data in {path}. Give a CLEVR folder (questions/ and images/), an MMPR folder "
-            "(meta.json), or JSON Lines, CSV or Parquet with image, question and answer columns. "
+            "(meta.json), or JSON Lines, CSV, Parquet or Arrow with image, question and answer columns. "
             "Unpack an archive that holds all of these, and save a spreadsheet as CSV."
         )
     return layout
@@ -35,11 +36,30 @@ def _of_folder(folder: Path, settings: DataSettings) -> DataLayout | None:
         return DataLayout("MMPR", data_folder, mmpr.mmpr_parts(data_folder, index))
     if files := clevr.question_files(folder):
         return DataLayout("CLEVR", data_folder, clevr.clevr_parts(files))
-    if files := table.table_files(folder):
-        return DataLayout("table", data_folder, table.table_parts(folder, files, settings))
+    tables, others = table_files.find_tables(folder, settings)
     # An unpacked download is often one folder down.
     inner = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
-    return _of_folder(inner[0], settings) if len(inner) == 1 and not inner[0].is_symlink() else None
+    if (
+        not tables
+        and len(inner) == 1
+        and not inner[0].is_symlink()
+        and (below := _of_folder(inner[0], settings))
+    ):
+        return below
+    # If nothing looks like rows, reading the nearest files says what they lack.
+    files = tables or table_files.nearest_tables(others)
+    return (
+        _of_tables(data_folder, folder, files, [it for it in others if it not in files], settings)
+        if files
+        else None
+    )
+
+
+def _of_tables(
+    data_folder: DataFolder, folder: Path, files: list[Path], passed_over: list[Path], settings: DataSettings
+) -> DataLayout:
+    parts = table_files.table_parts(folder, files, settings)
+    return DataLayout("table", data_folder, parts, table_files.notes(folder, parts, passed_over))
 
 
 def _of_file(file: Path, settings: DataSettings) -> DataLayout | None:
@@ -50,5 +70,5 @@ def _of_file(file: Path, settings: DataSettings) -> DataLayout | None:
         folder = file.parent.parent if file.parent.name == "questions" else file.parent
         return DataLayout("CLEVR", DataFolder(folder, settings.limits), clevr.clevr_parts([file]))
     if file.suffix.lower() in TABLE_SUFFIXES:
-        return DataLayout("table", data_folder, table.table_parts(file.parent, [file], settings))
+        return _of_tables(data_folder, file.parent, [file], [], settings)
     return None

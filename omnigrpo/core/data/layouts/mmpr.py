@@ -1,4 +1,4 @@
-"""Reads MMPR v1.2, an index of JSON Lines files of preference pairs, and the rows of MMPR-Tiny."""
+"""Reads MMPR v1.2, an index of JSON Lines files of preference pairs."""
 
 import re
 import zipfile
@@ -23,6 +23,7 @@ from omnigrpo.core.data.rows import (
 )
 from omnigrpo.core.data.safe_paths import DataFolder, StoredFile
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.example import Columns
 
 _LONGEST_CHECKABLE_ANSWER = 200  # characters; past that it is a caption or an essay
 # MMPR's questions ask for answer formats of their own, which would contradict the one that is rewarded.
@@ -56,22 +57,8 @@ def mmpr_parts(folder: DataFolder, index: Path) -> list[RowFile]:
     ]
 
 
-def tiny_row(record: RawRecord, images: tuple[NamedImage | bytes, ...]) -> RawRow:
-    """Parse a verl row: the answer is under `reward_model`, the question in `extra_info` or `prompt`."""
-    match record:
-        case {"extra_info": {"question": str(question)}} if question.strip():
-            pass
-        case {"prompt": [*_, {"role": "user", "content": str(question)}]}:
-            pass
-        case _:
-            raise Drop(Reason.NO_QUESTION)
-    truth = record["reward_model"].get("ground_truth") if isinstance(record["reward_model"], dict) else None
-    located = (_image(image.paths[0]) if isinstance(image, NamedImage) else image for image in images)
-    return RawRow(_bare_question(question), answer_text(truth), tuple(located))
-
-
 def _annotation(folder: DataFolder, index: Path, path: str) -> StoredFile:
-    found = attempt(folder.find_image, _image(path))
+    found = attempt(folder.find_image, mmpr_image(path))
     if isinstance(found, Drop):
         where = "outside" if found.reason == Reason.OUTSIDE_FOLDER else "not in"
         raise UserError(
@@ -97,14 +84,15 @@ def _pair_row(record: RawRecord, folder: str) -> RawRow:
         raise Drop(Reason.UNCHECKABLE, f"{len(answer)} characters long")
     named = record.get("image") or []
     paths = (f"{folder}/{name}" for name in (named if isinstance(named, list) else [named]))
-    question = _bare_question(record.get("question"))
-    return RawRow(question, answer, tuple(map(_image, paths)), question_type=Path(folder).name)
+    question = bare_question(record.get("question"))
+    return RawRow(question, answer, tuple(map(mmpr_image, paths)), Path(folder).name, columns=Columns(record))
 
 
-def _image(path: str) -> NamedImage:
+def mmpr_image(path: str) -> NamedImage:
     """List where an image may be. MMPR's paths start with the data set's name, above the download."""
     return NamedImage((re.sub(r"^(?:\./)?(?:[\w-]+/)?MMPR[^/]*/", "", path), path, f"images/{path}"))
 
 
-def _bare_question(value: object) -> str:
+def bare_question(value: object) -> str:
+    """Return a question without the instructions that MMPR and its relatives put into it."""
     return question_text(re.sub(r"\n{2,}", "\n", _OWN_INSTRUCTIONS.sub("", question_text(value))))

@@ -1,8 +1,10 @@
 """Omni sees an image at its own aspect ratio, as a grid of patches."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
+from einops import rearrange
 from PIL.Image import Image
 from torch import Tensor
 from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import (
@@ -12,6 +14,7 @@ from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.images import from_normalised
 
 MERGE = 2  # each MERGE x MERGE block of patches becomes one token
 _VLLM_RESERVE = 4  # tokens of the context that vLLM keeps from an image, whatever text the prompt has
@@ -77,6 +80,11 @@ class DynamicImages:
 
     def pixels(self, image: Image) -> dict[str, Tensor]:
         return dict(self._processor([image], return_tensors="pt"))
+
+    def pictures(self, pixels: Mapping[str, Tensor]) -> list[Image]:
+        rows, side = int(pixels["image_grid_hw"][0, 0]), self.settings["patch_size"]
+        whole = rearrange(pixels["pixel_values"], "(h w) (c p q) -> 1 c (h p) (w q)", h=rows, p=side, q=side)
+        return from_normalised(whole.float().numpy(), self.settings["image_mean"], self.settings["image_std"])
 
     def _grid(self, width: int, height: int, most_patches: int) -> tuple[int, int]:
         settings = self._processor

@@ -1,5 +1,6 @@
 """SmolVLM sees an image as one square tile, or as a grid of them and an overview."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import Idefics3Processor
 
 from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.images import from_normalised
 
 
 class TiledImages:
@@ -39,3 +41,9 @@ class TiledImages:
     def pixels(self, image: Image) -> dict[str, Tensor]:
         processed = self._processor.image_processor([[image]], return_tensors="pt")
         return {"pixel_values": processed["pixel_values"][0]}
+
+    def pictures(self, pixels: Mapping[str, Tensor]) -> list[Image]:
+        settings = self._processor.image_processor
+        return from_normalised(
+            pixels["pixel_values"].float().numpy(), settings.image_mean, settings.image_std
+        )

@@ -1,0 +1,99 @@
+"""Finds the tables of rows in a folder, and names those that it passes over."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from omnigrpo.core.data.layouts.table import Table, table_records
+from omnigrpo.core.data.layouts.table_columns import is_row
+from omnigrpo.core.data.prepared import INDEX
+from omnigrpo.core.data.records import TABLE_SUFFIXES, NoHeaderError, is_json_array
+from omnigrpo.core.data.rows import Drop, RowFile, split_named_in, splits_named_in
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.data import DataSettings
+
+_DEPTH = 4  # parts of a table's path
+_PROBED = 20  # rows of a file, and files of a folder, after which the rest are taken to be alike
+_NAMED = 50
+_UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".feather", *(f"{it}.gz" for it in TABLE_SUFFIXES))
+# Hidden files, and what `datasets` keeps beside its rows.
+_NOT_DATA = re.compile(r"(?:\.|__MACOSX|~\$).*|(?:dataset_dict|dataset_infos?|state)\.json|cache-.*\.arrow")
+
+
+def find_tables(folder: Path, settings: DataSettings) -> tuple[list[Path], list[Path]]:
+    """Return the files that hold rows, and the other tables. A damaged one among the former is an error."""
+    verdicts: dict[Path, bool | None] = {}
+    misses, with_rows = Counter[Path](), {folder}
+    for path in _candidates(folder, _DEPTH):
+        is_hopeless = misses[path.parent] >= _PROBED and path.parent not in with_rows
+        verdicts[path] = not is_hopeless and _has_rows(path, settings)
+        misses[path.parent] += not verdicts[path]
+        with_rows.update([path.parent] if verdicts[path] else [])
+    top = min((len(path.parts) for path, has_rows in verdicts.items() if has_rows), default=0)
+    tables = {
+        it for it, has_rows in verdicts.items() if has_rows or (has_rows is None and len(it.parts) <= top)
+    }
+    return sorted(tables), [path for path in verdicts if path not in tables]
+
+
+def nearest_tables(files: Sequence[Path]) -> list[Path]:
+    """Return the readable files nearest the top. Plain JSON is often metadata, so it must be an array."""
+    readable = [it for it in files if it.suffix.lower() in TABLE_SUFFIXES]
+    tables = [it for it in readable if it.suffix.lower() != ".json" or is_json_array(it)]
+    top = min((len(it.parts) for it in tables), default=0)
+    return [it for it in tables if len(it.parts) == top]
+
+
+def table_parts(folder: Path, files: Sequence[Path], settings: DataSettings) -> list[RowFile]:
+    names = [file.relative_to(folder).as_posix() for file in files]
+    return [RowFile(Table(folder, name, settings).rows, split_named_in(name), name) for name in names]
+
+
+def notes(folder: Path, parts: Sequence[RowFile], passed_over: Sequence[Path]) -> tuple[str, ...]:
+    found = [
+        f"{part.name} names several splits, and is read as {part.split}. Rename it if that is wrong."
+        for part in parts
+        if len(splits_named_in(Path(part.name).name)) > 1
+    ]
+    names = []
+    for parent, files in itertools.groupby(passed_over, lambda path: path.parent):
+        own = [file.relative_to(folder).as_posix() for file in files]
+        names += [f"{own[0]} and {len(own) - 1} more in {parent.name}"] if own[_PROBED:] else own
+    if names:
+        more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+        found.append(
+            f"Passed over {', '.join(names[:_NAMED])}{more}. A table is read if it is JSON, CSV, Parquet or "
+            "Arrow, and has a chat or two of the columns image, question and answer."
+        )
+    return tuple(found)
+
+
+def _candidates(folder: Path, depth: int) -> Iterator[Path]:
+    _, folders, files = next(os.walk(folder), (folder, [], []))  # it lists a million images with no `stat`
+    tables = (name for name in files if name.lower().endswith((*TABLE_SUFFIXES, *_UNREAD_SUFFIXES)))
+    yield from (folder / name for name in sorted(tables) if not _NOT_DATA.fullmatch(name))
+    for name in sorted(folders) if depth > 1 else ():
+        if not _NOT_DATA.fullmatch(name) and not (folder / name / INDEX).is_file():
+            yield from _candidates(folder / name, depth - 1)
+
+
+def _has_rows(path: Path, settings: DataSettings) -> bool | None:
+    """Return whether one of a file's first records is a row, or None if the file is damaged."""
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        return False
+    try:
+        first = [record for _, record in itertools.islice(table_records(path, settings), _PROBED)]
+    except NoHeaderError:
+        return False
+    except UserError:
+        return None
+    if any(not isinstance(it, Drop) and is_row(it, settings.columns) for it in first):
+        return True
+    return (
+        None
+        if first and path.suffix.lower() != ".json" and all(isinstance(it, Drop) for it in first)
+        else False
+    )
