@@ -7,10 +7,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows import grpo
-from omnigrpo.flows.cli.launch import drain_prefect
 from omnigrpo.flows.deployments import entrypoints
 from omnigrpo.infra.host.webhook import URL_VARIABLE
-from omnigrpo.tasks.decorators import flow
+from omnigrpo.tasks.decorators import drain_prefect, flow
 from omnigrpo.tasks.preflight.review import require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs
 from tests.support.data import facts, own_json_lines

@@ -6,9 +6,11 @@ SWAPS = [("HuggingFaceTB/SmolVLM-256M-Instruct", "random:tiny-smolvlm"), ("  ste
 
 
 def test_the_tutorial_leads_from_images_to_a_published_model_that_answers(tmp_path):
-    table, _, run, ask = follow_tutorial(tmp_path, SWAPS)
-    assert table.stdout.startswith("image,question,answer\nimages/000.png,")
-    assert "models:/pills/1" in run.stdout
+    table, checks, run, ask, program = follow_tutorial(tmp_path, SWAPS)
+    assert table.stdout.startswith("image,question,answer,dose_mg\nimages/000.png,")
+    assert "system: You count pills for a pharmacy." in checks.stdout and "(right_dose 1," in checks.stdout
+    assert "models:/pills/1" in run.stdout and "Score after      right_dose 0." in run.stdout
+    assert "You count pills for a pharmacy." in (tmp_path / "project/ask.py").read_text()
     assert "Give a very brief answer." in (tmp_path / "project/ask.py").read_text()
     assert (tmp_path / "project/model/SHA256SUMS").is_file()
-    assert not any(command.left_behind for command in (run, ask))
+    assert not any(command.left_behind for command in (checks, run, ask, program))
