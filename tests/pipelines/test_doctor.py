@@ -59,8 +59,8 @@ def test_the_shrunken_model_takes_the_recipes_layout(name, overrides, model, cpu
 def test_on_gpus_only_the_counts_of_layers_experts_and_tokens_shrink(model):
     small = family_of(shrunken_config(on_one_gpu(load_recipe("omni-clevr-1n8g")), model))
     real, ours = model.language, small.language
-    moe = ours.moe and replace(ours.moe, experts=real.moe.experts)
-    assert replace(ours, pattern=real.pattern, vocab=real.vocab, moe=moe) == real
+    assert replace(ours, layers=real.layers, vocab=real.vocab) == real
+    assert {replace(it, experts=128) if it.has_experts else it for it in ours.kinds} == set(real.kinds)
     assert (real.vocab - ours.vocab) % (128 * 8) == 0 and set(ours.pattern) == set(real.pattern)
     assert replace(small.tower.tower, layers=model.tower.tower.layers) == model.tower.tower
     assert small.tower.heads == model.tower.heads and whole_model(small) < 0.6e9
