@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.data.prompts import PromptFormat
@@ -63,7 +64,10 @@ def ask(
         tempfile.TemporaryDirectory(prefix=".ask-", dir=home()) as scratch,
     ):
         weights, gpus = _servable(runner, recipe, source), keys.evaluation_gpus(recipe)
-        fields = {"recipe": weights.put_into(with_runtime_engine(recipe)), "pinned_model": weights.pin}
+        fields: dict[str, Any] = {
+            "recipe": weights.put_into(with_runtime_engine(recipe)),
+            "pinned_model": weights.pin,
+        }
         fields |= {"history": history, "question": text, "images": images}
         inputs = {"model": weights.identity}
         job = StageJob("ask", inputs, "omnigrpo.pipelines.ask", AskSpec, fields, gpus, Resources(1, gpus))

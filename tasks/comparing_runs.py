@@ -33,7 +33,7 @@ def compare_runs(first: RunRecord, second: RunRecord) -> dict[str, Any]:
                 Evaluation({name: SetResult(s.rows, ACCURACY) for name, s in it.sets.items()})
                 for it in evaluations
             ]
-        values["comparison"] = compare(*evaluations, same_prompts=False).summary()
+        values["comparison"] = compare(evaluations[0], evaluations[1], same_prompts=False).summary()
     except UserError as error:
         values["notes"].append(str(error))
     return values

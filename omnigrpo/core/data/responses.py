@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class _ResponseTable:
             raise UserError(f"{path} has no rows. Give JSON Lines with `response` and `answer`.")
 
     def _records(self) -> RawRecords:
-        def is_header(columns: list[str]) -> bool:
+        def is_header(columns: Sequence[str]) -> bool:
             data = self._recipe.data
             has_answer = "answer" in columns or column_for("answer", columns, data.columns)
             return "response" in columns and bool(has_answer or data.unanswered_rows)

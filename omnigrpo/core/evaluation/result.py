@@ -230,7 +230,9 @@ class Evaluation:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        rows = [{"set": name} | asdict(row) for name, result in self.sets.items() for row in result.rows]
+        rows: list[dict[str, Any]] = [
+            {"set": name} | asdict(row) for name, result in self.sets.items() for row in result.rows
+        ]
         for grade in (response["grade"] for row in rows for response in row["responses"]):
             grade["scores"] = json.dumps(grade["scores"])  # their names differ from one response to the next
         pq.write_table(pa.Table.from_pylist(rows), folder / _ROWS, compression="zstd")

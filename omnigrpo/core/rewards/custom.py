@@ -14,7 +14,7 @@ import re
 import runpy
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -30,9 +30,7 @@ from omnigrpo.core.rewards.snapshot import OWN_PACKAGE, Module, Snapshot, is_loc
 
 logger = logging.getLogger(__name__)
 
-type Reward = Callable[..., Any]  # of (response, example), or a class whose instances are
-
-_loaded: dict[str, Reward] = {}
+_loaded: dict[str, Any] = {}  # functions of (response, example), or classes whose instances are
 _TOTALS = ("score", "overall", "reward", "total")  # verl's and EasyR1's names come first
 _FOLDERS = re.compile(r"^/(.*/)?(?=[^/]*\.py:[^/]+$)")
 
@@ -92,8 +90,8 @@ def check_reward(name: str, snapshot: Snapshot | None = None) -> bool:
 
 def start_reward(name: str) -> None:
     """Make a loaded reward ready in a worker. Unlike an import, a constructor may start CUDA and threads."""
-    if inspect.isclass(reward := _loaded[name]):
-        _loaded[name] = reward()
+    if inspect.isclass(_loaded[name]):
+        _loaded[name] = _loaded[name]()
 
 
 def call_reward(name: str, response: str, example: Example) -> tuple[float, dict[str, float]]:

@@ -117,7 +117,10 @@ class WorkerPool:
         for descriptor in {*ready, *late}:
             self._events.unregister(descriptor)
             worker = self._busy.pop(descriptor)
-            finished.append((worker, self._receive(worker) if descriptor in ready else self._stop(worker)))
+            finished.append((worker, self._receive(worker) if descriptor in ready else None))
+            if descriptor not in ready:
+                worker.kill()
+                self._window = max(self._window // 2, 1)
         return finished
 
     def _receive(self, worker: _Worker) -> Outcome:
@@ -136,10 +139,6 @@ class WorkerPool:
             step = (wall_s < self._limit / 4) - (wall_s > self._limit / 2)
             self._window = min(max(self._window + step, 1), self._most)
         return outcome
-
-    def _stop(self, worker: _Worker) -> None:
-        worker.kill()
-        self._window = max(self._window // 2, 1)
 
 
 def _serve(connection: Connection, setup: Call | None) -> None:

@@ -47,17 +47,13 @@ def earlier_turns(system: object, pairs: object) -> tuple[Turn, ...]:
 
 
 def _messages(value: object) -> list[dict[str, object]]:
-    match value:
-        case [{"role": _} | {"from": _}, *_] if all(isinstance(it, dict) for it in value):
-            return list(value)
-        case [{"user": _} | {"human": _}, *_] if all(isinstance(it, dict) for it in value):
-            pairs = (
-                it
-                for pair in value
-                for it in sorted(pair.items(), key=lambda it: _ROLES.get(it[0]) != "user")
-            )
-            return [{"role": role, "content": text} for role, text in pairs if role in _ROLES]
-    return []
+    if not (isinstance(value, list) and value and all(isinstance(it, dict) for it in value)):
+        return []
+    if value[0].keys() & {"role", "from"}:
+        return value
+    # Each record may also be an exchange, such as {"user": ..., "assistant": ...}.
+    said = (it for pair in value for it in sorted(pair.items(), key=lambda it: _ROLES.get(it[0]) != "user"))
+    return [{"role": role, "content": text} for role, text in said if role in _ROLES]
 
 
 def _turn(message: dict[str, object], images: list[object]) -> Turn:
