@@ -118,11 +118,12 @@ class RewardSettings(Section):
 
     def labels(self) -> dict[str, str]:
         """Map each reward to its name in curves and tables: its function's, numbered if that is taken."""
-        labels, counts = {name: name for name in BUILT_IN}, Counter((*BUILT_IN, ACCURACY, REWARD))
+        labels = {name: name for name in self.listed if name in BUILT_IN}
+        counts = Counter((*labels, ACCURACY, REWARD))
         for name in (name for name in self.listed if name not in BUILT_IN):
             counts[function := name.rpartition(":")[2]] += 1
             labels[name] = function if counts[function] == 1 else f"{function}-{counts[function]}"
-        return labels
+        return labels | {name: name for name in BUILT_IN if name not in counts}
 
     def metric(self, given: str) -> Metric:
         """Resolve `accuracy`, `reward`, a reward's name or label, or `NAME/PART`. Raise ValueError if not."""

@@ -79,3 +79,10 @@ def test_a_metric_is_named_in_short_or_as_its_reward_is(metric, name, tmp_path):
 def test_a_metric_that_cannot_be_had_is_refused(metric, remedy):
     with pytest.raises(UserError, match=remedy):
         load_recipe("smoke", [f"evaluate.metric={metric}"])
+
+
+def test_a_users_function_takes_a_built_in_name_unless_the_recipe_uses_both():
+    own = ["rewards.weights={'mine:iou': 1}", "evaluate.metric=iou"]
+    assert load_recipe(None, own).metric == ("iou", "mine:iou")
+    both = load_recipe(None, [*own, "rewards.weights.iou=1"])
+    assert (both.metric, both.rewards.labels()["mine:iou"]) == (("iou", "iou"), "iou-2")

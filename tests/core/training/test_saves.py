@@ -5,13 +5,13 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.rollouts.buffer import BufferState
-from omnigrpo.core.training.checkpointing import VALIDATION_SCORE, Saves, TrainingState
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
 
 
 def commit_each(folder, scores, patience=1, **keys):
     saves, state = Saves(folder, TrainSettings(watchdog={"patience": patience}, **keys)), TrainingState()
     for score in scores:
-        state = state.after(BufferState(8), {} if score is None else {VALIDATION_SCORE: score})
+        state = state.after(BufferState(8), {} if score is None else {"validation/accuracy": score})
         saves.begin(state.step).mkdir()
         saves.commit(state)
     return saves, state
@@ -44,7 +44,7 @@ def test_a_shorter_run_leaves_a_longer_ones_saves_alone(tmp_path):
 def test_the_buffers_state_is_saved_in_the_first_format(tmp_path):
     saves, _ = commit_each(tmp_path, [0.5])
     saved = json.loads((saves.path(1) / "progress.json").read_bytes())
-    assert saved == {"format_version": 1, "rows_drawn": 8, "history": [{VALIDATION_SCORE: 0.5}]}
+    assert saved == {"format_version": 1, "rows_drawn": 8, "history": [{"validation/accuracy": 0.5}]}
 
 
 def test_a_save_of_a_newer_format_is_refused_rather_than_trained_over(tmp_path):

@@ -57,9 +57,11 @@ def _messages(value: object) -> list[dict[str, object]]:
 
 
 def _turn(message: dict[str, object], images: list[object]) -> Turn:
-    speaker = str(message.get("role") or message.get("from")).lower()
-    if speaker not in _ROLES or message.get("tool_calls"):
-        raise Drop(Reason.MALFORMED, f"its chat has a turn of {speaker!r}, and tools are not supported")
+    speaker = str(message.get("role") or message.get("from")).strip().lower()
+    if speaker not in _ROLES:
+        raise Drop(Reason.MALFORMED, f"its chat has the role {speaker!r}; use system, user or assistant")
+    if message.get("tool_calls"):
+        raise Drop(Reason.MALFORMED, "its chat calls tools, which are not supported")
     content = message.get("content", message.get("value"))
     text = ""
     for part in content if isinstance(content, list) else [content or ""]:

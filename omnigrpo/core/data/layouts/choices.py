@@ -52,7 +52,7 @@ def reading_of_numbers(rows: Iterable[tuple[object, Sequence[str]]]) -> str:
     for answer, options in rows:
         if options and (number := whole_number(answer)) is not None:
             are_texts |= isinstance(answer, str)
-            fits["values"] += str(number) in options
+            fits["values"] += number in map(whole_number, options)
             for name, first in FIRST_INDEX.items():
                 fits[name] += first <= number < first + len(options)
     order = ["values", *FIRST_INDEX] if are_texts or not any(fits.values()) else [*FIRST_INDEX, "values"]
@@ -61,7 +61,9 @@ def reading_of_numbers(rows: Iterable[tuple[object, Sequence[str]]]) -> str:
 
 def whole_number(answer: object) -> int | None:
     text = attempt(answer_text, answer) if isinstance(answer, int | float | str) else ""
-    return int(text) if isinstance(text, str) and re.fullmatch(r"-?[0-9]{1,9}", text) else None
+    # pandas writes a column of indexes as 1.0 once one of its cells is empty.
+    match = re.fullmatch(r"(-?[0-9]{1,9})(?:\.0)?", text) if isinstance(text, str) else None
+    return int(match[1]) if match else None
 
 
 def indexed_answers(number: int, options: Sequence[str], reading: str) -> tuple[str, ...]:
