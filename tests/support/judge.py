@@ -2,8 +2,17 @@
 
 import contextlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.http import Handler, serving
+
+
+class _Judge(Handler):
+    def answer(self):
+        body = json.loads(self.body)
+        self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+        status, text = self.server.judging(json.loads(body["messages"][-1]["content"]))
+        reply = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": text}
+        return status, reply, {"Retry-After": "0"}
 
 
 def by_reference(case):
@@ -13,28 +22,5 @@ def by_reference(case):
 @contextlib.contextmanager
 def judge_server(answer=by_reference):
     """Yield the `rewards.judge` section, and the requests. `answer(case)` gives a status and a text."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
-            status, text = answer(json.loads(body["messages"][-1]["content"]))
-            self.send_response(status)
-            self.send_header("Retry-After", "0")
-            self.end_headers()
-            reply = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": text}
-            self.wfile.write(json.dumps(reply).encode())
-
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 256
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "arbiter"}, requests
-        finally:
-            server.shutdown()
+    with serving(_Judge, judging=answer, requests=[]) as server:
+        yield {"url": f"{server.url}/v1", "model": "arbiter"}, server.requests

@@ -61,6 +61,7 @@ def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
             "train.loss.mask_truncated": False,
             "train.optimizer.lr": 1.28 / hidden,  # a step moves a wider layer's sums further
             "train.optimizer.warmup_steps": 0,
+            "train.optimizer.schedule": "constant",
             "train.mismatch.limit": 1e30,
         },
     )

@@ -1,12 +1,6 @@
 """An export in `vllm serve`, which has none of our patches."""
 
 import base64
-import contextlib
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import httpx
 import torch
@@ -19,6 +13,7 @@ from omnigrpo.core.publishing.defaults import write_defaults
 from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
 from tests.support.models import OMNI, SMOLVLM, converted, hub_folder, image_file, model_settings, processor
 from tests.support.saved_models import copy_of
+from tests.support.vllm_server import vllm_serve
 
 IMAGE_URL = "data:image/png;base64," + base64.b64encode(image_file(90, 60).data).decode()
 QUESTION = {"type": "text", "text": "How many?"}
@@ -50,21 +45,8 @@ def test_vllm_serve_and_transformers_see_the_scored_prompt_and_give_the_same_ans
     export(converted(SMOLVLM).folder, folder := tmp_path / "model")
     write_defaults(folder, model_settings(SMOLVLM))
     scored = processor(SMOLVLM).encode(Example("row", "<image>How many?", "", (image_file(90, 60),)))
-    # The CPU build is installed under another name, and its command looks its version up under this one.
-    (alias := tmp_path / "vllm-0.dist-info").mkdir()
-    (alias / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
-    options = "--dtype float32 --max-model-len 512 --enforce-eager --kv-cache-memory-bytes 100000000"
-    server = subprocess.Popen(
-        [Path(sys.executable).with_name("vllm"), "serve", folder, "--uds", tmp_path / "s", *options.split()],
-        env=os.environ | {"TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": str(tmp_path)},
-        start_new_session=True,
-    )
-    try:
+    with vllm_serve(folder, tmp_path, "--uds", tmp_path / "s") as server:
         assert served_answer(server, tmp_path / "s") == (list(scored.token_ids), transformers_answer(folder))
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def test_vllm_writes_a_chat_about_an_image_as_omni_was_trained_on_it(tmp_path):

@@ -44,5 +44,7 @@ def test_the_prompt_form_follows_what_the_model_is_sent(model, monkeypatch):
     folder = resolve_model(settings).metadata_folder()
     before, render = prompt_form(Processor(folder, settings)), Processor._render
     assert prompt_form(Processor(folder, settings)) == before
-    monkeypatch.setattr(Processor, "_render", lambda self, question: render(self, f"{question} Briefly."))
+    monkeypatch.setattr(
+        Processor, "_render", lambda self, question, history: render(self, f"{question} Briefly.", history)
+    )
     assert prompt_form(Processor(folder, settings)) != before

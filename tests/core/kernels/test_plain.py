@@ -74,7 +74,7 @@ def test_each_token_goes_through_its_experts(tokens):
         return torch.einsum("tkf,tkhf,tk->th", active, down[chosen], probs)
 
     assert_same_function(
-        lambda x, *rest: routed_experts(x, chosen, *rest),
+        lambda x, *rest: routed_experts(x, chosen, *rest, "squared_relu"),
         by_token,
         [randn(tokens, 6), randn(tokens, 2), randn(4, 5, 6), randn(4, 6, 5)],
     )
