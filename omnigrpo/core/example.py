@@ -52,4 +52,5 @@ class Example:
     columns: Columns = field(default_factory=Columns, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "answers", self.answers or (self.answer,))
+        if self.answer not in self.answers:
+            object.__setattr__(self, "answers", (self.answer,))

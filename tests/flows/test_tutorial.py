@@ -2,7 +2,13 @@
 
 from tests.support.tutorial import follow_tutorial
 
-SWAPS = [("HuggingFaceTB/SmolVLM-256M-Instruct", "random:tiny-smolvlm"), ("  steps: 8", "  steps: 1")]
+SWAPS = [
+    ("HuggingFaceTB/SmolVLM-256M-Instruct", "random:tiny-smolvlm"),
+    ("  steps: 8", "  steps: 1"),
+    # Each of vLLM's four starts would take half a minute.
+    ("generation:\n", "generation:\n  engine: megatron\n"),
+    ("omnigrpo ask ", "omnigrpo ask --set generation.engine=megatron "),
+]
 
 
 def test_the_tutorial_leads_from_images_to_a_published_model_that_answers(tmp_path):

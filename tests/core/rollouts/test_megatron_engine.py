@@ -70,9 +70,9 @@ def test_groups_that_wait_for_a_slot_get_the_same_tokens(parallel):
 
 
 def test_a_prompt_is_computed_once_and_a_finished_sequence_no_further(monkeypatch):
-    passes, run_pass = [], Decoder.run
+    passes, run_pass = [], Decoder._run
     monkeypatch.setattr(
-        Decoder, "run", lambda self, x, *rest: passes.append(len(x)) or run_pass(self, x, *rest)
+        Decoder, "_run", lambda self, x, *rest: passes.append(len(x)) or run_pass(self, x, *rest)
     )
     monkeypatch.setattr(processor(OMNI), "stop_token_ids", EARLY_STOPS)
     engine = engine_on(matching_trainer(OMNI), processor(OMNI), GenerationSettings())
