@@ -68,22 +68,16 @@ class WorkerPool:
         waiting = random.Random(0).sample(range(len(arguments)), len(arguments))
         hangs, timed_out = 0, (False, f"timed out after {self._limit:g} s")
         while len(outcomes) < len(arguments):
-            while (
-                waiting and len(self._busy) < self._width() and (self._idle or len(self._busy) < len(waiting))
-            ):
-                if not self._idle:
-                    others = [it.connection for it in self._busy.values()]
-                    self._watch(_Worker([self._owner, *others], self._setup))
-                    continue
-                self._watch(worker := self._idle.pop())
-                worker.call, worker.deadline = waiting.pop(), time.monotonic() + self._limit
-                with contextlib.suppress(OSError):  # it has died, which the next read shows
-                    worker.connection.send((function, arguments[worker.call]))
+            self._hand_out(waiting, function, arguments)
             for worker, outcome in self._finished():
                 hangs += outcome is None
                 if worker.call is not None:
                     outcomes[worker.call], worker.call = outcome or timed_out, None
-                elif not (outcome and outcome[0]):  # its setup failed, as the next one's would
+                elif outcome and outcome[0]:
+                    continue  # it has loaded
+                elif loaded := len(self._idle) + sum(it.call is not None for it in self._busy.values()):
+                    self._most = loaded  # there may be no memory for more
+                else:
                     cause = outcome[1] if outcome else f"it did not load in {START_TIMEOUT_S} s"
                     outcomes |= dict.fromkeys(waiting, (False, cause))
                     waiting = []
@@ -91,6 +85,20 @@ class WorkerPool:
                 outcomes |= dict.fromkeys(waiting, timed_out)
                 waiting = []
         return [outcomes[index] for index in range(len(arguments))]
+
+    def _hand_out(self, waiting: list[int], function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """Give waiting calls to idle workers, and fork more workers if there is room and need."""
+        while waiting and len(self._busy) < self._width():
+            if self._idle:
+                self._watch(worker := self._idle.pop())
+                worker.call, worker.deadline = waiting.pop(), time.monotonic() + self._limit
+                with contextlib.suppress(OSError):  # it has died, which the next read shows
+                    worker.connection.send((function, arguments[worker.call]))
+            elif len(self._busy) < len(waiting):
+                others = [it.connection for it in self._busy.values()]
+                self._watch(_Worker([self._owner, *others], self._setup))
+            else:
+                return
 
     def _width(self) -> int:
         """Return how many calls to have in flight: one a core, or more if they mostly wait."""
@@ -109,11 +117,7 @@ class WorkerPool:
         if self._owner.fileno() in ready:  # it sends nothing during a batch, so it has gone
             raise EOFError
         finished = []
-        late = (
-            [number for number, it in self._busy.items() if it.deadline <= now]
-            if first_deadline <= now
-            else []
-        )
+        late = [number for number, it in self._busy.items() if it.deadline <= now]
         for descriptor in {*ready, *late}:
             self._events.unregister(descriptor)
             worker = self._busy.pop(descriptor)

@@ -173,6 +173,11 @@ def test_options_reach_the_model_once(options, tmp_path):
     )
 
 
+def test_columns_named_a_and_b_are_options_only_if_they_are_not_the_numbers_of_a_problem(tmp_path):
+    data = table(tmp_path, [{"a": 1, "b": 2, "answer": it} for it in (3, "B")])
+    assert [(it.answer, "A. 1" in it.question) for it in in_order(data)] == [("3", False), ("B", True)]
+
+
 @pytest.mark.parametrize(
     ("answers", "keys", "stored"),
     [
@@ -256,10 +261,11 @@ def test_every_table_is_read_or_named(tmp_path):
     write(source / "second.json", sets.json_lines([row]))
     write(source / "classes.csv", "id,name\n1,cat\n")
     write(source / "more.xlsx", "")
+    write(source / "val/raw/boxes.jsonl", json.dumps({"image": "0.png", "label": "cat"}))
     data = prepared(source, tmp_path)
     assert (data.summary.train_rows, data.summary.held_out_rows) == (6, {"val": 1})
     named = (
-        "classes.csv, more.xlsx",
+        "classes.csv, more.xlsx, val/raw/boxes.jsonl",
         "dev_train.csv names several",
         "'phase 2'",
         "thumbnail",

@@ -42,6 +42,14 @@ class Breaks:
     def __init__(self):
         raise OSError("no weights")
 
+class FitsOnce:
+    def __init__(self):
+        os.mkdir(f"{os.path.dirname(__file__)}/the only GPU")
+
+    def __call__(self, response, example):
+        time.sleep(0.02)
+        return 1
+
 def sleeps(response, example):
     started = time.monotonic()
     time.sleep(0.1)
@@ -98,6 +106,10 @@ def test_a_class_loads_once_outside_the_time_limit_and_may_keep_threads(graded):
     grades = graded("Loads", range(30), timeout_s=1)
     assert {it.reward for it in grades} == {1} and len({it.scores["Loads/process"] for it in grades}) == 1
     assert all("no weights" in it.failure for it in graded("Breaks", range(30)))
+
+
+def test_calls_go_to_the_workers_that_have_loaded_if_no_more_can(graded):
+    assert {it.reward for it in graded("FitsOnce", range(40), concurrency=4)} == {1}
 
 
 def most_at_once(grades):

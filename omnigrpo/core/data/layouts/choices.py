@@ -10,6 +10,7 @@ from omnigrpo.core.data.records import RawRecord
 from omnigrpo.core.data.rows import Drop, Reason, answer_text, attempt, listed_in
 from omnigrpo.core.recipes.data import ColumnSettings
 from omnigrpo.core.rewards.options import listed_options
+from omnigrpo.core.rewards.values import as_number
 
 FIRST_INDEX = {"from_0": 0, "from_1": 1}
 READINGS = {"from_0": "indexes from 0", "from_1": "indexes from 1", "values": "the options themselves"}
@@ -26,7 +27,7 @@ def row_options(record: RawRecord, settings: ColumnSettings) -> list[str]:
     elif settings.options:
         raise Drop(Reason.MALFORMED, how_to_name("options", record, settings))
     else:
-        values = _in_own_columns(record)
+        values = _in_own_columns(record, settings)
     texts = [it if isinstance(it := attempt(answer_text, value), str) else "" for value in values]
     while texts and not texts[-1]:  # another row has more
         texts.pop()
@@ -93,11 +94,19 @@ def _listed(value: object, column: str) -> list[object]:
     return []
 
 
-def _in_own_columns(record: RawRecord) -> list[object]:
+def _in_own_columns(record: RawRecord, settings: ColumnSettings) -> list[object]:
     """Return the cells of the columns A, B, C, or of `option_a` or `choice_1` and those after it."""
     found = {it[1] or it[2]: record[name] for name in record if (it := OPTION_COLUMN.fullmatch(name))}
     for labels in (ascii_uppercase.lower(), map(str, range(27)), map(str, range(1, 27))):
         run = list(itertools.takewhile(found.__contains__, labels))
-        if len(run) > 1:
+        if len(run) > 1 and not _are_operands(run, record, settings):
             return [found[label] for label in run]
     return []
+
+
+def _are_operands(names: Sequence[str], record: RawRecord, settings: ColumnSettings) -> bool:
+    """Whether the columns a and b, or a, b and c, hold numbers of the problem and no letter answers it."""
+    if len(names) > 3 or not all(as_number(str(record.get(name)).strip()) is not None for name in names):
+        return False
+    column = column_for("answer", record, settings)
+    return not (column and str(cell(record, column)).strip(" ().").lower() in names)

@@ -63,12 +63,8 @@ def table_records(path: Path, settings: DataSettings) -> RawRecords:
 
 class Table:
     def __init__(self, folder: Path, name: str, settings: DataSettings) -> None:
-        self._path, self._name, self._settings, self._columns = (
-            folder / name,
-            name,
-            settings,
-            settings.columns,
-        )
+        self._path, self._name = folder / name, name
+        self._settings, self._columns = settings, settings.columns
         self._places = ImagePlaces(folder, name)
 
     def rows(self) -> Iterator[RowWithId]:
@@ -96,10 +92,10 @@ class Table:
         row = RawRow(question, commonest(answers), images, self._kind(record), self._split(record, notes))
         history = chat.history if chat else ()
         has_system = any(turn.role == "system" for turn in history)
+        in_columns = earlier_turns(None if has_system else record.get("system"), record.get("history"))
         return replace(
             row,
-            history=earlier_turns(None if has_system else record.get("system"), record.get("history"))
-            + history,
+            history=in_columns + history,
             answers=answers if answers[1:] else (),
             options=choices.option_lines(options, question or ""),
             columns=columns,
@@ -126,9 +122,8 @@ class Table:
         if chat and not (isinstance(value, str) and value.strip() and not read_chat(value)):
             value = chat.question
         elif chat and _words(chat.question) != _words(str(value)):
-            if chat.history[-1:] and chat.history[-1].role != "system":
-                value = chat.question  # the column may be any of its turns
-            elif len(listed_options(chat.question)) > len(listed_options(str(value))):
+            has_turns = any(turn.role != "system" for turn in chat.history)  # the column may be any of them
+            if has_turns or len(listed_options(chat.question)) > len(listed_options(str(value))):
                 value = chat.question
             else:
                 notes.append(
@@ -185,9 +180,8 @@ class Table:
         """Whether numbers are indexes. One row cannot tell, so the table's first rows decide together."""
 
         def answered(record: RawRecord) -> tuple[object, list[str]]:
-            return self._answer_cell(record, self._chat(record)[1]), choices.row_options(
-                record, self._columns
-            )
+            answer = self._answer_cell(record, self._chat(record)[1])
+            return answer, choices.row_options(record, self._columns)
 
         if self._settings.numbered_answers != "auto":
             return self._settings.numbered_answers
@@ -208,7 +202,7 @@ class Table:
     def _check_images(
         self, record: RawRecord, shown: list[str], has_images: bool, has_question: bool, notes: list[str]
     ) -> None:
-        if any(record.get(name) for name in ("videos", "audios")):
+        if any(listed_in(record.get(name)) for name in ("videos", "audios")):
             raise Drop(Reason.MALFORMED, "it has video or sound, which are not supported")
         unshown = [it for it in record if it not in shown and is_an_image(record[it])]
         if not (has_images or self._settings.text_only_rows or (_VERL in record and not unshown)):

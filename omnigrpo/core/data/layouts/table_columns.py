@@ -46,9 +46,10 @@ def has_role(role: str, columns: Collection[str], settings: ColumnSettings) -> b
     return bool(column_for(role, columns, settings)) or any(name in columns for name in others)
 
 
-def is_row(record: RawRecord, settings: ColumnSettings) -> bool:
+def roles_in(record: RawRecord, settings: ColumnSettings) -> set[str]:
     has_chat = any(isinstance(listed_in(record.get(name)), list) for name in CHATS)
-    return has_chat or sum(has_role(role, record, settings) for role in ("image", "question", "answer")) > 1
+    roles = {role for role in ("image", "question", "answer") if has_role(role, record, settings)}
+    return roles | {"question", "answer"} if has_chat else roles
 
 
 def how_to_name(role: str, columns: Collection[str], settings: ColumnSettings, otherwise: str = "") -> str:

@@ -5,10 +5,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from pathlib import Path
 
 from omnigrpo.core.data.layouts.table import Table, table_records
-from omnigrpo.core.data.layouts.table_columns import is_row
+from omnigrpo.core.data.layouts.table_columns import roles_in
 from omnigrpo.core.data.prepared import INDEX
 from omnigrpo.core.data.records import TABLE_SUFFIXES, NoHeaderError, is_json_array
 from omnigrpo.core.data.rows import Drop, RowFile, split_named_in, splits_named_in
@@ -23,20 +24,32 @@ _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".feather", *(f"{it}.gz" for it in 
 _NOT_DATA = re.compile(r"(?:\.|__MACOSX|~\$).*|(?:dataset_dict|dataset_infos?|state)\.json|cache-.*\.arrow")
 
 
+class _Holds(IntEnum):
+    NOTHING = 0
+    DAMAGE = 1
+    PART_ROWS = 2  # without a question or an answer, which a template or a judge may make up for
+    ROWS = 3
+
+
 def find_tables(folder: Path, settings: DataSettings) -> tuple[list[Path], list[Path]]:
-    """Return the files that hold rows, and the other tables. A damaged one among the former is an error."""
-    verdicts: dict[Path, bool | None] = {}
+    """Return the tables to read, and the others. A faulty one beside the best is read, so that it fails."""
+    found: dict[Path, _Holds] = {}
     misses, with_rows = Counter[Path](), {folder}
     for path in _candidates(folder, _DEPTH):
         is_hopeless = misses[path.parent] >= _PROBED and path.parent not in with_rows
-        verdicts[path] = not is_hopeless and _has_rows(path, settings)
-        misses[path.parent] += not verdicts[path]
-        with_rows.update([path.parent] if verdicts[path] else [])
-    top = min((len(path.parts) for path, has_rows in verdicts.items() if has_rows), default=0)
-    tables = {
-        it for it, has_rows in verdicts.items() if has_rows or (has_rows is None and len(it.parts) <= top)
-    }
-    return sorted(tables), [path for path in verdicts if path not in tables]
+        found[path] = _Holds.NOTHING if is_hopeless else _contents(path, settings)
+        if found[path] >= _Holds.PART_ROWS:
+            with_rows.add(path.parent)
+        else:
+            misses[path.parent] += 1
+    best = max([_Holds.PART_ROWS, *found.values()])
+    top = min((len(path.parts) for path, holds in found.items() if holds == best), default=0)
+
+    def is_read(path: Path) -> bool:
+        is_metadata = path.suffix.lower() == ".json" and found[path] == _Holds.PART_ROWS
+        return found[path] == best or (bool(found[path]) and len(path.parts) <= top and not is_metadata)
+
+    return sorted(filter(is_read, found)), list(itertools.filterfalse(is_read, found))
 
 
 def nearest_tables(files: Sequence[Path]) -> list[Path]:
@@ -66,7 +79,7 @@ def notes(folder: Path, parts: Sequence[RowFile], passed_over: Sequence[Path]) -
         more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
         found.append(
             f"Passed over {', '.join(names[:_NAMED])}{more}. A table is read if it is JSON, CSV, Parquet or "
-            "Arrow, and has a chat or two of the columns image, question and answer."
+            "Arrow, and has a chat, or columns of questions and answers."
         )
     return tuple(found)
 
@@ -80,20 +93,20 @@ def _candidates(folder: Path, depth: int) -> Iterator[Path]:
             yield from _candidates(folder / name, depth - 1)
 
 
-def _has_rows(path: Path, settings: DataSettings) -> bool | None:
-    """Return whether one of a file's first records is a row, or None if the file is damaged."""
+def _contents(path: Path, settings: DataSettings) -> _Holds:
+    """Judge a file by its first records."""
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        return False
+        return _Holds.NOTHING
     try:
         first = [record for _, record in itertools.islice(table_records(path, settings), _PROBED)]
     except NoHeaderError:
-        return False
+        return _Holds.NOTHING
     except UserError:
-        return None
-    if any(not isinstance(it, Drop) and is_row(it, settings.columns) for it in first):
-        return True
-    return (
-        None
-        if first and path.suffix.lower() != ".json" and all(isinstance(it, Drop) for it in first)
-        else False
-    )
+        return _Holds.DAMAGE
+    roles = [roles_in(record, settings.columns) for record in first if not isinstance(record, Drop)]
+    if any({"question", "answer"} <= it for it in roles):
+        return _Holds.ROWS
+    if any(len(it) > 1 for it in roles):
+        return _Holds.PART_ROWS
+    is_one_object = path.suffix.lower() == ".json"  # whose lines are no records
+    return _Holds.DAMAGE if first and not roles and not is_one_object else _Holds.NOTHING
