@@ -5,7 +5,7 @@ import re
 from functools import cache
 from secrets import token_hex
 
-from omnigrpo.core.recipes.rewards import JUDGE_KEY
+from omnigrpo.core.recipes import JUDGE_KEY
 
 MORE_SECRETS = "OMNIGRPO_SECRETS"  # lists more secret variables, with commas: a reward's API key, for example
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from omnigrpo.core.recipes.rewards import JUDGE_KEY
+from omnigrpo.core.recipes import JUDGE_KEY
 from tests.support.command import as_flags, omnigrpo
 from tests.support.data import json_lines, write
 from tests.support.vllm_server import vllm_serve

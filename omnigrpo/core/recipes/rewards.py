@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import NonNegativeFloat, field_validator, model_validator
 
+from omnigrpo.core.recipes import JUDGE_KEY
 from omnigrpo.core.recipes.section import Section, convergence, execution, section
 
 type AnswerFormat = Literal["bare", "tags", "boxed"]
@@ -15,7 +16,6 @@ type Coordinates = Literal["pixels", "0-1", "0-100", "0-1000"]
 ANSWER_CHECKS = ("exact", "choice", "math", "relaxed", "anls", "vqa", "iou", "judge")
 BUILT_IN = ("format", *ANSWER_CHECKS)
 ACCURACY, REWARD = "accuracy", "reward"
-JUDGE_KEY = "OMNIGRPO_JUDGE_API_KEY"
 
 
 class Metric(NamedTuple):

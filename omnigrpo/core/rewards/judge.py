@@ -11,7 +11,8 @@ import httpx
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
-from omnigrpo.core.recipes.rewards import JUDGE_KEY, JudgeSettings
+from omnigrpo.core.recipes import JUDGE_KEY
+from omnigrpo.core.recipes.rewards import JudgeSettings
 from omnigrpo.core.rewards.extract import without_reasoning
 from omnigrpo.core.rewards.sandbox import CallFailed
 

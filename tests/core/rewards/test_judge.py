@@ -5,7 +5,8 @@ from pydantic import ValidationError
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
-from omnigrpo.core.recipes.rewards import JUDGE_KEY, RewardSettings
+from omnigrpo.core.recipes import JUDGE_KEY
+from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.infra.host.secrets import job_secrets, redacted
 from tests.support.colours import coloured_squares
