@@ -1,6 +1,7 @@
 """The commands that look at running and past runs. They need no server."""
 
 import json
+import re
 import time
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 RUN_HELP = "A run's id or name, its MLflow id, or a recipe's name or file for its newest run."
 Run = Annotated[str | None, typer.Argument(help=RUN_HELP)]
 _POLL_SECONDS = 1
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 app = typer.Typer()
 
@@ -56,6 +58,7 @@ def logs(
                 continue
             file = home() / it.log
             text = file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
+            text = _COLOUR.sub("", text)  # Ray writes them into every worker's line
             heading = "" if label in shown else f"== {label}: {it.state}\n"
             new, shown[label] = heading + text[len(shown.get(label, "")) :], text
             print("" if as_json else printable(new), end="", flush=True)

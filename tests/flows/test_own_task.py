@@ -41,6 +41,18 @@ from omnigrpo.flows import grpo
 
 print(json.dumps(grpo.run(load_recipe(sys.argv[1]))))
 """
+IN_A_FLOW = """
+import httpx, os
+from prefect import get_client
+from omnigrpo.tasks.decorators import flow
+
+@flow(name="looking")
+def look():
+    addresses = str(get_client().api_url).rstrip("/"), os.environ["MLFLOW_TRACKING_URI"]
+    return [httpx.get(f"{it}/health").status_code for it in addresses]
+
+print(look())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +86,14 @@ def trained(project):
     )
 
 
+def test_a_flow_that_python_calls_gets_the_embedded_servers_and_leaves_none(project, tmp_path):
+    python = (sys.executable, "-c", IN_A_FLOW)
+    command = Command(project.home, program=python, PREFECT_HOME=str(tmp_path)).finish()
+    assert command.json == [200, 200], command.stderr
+    assert command.started and not command.left_behind
+    assert (project.home / "servers/prefect/prefect.db").exists() and not list(tmp_path.glob("*.db"))
+
+
 def test_init_overwrites_nothing(project):
     with pytest.raises(UserError, match="never overwritten"):
         write_starter(Path(project.recipe).parent)
@@ -105,6 +125,7 @@ def test_plan_asks_the_judge(project, monkeypatch):
     assert "HTTP 401" in values["error"]
 
 
+@pytest.mark.system
 def test_the_metric_drives_the_summary_the_gate_validation_and_the_card(trained):
     before, after, decision = (trained.summary[name] for name in ("baseline", "trained", "decision"))
     assert (after["metric"], after["interval"][0] < after["score"] < after["interval"][1]) == (
@@ -126,6 +147,7 @@ def test_the_metric_drives_the_summary_the_gate_validation_and_the_card(trained)
     assert steps[0]["lr"] == 3e-3 > steps[-1]["lr"] > 1.5e-3
 
 
+@pytest.mark.system
 def test_status_and_logs_show_a_run_while_it_runs_and_afterwards(trained):
     (running,) = trained.running
     assert (running["name"], running["recipe"], running["state"]) == ("first try", "my-task", "running")
@@ -152,6 +174,7 @@ def test_a_run_whose_process_is_gone_is_shown_as_killed_and_a_damaged_record_is_
     assert {it["id"]: it["state"] for it in runs.status()[0]["runs"]} == {"a": "killed", "b": "damaged"}
 
 
+@pytest.mark.system
 def test_compare_pairs_two_runs_rows_although_their_prompts_differ(project, trained):
     changes = ["prompt.system=Count.", "run_name=untrained"]
     other = omnigrpo(project.home, "evaluate", project.recipe, "--json", *as_flags(changes)).json
@@ -163,6 +186,7 @@ def test_compare_pairs_two_runs_rows_although_their_prompts_differ(project, trai
     assert "rows better" in text
 
 
+@pytest.mark.system
 def test_ask_gives_the_champion_the_prompt_of_training_and_gets_the_response_that_was_scored(
     project, trained
 ):
