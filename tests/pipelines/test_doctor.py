@@ -62,8 +62,8 @@ def test_on_gpus_only_the_counts_of_layers_experts_and_tokens_shrink(model):
     assert replace(ours, layers=real.layers, vocab=real.vocab) == real
     assert {replace(it, experts=128) if it.has_experts else it for it in ours.kinds} == set(real.kinds)
     assert (real.vocab - ours.vocab) % (128 * 8) == 0 and set(ours.pattern) == set(real.pattern)
-    assert replace(small.tower.tower, layers=model.tower.tower.layers) == model.tower.tower
-    assert small.tower.heads == model.tower.heads and whole_model(small) < 0.6e9
+    assert replace(small.tower, layers=model.tower.layers) == model.tower
+    assert whole_model(small) < 0.6e9
 
 
 @pytest.mark.parametrize(
