@@ -31,9 +31,8 @@ def verdict_of(summary: Mapping[str, Any]) -> tuple[str, str]:
         against = (
             f" The difference is {difference_text(summary['comparison'])}." if "comparison" in summary else ""
         )
-        return score_text(
-            summary.get("score", summary["accuracy"]), _metric(summary)
-        ), f"It scores {score_text_of(summary)}.{against}"
+        score = score_text(summary.get("score", summary["accuracy"]), _metric(summary))
+        return score, f"It scores {score_text_of(summary)}.{against}"
     return "", ""
 
 

@@ -76,11 +76,8 @@ class Comparison:
 
     def summary(self) -> dict[str, Any]:
         """Describe the change on the main set, in JSON values."""
-        main, names = (
-            self.main,
-            ("metric", "difference", "p_value", "fixed", "fixed_from_unreadable", "broken"),
-        )
-        return {name: getattr(main, name) for name in names} | {"interval": list(main.interval)}
+        names = ("metric", "difference", "p_value", "fixed", "fixed_from_unreadable", "broken")
+        return {name: getattr(self.main, name) for name in names} | {"interval": list(self.main.interval)}
 
     def metrics(self) -> dict[str, float]:
         return {
