@@ -30,14 +30,21 @@ from omnigrpo.tasks.preflight.review import FLOW_STAGES, Review, require_runnabl
 from omnigrpo.tasks.promotion import gate, monitoring
 from omnigrpo.tasks.stages import tasks as stages
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_checkpoint, resolve_other_model, resolve_source
-from omnigrpo.tasks.stages.keys import Weights, train_job, training_settings
+from omnigrpo.tasks.stages.keys import (
+    Weights,
+    next_training_job,
+    sft_job,
+    train_job,
+    training_settings,
+    warm_up_settings,
+)
 from omnigrpo.tasks.stages.lineage import lineage_folder, lineage_of, record_training, trained_as
 from omnigrpo.tasks.stages.session import Session, open_session
 
 
 @flow(name="omnigrpo-run")
 def run(recipe: Recipe) -> Summary:
-    """Convert, prepare, evaluate, train, export, evaluate again, publish, and promote if it is better."""
+    """Convert, prepare, evaluate, warm up, train, export, evaluate again, publish, and promote if better."""
     with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["run"]) as session:
         return run_in(session)
 
@@ -67,9 +74,16 @@ def prepare(recipe: Recipe) -> Summary:
         return session.finish(stages.prepare(session, inputs))
 
 
+@flow(name="omnigrpo-sft")
+def sft(recipe: Recipe) -> Summary:
+    """Run the supervised warm-up alone, converting and preparing first if that was not done."""
+    with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["sft"]) as session:
+        return sft_in(session)
+
+
 @flow(name="omnigrpo-train")
 def train(recipe: Recipe) -> Summary:
-    """Train, converting and preparing first if that was not done."""
+    """Train, converting, preparing and warming up first if that was not done."""
     with reporting_failure(recipe.name), flow_session(recipe, FLOW_STAGES["train"]) as session:
         return train_in(session)
 
@@ -118,6 +132,7 @@ def after_preflight(name: str, review: Review, inputs: Inputs | None) -> Flow[..
     bodies: dict[str, tuple[Flow[..., Summary], Callable[..., Summary]]] = {
         "run": (run, run_in),
         "monitor": (monitor, monitor_in),
+        "sft": (sft, sft_in),
         "train": (train, train_in),
         "evaluate": (evaluate, evaluate_in),
         "publish": (publish, publish_in),
@@ -134,11 +149,12 @@ def after_preflight(name: str, review: Review, inputs: Inputs | None) -> Flow[..
 
 def run_in(session: Session) -> Summary:
     recipe, inputs = session.recipe, session.inputs
-    session.start_run(train_job(inputs))
+    session.start_run(next_training_job(inputs))
     check_artifact_store(session.run)
     results = _ready_to_train(session, inputs)
     base = stages.servable(session, recipe, inputs.model, "baseline", results["convert"])
     baseline = stages.evaluate(session, inputs, base, "baseline")
+    warm_up = _warm_up_for_grpo(session, results)
     trained = results["train"] = stages.train(session, inputs)
     lineage = record_training(inputs, results)
     exported = stages.export(
@@ -157,6 +173,7 @@ def run_in(session: Session) -> Summary:
     return session.finish(
         **scores,
         comparison=comparison,
+        **warm_up,
         training=training,
         evaluation_engine=stages.engine_of(final),
         decision=decision.model_dump(mode="json"),
@@ -181,13 +198,19 @@ def monitor_in(session: Session) -> Summary:
     return session.finish(result, champion=current.reference, regression=bool(found), regressions=found)
 
 
+def sft_in(session: Session) -> Summary:
+    session.start_run(sft_job(session.inputs))
+    return session.finish(_warm_up(session, _ready_to_train(session, session.inputs)))
+
+
 def train_in(session: Session) -> Summary:
     inputs = session.inputs
-    session.start_run(train_job(inputs))
+    session.start_run(next_training_job(inputs))
     results = _ready_to_train(session, inputs)
+    warm_up = _warm_up_for_grpo(session, results)
     trained = stages.train(session, inputs)
     record_training(inputs, results | {"train": trained})
-    return session.finish(trained) | _with_current_health(trained, session.recipe)
+    return session.finish(trained, **warm_up) | _with_current_health(trained, session.recipe)
 
 
 def evaluate_in(session: Session, model: str | None = None, against: str | None = None) -> Summary:
@@ -232,6 +255,22 @@ def _ready_to_train(session: Session, inputs: Inputs) -> dict[str, Result]:
     return {"convert": converted, "prepare": prepared}
 
 
+def _warm_up(session: Session, results: dict[str, Result]) -> Result:
+    """Get the warm-up's result, add it to `results`, and store its own lineage."""
+    results["sft"] = stages.sft(session, session.inputs)
+    record_training(session.inputs, results)
+    return results["sft"]
+
+
+def _warm_up_for_grpo(session: Session, results: dict[str, Result]) -> Summary:
+    """Warm up if the recipe says so, and return what that adds to the flow's summary."""
+    if not session.recipe.sft.steps:
+        return {}
+    warmed = _warm_up(session, results)
+    session.continue_run_in(train_job(session.inputs))
+    return {"sft": warmed.summary | {"folder": str(warmed.folder)}}
+
+
 def _with_current_health(trained: Result, recipe: Recipe) -> Summary:
     """Return a training's summary, judged by this recipe's TMPE limit. A reused one may have had another."""
     stored = trained.summary
@@ -248,7 +287,8 @@ def _score(evaluation: Result) -> Summary:
 def _training(recipe: Recipe) -> Summary:
     data = recipe.data.source
     # A local path means nothing to those who read the model card.
-    return {"data": Path(data).name if Path(data).is_absolute() else data, **training_settings(recipe)}
+    name = Path(data).name if Path(data).is_absolute() else data
+    return {"data": name, **warm_up_settings(recipe), **training_settings(recipe)}
 
 
 def _card(
@@ -263,6 +303,7 @@ def _card(
         takes_images=family_of(read_config(model.metadata_folder())).tower is not None,
         prompting=trained_prompting(lineage),
         temperature=recipe.evaluate.temperature,
+        methods=lineage.methods,
     )
 
 

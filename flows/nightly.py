@@ -94,12 +94,18 @@ def tonights_recipe(recipe: Recipe) -> Recipe:
     model, first_row = recipe.model, max(recipe.train.first_row, nights.next_row(recipe.name))
     if best := champion(recipe.name, recipe.publish.uri):
         model = model.model_copy(update={"source": best.reference, "revision": None, "hf_config": None})
-        first_row = max(first_row, best.next_row)
+        recipe, first_row = _past_the_warm_up(recipe), max(first_row, best.next_row)
     return changed(recipe, {"model": model, "train.first_row": first_row})
 
 
+def _past_the_warm_up(recipe: Recipe) -> Recipe:
+    """Return the recipe for a champion, which a warm-up would pull back from what GRPO has taught it."""
+    return changed(recipe, {"sft.steps": 0})
+
+
 def _evaluate(recipe: Recipe, budget: Budget) -> State:
-    with _budgeted_session(recipe, "monitor", budget) as session:
+    # As in training from the champion, so that the two share their prepared data.
+    with _budgeted_session(_past_the_warm_up(recipe), "monitor", budget) as session:
         summary = grpo.monitor_in(session)
     if summary["champion"] is None:
         return Completed(name="Skipped", message=f"{recipe.name} has no champion yet.")

@@ -58,8 +58,16 @@ def prepare(
 
 
 @command(app, runs_jobs=True)
+def sft(recipe: Recipe, overrides: Set = None) -> Report:
+    """Warm a model up on the rows' responses, with no GRPO."""
+    from omnigrpo.flows.cli.launch import run_flow
+
+    return run_flow("sft", recipe, overrides)
+
+
+@command(app, runs_jobs=True)
 def train(recipe: Recipe, overrides: Set = None) -> Report:
-    """Train with GRPO, converting and preparing first if need be."""
+    """Train with GRPO, after any earlier stage that is missing."""
     from omnigrpo.flows.cli.launch import run_flow
 
     return run_flow("train", recipe, overrides)
@@ -67,7 +75,7 @@ def train(recipe: Recipe, overrides: Set = None) -> Report:
 
 @command(app, runs_jobs=True)
 def export(
-    checkpoint: Annotated[str, typer.Argument(help="A folder that convert or train made.")],
+    checkpoint: Annotated[str, typer.Argument(help="A folder from convert, sft or train.")],
     out: Out,
     recipe: OptionalRecipe = None,
     overrides: Set = None,

@@ -134,11 +134,20 @@ def _prompt_text(prompt: dict[str, Any]) -> str:
         tiles = f"{len(image['files'])} tiles of " if image["files"][1:] else ""
         rows.append(("Image", f"{next(sizes)}, seen as {tiles}{next(sizes)} in {image['tokens']} tokens"))
         rows += [("", file) for file in image["files"]]
-    scores = ", ".join(f"{name} {score:.3g}" for name, score in prompt["rewards"].items())
     rows += [("Columns", ", ".join(prompt["columns"])), ("Right response", repr(prompt["right_response"]))]
-    rows.append(("Its reward", f"{prompt['reward']:.3g} ({scores})"))
+    rows.append(("Its reward", _reward_text(prompt)))
     rows += [("Failure", prompt["failure"])] if prompt["failure"] else []
+    if (taught := prompt.get("sft")) and taught["left_out"]:
+        rows.append(("Warm-up target", f"none, so the row is left out: {taught['left_out']}"))
+    elif taught:
+        rows.append(("Warm-up target", f"{taught['target']!r} in {taught['tokens']} tokens"))
+        rows.append(("Its reward", _reward_text(taught)))
     return f"== {prompt['id']}\n{prompt['text']}\n\n{labelled(rows)}"
+
+
+def _reward_text(graded: dict[str, Any]) -> str:
+    scores = ", ".join(f"{name} {score:.3g}" for name, score in graded["rewards"].items())
+    return f"{graded['reward']:.3g} ({scores})"
 
 
 def _opens_thinking(recipe: "recipes.Recipe") -> bool:

@@ -44,6 +44,7 @@ def _for_the_form(original: Flow[..., Summary]) -> Flow[..., Summary]:
 run = _for_the_form(grpo.run)
 convert = _for_the_form(grpo.convert)
 prepare = _for_the_form(grpo.prepare)
+sft = _for_the_form(grpo.sft)
 train = _for_the_form(grpo.train)
 export = _for_the_form(grpo.export)
 evaluate = _for_the_form(grpo.evaluate)

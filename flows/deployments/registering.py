@@ -32,9 +32,13 @@ from omnigrpo.infra.services.servers import SERVERS
 
 TAG = "omnigrpo"
 DEFAULT_RECIPE = "quickstart"
-STAGES = ("run", "convert", "prepare", "train", "export", "evaluate", "publish")
+STAGES = ("run", "convert", "prepare", "sft", "train", "export", "evaluate", "publish")
 FIELDS: dict[str, Schema] = {
-    "checkpoint": {"type": "string", "minLength": 1, "description": "A folder that convert or train made."},
+    "checkpoint": {
+        "type": "string",
+        "minLength": 1,
+        "description": "A folder from convert, sft or train.",
+    },
     "model": {"type": "string", "minLength": 1, "description": MODEL_HELP},
     "against": {"type": "string", "description": "Compare with this model, row by row."},
     "timezone": {"type": "string", "description": "An IANA name. A night lasts from noon to noon there."},

@@ -27,10 +27,13 @@ class PrepareSpec(Spec):
     pinned_inputs: dict[str, Any] | None = None  # the inputs that the result's key was made from
 
 
+TRAINING_STAGES = ("sft", "train")  # these take a TrainSpec, and can save, pause and resume
+
+
 class TrainSpec(Spec):
-    checkpoint: Path  # the converted model
+    checkpoint: Path  # the converted model, or its warm-up
     data: Path  # the prepared data
-    checkpoints: Path  # saves to resume from; shared by runs that differ only in `train.steps`
+    checkpoints: Path  # saves to resume from; shared by runs that differ only in their steps
     reward_code: Snapshot | None = None
 
 

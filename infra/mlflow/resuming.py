@@ -15,14 +15,16 @@ ENDING_TAG = "omnigrpo.ending"
 PUBLISHED_TAG = "published_uri"
 
 
-def step_fact(step: int) -> str:
-    return f"step {step}"
+def step_fact(step: int, stage: str = "train") -> str:
+    """Name a logged step. The warm-up counts its steps apart from GRPO's, which share its run."""
+    return f"sft step {step}" if stage == "sft" else f"step {step}"
 
 
 @dataclass(frozen=True)
 class Training:
     folder: Path  # of its checkpoints; if they are deleted, training restarts in a new run
     steps: int
+    stage: str = "train"
 
     def note_run(self, experiment: str, experiment_id: str, run_id: str) -> None:
         noted = {"format_version": FORMAT_VERSION, "experiment_id": experiment_id, "run_id": run_id}
@@ -45,9 +47,11 @@ class Training:
         return experiment_id, spool
 
     def _continues(self, client: MlflowClient, spool: Spool) -> bool:
-        if spool.knows(step_fact(self.steps + 1)):
+        if self.stage == "sft" and spool.knows(step_fact(1)):
+            return False  # its GRPO curves are of a model that an earlier state of this warm-up led to
+        if spool.knows(step_fact(self.steps + 1, self.stage)):
             return False
-        if spool.knows(step_fact(self.steps)):
+        if spool.knows(step_fact(self.steps, self.stage)):
             return spool.status != "FINISHED"  # a finished run would only be repeated
         # More steps make another model, whose scores and decision would replace those of the run's version.
         return not _has_published(client, spool)

@@ -61,10 +61,10 @@ class TrackedRun:
         points = _points(steps, prefix)
         self._add_points({f"{step} {name} = {value}": (name, value, step) for name, value, step in points})
 
-    def log_curves(self, steps: Mapping[int, Mapping[str, float]]) -> None:
+    def log_curves(self, steps: Mapping[int, Mapping[str, float]], stage: str = "train") -> None:
         """Log a job's metrics. MLflow cannot replace a point, so a repeated step keeps its first values."""
         points = {f"{step} {name}": (name, value, step) for name, value, step in _points(steps, "")}
-        self._add_points(points, [step_fact(step) for step in steps])
+        self._add_points(points, [step_fact(step, stage) for step in steps])
 
     def set_tag(self, name: str, value: str) -> None:
         self._add("tag", name=name, value=redacted(value))
@@ -141,8 +141,9 @@ def relay(run: TrackedRun, stage: str, journal: Journal, entries: list[JournalEn
     steps: dict[int, dict[str, float]] = defaultdict(dict)
     for entry in entries:
         for name, value in entry.get("metrics", {}).items():
-            steps[entry["step"]][name if "/" in name else f"{stage}/{name}"] = value
-    run.log_curves(steps)
+            has_own_section = "/" in name and stage != "sft"  # whose `seconds/step` would overwrite GRPO's
+            steps[entry["step"]][name if has_own_section else f"{stage}/{name}"] = value
+    run.log_curves(steps, stage)
     for entry in entries:
         if "samples" in entry:
             page = partial(samples_page, entry, journal.folder)

@@ -53,6 +53,23 @@ def start_workers(
 
 
 @contextmanager
+def start_sft_workers(recipe: Recipe, checkpoint: Checkpoint, save: Path | None) -> Iterator[TrainerWorkers]:
+    """Start the warm-up's trainer from `save`, or else `checkpoint`, for a recipe that `for_sft` returned."""
+    if not ray.is_initialized():
+        ray.init()
+    with reserve(recipe) as reservation:
+        ranks = reservation.layout.trainer
+        trainer = TrainerWorkers(reservation.placements(ranks, [ranks], **_for_trainer(recipe)), recipe)
+        try:
+            print("Placed the trainer on", ", ".join(dict.fromkeys(trainer.hosts)), flush=True)
+            trainer.begin_start(checkpoint.folder, save, supervised=True)
+            trainer.finish_start()
+            yield trainer
+        finally:
+            trainer.stop()
+
+
+@contextmanager
 def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
     """Start an engine with the folder's weights on this node. Several ranks are actors, as in training."""
     generation = recipe.generation

@@ -30,17 +30,17 @@ class TrainerActor(Worker):
     _sender: SharedMemorySender | BroadcastSender | None = None  # a rank without one only helps to gather
 
     def start(
-        self, rendezvous: Rendezvous, recipe: Recipe, checkpoint: Path, save: Path | None
+        self, rendezvous: Rendezvous, recipe: Recipe, checkpoint: Path, save: Path | None, supervised: bool
     ) -> tuple[int, BatchBuilder]:
         # Imported here, so that the driver never loads Megatron.
         from omnigrpo.core.model.process_groups import join_world
-        from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
+        from omnigrpo.core.training.checkpoint_trainer import engine_on, start_sft_trainer, start_trainer
 
         join_world((rendezvous.store(self._listener), rendezvous.rank, rendezvous.size))
-        self.trainer = start_trainer(recipe, checkpoint)
+        self.trainer = (start_sft_trainer if supervised else start_trainer)(recipe, checkpoint)
         if save:
             self.trainer.resume(save)
-        if recipe.generation.shares_weights:
+        if recipe.generation.shares_weights and not supervised:
             processor = Processor(Checkpoint(checkpoint).metadata_folder, recipe.model)
             self._engine = engine_on(self.trainer, processor, recipe.generation)
         return self.trainer.replica, self.trainer.batch_builder
@@ -86,10 +86,11 @@ class TrainerWorkers(WorkerGroup):
         )
         self._recipe = recipe
 
-    def begin_start(self, checkpoint: Path, save: Path | None) -> Calls:
+    def begin_start(self, checkpoint: Path, save: Path | None, supervised: bool = False) -> Calls:
         """Start the ranks without waiting. Once these calls have returned, call `finish_start`."""
         (address,), size = results(self.start_call(0, "listen")), len(self.actors)
-        arguments = {r: (Rendezvous(address, r, size), self._recipe, checkpoint, save) for r in range(size)}
+        shared = self._recipe, checkpoint, save, supervised
+        arguments = {r: (Rendezvous(address, r, size), *shared) for r in range(size)}
         self._starting = self.start_calls("start", arguments)
         return self._starting
 

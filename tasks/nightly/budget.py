@@ -14,6 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobPausedError
+from omnigrpo.infra.jobs.specs import TRAINING_STAGES
 from omnigrpo.infra.storage.nights import StateFile, nights_folder
 from omnigrpo.tasks.stages.keys import StageJob
 
@@ -136,10 +137,10 @@ class Budget:
         running = self._running or self._begin_job(job, folder, devices)
         self._usage.charge(running.entry, seconds - running.seconds)
         running.seconds, running.entry.seen_at = seconds, time.time()
-        if job.stage == "train":
+        if job.stage in TRAINING_STAGES:
             _time_steps(running)
         if time.monotonic() - self._written_at >= WRITE_SECONDS:
-            if job.stage == "train" and self._limit < math.inf:
+            if job.stage in TRAINING_STAGES and self._limit < math.inf:
                 self._set_deadline(running)
             self._usage.write(self._file)
             self._written_at = time.monotonic()
@@ -164,10 +165,10 @@ class Budget:
         """Count a job's GPUs. On CPUs each rank counts as one, so that a budget can be tried out."""
         if self._recipe.cluster.gpus_per_node:
             return job.resources.gpus
-        return {"train": self._recipe.trainer_ranks, "evaluate": 1}.get(job.stage, 0)
+        return self._recipe.trainer_ranks if job.stage in TRAINING_STAGES else int(job.stage == "evaluate")
 
     def _expected(self, job: StageJob) -> JobTimings:
-        if job.stage == "train" and "train" not in self._usage.paces:
+        if job.stage in TRAINING_STAGES and job.stage not in self._usage.paces:
             writing = SAVE_SIZE * _bytes_in(job.fields["checkpoint"]) / SAVE_BYTES_PER_SECOND
             return JobTimings(last_save=writing + SHUTDOWN_SECONDS)
         return self._usage.paces.get(job.stage, JobTimings())
@@ -184,11 +185,11 @@ class Budget:
         running, self._running = self._running, None
         if running:
             del self._usage.open_jobs[running.folder.path]
-            if succeeded and running.job.stage != "train":
+            if succeeded and running.job.stage not in TRAINING_STAGES:
                 self._usage.paces[running.job.stage] = JobTimings(least=running.seconds)
             elif succeeded and running.last_step_at:
                 running.measured.last_save = running.seconds - running.last_step_at
-                self._usage.paces["train"] = running.measured
+                self._usage.paces[running.job.stage] = running.measured
         self._usage.write(self._file)
 
 

@@ -19,21 +19,26 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.specs import TRAINING_STAGES
 from omnigrpo.infra.runtimes import choice, local
 from omnigrpo.infra.runtimes.mounts import names_devices
 from omnigrpo.tasks.preflight.findings import Findings, Probe
 from omnigrpo.tasks.preflight.sources import data_sources
 from omnigrpo.tasks.stages.inputs import Inputs, is_local
-from omnigrpo.tasks.stages.keys import convert_job, evaluation_gpus, train_job
+from omnigrpo.tasks.stages.keys import convert_job, evaluation_gpus, sft_job, train_job
 
 OVER_TCP = "NCCL may cross nodes over TCP, which is many times slower than InfiniBand or RoCE"
 _OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"}
 
 
+def trains(stages: Collection[str]) -> bool:
+    return any(stage in stages for stage in TRAINING_STAGES)
+
+
 def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
     """Return the part of the cluster that these stages use."""
     cluster = recipe.cluster
-    if "train" in stages:
+    if trains(stages):
         return cluster
     part = {"nodes": 1, "gpus_per_node": evaluation_gpus(recipe) if "evaluate" in stages else 0}
     if cluster.runtime == "container":
@@ -54,7 +59,7 @@ def runtime_probe(recipe: Recipe, stages: Collection[str]) -> Probe:
     def ask() -> Findings:
         if wrong := cluster_problems(recipe.cluster):
             return Findings(wrong)
-        if is_local(recipe.cluster) and not {"train", "evaluate"} & set(stages):
+        if is_local(recipe.cluster) and not (trains(stages) or "evaluate" in stages):
             return Findings()  # the local runtime checks only for GPUs and vLLM
         missing = choice.runtime_problems(cluster := cluster_for(recipe, stages))
         if is_local(cluster) and not missing:
@@ -142,10 +147,9 @@ def storage_findings(recipe: Recipe, stages: Collection[str]) -> Findings:
 
 def host_memory_shortage(recipe: Recipe, needs: Mapping[str, float]) -> Iterator[str]:
     present = psutil.virtual_memory().total / GIB
-    savings = {
-        "convert": ", or turn model.check_parity off" * recipe.model.check_parity,
-        "train": ", or turn train.checkpoints.background off" * recipe.train.checkpoints.background,
-    }
+    in_training = ", or turn train.checkpoints.background off" * recipe.train.checkpoints.background
+    savings = dict.fromkeys(TRAINING_STAGES, in_training)
+    savings["convert"] = ", or turn model.check_parity off" * recipe.model.check_parity
     for stage, needed in needs.items():
         if needed > present and runs_here(recipe.cluster):
             yield (
@@ -156,7 +160,7 @@ def host_memory_shortage(recipe: Recipe, needs: Mapping[str, float]) -> Iterator
 
 def pod_memory_problems(cluster: ClusterSettings, needs: Mapping[str, float]) -> Iterator[str]:
     for stage, needed in needs.items() if cluster.runtime == "kuberay" else ():
-        gpus = cluster.gpus_per_node * (stage == "train")
+        gpus = cluster.gpus_per_node * (stage in TRAINING_STAGES)
         given = gpus * cluster.kuberay.memory_gib_per_gpu or cluster.kuberay.memory_gib
         if needed > given:
             yield (
@@ -185,20 +189,24 @@ def disk_shortage(recipe: Recipe, needs: Mapping[str, float], exact: bool) -> It
 
 
 def _stored(recipe: Recipe, needs: Mapping[str, float]) -> float:
-    if not {"convert", "train"} & needs.keys():
+    if not ("convert" in needs or trains(needs)):
         return 0
     inputs = Inputs.resolve(recipe)
     training = train_job(inputs)
     if training.slot.folder.exists():
         return sum(needs.values())  # and most likely all that follows it
-    saves = training.history.rglob("*.distcp") if training.history else ()
-    converted = convert_job(inputs.recipe, inputs.model).slot.folder.exists()
-    return converted * needs.get("convert", 0) + sum(file.stat().st_size for file in saves) / GIB
+    stored = 0.0
+    for job in (convert_job(inputs.recipe, inputs.model), sft_job(inputs), training):
+        if job.stage in needs and job.slot.folder.exists():
+            stored += needs[job.stage]
+        elif job.stage in needs and job.history:
+            stored += sum(file.stat().st_size for file in job.history.rglob("*.distcp")) / GIB
+    return stored
 
 
 def rdma_probe(cluster: ClusterSettings, stages: Collection[str]) -> Probe:
     def ask() -> Findings:
-        crosses_nodes = "train" in stages and cluster.nodes > 1 and cluster.gpus_per_node
+        crosses_nodes = trains(stages) and cluster.nodes > 1 and cluster.gpus_per_node
         remedy = crosses_nodes and _rdma_remedy(cluster)
         return Findings(
             warnings=[f"Training asks for no RDMA devices, so {OVER_TCP}. {remedy}"] * bool(remedy)

@@ -44,7 +44,7 @@ def as_text(review: Review) -> str:
     found = review.found
     hardware = review.recipe.cluster.gpu or "this machine"
     preset = [f"For {hardware}: {as_flags(review.preset)}"] if review.preset else []
-    sections = [[_headline(review), *preset], draw(review.nodes)]
+    sections = [[_headline(review), *preset, *_warm_up(review)], draw(review.nodes)]
     if found.model:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
     ok = "The recipe is valid" + (", but this machine lacks what it needs." if found.missing_here else ".")
@@ -101,6 +101,13 @@ def _headline(review: Review) -> str:
     engine, scorer = (it.generation.chosen_engine for it in (review.recipe, review.recipe.for_evaluation()))
     means = f"{cluster.runtime} runtime, {engine} engine" + f", scored by {scorer}" * (scorer != engine)
     return f"{review.recipe.name}: {subject}on {devices} ({means})"
+
+
+def _warm_up(review: Review) -> Iterator[str]:
+    if "sft" in review.host_gib:
+        train = review.recipe.for_sft().train
+        steps = f"{train.steps} steps of {train.prompts_per_step} rows"
+        yield f"A supervised warm-up of {steps}, at a learning rate of {train.optimizer.lr:g}, comes first."
 
 
 def _gpu_memory(review: Review, model: Family) -> Iterator[str]:

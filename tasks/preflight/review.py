@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omnigrpo.core.data.source import HUB_ID
 from omnigrpo.core.errors import UserError
@@ -19,16 +19,17 @@ from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.mlflow import reach
-from omnigrpo.tasks.preflight import machine, sources, task
+from omnigrpo.tasks.preflight import machine, sft, sources, task
 from omnigrpo.tasks.preflight.findings import Findings, run_probes
-from omnigrpo.tasks.preflight.machine import disk_shortage
+from omnigrpo.tasks.preflight.machine import disk_shortage, trains
 from omnigrpo.tasks.stages.inputs import with_runtime_engine
 
-STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish")
+STAGES = ("convert", "prepare", "sft", "train", "export", "evaluate", "publish")
 # A flow is refused only for what its own stages need.
 FLOW_STAGES = {stage: (stage,) for stage in STAGES} | {
     "run": STAGES,
-    "train": ("convert", "prepare", "train"),
+    "sft": ("convert", "prepare", "sft"),
+    "train": ("convert", "prepare", "sft", "train"),
     "evaluate": ("prepare", "evaluate"),
     "monitor": ("prepare", "evaluate"),
 }
@@ -69,11 +70,15 @@ def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review
 def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Review:
     """Review a recipe for these stages. `seconds` limits the wait for the hub, buckets and the runtime."""
     recipe = with_runtime_engine(recipe)
+    if "sft" in stages and not recipe.sft.steps:
+        if "train" not in stages:
+            return Review(recipe, Findings([sft.NO_STEPS]))
+        stages = [stage for stage in stages if stage != "sft"]
     result = Review(recipe, _run_probes(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
     _review_hardware(result, stages)
     if model is None:
-        found.problems += placement_problems(recipe) if "train" in stages else []
+        found.problems += placement_problems(recipe) if trains(stages) else []
         return result
     if "prepare" in stages:
         found.problems += problems.context_problems(recipe, model)
@@ -81,6 +86,8 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         result.host_gib["convert"] = storage.parity_memory(recipe, model)
     if "train" in stages:
         _review_training(result, model)
+    if "sft" in stages:
+        _review_warm_up(result, model)
     if "evaluate" in stages:
         _review_evaluation(result, model)
     _review_storage(result, model, stages, can_wait=seconds is None)
@@ -94,6 +101,8 @@ def _run_probes(recipe: Recipe, stages: Collection[str], seconds: float | None) 
     if "prepare" in stages:
         probes += sources.data_probes(recipe.data)
         probes.append(task.task_probe(recipe, grades=bool({"train", "evaluate"} & set(stages))))
+    if "sft" in stages:
+        probes.append(sft.targets_probe(recipe))
     if "publish" in stages:
         probes.append(sources.publish_probe(recipe))
     started = time.monotonic()
@@ -108,7 +117,7 @@ def _run_probes(recipe: Recipe, stages: Collection[str], seconds: float | None) 
 
 def _review_hardware(result: Review, stages: Collection[str]) -> None:
     recipe, found = result.recipe, result.found
-    if "train" in stages:
+    if trains(stages):
         found.problems += capabilities.hardware_problems(recipe, result.gpu)
         found.warnings += capabilities.hardware_warnings(recipe, result.gpu)
         found.add(machine.dispatcher_findings(recipe))
@@ -154,6 +163,33 @@ def _review_training(result: Review, model: Family) -> None:
         )
 
 
+def _review_warm_up(result: Review, model: Family) -> None:
+    """Review the warm-up's trainer. Its rows hold more images than GRPO's, as each has one response."""
+    recipe = result.recipe.for_sft()
+    unplaceable = placement_problems(recipe) + problems.layout_problems(recipe, model)
+    unreachable = capabilities.link_problems(recipe, result.gpu)
+    result.found.add(Findings([*problems.training_problems(recipe, model), *unreachable, *unplaceable]))
+    if unplaceable:
+        return
+    layout, usual = lay_out(recipe), usual_workload(recipe, model)
+    workloads = [usual, replace(usual, completion_tokens=1)]  # worked responses, and bare answers
+    result.nodes = result.nodes or devices_by_node(recipe, layout)
+    result.host_gib["sft"] = max(storage.host_memory(recipe, model, it, layout) for it in workloads)
+    if not recipe.cluster.gpus_per_node:
+        return
+    estimates = [gpu_phases(recipe, model, workload, result.gpu_gib) for workload in workloads]
+    if shared := recipe.cluster.share_gpus:
+        estimates = [memory.summed_phases(recipe, it, len(visible_gpus()) or 1) for it in estimates]
+    fullest = max((phases[name] for phases in estimates for name in memory.TRAINER_PHASES), key=total)
+    result.phases = {"sft": fullest} | result.phases
+    gpu_gib = result.gpu_gib or LARGEST_GPU.memory_gib
+    if (needed := (memory.in_tensors if shared else total)(fullest)) > gpu_gib:
+        result.found.problems.append(
+            f"The warm-up does not fit in GPU memory: it needs {needed:.1f} GiB, and a GPU has "
+            f"{gpu_gib:.0f}. Spread the model over more GPUs, set train.recompute, or lower train.row_tokens."
+        )
+
+
 def _review_evaluation(result: Review, model: Family) -> None:
     too_large = evaluation_problems(result.recipe, model, result.gpu_gib)
     if too_large and not result.found.problems:
@@ -174,6 +210,8 @@ def _beyond_any_gpu(result: Review, problems_at: Callable[[float | None], list[s
 def _review_storage(result: Review, model: Family, stages: Collection[str], can_wait: bool) -> None:
     recipe, found = result.recipe, result.found
     result.disk_gib = storage.disk(recipe, model, stages)
+    if "sft" in stages:  # it keeps saves and a result as training does
+        result.disk_gib["sft"] = storage.disk(recipe.for_sft(), model, ["train"])["train"]
     if HUB_ID.fullmatch(recipe.model.source):
         result.download_gib = result.disk_gib.get("convert", 0)
     found.missing_here += machine.host_memory_shortage(recipe, result.host_gib)

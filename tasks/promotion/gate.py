@@ -45,7 +45,7 @@ class Champion:
 
     @property
     def next_row(self) -> int:
-        return self.lineage.runs[-1].next_row if self.lineage.runs else 0
+        return self.lineage.next_row
 
 
 def champion(name: str, publish_uri: str | None = None) -> Champion | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from omnigrpo.core.checkpoints.source import ModelPin, ModelSource
 from omnigrpo.core.data.prepared import lacks_columns
+from omnigrpo.core.data.targets import TargetFormat
 from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
 from omnigrpo.core.families.registry import prompt_version
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
@@ -17,6 +18,7 @@ from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.section import keyed_values
+from omnigrpo.core.recipes.sft import GRPO_ONLY
 from omnigrpo.core.recipes.train import weight_precision
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.results.manifest import digest, result_key
@@ -24,13 +26,14 @@ from omnigrpo.core.results.slot import Result, Slot
 from omnigrpo.core.rewards.custom import portable_settings, without_folders
 from omnigrpo.core.rewards.snapshot import OWN_PACKAGE
 from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.folder import JOURNAL
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
 from omnigrpo.infra.storage.nights import StateFile
-from omnigrpo.tasks.stages.inputs import Inputs, with_runtime_engine
+from omnigrpo.tasks.stages.inputs import Inputs, manifest_in, with_runtime_engine
 
 # Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
-CODE_VERSIONS = {"convert": 1, "prepare": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
+CODE_VERSIONS = {"convert": 1, "prepare": 1, "sft": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
 
 
 class _Claim(StateFile):
@@ -91,11 +94,17 @@ class StageJob:
     def log_file(self) -> Path:
         return home() / "logs" / f"{self.stage}-{self.key}.log"
 
+    @property
+    def steps(self) -> int:
+        """The last step of a job that trains."""
+        recipe: Recipe = self.fields["recipe"]
+        return recipe.sft.steps if self.stage == "sft" else recipe.train.steps
+
     def saved_step(self) -> int:
         """Return the step of its newest checkpoint, or 0. Any past the last step belong to a longer run."""
         saves = self.history.glob("checkpoints/step-" + "[0-9]" * 6) if self.history else ()
         steps = (int(save.name.removeprefix("step-")) for save in saves)
-        return max((step for step in steps if step <= self.fields["recipe"].train.steps), default=0)
+        return max((step for step in steps if step <= self.steps), default=0)
 
 
 @dataclass(frozen=True)
@@ -136,14 +145,40 @@ def prepare_job(inputs: Inputs) -> StageJob:
     by_rows, by_columns = (_stage_job("prepare", it, PrepareSpec, fields) for it in (rows, inputs.data))
     modules = inputs.reward_code.modules if inputs.reward_code else {}
     own = [module.source or "" for name, module in modules.items() if not name.startswith(f"{OWN_PACKAGE}.")]
-    if inputs.recipe.prompt.template or any("columns" in source for source in own):
+    reads_responses = inputs.recipe.sft.steps or inputs.recipe.data.columns.response
+    if reads_responses or inputs.recipe.prompt.template or any("columns" in source for source in own):
         return by_columns
     # The first release stored no columns, so none can be stale, and its trainings keep their keys.
     return by_columns if own and not lacks_columns(by_rows.slot.folder) else by_rows
 
 
+def sft_job(inputs: Inputs) -> StageJob:
+    """Return the warm-up's job. Its key has none of GRPO's own keys, so trainings that differ share it."""
+    recipe = inputs.recipe
+    converted, prepared = convert_job(recipe, inputs.model), prepare_job(inputs)
+    train = keyed_values(recipe.for_sft().train, "train")
+    settings = {
+        "model": _prompting(recipe.model),
+        "targets": TargetFormat.of(recipe).identity,
+        "train": {name: value for name, value in train.items() if name not in ("steps", *GRPO_ONLY)},
+    }
+    lineage = {"model": converted.key, "data": prepared.key, "settings": settings}
+    history = _history(lineage, "sft")
+    fields = _training_fields(recipe, converted, prepared, history)
+    options = {"resources": _whole_cluster(recipe), "history": history}
+    return _stage_job("sft", lineage | {"steps": recipe.sft.steps}, TrainSpec, fields, **options)
+
+
+def next_training_job(inputs: Inputs) -> StageJob:
+    """Return the warm-up's job if the recipe has one whose result is not stored, and else GRPO's."""
+    is_due = inputs.recipe.sft.steps and not _weights_of(sft_job(inputs))
+    return sft_job(inputs) if is_due else train_job(inputs)
+
+
 def train_job(inputs: Inputs) -> StageJob:
+    """Return GRPO's job. After a warm-up, its key is final only once the warm-up's result is stored."""
     converted, prepared = convert_job(inputs.recipe, inputs.model), prepare_job(inputs)
+    warm_up = sft_job(inputs) if inputs.recipe.sft.steps else None
     settings = training_settings(inputs.recipe)
     steps = settings["train"].pop("steps")
     lineage = {
@@ -152,20 +187,15 @@ def train_job(inputs: Inputs) -> StageJob:
         "reward_code": inputs.training_rewards,
         "settings": settings,
         **_engine(with_runtime_engine(inputs.recipe)),
+        **({"sft": {"key": warm_up.key, "weights": _weights_of(warm_up)}} if warm_up else {}),
     }
     earlier = _earlier_training(inputs, lineage, steps)
     history = earlier.history if earlier else _history(lineage)
     if earlier and _has_result(earlier.lineage, steps):
         lineage = earlier.lineage
-    fields = {
-        "recipe": _with_named_engines(inputs.recipe),
-        "checkpoint": converted.slot.folder,
-        "data": prepared.slot.folder,
-        "checkpoints": history / "checkpoints",
-        "reward_code": inputs.reward_code,
-    }
-    resources = Resources(inputs.recipe.cluster.nodes, inputs.recipe.cluster.gpus_per_node)
-    options = {"resources": resources, "history": history, "earlier": earlier}
+    fields = _training_fields(inputs.recipe, warm_up or converted, prepared, history)
+    fields["reward_code"] = inputs.reward_code
+    options = {"resources": _whole_cluster(inputs.recipe), "history": history, "earlier": earlier}
     return _stage_job("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
 
 
@@ -278,9 +308,35 @@ def training_settings(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _history(lineage: dict[str, Any]) -> Path:
+def warm_up_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the `sft` section as the warm-up ran it, under its name, or nothing if there is none."""
+    rate = {"lr": recipe.for_sft().train.optimizer.lr}
+    return {"sft": recipe.sft.convergence_settings() | rate} if recipe.sft.steps else {}
+
+
+def _training_fields(recipe: Recipe, start: StageJob, prepared: StageJob, history: Path) -> dict[str, Any]:
+    return {
+        "recipe": _with_named_engines(recipe),
+        "checkpoint": start.slot.folder,
+        "data": prepared.slot.folder,
+        "checkpoints": history / "checkpoints",
+    }
+
+
+def _whole_cluster(recipe: Recipe) -> Resources:
+    return Resources(recipe.cluster.nodes, recipe.cluster.gpus_per_node)
+
+
+def _weights_of(job: StageJob) -> str | None:
+    """Hash a stored result without its journal, whose timings differ when the same weights are made again."""
+    if not (manifest := manifest_in(job.slot.folder)):
+        return None
+    return digest({name: it for name, it in manifest.files.items() if not name.startswith(f"{JOURNAL}/")})
+
+
+def _history(lineage: dict[str, Any], stage: str = "train") -> Path:
     """Return a training's folder. Its key omits the steps, so that a longer run continues a shorter one."""
-    return home() / "training" / digest([CODE_VERSIONS["train"], lineage])
+    return home() / "training" / digest([CODE_VERSIONS[stage], lineage])
 
 
 def _has_result(lineage: dict[str, Any], steps: int) -> bool:

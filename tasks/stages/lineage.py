@@ -17,7 +17,7 @@ from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.home import home
 from omnigrpo.tasks.stages.inputs import Inputs, manifest_in
-from omnigrpo.tasks.stages.keys import train_job
+from omnigrpo.tasks.stages.keys import sft_job, train_job
 
 logger = logging.getLogger(__name__)
 
@@ -48,23 +48,32 @@ def lineage_folder(model: ModelSource) -> Path | None:
 
 
 def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
-    """Store a trained model's lineage and return its folder. It is rewritten only if it is damaged."""
-    trained, settings = results["train"], inputs.recipe.train
+    """Store a trained model's lineage and return its folder. It is rewritten only if it is damaged.
+
+    The model is GRPO's if `results` has the train stage, and else the warm-up's.
+    """
+    before, settings = lineage_of(inputs.model), inputs.recipe.train
+    if trained := results.get("train"):
+        job, rewards = train_job(inputs), inputs.reward_sources
+        first_row, next_row = settings.first_row, trained.summary["next_row"]
+    else:  # a warm-up calls no reward, and uses up none of GRPO's rows
+        trained, job, rewards = results["sft"], sft_job(inputs), {}
+        first_row = next_row = before.next_row
     record = _record(trained.manifest.content)
     run = TrainingRun(
         started_from=inputs.model.identity,
         data=digest(inputs.data["data"]),
         seed=settings.seed,
-        first_row=settings.first_row,
-        next_row=trained.summary["next_row"],
-        reward_code=inputs.reward_sources,
+        first_row=first_row,
+        next_row=next_row,
+        reward_code=rewards,
         system=PreparedData(results["prepare"].folder).summary.system,
         results={
             stage: {"key": it.manifest.key, "content": it.manifest.content, "inputs": it.manifest.inputs}
             for stage, it in results.items()
         },
     )
-    lineage = lineage_of(inputs.model).after(run, results["prepare"].folder)
+    lineage = before.after(run, results["prepare"].folder)
     if record.is_dir():
         if _is_intact(record, lineage):
             return record
@@ -72,9 +81,8 @@ def record_training(inputs: Inputs, results: Mapping[str, Result]) -> Path:
         shutil.rmtree(record)
     record.parent.mkdir(parents=True, exist_ok=True)
     # `omnigrpo export` finds a final checkpoint by its identity, and others by their training's folder.
-    history = train_job(inputs).history
     identity = resolve_model(ModelSettings(source=str(trained.folder))).identity
-    for name in (identity, *([history.name] if history else [])):
+    for name in (identity, *([job.history.name] if job.history else [])):
         with contextlib.suppress(FileExistsError):
             _record(name).symlink_to(record.name)
     with tempfile.TemporaryDirectory(prefix=".", dir=record.parent) as staging:

@@ -93,7 +93,7 @@ class Session:
         A flow that trains passes that job: a training has one MLflow run, however often it is resumed.
         """
         recipe = self._inputs.portable if self._inputs else self.recipe
-        resumed = Training(training.history, recipe.train.steps) if training and training.history else None
+        resumed = _training_of(training) if training and training.history else None
         opened = tracked_run(recipe.name, self._name, self._tags, self._runner.display.say, resumed)
         run = self._run = self._stack.enter_context(opened)
         get_run_logger().info("MLflow run %s", run.url)
@@ -104,6 +104,10 @@ class Session:
         run.log_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "recipe.yaml")
         for name, value in commit_tags().items():
             run.set_tag(name, value)
+
+    def continue_run_in(self, training: StageJob) -> None:
+        """Make this MLflow run that of a further training, so that resuming that one reopens it."""
+        _training_of(training).note_run(self.recipe.name, self.run.experiment_id, self.run.id)
 
     def finish(self, result: Result | None = None, /, **values: Any) -> Summary:
         """Show a flow's results in Prefect and MLflow, and return them as its summary."""
@@ -223,6 +227,11 @@ def open_session(recipe: Recipe, inputs: Inputs | None = None) -> Iterator[Sessi
             raise
         finally:
             runner.close_runtime()  # the cluster is freed before MLflow is waited for
+
+
+def _training_of(job: StageJob) -> Training:
+    assert job.history
+    return Training(job.history, job.steps, job.stage)
 
 
 def _numbers_of(result: Result) -> str:

@@ -38,12 +38,19 @@ def verdict_of(summary: Mapping[str, Any]) -> tuple[str, str]:
 
 def findings(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return the summary as labelled lines. A line without a label continues the one before it."""
-    return _training(summary) + _scores(summary) + _places(summary) + _verdict(summary)
+    return _warm_up(summary) + _training(summary) + _scores(summary) + _places(summary) + _verdict(summary)
+
+
+def _warm_up(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "last_loss" not in (sft := summary.get("sft", summary)):
+        return []
+    losses = f"the loss went from {sft['first_loss']:.3f} to {sft['last_loss']:.3f}"
+    return [("Warmed up", f"to step {sft['steps']}, on {sft['rows']} rows; {losses}")]
 
 
 def _training(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Describe the training of the `train` flow, which has no gate to report on its health."""
-    if "steps" not in summary:
+    if "steps" not in summary or "last_loss" in summary:
         return []
     problems = [("Unhealthy", problem) for problem in summary.get("health_problems", [])]
     return [("Trained", f"to step {summary['steps']}"), *problems]

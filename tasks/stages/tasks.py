@@ -77,19 +77,34 @@ def prepare(session: Session, inputs: Inputs) -> Result:
     return prepared
 
 
+@stage("sft")
+def sft(session: Session, inputs: Inputs) -> Result:
+    warmed = _build_resumably(session, inputs, keys.sft_job(inputs))
+    if (longest := warmed.summary["longest_response"]) > (most := inputs.recipe.generation.max_new_tokens):
+        session.say(
+            f"sft: It taught responses of up to {longest} tokens, and generation.max_new_tokens cuts the "
+            f"model's at {most}. Raise that."
+        )
+    return warmed
+
+
 @stage("train")
 def train(session: Session, inputs: Inputs) -> Result:
-    job = keys.train_job(inputs)
+    _log_rewards(session, inputs)
+    trained = _build_resumably(session, inputs, keys.train_job(inputs))
+    session.run.set_tag("engine", engine_of(trained))
+    return trained
+
+
+def _build_resumably(session: Session, inputs: Inputs, job: StageJob) -> Result:
+    """Get a training's result. While it is unfinished, retention keeps its saves and its inputs."""
     assert job.history
     hold(job.history)
     if job.earlier:
         job.earlier.claim()
-    _log_rewards(session, inputs)
     needs = [job.fields["checkpoint"], job.fields["data"], inputs.model.metadata_folder()]
-    with training_to(inputs.recipe.train.steps, job.history, needs):
-        trained = _build(session, job)
-    session.run.set_tag("engine", engine_of(trained))
-    return trained
+    with training_to(job.steps, job.history, needs):
+        return _build(session, job)
 
 
 @stage("{label}")
@@ -176,7 +191,7 @@ def publish(
     results: Mapping[str, Result],
     lineage: Path | None,
 ) -> Published:
-    """Publish and register a model. If it was trained here, `results` has convert, prepare and train."""
+    """Publish and register a model. If it was trained here, `results` has the stages up to train."""
     training = results["train"].manifest.inputs if results else None
     base = Lineage.load(lineage).base if lineage else weights.name
     section, verification = for_published_model(Checkout(), base, session.say)
@@ -228,5 +243,5 @@ def _origin_tags(recipe: Recipe, results: Mapping[str, Result]) -> dict[str, str
     if not results:
         return {}
     hashes = {f"hash.{stage}": result.manifest.content for stage, result in results.items()}
-    settings = digest(keys.training_settings(recipe))
+    settings = digest(keys.training_settings(recipe) | keys.warm_up_settings(recipe))
     return hashes | {"hash.settings": settings} | results["train"].summary.get("made_by", {})

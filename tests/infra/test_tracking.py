@@ -203,6 +203,26 @@ def test_a_step_that_is_read_again_or_done_again_is_sent_once(mlflow, journal):
     assert (curve(mlflow, run, "train/reward"), curve(mlflow, run, "time/step")) == ([(1, 0.5)], [(1, 2)])
 
 
+def test_a_warm_up_and_its_training_share_a_run_but_no_curve_and_no_count_of_steps(mlflow, journal, tmp_path):
+    warm_up = Training(tmp_path / "sft", 5, "sft")
+    for first, last in ((1, 3), (4, 5)):
+        with open_run(training=warm_up) as run:
+            for step in range(first, last + 1):
+                journal.log_metrics(step, {"loss": 1 / step, "seconds/step": 7})
+            relay(run, "sft", journal, journal.read_entries()[0])
+            Training(tmp_path, 2).note_run("tests", run.experiment_id, run.id)
+            run.paused = "out of budget"
+    with open_run(training=Training(tmp_path, 2)) as trained:
+        trained.log_curves({1: {"seconds/step": 9}})
+    assert trained.id == run.id and len(curve(mlflow, run, "sft/loss")) == 5
+    assert (curve(mlflow, run, "sft/seconds/step")[0], curve(mlflow, run, "seconds/step")) == (
+        (1, 7),
+        [(1, 9)],
+    )
+    with open_run(training=Training(tmp_path / "sft", 6, "sft")) as extended:
+        assert extended.id != run.id  # GRPO starts anew from a longer warm-up
+
+
 def test_no_secret_is_recorded(mlflow, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", token := "hf_not_for_the_record")
     with pytest.raises(OSError, match=token), open_run() as run:

@@ -1,5 +1,6 @@
 """A task that a tiny model can learn in a few steps, and only from its images."""
 
+import csv
 import io
 import random
 
@@ -18,3 +19,16 @@ def coloured_squares(shuffled):
         Image.new("RGB", (64, 64), colour).save(encoded := io.BytesIO(), "PNG")
         rows.append(Example(str(number), "<image>?", answer, (ImageFile(str(colour), encoded.getvalue()),)))
     return rows
+
+
+def squares(folder, count, seed, lying=False):
+    draw = random.Random(seed)
+    folder.mkdir()
+    with (folder / "rows.csv").open("w", newline="") as file:
+        (table := csv.writer(file)).writerow(["image", "question", "answer"])
+        for number in range(count):
+            red, bright, dim = draw.random() < 0.5, draw.randint(150, 255), draw.randint(0, 100)
+            colour = (bright, dim, dim) if red else (dim, dim, bright)
+            Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
+            table.writerow([f"{number}.png", "Colour?", "red" if red != lying else "blue"])
+    return str(folder / "rows.csv")

@@ -1,4 +1,4 @@
-"""The real GRPO loop in this process: an engine, the trainer, the grader and saves."""
+"""The real training loops in this process: an engine, the trainer, the grader and saves."""
 
 import tempfile
 from pathlib import Path
@@ -8,9 +8,10 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.buffer import RolloutSource
-from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
+from omnigrpo.core.training.checkpoint_trainer import engine_on, start_sft_trainer, start_trainer
 from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
+from omnigrpo.core.training.sft import SupervisedSource, run_sft
 from tests.support.engines import refit_engine
 from tests.support.models import OMNI, converted, model_settings
 
@@ -62,6 +63,17 @@ def train_in_process(recipe, rows, folder, held_out=None, sink=None, should_paus
             trainer.resume(saves.path(start.step))
         source = RolloutSource(recipe, rows, held_out or {}, engine.processor, grader)
         return run_grpo(engine, trainer, source, saves, sink or ListSink(), start, should_pause)
+
+
+def warm_up_in_process(recipe, rows, folder, should_pause=lambda: False):
+    """Resumes from the saves in `folder`, as the sft stage does."""
+    recipe, checkpoint = recipe.for_sft(), converted(recipe.model.source)
+    trainer = start_sft_trainer(recipe, checkpoint.folder)
+    source = SupervisedSource(recipe, rows, Processor(checkpoint.metadata_folder, recipe.model))
+    with Saves(folder, recipe.train).locked() as saves:
+        if (start := saves.newest()).step:
+            trainer.resume(saves.path(start.step))
+        return run_sft(trainer, source, saves, ListSink(), start, should_pause)
 
 
 def train_one_step(prepared_folder):

@@ -31,7 +31,7 @@ in_wheels = {file.name for file in packages.rglob("lib*.so*")}
 unfound = set(re.findall(r"(\\S+) => not found", listing)) - in_wheels
 print(json.dumps({"kernels": len(kernels), "unfound": sorted(unfound)}))
 """
-STAGES = ("convert", "prepare", "train", "export", "evaluate", "publish", "doctor.main")
+STAGES = ("convert", "prepare", "sft", "train", "export", "evaluate", "publish", "doctor.main")
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,13 @@
 """Really trained models through `omnigrpo run`: a tiny Omni learns to tell red from blue, and unlearns it."""
 
-import csv
 import filecmp
-import random
 
 import pytest
 import yaml
-from PIL import Image
 
 from omnigrpo.infra.services.servers import servers
 from tests.support import rewards
+from tests.support.colours import squares
 from tests.support.command import omnigrpo
 from tests.support.webhook import TOKEN, receiving
 
@@ -17,19 +15,6 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
 REWARD = f"{rewards.__file__}:names_the_colour"
 CHAMPION = "models:/colours@champion"
-
-
-def squares(folder, count, seed, lying=False):
-    draw = random.Random(seed)
-    folder.mkdir()
-    with (folder / "rows.csv").open("w", newline="") as file:
-        (table := csv.writer(file)).writerow(["image", "question", "answer"])
-        for number in range(count):
-            red, bright, dim = draw.random() < 0.5, draw.randint(150, 255), draw.randint(0, 100)
-            colour = (bright, dim, dim) if red else (dim, dim, bright)
-            Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
-            table.writerow([f"{number}.png", "Colour?", "red" if red != lying else "blue"])
-    return str(folder / "rows.csv")
 
 
 def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):

@@ -12,7 +12,7 @@ from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import Spec
 from omnigrpo.infra.storage.nights import night_of, nights_folder
-from omnigrpo.tasks.nightly.budget import Budget, OverBudgetError
+from omnigrpo.tasks.nightly.budget import Budget, GpuUsage, JobTimings, OverBudgetError
 from omnigrpo.tasks.stages.keys import StageJob
 
 GPUS, START, STEP, SAVE = 8, 60, 20, 10
@@ -42,8 +42,8 @@ class Cluster:
             if budget:
                 budget.watch(self.job, self.job_folder, self.running)
 
-    def train(self, budget, killed_after=None, save=SAVE):
-        self.launch(budget, "train")
+    def train(self, budget, killed_after=None, save=SAVE, stage="train"):
+        self.launch(budget, stage)
         self.work(budget, START)
         for step in range(1, 1000):
             budget = budget if killed_after is None or step <= killed_after else None
@@ -74,6 +74,14 @@ def test_training_and_its_save_end_within_the_budget_and_queueing_is_free(cluste
         cluster.train(budget)
     assert budget.used_hours == pytest.approx(cluster.held / 3600)
     assert 0.85 < budget.used_hours <= 1
+
+
+def test_a_warm_up_is_charged_and_paused_as_training_is_and_keeps_a_pace_of_its_own(cluster):
+    with Budget(RECIPE, "2026-01-01", gpu_hours=1) as budget:
+        assert cluster.train(budget, stage="sft") < 20
+    ledger = GpuUsage.read(nights_folder(RECIPE.name) / "ledger.json")
+    assert ledger.nights["2026-01-01"] == {"sft": cluster.held} and 0.85 < budget.used_hours <= 1
+    assert ledger.paces == {"sft": JobTimings(least=START + STEP + 1, step=STEP, last_save=SAVE - 1)}
 
 
 def test_a_slow_save_is_learnt_and_given_room_the_next_night(cluster):

@@ -1,4 +1,4 @@
-"""Shows what the model will see of a recipe's first rows, and what their answers earn."""
+"""Shows what the model will see of a recipe's first rows, and what their answers and targets earn."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from omnigrpo.core.data.prepare import make_length_filter
 from omnigrpo.core.data.rows import Drop, attempt
 from omnigrpo.core.data.sample import first_rows
 from omnigrpo.core.data.source import Remote
+from omnigrpo.core.data.targets import TargetFormat
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
 from omnigrpo.core.families.processor import Processor
@@ -40,6 +41,8 @@ def preview(recipe: Recipe, count: int, out: Path, remote: Remote | None = None)
     also = recipe.metric.reward
     with Grader(recipe.rewards, False, reward_snapshot(recipe.rewards, also), also) as grader:
         grades = grader.grade_groups(list(map(Responses, ([text] for text in texts), examples, thinking)))
+        for prompt, example in zip(prompts, examples, strict=True) if recipe.sft.steps else ():
+            prompt["sft"] = _taught(example, recipe, length_filter.processor, grader)
     for prompt, text, (grade,) in zip(prompts, texts, grades, strict=True):
         prompt |= _graded(text, grade)
     return {"prompts": prompts, "dropped": sample.drop_lines(), "notes": sample.notes}
@@ -66,6 +69,19 @@ def _shown(example: Example, processor: Processor, stem: Path) -> dict[str, Any]
         "answers": list(example.answers),
         "columns": list(example.columns),
     }
+
+
+def _taught(example: Example, recipe: Recipe, processor: Processor, grader: Grader) -> dict[str, Any]:
+    """Describe the warm-up's target for a row, or say why the warm-up leaves the row out."""
+    if isinstance(encoded := attempt(TargetFormat.of(recipe).encode, example, processor), Drop):
+        return {"target": None, "left_out": f"{encoded.reason} ({encoded.detail})"}
+    group, target = encoded
+    token_ids = group.completions[0].token_ids
+    responses = Responses([processor.decode(token_ids)], example, opens_thinking(group.prompt.text))
+    ((grade,),) = grader.grade_groups([responses])
+    shown = {"target": processor.decode(token_ids, with_stops=True), "tokens": len(token_ids)}
+    scores = {"reward": grade.reward, "rewards": grade.scores}
+    return shown | scores | {"from_answer": target.from_answer, "left_out": None}
 
 
 def _graded(response: str, grade: Grade) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Reason(StrEnum):
     HELD_OUT_IMAGE = "image is in a held-out set"
     DUPLICATE = "duplicate"
     UNCHECKABLE = "no checkable answer"
+    NO_RESPONSE = "no response"  # these two leave a row out of the warm-up only
+    RESPONSE_TOO_LONG = "response too long"
 
 
 # Valid data has these by design, so they do not count towards the limit on faulty rows.

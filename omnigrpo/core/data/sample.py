@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Sample:
     examples: list[Example] = field(default_factory=list)
     drops: list[tuple[str, Drop]] = field(default_factory=list)  # the faulty rows among them, by id
     notes: list[str] = field(default_factory=list)
+    passed_over: Drop | None = None  # why the first row that lacked what was required was not taken
 
     def drop_lines(self) -> list[str]:
         """Describe the first row that was dropped for each reason."""
@@ -33,13 +35,23 @@ class Sample:
         ]
 
 
-def first_rows(source: str, recipe: Recipe, count: int, remote: Remote | None = None) -> Sample:
+def first_rows(
+    source: str,
+    recipe: Recipe,
+    count: int,
+    remote: Remote | None = None,
+    require: Callable[[RawRow], object] = lambda row: None,
+) -> Sample:
+    """Return the first `count` sound rows for which `require` raises no Drop."""
     settings = changed(recipe.data, {"synthetic.images": min(count, recipe.data.synthetic.images)})
     with tempfile.TemporaryDirectory() as scratch:
         layout = open_source(source, settings, remote, Path(scratch))
         sample, prompt_format = Sample(notes=list(layout.notes)), PromptFormat.of(recipe)
         parts = sorted(layout.parts, key=lambda part: not part.split.startswith(TRAIN))
         for row_id, row in itertools.chain.from_iterable(part.read() for part in parts):
+            if not isinstance(row, Drop) and isinstance(lack := attempt(require, row), Drop):
+                sample.passed_over = sample.passed_over or lack
+                continue
             found = (
                 row
                 if isinstance(row, Drop)

@@ -1,8 +1,9 @@
 """Turns an example into the prompt that trainer, rollouts and evaluation all see, and ids into text."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 type Size = tuple[int, int]  # width, height
 
 _REPLY = "A reply that no template has in it."
+_THINK_TAGS = ("<think>", "</think>")
 
 
 class ChatTemplateError(UserError):
@@ -62,6 +64,32 @@ class Processor:
             example.id, tuple(token_ids), tuple(media), text, self.family.positions(token_ids, media)
         )
 
+    def encode_response(self, prompt: Prompt, text: str) -> tuple[int, ...]:
+        """Return the ids with which the model would say `text` after the prompt, and then end its turn.
+
+        A control token in the text is spelt out, so that it shows no image and ends no turn.
+        """
+        stop, lead = self._reply_stop, self._reply_lead
+        if "</think>" in text:  # the template's own, empty think block would be a second one
+            lead = lead.partition("<think>")[0]
+        stop_text = self.decode([stop], with_stops=True)
+        text = lead + text.removesuffix(stop_text).rstrip()
+        controls = "|".join(map(re.escape, self._control_tokens))
+        cuts = [0, *(found.start() + 1 for found in re.finditer(f"(?={controls})", text)), len(text)]
+        token_ids: list[int] = []
+        for start, end in pairwise(cuts):
+            befores = [stop_text] if start else [prompt.text, stop_text]
+            token_ids += self._tokenize_after(befores, text[start:end])
+        return (*token_ids, stop)
+
+    @cached_property
+    def control_token_ids(self) -> frozenset[int]:
+        """The tokens that place an image, or that begin or end a turn."""
+        added = self._tokenizer.added_tokens_decoder
+        in_chats = {*self.tokenize(self._exchange()), self._tokenizer.bos_token_id} & added.keys()
+        framing = {it for it in in_chats if added[it].content.strip() not in ("", *_THINK_TAGS)}
+        return frozenset({*framing, *self.banned_token_ids, *self.stop_token_ids})
+
     def prompt_length(self, question: str, image_sizes: Sequence[Size], history: Sequence[Turn] = ()) -> int:
         """Return the length that `encode` would give, without touching a pixel."""
         return len(self._expand(self.tokenize(self._render(question, history)), image_sizes))
@@ -74,9 +102,9 @@ class Processor:
         # The chat template writes any special tokens itself.
         return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int], with_stops: bool = False) -> str:
         # Special tokens stay: `</think>` is one in some vocabularies, and rewards look for it.
-        kept = [token for token in token_ids if token not in self.stop_token_ids]
+        kept = [token for token in token_ids if with_stops or token not in self.stop_token_ids]
         return self._tokenizer.backend_tokenizer.decode(kept, skip_special_tokens=False)
 
     def render_chat(self, contents: Sequence[Any]) -> str:
@@ -117,9 +145,40 @@ class Processor:
 
     def _end_of_turn(self) -> int | None:
         """Return the added token that the template puts straight after a reply, if there is one."""
-        chat = self.render_chat([self._content("?"), self._content(_REPLY)])
-        after = self.tokenize(chat.partition(_REPLY)[2].lstrip())
+        after = self.tokenize(self._exchange().partition(_REPLY)[2].lstrip())
         return after[0] if after and after[0] in self._tokenizer.added_tokens_decoder else None
+
+    def _exchange(self) -> str:
+        return self.render_chat([self._content("?"), self._content(_REPLY)])
+
+    @cached_property
+    def _reply_lead(self) -> str:
+        """What the template writes between a prompt and its reply, such as a space."""
+        prompt, before_reply = self._render("?"), self._exchange().partition(_REPLY)[0]
+        continues = before_reply.startswith(prompt) and not opens_thinking(prompt)
+        return before_reply.removeprefix(prompt) if continues else ""
+
+    @cached_property
+    def _reply_stop(self) -> int:
+        for token in (self._end_of_turn(), self._tokenizer.eos_token_id, *self.stop_token_ids):
+            if token is not None:
+                return token
+        raise UserError("The model has no token that ends a reply. Set eos_token in tokenizer_config.json.")
+
+    @cached_property
+    def _control_tokens(self) -> list[str]:
+        return [self.decode([token], with_stops=True) for token in sorted(self.control_token_ids)]
+
+    def _tokenize_after(self, befores: Sequence[str], text: str) -> list[int]:
+        """Tokenize a continuation of the first of `befores` whose own tokens it leaves as they are.
+
+        Alone, a text may get a leading space. After a prompt, it may merge with the prompt's last token.
+        """
+        for before in befores:
+            own, joined = self.tokenize(before), self.tokenize(before + text)
+            if joined[: len(own)] == own:
+                return joined[len(own) :]
+        return self.tokenize(text)
 
     def _expand(self, token_ids: list[int], sizes: Sequence[Size]) -> list[int]:
         if not self.images:

@@ -43,6 +43,18 @@ class Lineage:
     runs: tuple[TrainingRun, ...] = ()  # oldest first
     seen: frozenset[str] = frozenset()  # hashes of the images and questions in their training splits
 
+    @property
+    def next_row(self) -> int:
+        """The first row of the data order that GRPO has not used."""
+        return self.runs[-1].next_row if self.runs else 0
+
+    @property
+    def methods(self) -> str:
+        """How the model was trained, in words."""
+        names = {"sft": "supervised fine-tuning", "train": "GRPO"}
+        used = [name for stage, name in names.items() if any(stage in run.results for run in self.runs)]
+        return " and ".join(used) or names["train"]
+
     def after(self, run: TrainingRun, prepared: Path) -> Self:
         runs = [it.model_copy(update={"results": without_folders(it.results)}) for it in (*self.runs, run)]
         return replace(self.having_seen(prepared), runs=tuple(runs))

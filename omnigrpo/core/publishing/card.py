@@ -21,6 +21,7 @@ def model_card(
     takes_images: bool = True,
     prompting: Prompting | None = None,
     temperature: float = 0,
+    methods: str = "GRPO",
 ) -> str:
     """Return the model card as Markdown.
 
@@ -29,7 +30,7 @@ def model_card(
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["omnigrpo"]}
     if re.fullmatch(r"[\w.-]+/[\w.-]+", base_model):
         metadata["base_model"] = base_model
-    origin = "Trained with GRPO from" if training or runs else "Published from"
+    origin = f"Trained with {methods} from" if training or runs else "Published from"
     history = f" It took {runs} runs, which `lineage/runs.json` lists." if runs > 1 else ""
     if training and history:
         history += " The baseline and the settings below are those of the last."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from omnigrpo.core.data.prompts import QUESTION_VARIABLES, PromptFormat
 from omnigrpo.core.promotion.lineage import Lineage
+from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 
 _WITH_IMAGES = """\
@@ -74,11 +75,12 @@ def trained_prompting(lineage: Lineage) -> Prompting | None:
     if not lineage.runs:
         return None
     run = lineage.runs[-1]
-    prepared, settings = run.results["prepare"]["inputs"], run.results["train"]["inputs"]["settings"]
+    trained = run.results.get("train") or run.results["sft"]  # the second has no `generation`
+    prepared, settings = run.results["prepare"]["inputs"], trained["inputs"]["settings"]
     return Prompting(
         ModelSettings(**settings["model"]),
         prepared["instruction"],
-        settings["generation"]["max_new_tokens"],
+        settings.get("generation", dict(GenerationSettings()))["max_new_tokens"],
         run.system or prepared.get("system"),
         prepared.get("template"),
     )

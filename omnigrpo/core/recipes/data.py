@@ -6,6 +6,8 @@ from pydantic import PositiveFloat, StringConstraints
 
 from omnigrpo.core.recipes.section import Section, convergence, section
 
+NO_COLUMN = "none"
+
 SetName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
 
 
@@ -13,6 +15,11 @@ class ColumnSettings(Section):
     image: str | None = convergence(None, "The column of images. Unset looks for the usual names.")
     question: str | None = convergence(None, "The column of questions. Unset looks for the usual names.")
     answer: str | None = convergence(None, "The column of answers. Unset looks for the usual names.")
+    response: str | None = convergence(
+        None,
+        "The column of responses that the warm-up teaches. Unset takes a chat's last reply, the usual names "
+        "or else the answer, and `none` always takes the answer.",
+    )
     options: str | None = convergence(
         None, "The column of options. Unset looks for the usual names, and `none` shows the model none."
     )

@@ -14,6 +14,10 @@ from omnigrpo.core.recipes.section import Section
 _KNOWN_ELSEWHERE_AS = {
     "train.optimizer.lr": ("learning_rate",),
     "train.optimizer.schedule": ("lr_scheduler_type", "lr_scheduler", "warmup_style"),
+    "sft.lr": ("learning_rate", "optimizer"),
+    "sft.schedule": ("lr_scheduler_type", "lr_scheduler"),
+    "sft.batch_size": ("prompts_per_step", "train_batch_size"),
+    "sft.steps": ("max_steps", "num_steps", "epochs"),
     "prompt.system": ("system_prompt",),
     "prompt.template": ("format_prompt",),
     "train.loss.kl": ("beta", "kl_coef"),
@@ -79,6 +83,8 @@ def _suggest_key(key: str, root: type[Section]) -> str:
     if key in keys:
         return " Nest it in its section: dotted keys work only with --set."
     section, _, name = key.lower().rpartition(".")
+    # The warm-up's keys have the names of GRPO's, so neither are offered for the other's.
+    keys = [known for known in keys if known.startswith("sft.") == key.startswith("sft.")]
     renamed = [own for own, others in _KNOWN_ELSEWHERE_AS.items() if own in keys and {key, name} & {*others}]
     # The right name in the wrong section is likelier than a misspelling.
     misplaced = [known for known in keys if known.rpartition(".")[2] == name]

@@ -12,6 +12,7 @@ from omnigrpo.core.recipes.prompt import PromptSettings
 from omnigrpo.core.recipes.release import GateSettings, PublishSettings, RetentionSettings
 from omnigrpo.core.recipes.rewards import Metric, RewardSettings
 from omnigrpo.core.recipes.section import Section, execution, section
+from omnigrpo.core.recipes.sft import SftSettings
 from omnigrpo.core.recipes.train import TrainSettings
 
 
@@ -29,6 +30,7 @@ class Recipe(Section):
     prompt: PromptSettings = section(PromptSettings, "How a row becomes the model's prompt.")
     rewards: RewardSettings = section(RewardSettings, "How responses are graded.")
     generation: GenerationSettings = section(GenerationSettings, "How rollouts are sampled.")
+    sft: SftSettings = section(SftSettings, "The supervised warm-up before GRPO.")
     train: TrainSettings = section(TrainSettings, "The GRPO training run.")
     evaluate: EvaluateSettings = section(EvaluateSettings, "How models are scored.")
     publish: PublishSettings = section(PublishSettings, "Where the trained model is stored.")
@@ -73,3 +75,10 @@ class Recipe(Section):
         batch_size = self.evaluate.batch_size or (None if self.cluster.gpus_per_node else CPU_BATCH_SIZE)
         evaluate = self.evaluate.model_copy(update={"batch_size": batch_size})
         return self.model_copy(update={"generation": generation, "evaluate": evaluate})
+
+    def for_sft(self) -> Self:
+        """Return the recipe that the warm-up runs: on training's ranks, with no engine placed among them."""
+        # An engine with devices of its own keeps them, as the layout may fit no other number of ranks.
+        generation = GenerationSettings(engine="megatron", max_new_tokens=self.generation.max_new_tokens)
+        changes = {"generation": generation} if self.generation.colocated else {}
+        return self.model_copy(update={"train": self.sft.trainer_settings(self.train), **changes})

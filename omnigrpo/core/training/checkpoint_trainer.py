@@ -28,7 +28,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.rollouts.engines.megatron.engine import MegatronEngine
 from omnigrpo.core.training.checkpointing import DamagedSaveError
-from omnigrpo.core.training.objectives import GrpoObjective, Objective
+from omnigrpo.core.training.objectives import CrossEntropyObjective, GrpoObjective, Objective
 from omnigrpo.core.training.trainer import Trainer
 
 type Regions = Iterator[tuple[Region, Tensor]]
@@ -116,6 +116,11 @@ def start_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
 def engine_on(trainer: Trainer, processor: Processor, settings: GenerationSettings) -> MegatronEngine:
     """Return an engine that samples from this trainer's own weights, and may offload its optimizer."""
     return MegatronEngine(trainer.policy, processor, settings, partial(trainer.offload, weights=False))
+
+
+def start_sft_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
+    """Start the supervised warm-up's trainer, for a recipe that `for_sft` returned."""
+    return CheckpointTrainer(Checkpoint(checkpoint), recipe.train, CrossEntropyObjective(), Distribution())
 
 
 def _copied(regions: Regions) -> Regions:

@@ -84,6 +84,8 @@ def test_all_problems_come_at_once_with_suggestions(tmp_path):
         ("train.optimizer.learning_rate=1", "Did you mean train.optimizer.lr?"),
         ("train.beta=1", "Did you mean train.loss.kl?"),
         ("train.batch_size=1", "Did you mean train.prompts_per_step?"),
+        ("sft.learning_rate=1", "Did you mean sft.lr?"),
+        ("sft.epochs=1", "Did you mean sft.steps?"),
         ("model.name=x", "Did you mean model.source?"),
         ("cluster.gpus=8", "Did you mean cluster.gpus_per_node?"),
         ("trian.steps=1", "Did you mean train?"),

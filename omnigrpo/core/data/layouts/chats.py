@@ -8,6 +8,7 @@ from omnigrpo.core.example import IMAGE_PLACEHOLDER, Turn
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 _IMAGE_KEYS = ("image_url", "image", "url", "path")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ def reply_text(value: object) -> object:
     return _turn(messages[-1], []).text if (messages := _messages(value)) else value
 
 
+def is_chat(value: object) -> bool:
+    return bool(_messages(listed_in(value)))
+
+
+def last_reply(chat: object) -> str | None:
+    """Return the assistant's turn that ends a chat, with its reasoning if the message holds that apart."""
+    message = _messages(listed_in(chat))[-1]
+    if _ROLES.get(_speaker(message)) != "assistant":
+        return None
+    text, thought = _turn(message, []).text, next(filter(None, map(message.get, _REASONING_KEYS)), None)
+    return f"<think>{thought.strip()}</think>\n{text}" if text and isinstance(thought, str) else text
+
+
 def earlier_turns(system: object, pairs: object) -> tuple[Turn, ...]:
     """Return the turns in a `system` column, and in ms-swift's `history` of [query, response] pairs."""
     turns = [Turn("system", system.strip())] if isinstance(system, str) and system.strip() else []
@@ -56,9 +70,12 @@ def _messages(value: object) -> list[dict[str, object]]:
     return [{"role": role, "content": text} for role, text in said if role in _ROLES]
 
 
+def _speaker(message: dict[str, object]) -> str:
+    return str(message.get("role") or message.get("from")).strip().lower()
+
+
 def _turn(message: dict[str, object], images: list[object]) -> Turn:
-    speaker = str(message.get("role") or message.get("from")).strip().lower()
-    if speaker not in _ROLES:
+    if (speaker := _speaker(message)) not in _ROLES:
         raise Drop(Reason.MALFORMED, f"its chat has the role {speaker!r}; use system, user or assistant")
     if message.get("tool_calls"):
         raise Drop(Reason.MALFORMED, "its chat calls tools, which are not supported")

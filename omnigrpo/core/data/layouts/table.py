@@ -18,12 +18,12 @@ from omnigrpo.core.data.layouts.image_cells import (
 from omnigrpo.core.data.layouts.mmpr import bare_question
 from omnigrpo.core.data.layouts.table_columns import (
     CHATS,
-    REPLIES,
     USUAL_NAMES,
     cell,
     column_for,
     has_role,
     how_to_name,
+    reply_columns,
 )
 from omnigrpo.core.data.records import NoHeaderError, RawRecord, RawRecords, read_records
 from omnigrpo.core.data.rows import (
@@ -149,8 +149,9 @@ class Table:
         if not self._columns.answer:
             if chat and chat.reply is not None:
                 return chat.reply
-            if column := next((name for name in REPLIES if name in record), None):
-                return reply_text(record[column])
+            for name in reply_columns(self._columns):
+                if (reply := cell(record, name)) is not None or name in record:
+                    return reply_text(reply)
         otherwise = " or set data.unanswered_rows"
         raise Drop(Reason.NO_ANSWER, how_to_name("answer", record, self._columns, otherwise))
 

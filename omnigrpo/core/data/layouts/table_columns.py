@@ -6,7 +6,7 @@ from typing import Any
 from omnigrpo.core.data.records import RawRecord
 from omnigrpo.core.data.rows import listed_in
 from omnigrpo.core.example import column_name
-from omnigrpo.core.recipes.data import ColumnSettings
+from omnigrpo.core.recipes.data import NO_COLUMN, ColumnSettings
 
 USUAL_NAMES = {
     role: names.split()
@@ -41,8 +41,14 @@ def cell(record: RawRecord, column: str) -> Any:
     return value
 
 
+def reply_columns(settings: ColumnSettings) -> tuple[str, ...]:
+    """Return the columns that may hold a whole response, the recipe's first."""
+    return (named, *REPLIES) if (named := settings.response) and named != NO_COLUMN else REPLIES
+
+
 def has_role(role: str, columns: Collection[str], settings: ColumnSettings) -> bool:
-    others = {"image": ("image_1", "image1"), "question": CHATS, "answer": ("reward_model", *REPLIES)}[role]
+    replies = (column_name(name).partition(".")[0] for name in reply_columns(settings))
+    others = {"image": ("image_1", "image1"), "question": CHATS, "answer": ("reward_model", *replies)}[role]
     return bool(column_for(role, columns, settings)) or any(name in columns for name in others)
 
 
