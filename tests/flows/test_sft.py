@@ -49,7 +49,7 @@ def test_the_command_is_refused_without_steps():
         ([{}], TAGS, "", ""),
         ([{}] * 20 + [{"trace": "<answer>3</answer>"}], [*TAGS, NAMED], "", ""),
         ([{"traces": "3"}], [NAMED], "'trace', which is no column; there are: image", ""),
-        ([{"trace": ""}], [NAMED], "its trace is empty", ""),
+        ([{"trace": ""}], [NAMED], "the column trace is empty", ""),
         ([{"answer": ""}], ["data.unanswered_rows=true"], "it has no answer either", ""),
         ([{"answer": "Two\nlines"}], ["rewards.weights={format: 1}"], "not in the format `bare`", ""),
         ([{"answer": "Two\nlines"}], [], "", ""),

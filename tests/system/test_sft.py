@@ -1,4 +1,4 @@
-"""The warm-up through the real commands and a real worker. The first three tests run in order."""
+"""The warm-up through the real commands and a real worker. The first four tests run in order."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ from tests.support.real_runs import ONE_RANK, RealRun, weights_of
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
 
-WARM_UP_STEPS = 22
+WARM_UP_STEPS = 6  # enough for some right answers, and too few for most
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def site(tmp_path_factory):
 
     def start(deployment, **parameters):
         prefect = PrefectApi(served["prefect_url"])
-        state = prefect.finished(prefect.start(served["deployments"][deployment], **parameters))["state"]
+        state = prefect.ending(prefect.start(served["deployments"][deployment], **parameters))
         assert state["name"] == "Completed", state
         return command("status")["runs"][0]
 

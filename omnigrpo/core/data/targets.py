@@ -82,7 +82,7 @@ class TargetFormat:
             if not column_for("response", row.columns, self.columns):
                 raise Drop(Reason.NO_RESPONSE, how_to_name("response", row.columns, self.columns))
             if not (text := _text_in(cell(row.columns, named))):
-                raise Drop(Reason.NO_RESPONSE, f"its {named} is empty")
+                raise Drop(Reason.NO_RESPONSE, f"the column {named} is empty; check data.columns.response")
             return text
         text = "" if named else self._usual_response(row.columns)
         # A reply that is only the answer would teach the model to ignore the instruction.
