@@ -14,6 +14,7 @@ from prefect import Flow, get_run_logger
 
 from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.families.registry import family_of, read_config
+from omnigrpo.core.hub.folder import ADAPTER_FOLDER
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.publishing.card import model_card
 from omnigrpo.core.publishing.prompting import trained_prompting
@@ -160,7 +161,7 @@ def run_in(session: Session) -> Summary:
         training=training,
         evaluation_engine=stages.engine_of(final),
         decision=decision.model_dump(mode="json"),
-        **_where(recipe, published),
+        **_where(recipe, published, weights),
     )
 
 
@@ -217,7 +218,7 @@ def publish_in(session: Session, model: str) -> Summary:
     weights, lineage = stages.publishable(session, recipe, source), lineage_of(source)
     card = _card(recipe, source, lineage, {}, None)
     published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
-    return session.finish(**_where(recipe, published))
+    return session.finish(**_where(recipe, published, weights))
 
 
 @task("plan")
@@ -266,5 +267,7 @@ def _card(
     )
 
 
-def _where(recipe: Recipe, published: stages.Published) -> Summary:
-    return {"published_uri": published.uri, "registered_as": f"models:/{recipe.name}/{published.version}"}
+def _where(recipe: Recipe, published: stages.Published, weights: Weights) -> Summary:
+    where = {"published_uri": published.uri, "registered_as": f"models:/{recipe.name}/{published.version}"}
+    has_adapter = Path(weights.source, ADAPTER_FOLDER).is_dir()
+    return where | ({"adapter_uri": f"{published.uri}/{ADAPTER_FOLDER}"} if has_adapter else {})

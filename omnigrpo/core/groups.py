@@ -48,7 +48,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Completion:
-    """A response to a prompt. Every field but `finish_reason` has one entry per token."""
+    """A response to a prompt. All but `finish_reason` and `prompt_experts` have one entry per token."""
 
     token_ids: tuple[int, ...]  # with the stop token, if one was sampled
     logprobs: tuple[float, ...]  # the sampler's; empty if no engine made the tokens
@@ -57,6 +57,8 @@ class Completion:
     policy_versions: tuple[int, ...] | None = None  # the training steps behind the weights that sampled it
     # [tokens, MoE layers, top-k], chosen in the forward pass that predicted each token
     routed_experts: ndarray | None = field(default=None, compare=False)
+    # The same for all of the prompt's tokens but its last. A group's completions share one array.
+    prompt_experts: ndarray | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for values in (self.logprobs or None, self.loss_mask, self.policy_versions, self.routed_experts):

@@ -73,7 +73,7 @@ class DoctorChecks:
         )
         requests = [Request(self._prompt(index), derive_seed(version, index)) for index in range(count)]
         sampling = Sampling(train.group_size, settings.max_new_tokens, settings.temperature, ignore_stop=True)
-        return self._engine.generate(requests, sampling)
+        return self._engine.generate(requests, replace(sampling, routed_experts=self._recipe.replays_routes))
 
     def sleep(self) -> str:
         if not isinstance(self._engine, EngineWorkers):

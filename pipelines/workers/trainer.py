@@ -38,6 +38,8 @@ class TrainerActor(Worker):
 
         join_world((rendezvous.store(self._listener), rendezvous.rank, rendezvous.size))
         self.trainer = start_trainer(recipe, checkpoint)
+        takes_adapters = recipe.generation.chosen_engine == "megatron"
+        self._weights = self.trainer.unmerged_weights if takes_adapters else self.trainer.weights
         if save:
             self.trainer.resume(save)
         if recipe.generation.shares_weights:
@@ -63,7 +65,7 @@ class TrainerActor(Worker):
             self._sender = BroadcastSender(nccl_broadcast(rendezvous, self._listener))
 
     def begin_weights(self, trained_only: bool, bucket_bytes: int) -> None:
-        self._buckets = in_buckets(self.trainer.weights(trained_only), bucket_bytes)
+        self._buckets = in_buckets(self._weights(trained_only), bucket_bytes)
 
     def pack_next(self) -> BucketMetadata | None:
         """Gather the next bucket with the other ranks, and pack it if this rank is a sender."""

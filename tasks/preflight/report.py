@@ -27,6 +27,7 @@ def as_values(review: Review) -> dict[str, Any]:
         "notes": review.notes,
         "preset": review.preset,
         "suggestion": review.suggestion,
+        "lora_suggestion": review.lora_suggestion,
         "engine": review.recipe.generation.chosen_engine,
         "evaluation_engine": review.recipe.for_evaluation().generation.chosen_engine,
         "gpus": cluster.nodes * cluster.gpus_per_node,
@@ -53,7 +54,7 @@ def as_text(review: Review) -> str:
         _listed("Warnings:", found.warnings),
         _listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
         _listed("Problems:", found.problems),
-        [f"It fits with: {as_flags(review.suggestion)}"] if review.suggestion else [],
+        review.fixes,
         [] if found.problems else [ok],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)

@@ -12,7 +12,7 @@ from omnigrpo.core.planning import capabilities, memory, problems, storage
 from omnigrpo.core.planning.engines import evaluation_problems, temperature_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.placement import Device, devices_by_node, lay_out
-from omnigrpo.core.planning.suggestions import suggest
+from omnigrpo.core.planning.suggestions import suggest, suggest_lora
 from omnigrpo.core.planning.workload import image_heavy_workload, usual_workload
 from omnigrpo.core.recipes.changes import as_flags
 from omnigrpo.core.recipes.demand import placement_problems
@@ -48,15 +48,23 @@ class Review:
     disk_gib: dict[str, float] = field(default_factory=dict)  # under OMNIGRPO_HOME, by stage
     download_gib: float = 0  # in the hub's cache
     suggestion: list[str] = field(default_factory=list)  # overrides under which it fits
+    lora_suggestion: list[str] = field(default_factory=list)  # the same with LoRA, on no more GPUs
+
+    @property
+    def fixes(self) -> list[str]:
+        found = {
+            "It fits with": self.suggestion,
+            "LoRA fits these GPUs, and learns differently": self.lora_suggestion,
+        }
+        return [f"{text}: {as_flags(overrides)}" for text, overrides in found.items() if overrides]
 
     def refuse(self, reasons: list[str]) -> None:
         if not reasons:
             return
-        fix = [f"It fits with: {as_flags(self.suggestion)}"] if self.suggestion else []
         if len(reasons) == 1:
-            raise UserError("\n".join(reasons + fix))
+            raise UserError("\n".join(reasons + self.fixes))
         listed = [f"  - {reason}" for reason in reasons]
-        raise UserError("\n".join([f"The recipe {self.recipe.name} cannot run:", *listed, *fix]))
+        raise UserError("\n".join([f"The recipe {self.recipe.name} cannot run:", *listed, *self.fixes]))
 
 
 def require_runnable(recipe: Recipe, stages: Collection[str] = STAGES) -> Review:
@@ -126,6 +134,8 @@ def _review_training(result: Review, model: Family) -> None:
     if too_large := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
         found.problems += too_large
         result.suggestion = _suggestion(result, model)
+        if not recipe.cluster.share_gpus:
+            result.lora_suggestion = suggest_lora(recipe, model, result.gpu_gib, result.gpu)
     found.problems += _beyond_any_gpu(result, lambda gib: problems.fit_problems(recipe, model, gib))
     if placement_problems(recipe) or problems.layout_problems(recipe, model):
         return

@@ -267,7 +267,8 @@ def evaluation_gpus(recipe: Recipe) -> int:
 def training_settings(recipe: Recipe) -> dict[str, Any]:
     generation = keyed_values(recipe.generation, "generation")
     del generation["max_images"]  # the prepared data's key has it
-    train, optimizer = recipe.train, recipe.train.optimizer
+    train = changed(recipe.train, {"router_replay": with_runtime_engine(recipe).replays_routes})
+    optimizer = train.optimizer
     if optimizer.schedule != "constant":  # runs of other lengths then differ from their first step
         train = changed(train, {"optimizer.decay_steps": optimizer.decay_steps or train.steps})
     return {

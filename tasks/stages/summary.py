@@ -69,7 +69,12 @@ def _scores(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _places(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    labels = {"folder": "Result", "published_uri": "Model", "registered_as": "Registered as"}
+    labels = {
+        "folder": "Result",
+        "published_uri": "Model",
+        "adapter_uri": "Adapter",
+        "registered_as": "Registered as",
+    }
     rows = [(label, summary[name]) for name, label in labels.items() if name in summary]
     engine = summary.get("training", summary).get("engine")  # older results do not name it
     if (scorer := summary.get("evaluation_engine", engine)) != engine:

@@ -25,11 +25,15 @@ SETTINGS = [
     "train.mismatch.limit=1e30",  # the fixed completions have no sampler
     "train.optimizer={lr: 1.0e-4, state: compact}",
 ]
+METHODS = {
+    "full": ([], TMPE_LIMIT),
+    "lora": (["train.lora.rank=16", "train.router_replay=true", "train.optimizer.lr=2.0e-3"], 1.03),
+}
 
 
 @contextmanager
-def workers(ranks, parallel):
-    recipe = load_recipe("smoke", [*on_gpus(ranks), *SETTINGS, f"train.parallel={parallel}"])
+def workers(ranks, parallel, overrides):
+    recipe = load_recipe("smoke", [*on_gpus(ranks), *SETTINGS, *overrides, f"train.parallel={parallel}"])
     with ray_for(recipe), start_workers(recipe, converted(wide_omni(real_tower=False)), None) as started:
         yield started
 
@@ -47,9 +51,14 @@ def gradient_norms(trainer, steps):
     return [train(trainer, fixed_groups(), step)["grad_norm"] for step in steps]
 
 
+@pytest.fixture(scope="module", params=METHODS)
+def method(request):
+    return METHODS[request.param]
+
+
 @pytest.fixture(scope="module")
-def alone():
-    with workers(1, {}) as (_, trainer):
+def alone(method):
+    with workers(1, {}, method[0]) as (_, trainer):
         return gradient_norms(trainer, (1, 2, 3))
 
 
@@ -58,8 +67,9 @@ def test_a_lost_update_would_show_in_the_gradient_norms(alone):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, alone, tmp_path):
-    with workers(*LAYOUTS[layout]) as (engine, trainer):
+def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, method, alone, tmp_path):
+    overrides, tmpe_limit = method
+    with workers(*LAYOUTS[layout], overrides) as (engine, trainer):
         norms = gradient_norms(trainer, [1])
         trainer.save(tmp_path)
         norms += gradient_norms(trainer, (2, 3))
@@ -67,8 +77,9 @@ def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, alone, 
         results(trainer.start_on_all("call", "resume", tmp_path))
         resumed = gradient_norms(trainer, (2, 3))
         requests = [Request(group.prompt, seed=100 * n) for n, group in enumerate(fixed_groups())]
-        tmpe = train(trainer, engine.generate(requests, Sampling(4, 20, ignore_stop=True)), 4)["tmpe"]
+        sampling = Sampling(4, 20, ignore_stop=True, routed_experts=bool(overrides))
+        tmpe = train(trainer, engine.generate(requests, sampling), 4)["tmpe"]
     print(f"{layout}: gradient norms {norms}, resumed {resumed}, alone {alone}; TMPE {tmpe:.4f}")
     assert norms == pytest.approx(alone, rel=TOLERANCE)
     assert resumed == pytest.approx(norms[1:], rel=TOLERANCE)
-    assert tmpe < TMPE_LIMIT
+    assert tmpe < tmpe_limit

@@ -30,7 +30,11 @@ def hub_gradients(model):
 
 
 def transformers_gradients(name, groups, loss_settings):
-    model = reference_model(name)
+    backward_of_grpo(model := reference_model(name), groups, loss_settings)
+    return hub_gradients(model)
+
+
+def backward_of_grpo(model, groups, loss_settings):
     tokens = sum(
         len(completion.token_ids) for rewarded in groups for completion in rewarded.group.completions
     )
@@ -40,4 +44,3 @@ def transformers_gradients(name, groups, loss_settings):
             group.completions, advantages(rewarded.rewards, loss_settings), strict=True
         ):
             (-advantage * reference_logprobs(model, group.prompt, completion).sum() / tokens).backward()
-    return hub_gradients(model)

@@ -19,6 +19,13 @@ def randn(*shape, scale=1.0):
     return torch.randn(shape, generator=_generator) * scale
 
 
+def adapter_factors(experts, outputs, inputs, rank):
+    """An A and a B that change a product by about half."""
+    return randn(experts, rank, inputs, scale=inputs**-0.5), randn(
+        experts, outputs, rank, scale=0.3 * rank**-0.5
+    )
+
+
 def mamba_inputs(tokens, heads, groups, head_dim, state_dim):
     channels = heads * head_dim + 2 * groups * state_dim
     zxbcdt = randn(tokens, heads * head_dim + channels + heads)

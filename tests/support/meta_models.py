@@ -9,7 +9,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
-from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import TrainSettings
 
 
@@ -39,7 +38,7 @@ def megatron_regions(family):
     ):
         policy = Policy(family, settings, Distribution())
     held = Counter()
-    for shard in ModelShards(policy).shards:
+    for shard in policy.weight_shards.shards:
         for region in shard.regions:
             held[region.key, region.stored_shape] += region.box.size
     return held

@@ -34,7 +34,7 @@ class _Lossless(Arithmetic):
         return Quantised(pad(x, (0, sizes[1] - x.shape[-1], 0, sizes[0] - x.shape[-2])).clone())
 
 
-def _train_without_rounding(*arguments, **keys):
+def without_rounding(*arguments, **keys):
     with (
         patch("omnigrpo.core.precision.choice.Arithmetic", _Lossless),
         patch("omnigrpo.core.model.policy.resolve_dtype", lambda _: torch.float32),
@@ -53,7 +53,7 @@ def in_fp32(model):
 
 
 def assert_exact_but_for_rounding(model, ranks, **keys):
-    found, expected = two_steps(model, ranks, _train_without_rounding, **keys), in_fp32(model)
+    found, expected = two_steps(model, ranks, without_rounding, **keys), in_fp32(model)
     for ours, theirs in zip(found["metrics"], expected["metrics"], strict=True):
         for name in ("loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], abs=1e-4), name

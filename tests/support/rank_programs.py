@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from omnigrpo.core.rollouts.engine import Sampling
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpoint_trainer import engine_on
 from tests.support.models import OMNI, model_settings, new_trainer
+from tests.support.rollouts import rerouted
 
 
 def train_steps(folder, pickled_groups, steps, resume_from=None, save_to=None, **keys):
@@ -91,6 +93,20 @@ def sample_and_train(folder, pickled_requests, cache_gib=0.1, **keys):
         found[f"tokens {step}"] = [[c.token_ids for c in group.completions] for group in groups]
         found[f"tmpe {step}"] = trainer.train([RewardedGroup(g, [0, 1, 0.3]) for g in groups], step)["tmpe"]
     return found
+
+
+def sample_with_routes(folder, pickled_requests, **keys):
+    """The sampled groups, and the sums of two updates: as sampled, and with every choice moved to another."""
+    checkpoint, requests = Checkpoint(folder), pickle.loads(pickled_requests)
+    processor = Processor(checkpoint.metadata_folder, model_settings(OMNI))
+    processor.stop_token_ids = EARLY_STOPS
+    keys |= {"router_replay": True, "lora": checkpoint.lora and checkpoint.lora.settings}
+    trainer = new_trainer(checkpoint, Distribution(banned=processor.banned_token_ids), **keys)
+    engine = engine_on(trainer, processor, GenerationSettings(cpu_cache_gib=0.1))
+    groups = engine.generate(requests, replace(RAGGED, routed_experts=True))
+    rewarded = [RewardedGroup(group, [0, 1, 0.3]) for group in groups]
+    metrics = [trainer.train(own, step) for step, own in enumerate((rewarded, rerouted(rewarded)), start=1)]
+    return [group.completions for group in groups], metrics
 
 
 def time_slow_storage(folder, pickled_groups, save_to, **keys):

@@ -1,5 +1,7 @@
 """Sampling from the tiny models, and holding the result to a trainer."""
 
+from dataclasses import replace
+
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.model.policy import Distribution
 from omnigrpo.core.rollouts.engine import Request, Sampling
@@ -14,6 +16,20 @@ def requests(name):
 
 def rollouts(engine, name, sampling=SAMPLING):
     return [RewardedGroup(group, [0.0, 1.0, 0.3]) for group in engine.generate(requests(name), sampling)]
+
+
+def rerouted(groups):
+    """Send each token to other experts of the eight than the sampler chose."""
+
+    def moved(it):
+        return replace(
+            it, routed_experts=(3 * it.routed_experts + 1) % 8, prompt_experts=(it.prompt_experts + 3) % 8
+        )
+
+    return [
+        replace(it, group=replace(it.group, completions=tuple(map(moved, it.group.completions))))
+        for it in groups
+    ]
 
 
 def tmpe(trainer, groups):

@@ -17,6 +17,8 @@ BENCHMARKS = {
     "kernels": "our norm and logprob kernels, beside Liger's",
     "generate": "sampling with the Megatron engine, beside transformers' generate",
     "step": "a whole GRPO step, beside TRL",
+    "lora": "whole GRPO steps with LoRA on the 30B Omni, with and without router replay, beside `plan`",
+    "merge": "how far a LoRA model's logprobs move when its adapters are merged into bf16",
     "convert": "the memory that converting a large checkpoint takes",
     "prepare": "the speed of preparing data",
     "grade": "grading a step's responses with a reward that waits, and with `math` on each number of cores",

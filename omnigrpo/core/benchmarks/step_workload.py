@@ -23,6 +23,16 @@ def scattered_reward(response: str, example: Example | None = None) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
+def clevr_sized_images(count: int) -> list[Image.Image]:
+    colours = np.random.default_rng(0).integers(0, 256, (count, 8, 12, 3), np.uint8)
+    return [Image.fromarray(grid).resize((480, 320), Image.Resampling.NEAREST) for grid in colours]
+
+
+def examples_of(images: list[Image.Image]) -> list[Example]:
+    files = (png_file(image, str(number)) for number, image in enumerate(images))
+    return [Example(file.key, IMAGE_PLACEHOLDER + QUESTION, "0", (file,)) for file in files]
+
+
 @dataclass(frozen=True)
 class StepWorkload:
     folder: Path
@@ -37,13 +47,11 @@ class StepWorkload:
     optimizer_state: OptimizerState
 
     def images(self) -> list[Image.Image]:
-        """Return a new image, at CLEVR's size, for every prompt of every step."""
-        colours = np.random.default_rng(0).integers(0, 256, (self.prompts * self.steps, 8, 12, 3), np.uint8)
-        return [Image.fromarray(grid).resize((480, 320), Image.Resampling.NEAREST) for grid in colours]
+        """Return a new image for every prompt of every step."""
+        return clevr_sized_images(self.prompts * self.steps)
 
     def examples(self) -> list[Example]:
-        files = (png_file(image, str(number)) for number, image in enumerate(self.images()))
-        return [Example(file.key, IMAGE_PLACEHOLDER + QUESTION, "0", (file,)) for file in files]
+        return examples_of(self.images())
 
     def recipe(self) -> Recipe:
         """Return our recipe. It has one extra step, so that no timed step saves a checkpoint."""

@@ -22,7 +22,7 @@ from omnigrpo.core.training.objectives import GrpoObjective
 from omnigrpo.core.training.packing import Update
 from omnigrpo.core.training.trainer import Trainer
 
-MODELS = ("random:omni-slice", "random:tiny-omni")
+MODELS = ("random:omni-slice", "random:tiny-omni", "random:omni-30b")
 GroupSize = Annotated[int, Field(ge=2)]
 
 
@@ -31,7 +31,7 @@ def load_processor(model: str) -> Processor:
         raise UserError(f"This benchmark runs on {' or '.join(MODELS)}, not {model}. Choose one of those.")
     if join_world() > 1:
         raise UserError("This benchmark measures one device. Run it without torchrun.")
-    if model == MODELS[0] and compute_device().type != "cuda":
+    if model != MODELS[1] and compute_device().type != "cuda":
         raise UserError(f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={MODELS[1]}.")
     settings = ModelSettings(source=model)
     return Processor(resolve_model(settings).metadata_folder(), settings)

@@ -13,7 +13,6 @@ from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks
-from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import LowPrecision, TrainSettings
 from omnigrpo.core.training.packing import GroupChunk, Packer
 
@@ -43,7 +42,7 @@ def _logprobs(family: Family, group: Group, settings: TrainSettings) -> Tensor:
     release_memory()
     arrange_ranks(settings.parallel)
     policy = Policy(family, settings, Distribution())
-    load_random_weights(family, ModelShards(policy))
+    load_random_weights(family, policy.weight_shards)
     return policy(Packer.of(settings, family).row([GroupChunk.whole(group)]))
 
 

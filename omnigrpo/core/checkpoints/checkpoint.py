@@ -1,20 +1,30 @@
-"""Our checkpoint: a `torch_dist` folder, the source's config and tokenizer in hf/, and a list of tensors."""
+"""Our checkpoint: a `torch_dist` folder, the source's config and tokenizer in hf/, and a list of tensors.
+
+A LoRA checkpoint holds only adapters, and names the checkpoint whose weights they adapt.
+"""
 
 import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.registry import load_family, read_config
 from omnigrpo.core.hub.folder import copy_metadata
 from omnigrpo.core.hub.tensors import HubTensor, Shape
+from omnigrpo.core.recipes.train import LoraSettings
 from omnigrpo.core.results.files import damaged_files
 from omnigrpo.core.results.manifest import MANIFEST, read_manifest
 
 FORMAT_VERSION = 1
+LORA_FORMAT_VERSION = 2
+BASE_FOLDER = "base"  # inside a LoRA checkpoint that stands alone
 LISTING = "checkpoint.json"  # written last
 CHECKSUMS_FILE = "checksums.json"  # a save has this, where a stage's result has a manifest
 OPTIMIZER_FOLDER = "optimizer"  # inside a save, which is a whole checkpoint without it
@@ -28,7 +38,16 @@ class SourceTensor:
     dtype: str
 
 
+class LoraListing(BaseModel):
+    settings: LoraSettings
+    base: str  # the folder of the adapted checkpoint, relative to this one, so that both can move
+    model: str | None = None  # the `model.source` and `model.revision` that it was converted from
+    revision: str | None = None
+
+
 class Checkpoint:
+    lora: LoraListing | None = None
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.metadata_folder = folder / "hf"
@@ -40,11 +59,25 @@ class Checkpoint:
                 f"{folder} is not a whole omnigrpo checkpoint: it has no readable {LISTING}. "
                 "Make one with `omnigrpo convert SOURCE --out DIR`."
             ) from None
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, LORA_FORMAT_VERSION):
             raise UserError(f"{folder} has checkpoint format {version}, which is too new. Upgrade omnigrpo.")
         self.source_tensors = {
             name: SourceTensor(tuple(shape), dtype) for name, (shape, dtype) in listing["tensors"].items()
         }
+        if version == LORA_FORMAT_VERSION:
+            self.lora = LoraListing.model_validate(listing["lora"])
+
+    @property
+    def base(self) -> "Checkpoint":
+        """The checkpoint that holds the weights: this one, unless it holds only adapters."""
+        if not self.lora:
+            return self
+        if not (folder := (self.folder / self.lora.base).resolve()).is_dir():
+            raise UserError(
+                f"{self.folder} holds only LoRA adapters, and their base weights are not in {folder}. "
+                "Put them back, or run `omnigrpo convert` for the recipe that trained it."
+            )
+        return Checkpoint(folder)
 
     @cached_property
     def family(self) -> Family:
@@ -82,12 +115,31 @@ def _checksums_file(folder: Path) -> Path:
 
 
 def finish_checkpoint(
-    folder: Path, metadata_folder: Path, tensors: Mapping[str, SourceTensor], family: Family | None = None
+    folder: Path,
+    metadata_folder: Path,
+    tensors: Mapping[str, SourceTensor],
+    family: Family | None = None,
+    lora: LoraListing | None = None,
 ) -> None:
     """Turn a `torch_dist` folder into our checkpoint. It gets the config of `family`, if that is given."""
     copy_metadata(metadata_folder, folder / "hf")
     portable = (family or load_family(metadata_folder)).portable_config()
     if portable != read_config(metadata_folder):
         (folder / "hf" / "config.json").write_text(json.dumps(portable, indent=2))
+    _write_listing(folder, tensors, lora)
+
+
+def copy_base_into(copy: Path, original: Checkpoint) -> None:
+    """Make the copy of a LoRA checkpoint stand alone, by giving it the weights that it adapts."""
+    if original.lora:
+        ignored = shutil.ignore_patterns(MANIFEST)
+        shutil.copytree(original.base.folder, copy / BASE_FOLDER, ignore=ignored, dirs_exist_ok=True)
+        _write_listing(copy, original.source_tensors, original.lora.model_copy(update={"base": BASE_FOLDER}))
+
+
+def _write_listing(folder: Path, tensors: Mapping[str, SourceTensor], lora: LoraListing | None) -> None:
     listed = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    (folder / LISTING).write_text(json.dumps({"format_version": FORMAT_VERSION, "tensors": listed}))
+    listing: dict[str, Any] = {"format_version": FORMAT_VERSION, "tensors": listed}
+    if lora:
+        listing |= {"format_version": LORA_FORMAT_VERSION, "lora": lora.model_dump(mode="json")}
+    (folder / LISTING).write_text(json.dumps(listing))

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint, SourceTensor, finish_checkpoint
+from omnigrpo.core.checkpoints.peft_adapter import write_peft_adapter
 from omnigrpo.core.checkpoints.source import Layout, ModelSource
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader, write_index, write_regions
+from omnigrpo.core.families.adapters import Adapters, MergedWeights
 from omnigrpo.core.families.family import Family, text_config
 from omnigrpo.core.families.registry import family_of, load_family
-from omnigrpo.core.hub.folder import HubWeights, copy_metadata, write_weights
+from omnigrpo.core.hub.folder import ADAPTER_FOLDER, HubWeights, copy_metadata, write_weights
 from omnigrpo.core.hub.renames import RenamedWeights
-from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, require_tensors
+from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, StoredTensors, require_tensors
 
 
 def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
@@ -52,12 +54,17 @@ def differing_tensors(first: HubWeights | RenamedWeights, second: HubWeights | R
 
 
 def export(checkpoint: Path, out: Path) -> int:
-    """Write a Hugging Face folder into `out`, and return the number of tensors in it."""
+    """Write a Hugging Face folder into `out`, and return the number of tensors in it.
+
+    LoRA's adapters are merged into the weights, and also written for PEFT in a folder beside them.
+    """
     opened = Checkpoint(checkpoint)
     copy_metadata(opened.metadata_folder, out)
     aside = [tensor for tensor in opened.tensors if tensor.name.startswith(opened.family.breaks_vllm)]
     rest = [tensor for tensor in opened.tensors if not tensor.name.startswith(opened.family.breaks_vllm)]
     write_weights(exported_tensors(opened, rest), out, exported_tensors(opened, aside))
+    if opened.lora:
+        write_peft_adapter(opened, out / ADAPTER_FOLDER)
     return len(opened.tensors)
 
 
@@ -65,7 +72,10 @@ def exported_tensors(
     checkpoint: Checkpoint, tensors: Sequence[HubTensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor under the source's name and in the source's dtype."""
-    reader = TorchDistReader(checkpoint.folder)
+    reader: StoredTensors = TorchDistReader(checkpoint.base.folder)
+    if checkpoint.lora:
+        adapters = Adapters(checkpoint.family, checkpoint.lora.settings)
+        reader = MergedWeights(adapters, reader, TorchDistReader(checkpoint.folder))
     for tensor in tensors:
         dtype = getattr(torch, checkpoint.source_tensors[tensor.name].dtype)
         yield tensor.name, tensor.assemble(reader).to(dtype)

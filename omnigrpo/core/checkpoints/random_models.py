@@ -15,6 +15,7 @@ from huggingface_hub import cached_assets_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.families.family import SPECIAL_TOKENS, Family
 from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hub.folder import write_weights
@@ -28,6 +29,14 @@ _CHAT_TEMPLATE = (
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+class RandomCheckpoint(Checkpoint):
+    """A random model that is stored nowhere: a LoRA trainer makes the weights on its own device."""
+
+    def __init__(self, metadata_folder: Path) -> None:
+        self.folder = self.metadata_folder = metadata_folder
+        self.source_tensors = {}
 
 
 def cached_random_model(name: str, version: str, with_weights: bool) -> Path:

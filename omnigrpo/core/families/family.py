@@ -19,7 +19,7 @@ from omnigrpo.core.layers.language import LanguageNames, LanguageSpec
 from omnigrpo.core.layers.spec import LayerSpec
 from omnigrpo.core.layers.tower import TowerSpec
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.recipes.train import ParallelSettings
+from omnigrpo.core.recipes.train import LoraSettings, LoraTarget, ParallelSettings
 
 if TYPE_CHECKING:
     import torch
@@ -130,6 +130,19 @@ class Family(ABC):
         if problems := self.language.layout_problems(parallel, ranks):
             keys = {"train": "train.parallel", "sample": "generation.tp or generation.ep"}[to]
             raise UserError(f"{self.name} cannot {to} in this layout: {'; '.join(problems)}. Change {keys}.")
+
+    @property
+    def lora_targets(self) -> list[LoraTarget]:
+        """The kinds of linear layer that this model has."""
+        weights = (weight for layer in self.language.kinds for weight in layer.weights)
+        own = list(dict.fromkeys(weight.lora_target for weight in weights if weight.lora_target))
+        return [*own, "projector", "tower"] if self.tower else own
+
+    def lora_problems(self, lora: LoraSettings) -> list[str]:
+        absent = (
+            f"This {self.name} has none of train.lora.targets. Choose among {', '.join(self.lora_targets)}."
+        )
+        return [absent] * {*lora.targets}.isdisjoint(self.lora_targets)
 
     # Writing config.json
 

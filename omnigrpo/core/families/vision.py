@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -39,11 +39,17 @@ class VisionEncoder(nn.Module, ABC):
             for place, (name, shape) in enumerate(stack.items())
         }
 
+    def linear_weights(self) -> list[str]:
+        """Return the names of the parameters that can take a LoRA adapter."""
+        return [f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Linear)]
+
     def hub_tensors(self) -> list[HubTensor]:
         tensors = {
-            region.key: whole_tensor(
-                region.key, region.stored_shape, "tower" if name.startswith("tower.") else "projector"
-            )
+            region.key: whole_tensor(region.key, region.stored_shape, vision_part(name))
             for name, region in self.regions().items()
         }
         return list(tensors.values())
+
+
+def vision_part(parameter_name: str) -> Literal["tower", "projector"]:
+    return "tower" if parameter_name.startswith("tower.") else "projector"

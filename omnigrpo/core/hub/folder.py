@@ -19,6 +19,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _WHOLE_INDEX = "whole.safetensors.index.json"
 INDEXES = (INDEX, _WHOLE_INDEX)
+ADAPTER_FOLDER = "adapter"  # apart, or transformers would add the adapter to the merged weights
 WEIGHTS_KEY = "transformers_weights"
 QUANTISATION_KEY = "quantization_config"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written

@@ -27,6 +27,12 @@ def renamed(name: str, renames: Renames) -> str:
     return name
 
 
+def hub_names(new_name: str) -> list[str]:
+    """Return the name of each share that a new name splits its tensor into."""
+    split = _SPLIT.search(new_name)
+    return [_SPLIT.sub(share, new_name) for share in split[1].split("|")] if split else [new_name]
+
+
 class _Part(NamedTuple):
     name: str
     expert: int | None
@@ -58,11 +64,10 @@ class RenamedWeights:
         self._parts[new_name], self.shapes[new_name] = self._parts.pop(hub_name), self.shapes.pop(hub_name)
 
     def _parts_of(self, name: str, hub_name: str) -> Iterator[tuple[str, _Part]]:
-        shares = split[1].split("|") if (split := _SPLIT.search(hub_name)) else [""]
+        shares = hub_names(hub_name)
         for expert in range(self._weights.shapes[name][0]) if EXPERT in hub_name else [None]:
             for index, share in enumerate(shares):
-                own_name = _SPLIT.sub(share, hub_name).replace(EXPERT, str(expert))
-                yield own_name, _Part(name, expert, index, len(shares))
+                yield share.replace(EXPERT, str(expert)), _Part(name, expert, index, len(shares))
 
     def _read(self, part: _Part) -> Tensor:
         tensor = self._weights.read(part.name, part.expert)

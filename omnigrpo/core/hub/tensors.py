@@ -12,7 +12,7 @@ from math import prod
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.recipes.train import Part
+from omnigrpo.core.recipes.train import LoraTarget, Part
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,6 +113,7 @@ class HubTensor:
     regions: tuple[Region, ...]
     part: Part | Literal["unused"]
     transforms: tuple[Transpose | Interleave, ...] = ()  # in order, on the way from the hub
+    lora_target: LoraTarget | None = None
 
     def split(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
         """Return what each region holds of this hub tensor. `assemble` undoes it."""

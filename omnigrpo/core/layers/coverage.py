@@ -15,10 +15,14 @@ def quantised_layers(language: LanguageSpec) -> range:
 
 
 def quantised_weight_bytes(language: LanguageSpec, settings: TrainSettings, layers: range) -> float:
-    """Return what a rank with these layers holds through an update: each weight, and its transpose."""
+    """Return what a rank with these layers holds through an update: each weight, and its transpose.
+
+    With LoRA it holds only the weight that is in use.
+    """
     if not (format := FORMATS.get(settings.precision)):
         return 0
-    return 2 * format.value_bytes * sum(it.rank_size(settings.parallel) for it in _linears(language, layers))
+    sizes = [weight.rank_size(settings.parallel) for weight in _linears(language, layers)]
+    return 2 * format.value_bytes * (max(sizes, default=0) if settings.lora else sum(sizes))
 
 
 def precision_problems(language: LanguageSpec, settings: TrainSettings) -> list[str]:

@@ -39,6 +39,12 @@ class DecodeGroups:
         for tensor in tensors if self.replica.size() > 1 else ():
             dist.broadcast(tensor, group=self.replica, group_src=self.replica.size() - 1)
 
+    def replica_max(self, values: Tensor) -> Tensor:
+        """Take each value's maximum over the replica's ranks, in place."""
+        if self.replica.size() > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self.replica)
+        return values
+
     def replica_min(self, number: int) -> int:
         return _reduced([number], dist.ReduceOp.MIN, self.replica)[0]
 

@@ -24,13 +24,18 @@ def group_flops(
     prompt: Prompt,
     completion_tokens: Sequence[int],
     frozen: Collection[str] = (),
+    lora: bool = False,
 ) -> int:
-    """Count both passes. A frozen part has no weight gradients, and a frozen tower's output is cached."""
-    passes = 2 if "language_model" in frozen else 3
+    """Count both passes. A frozen part has no weight gradients, and a frozen tower's output is cached.
+
+    With `lora` no weight has a gradient. The adapters' own small products are left out.
+    """
+    passes = 2 if lora or "language_model" in frozen else 3
     total = passes * language_flops(language, len(prompt.token_ids), completion_tokens)
     trains_tower, trains_projector = "tower" not in frozen, "projector" not in frozen
     for image in prompt.media:
         assert tower
-        total += 3 * trains_tower * tower.flops(image.token_count)
-        total += (1 + trains_tower + trains_projector) * 2 * image.token_count * tower.projector_parameters
+        total += (3 - lora) * trains_tower * tower.flops(image.token_count)
+        passes = 1 + trains_tower + (trains_projector and not lora)
+        total += passes * 2 * image.token_count * tower.projector_parameters
     return total

@@ -50,6 +50,11 @@ class LanguageSpec:
     def has_experts(self) -> bool:
         return any(layer.has_experts for layer in self.kinds)
 
+    @cached_property
+    def moe_layers(self) -> tuple[int, ...]:
+        """The indices of the layers that route tokens to experts."""
+        return tuple(index for index, layer in enumerate(self.layers) if layer.has_experts)
+
     def stage_range(self, stage: int, stages: int) -> range:
         """Return the indices of one pipeline stage's layers."""
         return range(len(self.layers) * stage // stages, len(self.layers) * (stage + 1) // stages)

@@ -17,6 +17,7 @@ from omnigrpo.core.kernels.liger import liger_rms_norm
 from omnigrpo.core.kernels.norms import rms_norm
 from omnigrpo.core.kernels.segments import Cursors, Segments
 from omnigrpo.core.layers.decode_groups import DecodeGroups
+from omnigrpo.core.layers.replay import Replay
 from omnigrpo.core.layers.rope import Rope
 from omnigrpo.core.precision.arithmetic import Arithmetic
 
@@ -27,6 +28,7 @@ class RowParams(PackedSeqParams):
 
     segments: Segments
     rope: Rope  # for this rank's tokens
+    replay: Replay | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class Batch:
     dispatch: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]  # takes tokens to other ranks' experts
     width: int  # the most tokens that any DP replica brings to this pass
     rope: Rope
+    # [tokens, MoE layers, top-k] zeros, if the choices are wanted. A rank fills in those that it makes.
+    routed_experts: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

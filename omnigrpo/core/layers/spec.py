@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from omnigrpo.core.hub.tensors import HubTensor, Shape, interleaved_regions, whole_region
-from omnigrpo.core.recipes.train import ParallelSettings, Part
+from omnigrpo.core.recipes.train import LoraTarget, ParallelSettings, Part
 
 FP32 = 4
 type Count = int  # unlike a size, it may be zero
@@ -25,6 +25,7 @@ class Weight:
     role: Literal["linear", "router", "other"] = "other"
     shard_axis: int | None = 0  # what tensor parallelism cuts
     label: str = ""  # of a linear layer, for messages
+    lora_target: LoraTarget | None = None
     groups: int = 1  # fused tensors are interleaved in this many shares
     sections: Mapping[str, int] | None = None  # Megatron stores these runs of rows under keys of their own
     experts: int = 0  # there is one for each of these, and expert parallelism deals them out
@@ -44,6 +45,12 @@ class Weight:
     def rank_shape(self, tp: int) -> Shape:
         return tuple(size // tp if axis == self.shard_axis else size for axis, size in enumerate(self.shape))
 
+    def adapter_size(self, rank: int, parallel: ParallelSettings) -> float:
+        """Count a rank's parameters of this weight's LoRA adapter. An expert's fused tensors share one A."""
+        outputs, inputs = self.rank_shape(parallel.tp)
+        fused = 1 if self.experts or isinstance(self.hub, str) else len(self.hub)
+        return rank * (outputs + fused * inputs) * (self.experts / parallel.ep or 1)
+
     def hub_tensors(self, mixer: str, layer_key: str) -> Iterator[HubTensor]:
         key, tail = layer_key + self.key, self.shape[1:]
         rows = {self.hub: self.shape[0]} if isinstance(self.hub, str) else self.hub
@@ -53,7 +60,8 @@ class Weight:
         for expert in range(self.experts or 1):
             for (name, count), own in zip(rows.items(), regions, strict=True):
                 own = tuple(it.stacked(expert, self.experts) for it in own) if self.experts else own
-                yield HubTensor(f"{mixer}.{name.format(expert=expert)}", (count, *tail), own, self.part)
+                hub_name = f"{mixer}.{name.format(expert=expert)}"
+                yield HubTensor(hub_name, (count, *tail), own, self.part, lora_target=self.lora_target)
 
 
 class Activations(NamedTuple):

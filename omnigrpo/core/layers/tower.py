@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from omnigrpo.core.layers.spec import Activations, Count, require_sizes
 
@@ -34,6 +35,12 @@ class TowerSpec:
     @property
     def projector_parameters(self) -> int:
         return sum(a * b for a, b in pairwise((self.width * self.patches_per_token, *self.projector)))
+
+    def adapter_parameters(self, rank: int) -> dict[Literal["tower", "projector"], int]:
+        """Count LoRA's parameters. A patch embedding is left out, as in some towers it is a convolution."""
+        widths = pairwise((self.width * self.patches_per_token, *self.projector))
+        layer = 10 * self.width + 2 * self.mlp_width
+        return {"tower": rank * self.layers * layer, "projector": rank * sum(map(sum, widths))}
 
     def tokens_of(self, side: int, split: bool) -> int:
         """Return about how many tokens a square image becomes."""

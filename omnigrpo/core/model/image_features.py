@@ -66,7 +66,7 @@ class ImageFeatures:
 
     def _encode(self, media: Sequence[Media]) -> Tensor:
         weight = next(self._encoder.tower.parameters())
-        if weight.requires_grad:
+        if any(parameter.requires_grad for parameter in self._encoder.tower.parameters()):
             return self._encoder.project(self._encoder.run_tower([image.pixels for image in media]))
         return self._encoder.project([output.to(weight.device) for output in self._run_frozen_tower(media)])
 

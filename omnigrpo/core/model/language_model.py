@@ -41,6 +41,8 @@ def build_language_model(language: LanguageSpec, settings: TrainSettings, dtype:
         for part in (module for module in layer.modules() if isinstance(module, LayerPart)):
             part.spec = language.layers[index]
             part.arithmetic = arithmetic if index in quantised_layers(language) else None
+        if layer.spec.has_experts:
+            layer.moe_index = language.moe_layers.index(index)
     return model
 
 

@@ -15,19 +15,23 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omnigrpo.core.devices import compute_device, resolve_dtype
+from omnigrpo.core.families.adapters import Adapters
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.families.vision import VisionEncoder
+from omnigrpo.core.families.vision import VisionEncoder, vision_part
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.liger import liger_token_logprobs, require_liger
 from omnigrpo.core.kernels.logprobs import PredictGrad, token_logprobs
 from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.layers.module import RowParams
+from omnigrpo.core.layers.replay import Replay
 from omnigrpo.core.layers.rope import Rope
 from omnigrpo.core.model.context_parallel import cp_slice, gather_cp_slices, places_within
 from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.image_windows import Encode, plan_windows
 from omnigrpo.core.model.language_model import build_language_model
+from omnigrpo.core.model.lora import attach_adapters
 from omnigrpo.core.model.rows import Row
+from omnigrpo.core.model.shards import ModelShards, language_shards, vision_shards
 from omnigrpo.core.recipes.train import Part, TrainSettings
 
 
@@ -40,6 +44,8 @@ class Distribution:
 
 
 class Policy(MegatronModule):
+    """Building one is collective. Its weights are not yet set, and its adapters are zero."""
+
     def __init__(self, family: Family, settings: TrainSettings, distribution: Distribution) -> None:
         if settings.liger.rms_norm or settings.liger.cross_entropy:
             require_liger()
@@ -53,7 +59,14 @@ class Policy(MegatronModule):
         sharing_ranks = parallel_state.get_tensor_and_context_parallel_group()
         self.image_features = self.vision and ImageFeatures(self.vision, family, sharing_ranks)
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(part_of(name) not in settings.freeze)
+            parameter.requires_grad_(settings.trains_weights(part_of(name)))
+        shards = [*language_shards(self.language, family.names.stored_prefix)]
+        shards += vision_shards(self.vision) if self.vision else ()
+        self.weight_shards = ModelShards(family, shards)
+        self.adapters = settings.lora and Adapters(family, settings.lora)
+        attached = attach_adapters(self, shards, self.adapters) if self.adapters else []
+        self.adapter_shards = ModelShards(family, attached)
+        self.replayed_choices = torch.zeros(2, dtype=torch.long, device=self.device)  # see `Replay.counts`
         # What Megatron's schedule and gradient reduction ask of a model.
         self.model_type, self.pre_process = language.model_type, language.pre_process
         self.share_embeddings_and_output_weights = language.share_embeddings_and_output_weights
@@ -63,7 +76,7 @@ class Policy(MegatronModule):
     def plan_images(self, rows: Sequence[Row]) -> Sequence[Encode | None]:
         """How each of these rows gets its image features, if they run in this order. None: by itself."""
         tower, settings = self.family.tower, self.settings
-        if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.freeze:
+        if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.frozen:
             return [None] * len(rows)
         # A patch's activations take about twice a token's, and those of a row are gone by then.
         most_tokens = settings.row_tokens // (2 * tower.patches_per_token)
@@ -107,7 +120,14 @@ class Policy(MegatronModule):
             total_tokens=length,
             segments=row.segments,
             rope=Rope(self._moved(row.positions[own])),
+            replay=self._replay(row, own),
         )
+
+    def _replay(self, row: Row, own: slice) -> Replay | None:
+        if row.routed_experts is None:
+            return None
+        tp = self.language.pg_collection.tp  # a router sees only this rank's part of the sequence
+        return Replay(self._moved(row.routed_experts[own].chunk(tp.size())[tp.rank()]), self.replayed_choices)
 
     def _score(self, hidden: Tensor, row: Row, own: slice, predict_grad: PredictGrad | None) -> Tensor:
         groups, targets = self.language.pg_collection, row.targets
@@ -142,7 +162,7 @@ def _shifted(predict_grad: PredictGrad, offset: int, tokens: slice, logprobs: Te
 def part_of(name: str) -> Part:
     """The freezable part that a parameter of a Policy belongs to."""
     if name.startswith("vision."):
-        return "tower" if name.startswith("vision.tower.") else "projector"
+        return vision_part(name.removeprefix("vision."))
     return "router" if ".router." in name else "language_model"
 
 

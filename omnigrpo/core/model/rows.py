@@ -28,3 +28,4 @@ class Row:
     media: tuple[Media, ...]
     image_indices: Tensor  # where the features of `media` go, in order; never inside a completion
     targets: Targets
+    routed_experts: Tensor | None = None  # [tokens, MoE layers, top-k] to replay; -1 where none is known

@@ -1,7 +1,7 @@
 """Where each of a rank's tensors lies in the whole model: the basis of loading, saving and refit."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory, is_main_replica
 from torch import Tensor
 
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.families.vision import VisionEncoder
 from omnigrpo.core.hub.tensors import Box, NamedTensors, Region, StoredTensors, cut
-from omnigrpo.core.model.policy import Policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +40,8 @@ class _Holder:
 class ModelShards:
     """Building one, and `read`, are collective: every rank makes the same calls in the same order."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._family, self._device = policy.family, policy.device
-        self.shards = [*_language_shards(policy), *_vision_shards(policy)]
+    def __init__(self, family: Family, shards: Sequence[Shard]) -> None:
+        self._family, self._device, self.shards = family, compute_device(), shards
         self._local: dict[str, dict[Box, tuple[Shard, int]]] = defaultdict(dict)
         for shard in self.shards:
             for index, region in enumerate(shard.regions):
@@ -103,16 +104,15 @@ def gather_objects[T](own: T) -> list[T]:
     return gathered
 
 
-def _language_shards(policy: Policy) -> Iterator[Shard]:
+def language_shards(language: Any, prefix: str) -> Iterator[Shard]:
     """Megatron's own account of how it cut each tensor."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    described = policy.language.sharded_state_dict(metadata=metadata)
-    for name, tensor in policy.language.state_dict(keep_vars=True).items():
+    described = language.sharded_state_dict(metadata=metadata)
+    for name, tensor in language.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
             entry = described[name]
             pieces = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-            regions = _regions(pieces, policy.family.names.stored_prefix)
-            yield Shard(tensor, regions, is_main_replica(entry.replica_id))
+            yield Shard(tensor, _regions(pieces, prefix), is_main_replica(entry.replica_id))
 
 
 def _regions(pieces: Iterable[Any], prefix: str) -> tuple[Region, ...]:
@@ -124,7 +124,6 @@ def _regions(pieces: Iterable[Any], prefix: str) -> tuple[Region, ...]:
     )
 
 
-def _vision_shards(policy: Policy) -> Iterator[Shard]:
-    if policy.vision:
-        for name, region in policy.vision.regions().items():
-            yield Shard(policy.vision.get_parameter(name), (region,), dist.get_rank() == 0)
+def vision_shards(vision: VisionEncoder) -> Iterator[Shard]:
+    for name, region in vision.regions().items():
+        yield Shard(vision.get_parameter(name), (region,), dist.get_rank() == 0)

@@ -60,8 +60,8 @@ def _images(model: Family, settings: TrainSettings, row: RowLoad) -> tuple[float
     if not (model.tower and row.images):
         return 0, 0
     tower, sharers = model.tower, settings.parallel.tp * settings.parallel.cp
-    kept, peak = tower.activations(row.image_tokens, settings.freeze, settings.recompute)
+    kept, peak = tower.activations(row.image_tokens, settings.frozen, settings.recompute)
     # Rows with few images send them through the tower together, up to this many.
-    window = 0 if "tower" in settings.freeze else settings.row_tokens // (2 * tower.patches_per_token)
+    window = 0 if "tower" in settings.frozen else settings.row_tokens // (2 * tower.patches_per_token)
     together = max(row.images, window // row.image_tokens)
     return -(-row.images // sharers) * kept, -(-together // sharers) * peak

@@ -8,7 +8,7 @@ from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.layers.spec import FP32, GroupSizes
 from omnigrpo.core.planning.activations import layer_activations
-from omnigrpo.core.planning.parameters import rank_blocks, value_bytes, whole_model
+from omnigrpo.core.planning.parameters import adapter_blocks, rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
@@ -47,7 +47,8 @@ def as_evaluated(recipe: Recipe) -> Recipe:
     """Return the recipe as evaluation samples: on one node, with a row's samples as its group."""
     recipe = recipe.for_evaluation()
     prompts = recipe.evaluate.prompts_per_batch(recipe.generation.max_new_tokens)
-    return changed(recipe, {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts})
+    batch = {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts}
+    return changed(recipe, batch | {"train.lora": None})
 
 
 def vllm_limits(recipe: Recipe, gpu_gib: float | None) -> BatchLimits:
@@ -78,7 +79,10 @@ def _megatron(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMem
     train, generation, size = recipe.train, recipe.generation, value_bytes(recipe.train)
     parallel = train.parallel if generation.shares_weights else generation.parallel
     stages, working = range(parallel.pp), WORKING_BYTES / GIB
-    weights = size * max(sum(b.count for b in rank_blocks(model, parallel, stage)) for stage in stages) / GIB
+    blocks = (
+        rank_blocks(model, parallel, it) + adapter_blocks(model, train.lora, parallel, it) for it in stages
+    )
+    weights = size * max(sum(block.count for block in own) for own in blocks) / GIB
     lengths = usual_workload(recipe, model)
     sizes = GroupSizes(train.group_size, lengths.prompt_tokens, lengths.completion_tokens)
     group = (
@@ -139,6 +143,22 @@ def temperature_problems(recipe: Recipe) -> list[str]:
         for section, temperature, sampler, key in uses
         if sampler.chosen_engine == "vllm" and temperature and not lowest <= temperature <= highest
     ]
+
+
+def replay_problems(recipe: Recipe, model: Family) -> Iterator[str]:
+    """Refuse router replay where vLLM cannot say which experts it chose."""
+    if not (
+        recipe.replays_routes and model.language.has_experts and recipe.generation.chosen_engine == "vllm"
+    ):
+        return
+    remedy = "Set generation.engine to megatron, or train.router_replay to auto."
+    if not model.engine_options(recipe.model).get("enable_prefix_caching", True):
+        yield (
+            "train.router_replay needs each token's experts. vLLM returns them only with its prefix cache, "
+            f"which must be off for {model.name}. {remedy}"
+        )
+    elif not recipe.cluster.gpus_per_node:
+        yield f"train.router_replay needs each token's experts, which vLLM returns only on GPUs. {remedy}"
 
 
 def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:

@@ -11,7 +11,7 @@ from omnigrpo.core.layers.coverage import quantised_weight_bytes
 from omnigrpo.core.layers.spec import FP32
 from omnigrpo.core.planning.activations import activation_bytes
 from omnigrpo.core.planning.engines import CUDA_GIB, engine_memory
-from omnigrpo.core.planning.parameters import held_bytes, largest_tensor, value_bytes
+from omnigrpo.core.planning.parameters import held_bytes, largest_saved, value_bytes
 from omnigrpo.core.planning.workload import Workload, fullest_row
 from omnigrpo.core.recipes.recipe import Recipe
 
@@ -42,6 +42,10 @@ def gpu_phases(recipe: Recipe, model: Family, workload: Workload, gpu_gib: float
     processes = 1
     if generation.shares_weights:
         del phases["refit"]
+        # The trainer's state leaves for the host only if the cache needs its room.
+        state = {name: phases["train"][name] for name in ("gradients", "optimizer")}
+        if gpu_gib and total(generate) + total(state) + CUDA_GIB <= gpu_gib:
+            generate = generate | state
     elif generation.colocated:
         phases["refit"]["engine"] = engine.weights  # its cache comes back later
         processes = 2  # a sleeper keeps its CUDA context
@@ -66,7 +70,7 @@ def trainer_phases(recipe: Recipe, model: Family, workload: Workload, stage: int
         "load": loaded | {"scratch": max(held.trained_weights, held.masters)},
         "train": ready | passes,
         # One tensor's state at a time is made whole, in fp32, from two more of its size.
-        "save": ready | {"scratch": 3 * FP32 * largest_tensor(model, train.parallel)},
+        "save": ready | {"scratch": 3 * FP32 * largest_saved(model, train)},
         "refit": ({"weights": held.weights} if recipe.generation.colocated else ready)
         | {"buckets": REFIT_BUCKETS * max(BUCKET_BYTES, table)},
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.layers.spec import FP32
-from omnigrpo.core.recipes.train import ParallelSettings, Part, TrainSettings
+from omnigrpo.core.recipes.train import LoraSettings, ParallelSettings, Part, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,41 @@ def rank_blocks(model: Family, parallel: ParallelSettings, stage: int = 0) -> li
     return blocks
 
 
-def whole_model(model: Family, frozen: tuple[Part, ...] = ()) -> float:
-    """Count the parameters that the forward pass reads, less the frozen ones."""
-    return sum(block.count for block in rank_blocks(model, ParallelSettings()) if block.part not in frozen)
+def adapter_blocks(
+    model: Family, lora: LoraSettings | None, parallel: ParallelSettings, stage: int = 0
+) -> list[Block]:
+    if not lora:
+        return []
+    blocks = [
+        Block(it.part, count * it.adapter_size(lora.rank, parallel), bool(it.experts))
+        for layer, count in Counter(model.language.stage_layers(stage, parallel.pp)).items()
+        for it in layer.weights
+        if it.lora_target in lora.targets
+    ]
+    of_vision = model.tower.adapter_parameters(lora.rank) if model.tower and stage == 0 else {}
+    return blocks + [Block(part, count) for part, count in of_vision.items() if part in lora.targets]
+
+
+def trained_blocks(
+    model: Family, settings: TrainSettings, parallel: ParallelSettings, stage: int = 0
+) -> list[Block]:
+    weights = [block for block in rank_blocks(model, parallel, stage) if settings.trains_weights(block.part)]
+    return weights + adapter_blocks(model, settings.lora, parallel, stage)
+
+
+def whole_model(model: Family) -> float:
+    """Count the weights that the forward pass reads."""
+    return sum(block.count for block in rank_blocks(model, ParallelSettings()))
+
+
+def trained_parameters(model: Family, settings: TrainSettings) -> float:
+    return sum(block.count for block in trained_blocks(model, settings, ParallelSettings()))
 
 
 def held_bytes(model: Family, settings: TrainSettings, ranks: int, stage: int = 0) -> Held:
     parallel, size = settings.parallel, value_bytes(settings)
-    blocks = rank_blocks(model, parallel, stage)
-    trained = [block for block in blocks if block.part not in settings.freeze]
+    blocks = rank_blocks(model, parallel, stage) + adapter_blocks(model, settings.lora, parallel, stage)
+    trained = trained_blocks(model, settings, parallel, stage)
     count = sum(block.count for block in trained)
     # The ranks that hold the same parameter each keep a part of its optimizer state.
     owned = sum(
@@ -78,8 +104,10 @@ def held_bytes(model: Family, settings: TrainSettings, ranks: int, stage: int = 
     )
 
 
-def largest_tensor(model: Family, parallel: ParallelSettings) -> float:
-    """Return the parameters in one rank's largest tensor: an embedding table, or stacked experts."""
-    language = model.language
-    weights = (weight.rank_size(parallel) for layer in language.kinds for weight in layer.weights)
-    return max(language.vocab * language.hidden / parallel.tp, *weights)
+def largest_saved(model: Family, settings: TrainSettings) -> float:
+    """Return the size of one rank's largest tensor: an embedding table, stacked experts, or an adapter."""
+    language, parallel = model.language, settings.parallel
+    weights = [weight for layer in language.kinds for weight in layer.weights]
+    if lora := settings.lora:
+        return max(it.adapter_size(lora.rank, parallel) for it in weights if it.lora_target)
+    return max(language.vocab * language.hidden / parallel.tp, *(it.rank_size(parallel) for it in weights))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.layers.coverage import precision_problems
-from omnigrpo.core.planning.engines import engine_problems
+from omnigrpo.core.planning.engines import engine_problems, replay_problems
 from omnigrpo.core.planning.memory import gpu_phases, total
-from omnigrpo.core.planning.parameters import whole_model
+from omnigrpo.core.planning.parameters import trained_parameters
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
@@ -39,7 +39,10 @@ def training_problems(recipe: Recipe, model: Family) -> Iterator[str]:
     """Yield the problems of training that no layout can cure."""
     for problem in precision_problems(model.language, recipe.train):
         yield f"{problem}. Set train.precision to bf16."
-    if not whole_model(model, recipe.train.freeze):
+    yield from replay_problems(recipe, model)
+    if lora := recipe.train.lora:
+        yield from model.lora_problems(lora)
+    elif not trained_parameters(model, recipe.train):
         yield "train.freeze leaves nothing of this model to train. Take a part out of it."
 
 

@@ -8,7 +8,14 @@ from omnigrpo.core.hardware import GIB
 from omnigrpo.core.layers.spec import FP32
 from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import trainer_phases
-from omnigrpo.core.planning.parameters import Block, held_bytes, rank_blocks, value_bytes, whole_model
+from omnigrpo.core.planning.parameters import (
+    Block,
+    held_bytes,
+    trained_blocks,
+    trained_parameters,
+    value_bytes,
+    whole_model,
+)
 from omnigrpo.core.planning.placement import Layout
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
@@ -76,8 +83,7 @@ def _save_in_waiting(recipe: Recipe, model: Family, rank: int) -> float:
         is_sharded = block.part == "language_model"
         return place < (parallel.ep if block.are_experts else parallel.tp if is_sharded else 1)
 
-    blocks = [block for block in rank_blocks(model, parallel, stage) if block.part not in train.freeze]
-    copied = sum(block.count for block in blocks if is_first(block))
+    copied = sum(block.count for block in trained_blocks(model, train, parallel, stage) if is_first(block))
     return train.checkpoints.background * copied * (value_bytes(train) + _saved_state(train)) / GIB
 
 
@@ -87,8 +93,9 @@ def _saved_state(train: TrainSettings) -> int:
 
 
 def save_size(recipe: Recipe, model: Family) -> float:
-    state = _saved_state(recipe.train) * whole_model(model, recipe.train.freeze)
-    return _trained_model(recipe, model) + state / GIB
+    train, trained = recipe.train, trained_parameters(model, recipe.train)
+    weights = value_bytes(train) * trained / GIB if train.lora else _trained_model(recipe, model)
+    return weights + _saved_state(train) * trained / GIB
 
 
 def disk(recipe: Recipe, model: Family, stages: Collection[str]) -> dict[str, float]:
@@ -112,5 +119,6 @@ def most_saves(train: TrainSettings) -> int:
 
 
 def _trained_model(recipe: Recipe, model: Family) -> float:
-    wider = (value_bytes(recipe.train) - STORED_BYTES) * whole_model(model, recipe.train.freeze)
-    return (STORED_BYTES * (whole_model(model) + model.unused_parameters) + wider) / GIB
+    train = recipe.train
+    added = (value_bytes(train) - (0 if train.lora else STORED_BYTES)) * trained_parameters(model, train)
+    return (STORED_BYTES * (whole_model(model) + model.unused_parameters) + added) / GIB

@@ -1,4 +1,4 @@
-"""Searches for the cheapest change of execution keys that makes a recipe fit. Convergence keys stay."""
+"""Searches for the cheapest change of execution keys that makes a recipe fit. Or else it tries LoRA."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +14,7 @@ from omnigrpo.core.planning.problems import fit_problems, layout_problems
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import Changes, as_overrides, changed, differing
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import LoraSettings
 
 MORE_NODES = (1, 2, 4, 8, 16)  # multiples of cluster.nodes to try
 _DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
@@ -38,6 +39,21 @@ def suggest(
         larger = changed(recipe, nodes)
         if is_possible(larger) and (changes := _cheapest(larger, model, gpu_gib, gpu)) is not None:
             return as_overrides(differing(recipe, nodes) | changes)
+    return []
+
+
+def suggest_lora(recipe: Recipe, model: Family, gpu_gib: float | None, gpu: Gpu | None = None) -> list[str]:
+    """Return `--set` overrides under which LoRA fits on the recipe's own GPUs, where full training cannot."""
+    lora = LoraSettings()
+    if recipe.train.lora or not gpu_gib or lora.parts & {*recipe.train.freeze}:
+        return []
+    if _cheapest(recipe, model, gpu_gib, gpu) is not None:
+        return []
+    # The megatron engine needs no copy of the weights.
+    for engine in ({}, {"generation.engine": "megatron"}):
+        changes = _cheapest(changed(recipe, engine | {"train.lora": lora}), model, gpu_gib, gpu)
+        if changes is not None:
+            return as_overrides({"train.lora.rank": lora.rank} | differing(recipe, engine) | changes)
     return []
 
 

@@ -59,7 +59,8 @@ def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
             "train.row_tokens": 128,
             "train.freeze": tuple(part for part in train.freeze if part != "language_model"),
             "train.loss.mask_truncated": False,
-            "train.optimizer.lr": 1.28 / hidden,  # a step moves a wider layer's sums further
+            # A step moves a wider layer's sums further, and an adapter's by its rank and scale.
+            "train.optimizer.lr": 0.5 / (train.lora.rank * train.lora.scale) if train.lora else 1.28 / hidden,
             "train.optimizer.warmup_steps": 0,
             "train.optimizer.schedule": "constant",
             "train.mismatch.limit": 1e30,
@@ -75,6 +76,7 @@ def on_this_machines_cpus(recipe: Recipe) -> Recipe:
         "generation.tp": generation.tp if generation.tp % 2 else 2,
         "generation.ep": generation.ep if generation.ep % 2 else 2,
         "train.liger": LigerSettings(),
+        "train.router_replay": recipe.train.router_replay and "auto",  # vLLM returns no routes on a CPU
     }
     changes |= {"train.precision": "fp32"} if recipe.cluster.gpus_per_node else {}
     return changed(_without_nvlink(recipe), changes)

@@ -7,8 +7,15 @@ from typing import Any
 import yaml
 
 from omnigrpo.core.evaluation.wording import score_text
+from omnigrpo.core.hub.folder import ADAPTER_FOLDER
 from omnigrpo.core.publishing.prompting import Prompting, use_section
 from omnigrpo.core.recipes.rewards import ACCURACY
+
+_ADAPTER_SECTION = f"""## LoRA adapter
+
+The weights here have the adapter merged in, and the scores are theirs. `{ADAPTER_FOLDER}/` holds the \
+adapter alone, for `peft.PeftModel.from_pretrained`. Load it on the model that this run started from, \
+which its `adapter_config.json` names, and not on these weights."""
 
 
 def model_card(
@@ -39,6 +46,7 @@ def model_card(
         f"{origin} {as_text(base_model)} by omnigrpo.{history}",
         _scores_section(scores, temperature),
         use_section(takes_images, prompting),
+        _ADAPTER_SECTION if training and "lora" in training.get("train", {}) else "",
         _training_section(training) if training else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

@@ -17,6 +17,9 @@ _KNOWN_ELSEWHERE_AS = {
     "prompt.system": ("system_prompt",),
     "prompt.template": ("format_prompt",),
     "train.loss.kl": ("beta", "kl_coef"),
+    "train.lora.rank": ("lora_rank", "lora_r", "train.lora.r"),
+    "train.lora.alpha": ("lora_alpha",),
+    "train.lora.targets": ("target_modules",),
     "train.group_size": ("num_generations",),
     "train.prompts_per_step": ("train.batch_size", "train_batch_size"),
     "train.steps": ("max_steps", "num_steps", "epochs"),
@@ -36,8 +39,14 @@ def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[t
             yield from recipe_keys(nested, f"{prefix}{name}.")
 
 
-def section_keys() -> set[str]:
-    return {key for key, field in recipe_keys() if _sections_in(field.annotation) == [field.annotation]}
+def section_keys(optional: bool = False) -> set[str]:
+    """Return the keys of the sections that every recipe has, or else of those that it may leave out."""
+    return {
+        key
+        for key, field in recipe_keys()
+        for section in _sections_in(field.annotation)
+        if field.annotation == (section | None if optional else section)
+    }
 
 
 def _sections_in(annotation: Any) -> list[type[Section]]:

@@ -122,10 +122,11 @@ def _merged(
     values: dict[str, Any], changes: Mapping[str, Any], prefix: str = "", keeps_blanks: bool = False
 ) -> dict[str, Any]:
     """Merge nested changes into `values`. By default blanks are skipped, as a form sends them."""
-    result, sections = dict(values), section_keys()
+    result, sections, optional = dict(values), section_keys(), section_keys(optional=True)
     for name, change in changes.items():
         old = values.get(name, {})
-        if prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
+        is_section = prefix + name in sections or (name in values and prefix + name in optional)
+        if is_section and isinstance(change, Mapping) and isinstance(old, dict):
             result[name] = _merged(old, change, f"{prefix}{name}.", keeps_blanks)
         elif keeps_blanks or change not in (None, ""):
             result[name] = change

@@ -58,6 +58,12 @@ class Recipe(Section):
         return self.rewards.metric(self.evaluate.metric)
 
     @property
+    def replays_routes(self) -> bool:
+        """`train.router_replay`, with `auto` resolved."""
+        asked = self.train.router_replay
+        return self.generation.chosen_engine == "megatron" if asked == "auto" else asked
+
+    @property
     def trainer_ranks(self) -> int:
         gpus = self.cluster.nodes * self.cluster.gpus_per_node
         return gpus - self.generation.own_devices if gpus else self.cluster.cpu_ranks

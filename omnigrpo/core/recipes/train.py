@@ -1,7 +1,7 @@
 """The `train` section: the objective, the optimizer and the parallel layout."""
 
 import math
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import model_validator
 
@@ -12,6 +12,9 @@ type TrainDispatcher = Literal["alltoall", "deepep", "hybridep"]
 type LowPrecision = Literal["fp8", "mxfp8", "nvfp4"]
 type OptimizerState = Literal["fp32", "compact"]
 type Part = Literal["tower", "projector", "router", "language_model"]
+type LoraTarget = Literal[
+    "attention", "mamba", "mamba_out", "mlp", "shared_experts", "experts", "projector", "tower"
+]
 
 
 def weight_precision(precision: Precision) -> Precision:
@@ -81,6 +84,27 @@ class OptimizerSettings(Section):
         return self.lr * (self.decay_to + (1 - self.decay_to) * left)
 
 
+class LoraSettings(Section):
+    rank: int = convergence(16, "The rank of each adapter.", ge=1, le=256)
+    alpha: float | None = convergence(
+        None, "Adapters are scaled by alpha / rank. Unset is twice the rank.", gt=0
+    )
+    targets: tuple[LoraTarget, ...] = convergence(
+        ("attention", "mamba", "mlp", "shared_experts", "experts"),
+        "The linear layers that get adapters, where the model has them. `mamba` is Mamba's input "
+        "projection, and `mamba_out` its output projection.",
+        min_length=1,
+    )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+    @property
+    def parts(self) -> set[Part]:
+        return {it if it == "projector" or it == "tower" else "language_model" for it in self.targets}
+
+
 class LigerSettings(Section):
     rms_norm: bool = execution(False, "Use Liger's RMSNorm in place of ours.")
     cross_entropy: bool = execution(False, "Use Liger's cross-entropy in place of ours; needs tp 1.")
@@ -144,6 +168,14 @@ class TrainSettings(Section):
         False, "Emulate the rounding of `fp8`, `mxfp8` or `nvfp4` on any hardware, with no speed-up."
     )
     freeze: tuple[Part, ...] = convergence(("router",), "The parts of the model that are not trained.")
+    lora: LoraSettings | None = convergence(
+        None, "Train low-rank adapters (LoRA) and freeze every weight. Setting any of its keys turns it on."
+    )
+    router_replay: bool | Literal["auto"] = convergence(
+        False,
+        "Train each token through the experts that the sampler chose for it. `auto` does so with the "
+        "`megatron` engine, and not with vLLM.",
+    )
     loss: LossSettings = section(LossSettings, "The objective.")
     optimizer: OptimizerSettings = section(OptimizerSettings, "AdamW and its schedule.")
     mismatch: MismatchSettings = section(MismatchSettings, "When sampler and trainer disagree.")
@@ -172,4 +204,16 @@ class TrainSettings(Section):
             raise ValueError("liger.cross_entropy cannot take a vocabulary that tp has sharded; turn it off")
         if self.checkpoints.keep_best and not self.validation.every:
             raise ValueError("checkpoints.keep_best needs scores; set validation.every too")
+        if self.lora and (both := sorted(self.lora.parts & {*self.freeze})):
+            raise ValueError(f"lora.targets adapts the {both[0]}, and freeze lists it; take it out of one")
         return self
+
+    @property
+    def frozen(self) -> tuple[Part, ...]:
+        """The parts that training changes neither in their weights nor through adapters."""
+        if not self.lora:
+            return self.freeze
+        return tuple(part for part in get_args(Part.__value__) if part not in self.lora.parts)
+
+    def trains_weights(self, part: Part) -> bool:
+        return not self.lora and part not in self.freeze

@@ -101,6 +101,7 @@ class RolloutBuffer:
             generation.temperature,
             generation.top_p,
             generation.top_k,
+            routed_experts=self._recipe.replays_routes,
         )
         with timer("prompts"), ThreadPoolExecutor() as threads:
             examples = [source.train_rows[row_at(i, len(source.train_rows), train.seed)] for i in indices]

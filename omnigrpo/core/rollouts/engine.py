@@ -23,6 +23,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     ignore_stop: bool = False  # benchmarks fix their lengths with this
+    routed_experts: bool = False  # return each token's experts, for router replay
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from omnigrpo.core.checkpoints.checkpoint import (
     CHECKSUMS_FILE,
     OPTIMIZER_FOLDER,
     Checkpoint,
+    copy_base_into,
     damaged_small_files,
 )
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
@@ -133,6 +134,7 @@ class Saves:
     def copy_weights(self, step: int, out: Path) -> None:
         ignored = shutil.ignore_patterns(OPTIMIZER_FOLDER, _PROGRESS_FILE, CHECKSUMS_FILE)
         shutil.copytree(self.path(step), out, ignore=ignored, dirs_exist_ok=True)
+        copy_base_into(out, Checkpoint(self.path(step)))
 
     def best_steps(self, state: TrainingState) -> list[int]:
         """Return the steps of the best-validated saves, best first. Of equals, the newer comes first."""

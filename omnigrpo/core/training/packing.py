@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
+import numpy as np
 import torch
 
 from omnigrpo.core.errors import UserError
@@ -46,12 +47,14 @@ class Packer:
     replicas: int
     share_prompts: bool
     image_token_id: int | None
+    router_replay: bool = False  # of the completions that carry their routed experts
 
     @classmethod
     def of(cls, settings: TrainSettings, family: Family, replicas: int = 1) -> Self:
         multiple = row_multiple(settings)
         row_tokens = max(settings.row_tokens // multiple, 1) * multiple
-        return cls(row_tokens, multiple, replicas, settings.share_prompts, family.image_token_id)
+        replay = bool(settings.router_replay)
+        return cls(row_tokens, multiple, replicas, settings.share_prompts, family.image_token_id, replay)
 
     def pack(self, groups: Sequence[GroupChunk]) -> list[list[Row]]:
         """Return each DP replica's rows, evenly filled. All get as many, as expert collectives span them."""
@@ -63,7 +66,8 @@ class Packer:
         builder = _RowBuilder(self.image_token_id)
         for chunk in chunks:
             builder.add(chunk)
-        return builder.finish(self.multiple)
+        row = builder.finish(self.multiple)
+        return replace(row, routed_experts=builder.routed_experts()) if self.router_replay else row
 
     def _split(self, group: GroupChunk) -> Iterator[GroupChunk]:
         # A prompt has no branch point if its last token is its only one, or belongs to an image.
@@ -136,7 +140,8 @@ class BatchBuilder:
 
     def _flops(self, chunk: GroupChunk) -> int:
         family, lengths = self.family, [len(sample.completion.token_ids) for sample in chunk.samples]
-        return group_flops(family.language, family.tower, chunk.prompt, lengths, self.settings.freeze)
+        frozen, lora = self.settings.frozen, bool(self.settings.lora)
+        return group_flops(family.language, family.tower, chunk.prompt, lengths, frozen, lora)
 
 
 @dataclass
@@ -150,10 +155,13 @@ class _RowBuilder:
     image_indices: list[int] = field(default_factory=list)
     target_indices: list[int] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    routes: dict[int, np.ndarray] = field(default_factory=dict)  # by the index of their first token
 
     def add(self, chunk: GroupChunk) -> None:
         prompt, parent, shared = chunk.prompt, ROOT, 0
         self._add_images(prompt)
+        if chunk.samples and (routes := chunk.samples[0].completion.prompt_experts) is not None:
+            self.routes[len(self.token_ids)] = routes
         if len(chunk.samples) != 1:
             parent, shared = len(self.lengths), len(prompt.token_ids) - 1
             self._add_segment(prompt.token_ids[:shared], prompt.positions[:shared], ROOT)
@@ -166,6 +174,8 @@ class _RowBuilder:
             end = len(self.token_ids)
             self.target_indices += sample.completion.unmasked(range(end - len(ids), end))
             self.samples.append(sample)
+            if sample.completion.routed_experts is not None:
+                self.routes[end - len(ids)] = sample.completion.routed_experts
 
     def finish(self, multiple: int) -> Row:
         if padding := -len(self.token_ids) % multiple if self.token_ids else multiple:
@@ -178,6 +188,14 @@ class _RowBuilder:
             image_indices=_integers(self.image_indices),
             targets=self._targets(),
         )
+
+    def routed_experts(self) -> torch.Tensor | None:
+        if not self.routes:
+            return None
+        whole = np.full((len(self.token_ids), *next(iter(self.routes.values())).shape[1:]), -1, np.int16)
+        for start, own in self.routes.items():
+            whole[start : start + len(own)] = own
+        return torch.from_numpy(whole)
 
     def _add_images(self, prompt: Prompt) -> None:
         start = len(self.token_ids)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -16,8 +18,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.adapters import InitialAdapters, MergedWeights
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import RewardedGroup
+from omnigrpo.core.hub.tensors import StoredTensors, whole_region
 from omnigrpo.core.kernels.segments import to_device
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world, wait_for_ranks
@@ -43,8 +47,12 @@ class Trainer:
         objective: Objective,
         load_weights: Callable[[ModelShards], None],
         distribution: Distribution = Distribution(),  # noqa: B008
+        adapters: StoredTensors | None = None,
     ) -> None:
-        """Build this rank's shards. `load_weights` gives the starting model, which is also the reference."""
+        """Build this rank's shards. `load_weights` gives the starting model, which is also the reference.
+
+        LoRA's adapters change nothing at first, unless they start from `adapters`.
+        """
         ranks = join_world()
         family.check_layout(settings.parallel, ranks)
         if not any(tensor.part not in settings.freeze for tensor in family.model_tensors):
@@ -55,14 +63,16 @@ class Trainer:
         replicas = ranks // settings.parallel.ranks_per_replica
         self.batch_builder = BatchBuilder(settings, replicas, family, objective)
         self.policy = Policy(family, settings, distribution)
-        self.shards = ModelShards(self.policy)
+        self.shards = self.policy.weight_shards
         load_weights(self.shards)
+        self.policy.adapter_shards.load(adapters or InitialAdapters(settings.seed))
+        self.trained_shards = self.policy.adapter_shards if settings.lora else self.shards
         wait_for_ranks()
         trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self._reference = ReferenceWeights(trained) if objective.needs_reference else None
         self._model = _data_parallel(self.policy)
         self.optimizer = Optimizer(
-            self._model, self.shards.shards, settings.optimizer, settings.offload_optimizer
+            self._model, self.trained_shards.shards, settings.optimizer, settings.offload_optimizer
         )
         self._gradients = Offloadable(
             (vars(parameter)["main_grad"] for parameter in trained), keep_values=False
@@ -92,6 +102,8 @@ class Trainer:
             "row_tokens": float(sum(update.row_tokens for update in updates)),
             "lr": lr,
         }
+        if replayed := sum(own["replayed_choices"] for own in sums):
+            metrics["router_mismatch_share"] = sum(own["differing_choices"] for own in sums) / replayed
         return metrics | self.objective.metrics(sums) | throughput.metrics(updates)
 
     def forward_backward(
@@ -99,6 +111,7 @@ class Trainer:
     ) -> dict[str, float]:
         """Leave the update's gradient for the optimizer. Return its loss, and the objective's sums."""
         self._model.zero_grad_buffer()
+        choices = self.policy.replayed_choices.zero_()
         planned = max(update.normaliser, 1)
 
         def loss_of(index: int, current: Tensor) -> RowLoss:
@@ -107,6 +120,9 @@ class Trainer:
             return loss / planned, sums | {"loss": loss.detach()}
 
         sums = sum_over_ranks(self._run_rows(update.rows, loss_of, forward_only=False))
+        if self.settings.router_replay:  # recomputation counts both twice
+            dist.all_reduce(choices)
+            sums["differing_choices"], sums["replayed_choices"] = choices.tolist()
         # What the objective dropped is known only now, and must not dilute the rest.
         sums["normaliser"] = normaliser = max(planned - sums["dropped"], 1)
         if normaliser != planned:
@@ -122,10 +138,26 @@ class Trainer:
         return [result["logprobs"] for result in results] or [None] * len(rows)
 
     def weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Yield the model under its hub names, one tensor at a time. Use each before the next update."""
+        """Yield the model under its hub names, one tensor at a time. Use each before the next update.
+
+        LoRA's adapters are merged into the weights.
+        """
+        adapters, frozen = self.policy.adapters, self.settings.freeze
+        stored = MergedWeights(adapters, self.shards, self.trained_shards) if adapters else self.shards
+        adapted = {linear.hub_name for linear in adapters.linears} if adapters else ()
         for tensor in self.policy.family.model_tensors:
-            if not (trained_only and tensor.part in self.settings.freeze):
-                yield tensor.name, tensor.assemble(self.shards)
+            if not trained_only or (tensor.name in adapted if adapters else tensor.part not in frozen):
+                yield tensor.name, tensor.assemble(stored)
+
+    def unmerged_weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Yield as `weights` does, but for an engine that takes adapters: those come under their own keys."""
+        if not (adapters := self.policy.adapters):
+            yield from self.weights(trained_only)
+            return
+        for tensor in () if trained_only else self.policy.family.model_tensors:
+            yield tensor.name, tensor.assemble(self.shards)
+        for key, shape in adapters.shapes.items():
+            yield key, self.trained_shards.read(whole_region(key, shape))
 
     def offload(self, weights: bool) -> None:
         """Leave the GPU to a colocated engine. A refit still needs the weights; generating does not."""
@@ -149,7 +181,6 @@ class Trainer:
         with self._reference.in_place():
             return [self.logprobs(update.rows) for update in updates]
 
-    @unchanging_weights()
     def _run_rows(
         self,
         rows: Sequence[Row],
@@ -172,15 +203,17 @@ class Trainer:
         if not rows:
             return []
         encoders = self.policy.plan_images(rows)
-        return get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(range(len(rows))),
-            model=[self._model],
-            num_microbatches=len(rows),
-            seq_length=self.settings.row_tokens,  # unused: stages tell each other every row's shape
-            micro_batch_size=1,
-            forward_only=forward_only,
-        )
+        # LoRA is chosen to save memory, so it quantises a weight at each use and keeps no copy.
+        with nullcontext() if self.settings.lora else unchanging_weights():
+            return get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iter(range(len(rows))),
+                model=[self._model],
+                num_microbatches=len(rows),
+                seq_length=self.settings.row_tokens,  # unused: stages tell each other every row's shape
+                micro_batch_size=1,
+                forward_only=forward_only,
+            )
 
 
 @torch.enable_grad()

@@ -25,7 +25,6 @@ from omnigrpo.core.hub.folder import QUANTISATION_KEY
 from omnigrpo.core.images import png_file
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
-from omnigrpo.core.model.shards import ModelShards
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.objectives import Sample
 from omnigrpo.core.training.packing import GroupChunk, Packer
@@ -82,7 +81,7 @@ def _our_logprobs(checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype)
     join_world()
     arrange_ranks(settings.parallel)
     policy = Policy(checkpoint.family, settings, Distribution())
-    ModelShards(policy).load(TorchDistReader(checkpoint.folder))
+    policy.weight_shards.load(TorchDistReader(checkpoint.folder))
     logprobs = policy(Packer.of(settings, checkpoint.family).row([piece])).cpu()
     for parameter in policy.parameters():
         parameter.data = parameter.new_empty(0)  # at once, whatever still refers to the model

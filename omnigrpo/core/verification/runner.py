@@ -14,12 +14,14 @@ import torch
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import convert, export
+from omnigrpo.core.checkpoints.random_models import RandomCheckpoint
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.families.registry import RANDOM_PREFIX
 from omnigrpo.core.model.process_groups import join_world
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.buffer import RolloutSource
@@ -44,11 +46,8 @@ class LibraryVerifier(Verifier):
         engines = {recipe.generation.engine, recipe.for_evaluation().generation.engine}
         if recipe.trainer_ranks > 1 or join_world() > 1 or engines != {"megatron"}:
             raise UserError("This runs on one rank, with generation.engine=megatron. Use `omnigrpo verify`.")
-        self._model, self._scratch, self._checkpoint = (
-            resolve_model(recipe.model),
-            scratch,
-            scratch / "checkpoint",
-        )
+        self._model, self._scratch = resolve_model(recipe.model), scratch
+        self._checkpoint = scratch / "checkpoint"
         super().__init__(verification, self._model, file)
         self.record.device, self.record.software = machine["device"], machine["software"]
 
@@ -74,8 +73,16 @@ class LibraryVerifier(Verifier):
         return super()._failure_reason(error)
 
     def _convert(self) -> None:
+        recipe, needs_files = (
+            self._recipe,
+            self._verification.wanted("convert", "round_trip", "forward_parity"),
+        )
+        if recipe.train.lora and recipe.model.source.startswith(RANDOM_PREFIX) and not needs_files:
+            self._start: Checkpoint = RandomCheckpoint(self._model.metadata_folder())
+            return
         self._checkpoint.mkdir()
         self.record.figures["convert"] = {"tensors": convert(self._model, self._checkpoint)}
+        self._start = Checkpoint(self._checkpoint)
 
     def _round_trip(self) -> None:
         try:
@@ -90,7 +97,7 @@ class LibraryVerifier(Verifier):
     def _train(self) -> None:
         recipe = self._recipe
         prepare(recipe, self._scratch / "data")
-        trainer, saves = start_trainer(recipe, self._checkpoint), self._saves()
+        trainer, saves = start_trainer(recipe, self._start), self._saves()
         with self._rollouts() as rollouts, saves.locked():
             engine = engine_on(trainer, rollouts.processor, recipe.generation)
             run_grpo(engine, trainer, rollouts, saves, _Sink(self.record.curves), TrainingState())
@@ -109,7 +116,7 @@ class LibraryVerifier(Verifier):
             return
         for step, metrics in enumerate(start.history, start=1):
             sink.add(step, metrics)
-        trainer = start_trainer(self._recipe, self._checkpoint)
+        trainer = start_trainer(self._recipe, self._start)
         trainer.resume(saves.path(start.step))
         self.record.resumed_from = start.step
         with self._rollouts() as rollouts:
@@ -124,7 +131,7 @@ class LibraryVerifier(Verifier):
 
     @contextmanager
     def _rollouts(self) -> Iterator[RolloutSource]:
-        processor = Processor(Checkpoint(self._checkpoint).metadata_folder, self._recipe.model)
+        processor = Processor(self._start.metadata_folder, self._recipe.model)
         data = PreparedData(self._scratch / "data")
         with Grader(
             self._recipe.rewards, processor.opens_thinking, also=self._recipe.metric.reward

@@ -5,12 +5,13 @@ import torch
 
 from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsumexp
 from omnigrpo.core.kernels.segments import IDLE, Cursors
+from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
 from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
 from omnigrpo.core.layers.moe.kernels import plain_decode_experts, route
 from omnigrpo.core.layers.state import KeyValues, MambaState, ScanWeights
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
-from tests.support.kernels import ACTIVATIONS, moe_spec, randn
+from tests.support.kernels import ACTIVATIONS, adapter_factors, moe_spec, randn
 
 
 def values(*shape, scale=1.0):
@@ -64,7 +65,8 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
 @in_triton
 @pytest.mark.parametrize("sizes", [(150, 72, 136)] if INTERPRETED else [(150, 72, 136), (700, 2688, 1856)])
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
-def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation, parts):
+@pytest.mark.parametrize("rank", [0, 6] if INTERPRETED else [0, 6, 16, 256])
+def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation, parts, rank):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
     tokens, hidden, width = sizes
@@ -72,6 +74,9 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
     up = values(3, parts * width, hidden, scale=hidden**-0.5)
     down = values(3, hidden, width, scale=width**-0.5)
     inputs = (values(tokens, hidden), chosen - 2, probs, up, down, activation)
+    if rank:
+        factors = ([it.to(up) for it in adapter_factors(*weight.shape, rank)] for weight in (up, down))
+        inputs += ([Factors(*own, 1.5) for own in factors],)
     assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
 
 

@@ -13,10 +13,19 @@ from omnigrpo.core.kernels.adam_state import AdamStep
 from omnigrpo.core.kernels.adamw import plain_adamw_step
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.segments import ROOT, Segments
+from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention import kernels as attention
 from omnigrpo.core.layers.mamba import kernels as mamba
 from omnigrpo.core.layers.moe import kernels as experts
-from tests.support.kernels import ACTIVATIONS, adam_slice, assert_same_function, mamba_inputs, moe_spec, randn
+from tests.support.kernels import (
+    ACTIVATIONS,
+    adam_slice,
+    adapter_factors,
+    assert_same_function,
+    mamba_inputs,
+    moe_spec,
+    randn,
+)
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, DTYPE, TOLERANCE = ("cpu", torch.float32, 1e-4) if INTERPRETED else ("cuda", torch.bfloat16, 1.2e-2)
@@ -99,6 +108,54 @@ def test_experts(sizes, activation, parts):
             randn(7, parts * width, hidden),
             randn(7, hidden, width),
         ],
+    )
+
+
+@in_triton
+@pytest.mark.parametrize(
+    "sizes",
+    [(90, 16, 24, 5)] if INTERPRETED else [(1500, 2688, 1856, 16), (700, 128, 64, 6), (300, 256, 64, 256)],
+)
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+def test_experts_with_adapters(sizes, activation, parts):
+    from omnigrpo.core.layers.moe.cuda.experts import fast_experts
+
+    tokens, hidden, width, rank = sizes
+    chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :3]].to(DEVICE)
+    shapes = (parts * width, hidden), (hidden, width)
+    weights = [randn(7, *shape, scale=shape[1] ** -0.5).to(DEVICE, DTYPE) for shape in shapes]
+
+    def through(function):
+        def call(x, probs, *factors):
+            adapters = Factors(*factors[:2], 1.5), Factors(*factors[2:], 1.5)
+            return function(x, chosen, probs, *(weight.to(x) for weight in weights), activation, adapters)
+
+        return call
+
+    factors = [factor for shape in shapes for factor in adapter_factors(7, *shape, rank)]
+    assert_twins(
+        through(fast_experts),
+        through(experts.plain_experts),
+        [randn(tokens, hidden), randn(tokens, 3), *factors],
+    )
+
+
+@in_triton
+def test_adapters_beside_a_quantised_product_leave_its_padding_alone():
+    from omnigrpo.core.layers.moe.cuda.adapters import fast_adapters
+
+    ends = torch.tensor([0, 80, 96], dtype=torch.int32, device=DEVICE)
+
+    def plain(product, rows, *factors):
+        added = [
+            Factors(*factors, 1.5).of_expert(n, rows[own]) for n, own in ((1, slice(80)), (2, slice(80, 96)))
+        ]
+        return product + torch.cat([*added, torch.zeros_like(product[96:])])
+
+    assert_twins(
+        lambda product, rows, *factors: fast_adapters(product, rows, Factors(*factors, 1.5), ends),
+        plain,
+        [randn(128, 40), randn(128, 72), *adapter_factors(3, 40, 72, 6)],
     )
 
 

@@ -33,7 +33,7 @@ class Omni(NemotronH):
     name = "Nemotron Omni"
     model_types = ("nemotron_h_omni", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_VL_V2")
     reference_class, config_class = "NemotronH_Omni_Reasoning_V3", "NemotronH_Omni_Reasoning_V3_Config"
-    random_configs = {"tiny-omni": sizes.TINY, "omni-slice": sizes.SLICE}
+    random_configs = {"tiny-omni": sizes.TINY, "omni-slice": sizes.SLICE, "omni-30b": sizes.FULL}
     released_configs = {"nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16": sizes.RELEASED}
     prompt_version = 2
     names = hybrid_names("language_model.")

@@ -1,4 +1,4 @@
-"""Omni's configs in three sizes: tiny, a slice of the real widths, and the released model's."""
+"""Omni's configs in three sizes: tiny, a slice of the real widths, and full. The release adds sound."""
 
 from omnigrpo.core.families.family import SPECIAL_TOKENS, Config
 from omnigrpo.core.families.nemotron_h.family import TINY as TINY_HYBRID
@@ -66,7 +66,5 @@ def _omni(text: Config, radio: Config, projector_width: int, image_size: int) ->
 TINY = _omni(TINY_HYBRID, _TINY_RADIO, projector_width=128, image_size=128)
 SLICE = _omni(_SLICE_HYBRID, {"hidden_size": 1280}, projector_width=20480, image_size=512)
 _PATTERN = "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4
-RELEASED = SLICE | {
-    "text_config": _SLICE_HYBRID | {"hybrid_override_pattern": _PATTERN, "n_routed_experts": 128},
-    "sound_config": {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096},
-}
+FULL = SLICE | {"text_config": _SLICE_HYBRID | {"hybrid_override_pattern": _PATTERN, "n_routed_experts": 128}}
+RELEASED = FULL | {"sound_config": {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096}}

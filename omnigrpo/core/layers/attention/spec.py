@@ -1,7 +1,7 @@
 """Describes grouped-query attention."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from omnigrpo.core.layers.spec import (
@@ -34,9 +34,10 @@ class AttentionSpec(LayerSpec):
         fused = {"q_proj.weight": queries, "k_proj.weight": keys, "v_proj.weight": keys}
         qkv, out = (queries + 2 * keys, self.hidden), (self.hidden, queries)
         label = "Attention's {}put projection".format
+        linear = partial(Weight, role="linear", lora_target="attention")
         return (
-            Weight(f"{own}.linear_qkv.weight", qkv, fused, "linear", 0, label("in"), groups=self.kv_heads),
-            Weight(f"{own}.linear_proj.weight", out, "o_proj.weight", "linear", 1, label("out")),
+            linear(f"{own}.linear_qkv.weight", qkv, fused, label=label("in"), groups=self.kv_heads),
+            linear(f"{own}.linear_proj.weight", out, "o_proj.weight", shard_axis=1, label=label("out")),
             *(
                 Weight(f"{own}.{of}_layernorm.weight", (self.head_dim,), f"{of}_norm.weight", shard_axis=None)
                 for of in "qk" * self.qk_norm

@@ -52,12 +52,12 @@ class MambaSpec(LayerSpec):
         into = weight("in_proj.weight", sum(rows.values()), self.hidden, sections=rows)
         out = weight("out_proj.weight", self.hidden, self.inner, shard_axis=1)
         return (
-            replace(into, role="linear", label="Mamba's input projection"),
+            replace(into, role="linear", label="Mamba's input projection", lora_target="mamba"),
             weight("conv1d.weight", self.channels, 1, CONV_WIDTH, sections=xbc),
             weight("conv1d.bias", self.channels, sections=xbc),
             *(weight(name, self.heads) for name in ("A_log", "D", "dt_bias")),
             weight("norm.weight", self.inner),
-            replace(out, role="linear", label="Mamba's output projection"),
+            replace(out, role="linear", label="Mamba's output projection", lora_target="mamba_out"),
         )
 
     def megatron_config(self) -> dict[str, Any]:

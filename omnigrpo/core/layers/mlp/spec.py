@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.layers.spec import Activations, Division, LayerSpec, Shrinking, Weight
-from omnigrpo.core.recipes.train import ParallelSettings
+from omnigrpo.core.recipes.train import LoraTarget, ParallelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +24,18 @@ class MlpSpec(LayerSpec):
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
-        return self.products("mlp.", "", "The MLP's")
+        return self.products("mlp.", "", "The MLP's", "mlp")
 
-    def products(self, key: str, hub: str, owner: str) -> tuple[Weight, Weight]:
+    def products(self, key: str, hub: str, owner: str, target: LoraTarget) -> tuple[Weight, Weight]:
         """Return the two weights under these prefixes. The first holds the gate's rows, then `up`'s."""
         fused = {f"{hub}{name}_proj.weight": self.width for name in ["gate"] * self.is_gated + ["up"]}
         up, down = (len(fused) * self.width, self.hidden), (self.hidden, self.width)
         label = f"{owner} {{}}put projection".format
         return (
-            Weight(f"{key}linear_fc1.weight", up, fused, "linear", 0, label("in")),
-            Weight(f"{key}linear_fc2.weight", down, f"{hub}down_proj.weight", "linear", 1, label("out")),
+            Weight(f"{key}linear_fc1.weight", up, fused, "linear", 0, label("in"), target),
+            Weight(
+                f"{key}linear_fc2.weight", down, f"{hub}down_proj.weight", "linear", 1, label("out"), target
+            ),
         )
 
     def megatron_config(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Routes tokens and runs a rank's experts, for training and for decoding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,21 @@ from torch.nn.functional import embedding
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.layers.adapter import ExpertAdapters
 from omnigrpo.core.layers.moe.spec import MoeSpec
 
+type Choose = Callable[[Tensor], Tensor]  # from the router's choices to those that are taken
 
-def route(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+
+def route(
+    x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec, choose: Choose | None = None
+) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their fp32 weights, both [T, top_k]."""
     logits = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
     scores = logits.sigmoid() if spec.scores == "sigmoid" else logits.softmax(dim=1)
     swayed = scores.detach() if bias is None else scores.detach() + bias
     chosen = swayed.topk(spec.top_k, dim=1, sorted=False).indices
+    chosen = choose(chosen) if choose else chosen
     probs = scores.gather(1, chosen)
     return chosen, probs * (spec.scale / (probs.sum(dim=1, keepdim=True) + 1e-20 if spec.normalise else 1))
 
@@ -32,49 +39,86 @@ def decode_route(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec) 
 
 
 def routed_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     """Return the weighted sum of each token's experts, all here: up [E, F or 2F, H], down [E, H, F]."""
     if is_fast(x) and len(x):
         from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
-        return fast_experts(x, chosen, probs, up, down, activation)
-    return plain_experts(x, chosen, probs, up, down, activation)
+        return fast_experts(x, chosen, probs, up, down, activation, adapters)
+    return plain_experts(x, chosen, probs, up, down, activation, adapters)
 
 
 def plain_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(up)).tolist()
     copies, weights = embedding(order // chosen.shape[1], x), probs.flatten()[order, None]
-    experts = zip(copies.split(counts), weights.split(counts), up, down, strict=True)
-    outputs = [
-        plain_activate(own @ w_up.T, weight, activation) @ w_down.T for own, weight, w_up, w_down in experts
-    ]
+    experts = enumerate(zip(copies.split(counts), weights.split(counts), up, down, strict=True))
+    outputs = [_one_expert(expert, *own, activation, adapters) for expert, own in experts]
     return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
 
 
 def decode_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     """Return this rank's experts' share. `chosen` counts from its first; one that it lacks adds nothing."""
     if is_fast(x):
         from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
-        return fast_decode_experts(x, chosen, probs, up, down, activation)
-    return plain_decode_experts(x, chosen, probs, up, down, activation)
+        return fast_decode_experts(x, chosen, probs, up, down, activation, adapters)
+    return plain_decode_experts(x, chosen, probs, up, down, activation, adapters)
 
 
 def plain_decode_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     outputs = x.new_zeros(*chosen.shape, x.shape[1])
     for expert, (w_up, w_down) in enumerate(zip(up, down, strict=True)):
         tokens, choices = torch.where(chosen == expert)
-        active = plain_activate(x[tokens] @ w_up.T, probs[tokens, choices, None], activation)
-        outputs[tokens, choices] = active @ w_down.T
+        own = x[tokens], probs[tokens, choices, None], w_up, w_down
+        outputs[tokens, choices] = _one_expert(expert, *own, activation, adapters)
     return outputs.sum(dim=1)
+
+
+def _one_expert(
+    expert: int,
+    x: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters,
+) -> Tensor:
+    if not adapters:
+        return plain_activate(x @ up.T, probs, activation) @ down.T
+    active = plain_activate(x @ up.T + adapters[0].of_expert(expert, x), probs, activation)
+    return active @ down.T + adapters[1].of_expert(expert, active)
 
 
 class _RouterLogits(torch.autograd.Function):

@@ -12,10 +12,11 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer, Tra
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from omnigrpo.core.layers.adapter import Adapter, ExpertAdapters
 from omnigrpo.core.layers.mlp.module import LINEARS, infer_mlp
-from omnigrpo.core.layers.module import Batch, Layer, LayerPart, new_parameter
+from omnigrpo.core.layers.module import Batch, Layer, LayerPart, RowParams, new_parameter
 from omnigrpo.core.layers.moe.dispatchers import through_experts
-from omnigrpo.core.layers.moe.kernels import decode_experts, decode_route, route, routed_experts
+from omnigrpo.core.layers.moe.kernels import Choose, decode_experts, decode_route, route, routed_experts
 from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.layers.moe.spec import MoeSpec
 
@@ -23,6 +24,7 @@ from omnigrpo.core.layers.moe.spec import MoeSpec
 class MoeLayer(Layer, MoETransformerLayer):
     stack_field = "moe_layer"
     spec: MoeSpec
+    moe_index: int  # among the whole model's layers that have experts
 
     @staticmethod
     def megatron_submodules(spec: MoeSpec, norm: type) -> Any:
@@ -31,20 +33,33 @@ class MoeLayer(Layer, MoETransformerLayer):
             pre_mlp_layernorm=norm, mlp=partial(Mixture, submodules=parts), mlp_bda=get_bias_dropout_add
         )
 
+    def forward(self, hidden_states: Tensor, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, None]:
+        """Megatron's own forward would not pass the row on to the router."""
+        replay = packed_seq_params.replay
+        choose = replay and partial(replay.choose, self.moe_index)
+        return hidden_states + self.mlp(self.pre_mlp_layernorm(hidden_states), choose), None
+
     def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        x, tp = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp
+        x, tp, ep = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp, batch.groups.ep
+        record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
         shared = infer_mlp(self.mlp.shared_experts, x) if self.spec.shared else None
-        if tp.size() == batch.groups.ep.size():  # the experts' ranks have these tokens already
-            return self._own_experts(x) if shared is None else shared + self._own_experts(x)
+        if tp.size() == ep.size():  # the experts' ranks have these tokens already
+            routed = self._own_experts(record, 0, x)
+            return routed if shared is None else shared + routed
         out, share = x.new_zeros(x.shape) if shared is None else shared, -(-batch.width // tp.size())
         own = slice(tp.rank() * share, (tp.rank() + 1) * share)
         tokens = pad(x[own], (0, 0, 0, share - len(x[own])))
-        out[own] += batch.dispatch(tokens, self._own_experts)[: len(x[own])]
+        experts = partial(self._own_experts, None if record is None else record[own], ep.rank() * share)
+        out[own] += batch.dispatch(tokens, experts)[: len(x[own])]
         return out
 
-    def _own_experts(self, x: Tensor) -> Tensor:
+    def _own_experts(self, record: Tensor | None, first: int, x: Tensor) -> Tensor:
+        """Run this rank's experts. `record` takes the choices of x's tokens from `first` on."""
         router = self.mlp.router
-        return self.mlp.experts.infer(x, *decode_route(x, router.weight, router.expert_bias, self.spec))
+        chosen, probs = decode_route(x, router.weight, router.expert_bias, self.spec)
+        if record is not None:
+            record.copy_(chosen[first : first + len(record)])
+        return self.mlp.experts.infer(x, chosen, probs)
 
 
 class Mixture(LayerPart, MoELayer):
@@ -54,11 +69,11 @@ class Mixture(LayerPart, MoELayer):
     change, and sums the experts' outputs with bf16 atomics.
     """
 
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, choose: Choose | None) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        chosen, probs = route(tokens, self.router.weight, self.router.expert_bias, self.spec)
+        chosen, probs = route(tokens, self.router.weight, self.router.expert_bias, self.spec, choose)
         routed = through_experts(self, tokens, chosen, probs).view_as(hidden)
-        return routed + self.shared_experts(hidden) if self.spec.shared else routed, None
+        return routed + self.shared_experts(hidden) if self.spec.shared else routed
 
 
 class Experts(LayerPart, nn.Module):
@@ -72,20 +87,28 @@ class Experts(LayerPart, nn.Module):
         for weight in (self.up, self.down):
             # Their gradients are reduced over the ranks that hold the same experts, not over all replicas.
             vars(weight)["allreduce"] = False
+        self.up_adapter: Adapter | None = None
+        self.down_adapter: Adapter | None = None
+
+    @property
+    def _adapters(self) -> ExpertAdapters:
+        return self.up_adapter and self.down_adapter and (self.up_adapter.factors, self.down_adapter.factors)
 
     def forward(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
         inputs = (tokens, chosen, probs, self.up, self.down, self.spec.activation)
         if self.arithmetic is None:
-            return routed_experts(*inputs)
-        if self.arithmetic.has_grouped_products:
+            return routed_experts(*inputs, self._adapters)
+        # The fused FP8 path never holds the bf16 activations that adapters take.
+        if self.arithmetic.has_grouped_products and not self._adapters:
             from omnigrpo.core.layers.moe.cuda.fp8 import fp8_experts
 
             return fp8_experts(*inputs, self.arithmetic)
-        return quantised_experts(*inputs, self.arithmetic)
+        return quantised_experts(*inputs, self.arithmetic, self._adapters)
 
     def infer(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
         first = self.groups.ep.rank() * len(self.up)
-        return decode_experts(tokens, chosen - first, probs, self.up, self.down, self.spec.activation)
+        weights = (self.up, self.down, self.spec.activation, self._adapters)
+        return decode_experts(tokens, chosen - first, probs, *weights)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())

@@ -9,7 +9,9 @@ from torch.nn.functional import embedding
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.activations import plain_activate
+from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.gradients import gradient_sum
+from omnigrpo.core.layers.adapter import ExpertAdapters, Factors
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.quantisers import Quantised
 from omnigrpo.core.precision.weight_cache import cast_weight
@@ -51,15 +53,33 @@ def quantised_experts(
     down: Tensor,
     activation: Activation,
     arithmetic: Arithmetic,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     """Run experts as `plain_experts` does. Padding keeps two experts' tokens out of one block."""
     copies = place_copies(chosen, len(up), arithmetic.format.token_alignment)
     spans = [slice(*ends) for ends in pairwise([0, *copies.ends.tolist()])]  # a wait for the device
     with_padding = torch.cat([x.new_zeros((1, x.shape[1])), x])
-    hidden = _GroupedLinear.apply(embedding(copies.sources + 1, with_padding), up, spans, arithmetic)
-    active = plain_activate(hidden, copies.in_rows(probs)[:, None], activation)
-    outputs = _GroupedLinear.apply(active, down, spans, arithmetic)
+
+    def multiply(rows: Tensor, weight: Tensor, adapter: Factors | None) -> Tensor:
+        product = _GroupedLinear.apply(rows, weight, spans, arithmetic)
+        return _with_adapters(product, rows, adapter, copies.ends, spans) if adapter else product
+
+    of_up, of_down = adapters or (None, None)
+    hidden = multiply(embedding(copies.sources + 1, with_padding), up, of_up)
+    outputs = multiply(plain_activate(hidden, copies.in_rows(probs)[:, None], activation), down, of_down)
     return outputs.index_select(0, copies.slots.flatten()).unflatten(0, chosen.shape).sum(dim=1)
+
+
+def _with_adapters(
+    product: Tensor, rows: Tensor, adapter: Factors, ends: Tensor, spans: list[slice]
+) -> Tensor:
+    """Add the experts' adapters, which stay in the weights' own precision."""
+    if is_fast(rows):
+        from omnigrpo.core.layers.moe.cuda.adapters import fast_adapters
+
+        return fast_adapters(product, rows, adapter, ends)
+    added = [adapter.of_expert(expert, rows[span]) for expert, span in enumerate(spans)]
+    return product + torch.cat([*added, torch.zeros_like(product[spans[-1].stop :])])
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -41,9 +41,9 @@ class MoeSpec(LayerSpec):
             bias = "gate.e_score_correction_bias"
             router.append(Weight("mlp.router.expert_bias", (self.experts,), bias, "router", None))
         shared = self.shared and self.shared.products(
-            "mlp.shared_experts.", "shared_experts.", "The shared expert's"
+            "mlp.shared_experts.", "shared_experts.", "The shared expert's", "shared_experts"
         )
-        routed = self.expert.products("mlp.experts.experts.", "experts.{expert}.", "An expert's")
+        routed = self.expert.products("mlp.experts.experts.", "experts.{expert}.", "An expert's", "experts")
         stacked = (replace(it, shard_axis=None, experts=self.experts, uses=self.top_k) for it in routed)
         return (*router, *(shared or ()), *stacked)
 

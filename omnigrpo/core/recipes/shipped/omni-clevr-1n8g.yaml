@@ -15,6 +15,7 @@ rewards:
   think: true
   weights: {format: 0.2, exact: 0.8}
 generation:
+  engine: megatron  # vLLM cannot return this model's routes
   max_new_tokens: 4096
   max_images: 2
   tp: 8
@@ -26,11 +27,14 @@ train:
   updates_per_step: 8
   loss: {baseline: leave_one_out}
   optimizer: {lr: 2.0e-7, warmup_steps: 50, warmup_from: 0.1, weight_decay: 0.01, state: compact}
+  router_replay: auto
   row_tokens: 16384
   recompute: true
   parallel: {tp: 8, ep: 8}
   checkpoints: {every: 10, keep_best: 3}
   validation: {every: 10, rows: 256}
+evaluate:
+  engine: vllm  # as it will be served
 cluster:
   runtime: container
   nodes: 1

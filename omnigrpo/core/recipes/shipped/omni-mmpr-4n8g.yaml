@@ -13,6 +13,7 @@ rewards:
   think: true
   weights: {format: 0.1, math: 0.9}
 generation:
+  engine: megatron  # vLLM cannot return this model's routes
   max_new_tokens: 8192
   tp: 2
   gpu_memory_fraction: 0.75
@@ -23,11 +24,14 @@ train:
   updates_per_step: 4
   loss: {baseline: leave_one_out, level: sequence, clip_low: 0.2, clip_high: 0.28, mask_truncated: true}
   optimizer: {lr: 3.0e-6, warmup_steps: 10, warmup_from: 0.01, beta2: 0.99, state: compact}
+  router_replay: auto
   row_tokens: 16384
   recompute: true
   parallel: {tp: 8, ep: 16}
   checkpoints: {every: 10, keep_best: 4}
   validation: {every: 10, rows: 256}
+evaluate:
+  engine: vllm  # as it will be served
 cluster:
   runtime: container
   nodes: 4

@@ -13,12 +13,14 @@ rewards:
   # About one completion in eight draws a letter, so the rewards of most groups differ.
   weights: {exact: 0.5, "omnigrpo.core.rewards.examples:letter_share": 0.5}
 generation:
+  engine: megatron  # vLLM cannot return this model's routes
   max_new_tokens: 256
 train:
   steps: 12
   prompts_per_step: 8
   group_size: 16
   optimizer: {state: compact}
+  router_replay: auto
   row_tokens: 18432
   checkpoints: {background: false}
   # Random weights in bf16 are 0.12 from fp32 in mean logprob, whoever computes them (docs/performance.md).

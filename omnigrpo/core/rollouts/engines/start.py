@@ -40,7 +40,9 @@ def start_engine(folder: Path, recipe: Recipe, load_weights: bool = True) -> Eng
     from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
 
     sharing = recipe.cluster.gpus_per_node if recipe.cluster.share_gpus else 0
-    return VllmEngine(folder, recipe.model, recipe.generation, recipe.train.precision, load_weights, sharing)
+    routes = recipe.replays_routes and not load_weights  # only training's engine starts without weights
+    settings = recipe.model, recipe.generation, recipe.train.precision
+    return VllmEngine(folder, *settings, load_weights, sharing, routes)
 
 
 def start_replica(

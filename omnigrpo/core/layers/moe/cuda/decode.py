@@ -10,6 +10,9 @@ from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.cuda.activations import activated
+from omnigrpo.core.layers.adapter import ExpertAdapters, Factors
+from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK
+from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size
 from omnigrpo.core.layers.moe.spec import MoeSpec
 
 LIST_BLOCK = 1024
@@ -27,23 +30,39 @@ def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tens
 
 
 def fast_decode_experts(
-    x: Tensor, chosen: Tensor, probs: Tensor, up: Tensor, down: Tensor, activation: Activation
+    x: Tensor,
+    chosen: Tensor,
+    probs: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: Activation,
+    adapters: ExpertAdapters = None,
 ) -> Tensor:
     (tokens, top_k), experts = chosen.shape, len(up)
     lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
     _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
 
-    def product(inputs: Tensor, weight: Tensor, out: Tensor, scales: Tensor | None, gated: bool) -> Tensor:
+    def product(
+        inputs: Tensor,
+        weight: Tensor,
+        adapter: Factors | None,
+        out: Tensor,
+        scales: Tensor | None,
+        gated: bool,
+    ) -> Tensor:
+        (a, b, scale), rank = (adapter, adapter.b.shape[2]) if adapter else ((None, None, 0.0), 0)
         tile = PRODUCT | {"BN": PRODUCT["BN"] // (1 + gated)}  # a gated program has two tiles of weights
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
         grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
-        sizes = (tokens, top_k, out.shape[2], weight.shape[2])
-        _product[grid](inputs, weight, scales, out, lists, counts, *sizes, gated, **tile)
+        sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
+        _product[grid](inputs, weight, a, b, float(scale), scales, out, lists, counts, *sizes, gated, **tile)
         return out
 
-    active = x.new_empty(tokens, top_k, down.shape[2])
-    product(x.contiguous(), up, active, probs.contiguous(), gated=activation == "swiglu")
-    return product(active, down, x.new_zeros(tokens, top_k, x.shape[1]), None, gated=False).sum(dim=1)
+    (of_up, of_down), active = adapters or (None, None), x.new_empty(tokens, top_k, down.shape[2])
+    product(x.contiguous(), up, of_up, active, probs.contiguous(), gated=activation == "swiglu")
+    return product(active, down, of_down, x.new_zeros(tokens, top_k, x.shape[1]), None, gated=False).sum(
+        dim=1
+    )
 
 
 @triton.jit
@@ -89,11 +108,14 @@ def _list_choices(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    inputs: tensor, weight: tensor, scales: tensor, out: tensor, lists: tensor, counts: tensor,
-    tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
-    BM: constexpr, BN: constexpr, BK: constexpr,
+    inputs: tensor, weight: tensor, a: tensor, b: tensor, lora_scale: tensor, scales: tensor, out: tensor,
+    lists: tensor, counts: tensor, tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr,
+    R: constexpr, BR: constexpr, GATED: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
-    """With `scales`, from a row for each token to its activations; without, from a row for each choice."""
+    """With `scales`, from a row for each token to its activations; without, from a row for each choice.
+
+    With adapters of rank R, each program multiplies by A again, which it finds in the L2 cache.
+    """
     expert, count = tl.program_id(2), tl.load(counts + tl.program_id(2))
     if tl.program_id(0) * BM >= count:
         return
@@ -103,12 +125,24 @@ def _product(
     inputs += (choices if scales is None else choices // TOP_K)[:, None] * K + k[None, :]
     weight += expert.to(tl.int64) * (2 * N * K if GATED else N * K) + n[None, :] * K + k[:, None]
     total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    r, low = tl.arange(0, BR), tl.zeros((BM, BR), tl.float32)
+    if R > 0:
+        a += (expert.to(tl.int64) * R + r[None, :]) * K + k[:, None]
     for done in range(0, K, BK):
         left = tl.load(inputs + done, (m < count)[:, None] & (k < K - done)[None, :], 0.0)
         mask = (n < N)[None, :] & (k < K - done)[:, None]
         total = tl.dot(left, tl.load(weight + done, mask, 0.0), total)
         if GATED:
             up = tl.dot(left, tl.load(weight + N * K + done, mask, 0.0), up)
+        if R > 0:
+            low = tl.dot(left, tl.load(a + done, (r < R)[None, :] & (k < K - done)[:, None], 0.0), low)
+    if R > 0:
+        kind: constexpr = out.dtype.element_ty
+        shrunk, is_inside = (low * lora_scale).to(kind), (r < R)[:, None] & (n < N)[None, :]
+        b += (expert.to(tl.int64) * (2 * N if GATED else N) + n[None, :]) * R + r[:, None]
+        total = tl.dot(shrunk, tl.load(b, is_inside, 0.0), total.to(kind).to(tl.float32))
+        if GATED:
+            up = tl.dot(shrunk, tl.load(b + N * R, is_inside, 0.0), up.to(kind).to(tl.float32))
     if scales is not None:
         # Rounded, as the trainer's product is.
         total, up = total.to(out.dtype.element_ty).to(tl.float32), up.to(out.dtype.element_ty).to(tl.float32)

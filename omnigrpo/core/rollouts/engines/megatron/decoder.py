@@ -35,8 +35,10 @@ class Decoder:
     def has_head(self) -> bool:
         return self._model.post_process
 
-    def prefill(self, prompts: Mapping[int, Prompt], width: int, cache: KvCache) -> Tensor:
-        """Return every token's hidden state, and fill the cache. `prompts` are by their group slot."""
+    def prefill(
+        self, prompts: Mapping[int, Prompt], width: int, cache: KvCache, routes: Tensor | None
+    ) -> Tensor:
+        """Return every token's hidden state, and fill the cache and `routes`. `prompts` are by group slot."""
         lengths, device = tuple(len(prompt.token_ids) for prompt in prompts.values()), self.like.device
         group_slots = torch.tensor(list(prompts)).repeat_interleave(torch.tensor(lengths))
         indices = torch.cat([torch.arange(length) for length in lengths])
@@ -44,14 +46,17 @@ class Decoder:
             **self._common(
                 width, index_tensor([at for it in prompts.values() for at in it.positions], device)
             ),
+            routed_experts=routes,
             segments=Segments(lengths, (ROOT,) * len(lengths)),
             slots={group: cache.slots(group) for group in prompts},
             cache_indices=(index_tensor(group_slots, device), index_tensor(indices, device)),
         )
         return self._run(self._embed_prompts(list(prompts.values())), batch, cache)
 
-    def decode(self, token_ids: Tensor, positions: Tensor, cursors: Cursors, cache: KvCache) -> Tensor:
-        batch = Decode(**self._common(len(token_ids), positions), cursors=cursors)
+    def decode(
+        self, token_ids: Tensor, positions: Tensor, cursors: Cursors, cache: KvCache, routes: Tensor | None
+    ) -> Tensor:
+        batch = Decode(**self._common(len(token_ids), positions), routed_experts=routes, cursors=cursors)
         return self._run(self._embed(token_ids), batch, cache)
 
     def dummy_moe_forward(self, width: int) -> None:

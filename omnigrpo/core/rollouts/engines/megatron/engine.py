@@ -16,7 +16,8 @@ from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.layers.spec import GroupSizes
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
-from omnigrpo.core.model.shards import ModelShards, gather_objects
+from omnigrpo.core.model.shards import gather_objects
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings, weight_precision
@@ -24,6 +25,7 @@ from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Samp
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
 from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps, GraphedSteps
 from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache, max_groups_in_cache
+from omnigrpo.core.rollouts.engines.megatron.route_log import RouteLog
 from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
 from omnigrpo.core.rollouts.engines.megatron.scheduler import QueuedRequest, Scheduler
 from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
@@ -94,7 +96,10 @@ class MegatronEngine:
         stop_tokens = () if sampling.ignore_stop else processor.stop_token_ids
         sequences = Sequences(groups * sampling.samples, new_tokens, stop_tokens, cache.device)
         sampler = Sampler(sampling, self._settings.logprobs, processor.banned_token_ids, cache.device)
-        return Scheduler(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens)
+        language, routes = decoder.family.language, None
+        if sampling.routed_experts and language.has_experts:
+            routes = RouteLog(language, cache, new_tokens, decoder.groups)
+        return Scheduler(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens, routes)
 
     def _groups_at_once(self, sizes: GroupSizes, waiting: int) -> int:
         decoder, ranks = self._decoder, self._decoder.groups
@@ -109,18 +114,23 @@ class StandaloneEngine(MegatronEngine):
     shares_weights = False
 
     def __init__(self, folder: Path, recipe: Recipe, load_weights: bool = True) -> None:
-        """Without `load_weights` the folder needs none, and the first refit must bring every tensor."""
+        """Without `load_weights` the folder needs none, and the first refit must bring every weight.
+
+        The engine then also has the recipe's LoRA adapters, which are zero until a refit brings them.
+        """
         processor, parallel = Processor(folder, recipe.model), recipe.generation.parallel
         processor.family.check_layout(parallel, join_world(), to="sample")
         arrange_ranks(parallel)
-        # Nothing is frozen, so no image's features outlive a refit.
+        # Nothing that a refit can change is frozen, so no stale features of an image are kept.
         precision, row_tokens = weight_precision(recipe.train.precision), recipe.train.row_tokens
         settings = TrainSettings(precision=precision, row_tokens=row_tokens, parallel=parallel, freeze=())
+        settings = changed(settings, {"lora": None if load_weights else recipe.train.lora})
         policy = Policy(processor.family, settings, Distribution())
         super().__init__(policy, processor, recipe.generation)
-        self._shards = ModelShards(policy)
+        self._shards = policy.weight_shards, policy.adapter_shards
         self._shapes = {tensor.name: tensor.shape for tensor in processor.family.model_tensors}
         self._unwritten = set(self._shapes)
+        self._shapes |= policy.adapters.shapes if policy.adapters else {}
         if load_weights:
             self.refit((named for named in read_hub(folder, processor.family) if named[0] in self._shapes), 0)
 
@@ -139,7 +149,8 @@ class StandaloneEngine(MegatronEngine):
             raise RefitError(
                 f"The model has no place for {len(strange)} tensors of a refit: {', '.join(strange[:8])}"
             )
-        self._shards.load_hub_tensors(bucket)
+        for shards in self._shards:
+            shards.load_hub_tensors(bucket)
         self._unwritten -= {name for name, _ in bucket}
 
     def finish_refit(self, version: int) -> None:

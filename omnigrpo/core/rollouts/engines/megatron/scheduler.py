@@ -15,6 +15,7 @@ from omnigrpo.core.rollouts.engine import Completions, Request
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
 from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps
 from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
+from omnigrpo.core.rollouts.engines.megatron.route_log import RouteLog
 from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
 from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
 
@@ -34,6 +35,7 @@ class Scheduler:
     sampler: Sampler
     steps: EagerSteps
     prefill_tokens: int  # in one pass, unless a prompt alone is longer
+    routes: RouteLog | None = None
 
     def run(self, waiting: deque[QueuedRequest]) -> Completions:
         held: dict[int, QueuedRequest] = {}  # by group slot
@@ -41,7 +43,8 @@ class Scheduler:
         while True:
             left = self.sequences.left()
             for group in [group for group in held if not any(left[self.cache.slots(group)])]:
-                finished[held.pop(group).index] = self.sequences.completions(self.cache.slots(group))
+                own = self.sequences.completions(self.cache.slots(group))
+                finished[held.pop(group).index] = self.routes.attached(group, own) if self.routes else own
             admitted = self._admit(waiting, held)
             running = [slot for slot, tokens in enumerate(left) if tokens]
             prompt_tokens, rows, longest = self.decoder.groups.lockstep_max(
@@ -71,8 +74,11 @@ class Scheduler:
     def _prefill(self, prompts: Mapping[int, Prompt], width: int) -> None:
         """Run each prompt once. Its last hidden state gives every completion a first token."""
         device, samples = self.cache.device, self.cache.samples
-        hidden = self.decoder.prefill(prompts, width, self.cache)
-        ends = accumulate(len(prompt.token_ids) for prompt in prompts.values())
+        ends = list(accumulate(len(prompt.token_ids) for prompt in prompts.values()))
+        routes = self.routes.blank(ends[-1]) if self.routes else None
+        hidden = self.decoder.prefill(prompts, width, self.cache, routes)
+        if self.routes and routes is not None:
+            self.routes.add_prefill(prompts, routes)
         lasts = [end - 1 for end in ends for _ in range(samples)]
         slots = [group * samples + sample for group in prompts for sample in range(samples)]
         self.sequences.extend(
@@ -81,7 +87,10 @@ class Scheduler:
 
     def _decode(self, slots: Tensor) -> None:
         tokens, positions, cursors = self.sequences.last_tokens(slots)
-        hidden = self.decoder.decode(tokens, positions, cursors, self.cache)
+        routes = self.routes.blank(len(slots)) if self.routes else None
+        hidden = self.decoder.decode(tokens, positions, cursors, self.cache, routes)
+        if self.routes and routes is not None:
+            self.routes.add_step(cursors, routes)
         self.sequences.extend(cursors.slots, partial(self._choose, hidden))
 
     def _choose(self, hidden: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Completion, Group, Prompt
 from omnigrpo.core.hub.tensors import NamedTensors, in_buckets
+from omnigrpo.core.layers.language import LanguageSpec
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import Precision
@@ -32,10 +34,12 @@ class VllmEngine:
         precision: Precision,
         load_weights: bool = True,
         sharing_ranks: int = 0,
+        routed_experts: bool = False,
     ) -> None:
         """Start vLLM. Without `load_weights` the folder needs none, and the first refit must bring all.
 
         `sharing_ranks` is the number of ranks that may be on this GPU, if it is not this rank's own.
+        Only with `routed_experts` can a `Sampling` ask for them.
         """
         self.processor = Processor(folder, model)
         self._vllm = import_vllm()
@@ -51,6 +55,8 @@ class VllmEngine:
         )
         if sharing_ranks:
             options |= shared_gpu_options(generation, sharing_ranks)
+        if routed_experts and self.processor.family.language.has_experts:
+            options["enable_return_routed_experts"] = True
         self._sleeps = options.get("enable_sleep_mode", False)
         self._llm = self._vllm.LLM(os.fspath(folder), **options)
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights, sharing_ranks > 0))
@@ -114,7 +120,12 @@ class VllmEngine:
         prompts = [self._engine_prompt(request.prompt) for request in requests]
         parameters = [self._sampling_parameters(request, sampling) for request in requests]
         outputs = zip(requests, self._llm.generate(prompts, parameters, use_tqdm=False), strict=True)
-        return dict(enumerate(self._completions(request.prompt, output) for request, output in outputs))
+        language, found = self.processor.family.language, {}
+        for index, (request, output) in enumerate(outputs):
+            found[index] = self._completions(request.prompt, output)
+            if sampling.routed_experts and language.has_experts:
+                found[index] = _with_routes(found[index], output, language)
+        return found
 
     def _engine_prompt(self, prompt: Prompt) -> dict[str, Any]:
         if len(prompt.media) > self._max_images:
@@ -161,3 +172,20 @@ class VllmEngine:
             )
             for sample in output.outputs
         )
+
+
+def _with_routes(
+    completions: Sequence[Completion], output: Any, language: LanguageSpec
+) -> tuple[Completion, ...]:
+    """Add vLLM's routed experts. It gives them for every block, and every token but the very last."""
+    blocks = [index // len(language.names.block) for index in language.moe_layers]
+    shared, routes = len(output.prompt_token_ids) - 1, [sample.routed_experts for sample in output.outputs]
+    if any(own is None for own in routes):
+        raise UserError("vLLM returned no routed experts. Turn train.router_replay off.")
+    of_prompt = routes[0][
+        :shared, blocks
+    ]  # the trainer runs the prompt once, so the first sample's serve all
+    return tuple(
+        replace(completion, routed_experts=own[shared:, blocks], prompt_experts=of_prompt)
+        for completion, own in zip(completions, routes, strict=True)
+    )
