@@ -6,7 +6,7 @@ sample the same tokens, so the two times differ only by replay, and the two TMPE
 
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from omnigrpo.core.benchmarks.subject import load_processor
 from omnigrpo.core.checkpoints.random_models import RandomCheckpoint
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.families.family import Family
+from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import GIB, find_gpu
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.workload import usual_workload
@@ -28,6 +29,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.buffer import RolloutSource
+from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.loop import run_grpo
@@ -59,8 +61,7 @@ def run(
     rows = step_workload.examples_of(step_workload.clevr_sized_images(2 * prompts))
     rows = [replace(row, question=row.question + _FILLER) for row in rows]
     trainer = start_trainer(recipe, RandomCheckpoint(resolve_model(recipe.model).metadata_folder()))
-    engine, watch = engine_on(trainer, processor, recipe.generation), _Watch()
-    trainer.restore = watch.before(trainer.restore)  # type: ignore[method-assign]
+    peaks = _Peaks(engine_on(trainer, processor, recipe.generation))
     steps: dict[str, list[dict[str, float]]] = {"replay": [], "no_replay": []}
     with tempfile.TemporaryDirectory() as scratch, Grader(recipe.rewards, False) as grader:
 
@@ -70,7 +71,7 @@ def run(
                 RolloutSource(own, rows, {}, processor, grader),
                 _FirstSave(Path(scratch), own.train),
             )
-            return run_grpo(engine, trainer, source, saves, watch, state)
+            return run_grpo(peaks, trainer, source, saves, peaks, state)
 
         first = train({"train.steps": 1, "train.prompts_per_step": max(prompts // 8, 1)}, TrainingState())
         save = Saves(Path(scratch), recipe.train).path(1)
@@ -85,7 +86,7 @@ def run(
         "steps": steps,
         "save_gib": save_gib,
         "resume_s": resume_s,
-        "peak_gib": watch.peaks,
+        "peak_gib": peaks.gib,
         "planned_gib": _planned(recipe, processor.family),
     }
 
@@ -125,26 +126,23 @@ class _FirstSave(Saves):
         return step == 1
 
 
-class _Watch:
-    """Keeps each phase's peak memory, with what lies outside torch, and prints each step."""
+class _Peaks:
+    """Stands between the loop and the engine, and keeps each phase's peak memory, in and outside torch."""
 
-    def __init__(self) -> None:
-        self.peaks, self._memory = {"generate": 0.0, "train": 0.0}, GpuMemory()
+    def __init__(self, engine: Engine) -> None:
+        self.shares_weights, self._generate = engine.shares_weights, engine.generate
+        self.refit, self.sleep, self.wake = engine.refit, engine.sleep, engine.wake
+        self.gib = {"generate": 0.0, "train": 0.0}
 
-    def before(self, restore: Any) -> Any:
-        """Wrap the trainer's `restore`, which the loop calls between sampling and the update."""
-        return lambda: (self._end("generate"), restore())
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
+        memory = GpuMemory()
+        groups = self._generate(requests, sampling)
+        self.gib["generate"] = max(self.gib["generate"], memory.peak + memory.outside_torch)
+        return groups
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._end("train")
-        print(
-            f"step {step}: {metrics['seconds/step']:.1f} s, TMPE {metrics['tmpe']:.4f}",
-            file=sys.stderr,
-            flush=True,
-        )
+        peak = metrics.get("peak_memory_gib", 0) + GpuMemory().outside_torch
+        self.gib["train"] = max(self.gib["train"], peak)
+        print(f"step {step}: {dict(metrics)}", file=sys.stderr, flush=True)
 
     def log_samples(self, *_: object) -> None: ...
-
-    def _end(self, phase: str) -> None:
-        self.peaks[phase] = max(self.peaks[phase], self._memory.peak + self._memory.outside_torch)
-        self._memory = GpuMemory()

@@ -26,7 +26,7 @@ class _AdaptedVisionLinear(AccumulatingLinear):
 
 def attach_adapters(model: nn.Module, shards: Sequence[Shard], adapters: Adapters) -> list[Shard]:
     """Give the module of each adapted parameter NAME a `NAME_adapter` of zeros. Return their shards."""
-    owners = {
+    owners: dict[Tensor, tuple[nn.Module, str]] = {
         parameter: (module, name)
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)

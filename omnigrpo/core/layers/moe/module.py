@@ -92,7 +92,8 @@ class Experts(LayerPart, nn.Module):
 
     @property
     def _adapters(self) -> ExpertAdapters:
-        return self.up_adapter and self.down_adapter and (self.up_adapter.factors, self.down_adapter.factors)
+        up, down = self.up_adapter, self.down_adapter
+        return (up.factors, down.factors) if up and down else None
 
     def forward(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
         inputs = (tokens, chosen, probs, self.up, self.down, self.spec.activation)

@@ -23,9 +23,14 @@ def add_adapters(product: Tensor, rows: Tensor, adapter: Factors, ends: Tensor) 
     # Each expert's last tile may be partly empty.
     _add_adapters[(triton.cdiv(len(rows), TILE["BM"]) + experts,)](
         product, shrunk, rows, a, b, ends, float(scale), *a.stride()[1:], *b.stride()[1:], experts, inputs,
-        rank, b.shape[1], triton.next_power_of_2(experts), tile_size(rank, MOST_RANK), **TILE,
+        rank, b.shape[1], triton.next_power_of_2(experts), tile_size(rank, MOST_RANK), **for_rank(TILE, rank),
     )  # fmt: skip
     return shrunk
+
+
+def for_rank(tile: dict[str, int], rank: int) -> dict[str, int]:
+    """Load fewer tiles ahead for a wide adapter, as they would not fit in an Ampere's shared memory."""
+    return tile | {"num_stages": 2} if rank > 64 else tile
 
 
 def factor_gradients(

@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.cuda.activations import activated
 from omnigrpo.core.layers.adapter import ExpertAdapters, Factors
-from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK
+from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK, for_rank
 from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size
 from omnigrpo.core.layers.moe.spec import MoeSpec
 
@@ -55,7 +55,20 @@ def fast_decode_experts(
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
         grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
-        _product[grid](inputs, weight, a, b, float(scale), scales, out, lists, counts, *sizes, gated, **tile)
+        _product[grid](
+            inputs,
+            weight,
+            a,
+            b,
+            float(scale),
+            scales,
+            out,
+            lists,
+            counts,
+            *sizes,
+            gated,
+            **for_rank(tile, rank),
+        )
         return out
 
     (of_up, of_down), active = adapters or (None, None), x.new_empty(tokens, top_k, down.shape[2])

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.gradients import gradient_sum
+from omnigrpo.core.layers.moe.copies import Copies, place_copies
 from omnigrpo.core.layers.moe.cuda.experts import sum_slots
 from omnigrpo.core.layers.moe.cuda.fp8_products import TILE_ROWS, add_products, grouped_product
-from omnigrpo.core.layers.moe.quantised import Copies, place_copies
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.cuda.casts import Source, cast, find_gradient_peak, find_peak
 from omnigrpo.core.precision.cuda.fp8 import BOTH, STRAIGHT, TRANSPOSED

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from omnigrpo.core.layers.moe.quantised import Copies
+from omnigrpo.core.layers.moe.copies import Copies
 from omnigrpo.core.precision.quantisers import Quantised
 
 TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 128, 256, 128  # an expert's rows are padded to whole tiles either way
