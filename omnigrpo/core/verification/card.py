@@ -70,6 +70,7 @@ class Setup(Strict):
     recipe: Name  # the name of a shipped recipe
     overrides: list[str] = []
     library_only: bool = False
+    random_weights: bool = False  # of the model's shape, in place of its own
     note: str = ""
     items: dict[Workflow, Item] = Field(min_length=1)
 

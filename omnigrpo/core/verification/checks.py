@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.registry import RANDOM_PREFIX
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.verification.card import (
@@ -58,10 +59,11 @@ def check_cards(checkout: Checkout) -> CardFindings:
 
 def _coverage_problems(card: VerificationCard) -> Iterator[str]:
     for hardware in dict.fromkeys(setup.hardware for setup in card.setups.values()):
-        listed = {it for setup in card.setups.values() if setup.hardware == hardware for it in setup.items}
+        own = [it for it in card.setups.values() if it.hardware == hardware and not it.random_weights]
+        listed = {workflow for setup in own for workflow in setup.items}
         if hardware not in HARDWARE:
             yield f"The hardware {hardware} is unknown. Use one of: {', '.join(sorted(HARDWARE))}."
-        elif lacking := [workflow for workflow in WORKFLOWS if workflow not in listed]:
+        elif own and (lacking := [workflow for workflow in WORKFLOWS if workflow not in listed]):
             yield f"{hardware} has no item for {', '.join(lacking)}. Add one, as unverified or unsupported."
 
 
@@ -74,8 +76,9 @@ def _check_setup(
     except UserError as error:
         found.problems.append(f"{place}: {error}")
         return
-    if recipe.model.source != card.model:
-        found.problems.append(f"{place}: its recipe trains {recipe.model.source}, not {card.model}.")
+    source, wanted = recipe.model.source, "a random model" if setup.random_weights else card.model
+    if not (source.startswith(RANDOM_PREFIX) if setup.random_weights else source == card.model):
+        found.problems.append(f"{place}: its recipe trains {source}, not {wanted}.")
     if bool(recipe.cluster.gpus_per_node) == (setup.hardware == CPU):
         found.problems.append(f"{place}: its cluster.gpus_per_node does not suit {setup.hardware}.")
     command = verifying_command(card_name, name, setup)

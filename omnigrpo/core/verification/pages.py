@@ -106,7 +106,7 @@ def _items(card_name: str, card: VerificationCard) -> list[dict[str, Any]]:
             "hardware": setup.hardware,
             "setup": name,
             **item.model_dump(mode="json"),
-            **({"note": setup.note} if setup.note else {}),
+            **setup.model_dump(include={"note", "random_weights"}, exclude_defaults=True),
             "recipe": setup.recipe,
             "overrides": setup.overrides,
             "verify": None if isinstance(item, Unsupported) else verifying_command(card_name, name, setup),
@@ -157,8 +157,8 @@ def _run_of(item: Verified) -> str:
 
 
 def _status(setup: Setup, workflow: Workflow) -> str:
-    item = setup.items.get(workflow)
-    return "" if item is None else "**verified**" if isinstance(item, Verified) else item.status
+    item, verified = setup.items.get(workflow), "**verified**" + " (random weights)" * setup.random_weights
+    return "" if item is None else verified if isinstance(item, Verified) else item.status
 
 
 def _label(workflow: str) -> str:

@@ -39,7 +39,7 @@ setups:
       long_context: {status: unverified}
   lora:
     title: CLEVR with LoRA, 1 GPU
-    hardware: Hopper
+    hardware: H100
     recipe: omni-clevr-lora-1g
     overrides: [train.steps=12]
     items:
@@ -48,25 +48,29 @@ setups:
       evaluate: {status: unverified}
       serve: {status: unverified}
   lora-h100:
-    title: LoRA on one H100, random weights
+    title: LoRA on one H100
     hardware: H100
     recipe: omni-clevr-lora-1g
-    overrides: ['model={source: "random:omni-30b"}', 'data={synthetic: {images: 128}}', 'rewards={answer_format: bare, weights: {"omnigrpo.core.benchmarks.step_workload:scattered_reward": 1}}',
+    overrides: [model.source=random:omni-30b, model.revision=null, data.source=synthetic:counting, 'data.held_out={}',
+      'rewards.weights={"omnigrpo.core.benchmarks.step_workload:scattered_reward": 1}',
       generation.max_new_tokens=128, train.steps=10, train.checkpoints.every=9, train.checkpoints.keep_best=0, train.validation.every=0, cluster.gpu=H100]
     library_only: true
-    note: The weights are random and made on the GPU, and so are the rewards. It shows that the full model fits and steps, and nothing about the released weights.
+    random_weights: true
+    note: The weights are random and made on the GPU, and the rewards are arbitrary. It shows that the full model fits and steps, and nothing about the released weights.
     items:
       train: {status: unverified}
       resume: {status: unverified}
       evaluate: {status: unverified}
   lora-h200:
-    title: LoRA on one H200, random weights
+    title: LoRA on one H200
     hardware: H200
     recipe: omni-clevr-lora-1g
-    overrides: ['model={source: "random:omni-30b"}', 'data={synthetic: {images: 128}}', 'rewards={answer_format: bare, weights: {"omnigrpo.core.benchmarks.step_workload:scattered_reward": 1}}',
+    overrides: [model.source=random:omni-30b, model.revision=null, data.source=synthetic:counting, 'data.held_out={}',
+      'rewards.weights={"omnigrpo.core.benchmarks.step_workload:scattered_reward": 1}',
       generation.max_new_tokens=128, train.steps=10, train.checkpoints.every=9, train.checkpoints.keep_best=0, train.validation.every=0, cluster.gpu=H200]
     library_only: true
-    note: The weights are random and made on the GPU, and so are the rewards. It shows that the full model fits and steps, and nothing about the released weights.
+    random_weights: true
+    note: The weights are random and made on the GPU, and the rewards are arbitrary. It shows that the full model fits and steps, and nothing about the released weights.
     items:
       train: {status: unverified}
       resume: {status: unverified}

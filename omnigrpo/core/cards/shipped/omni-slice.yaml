@@ -10,7 +10,7 @@ setups:
     title: bf16, library only
     hardware: Hopper
     recipe: omni-slice
-    overrides: [generation.engine=megatron]
+    overrides: [train.router_replay=false, generation.engine=megatron]
     library_only: true
     note: It needs 25 GB of disk.
     items:
@@ -80,7 +80,7 @@ setups:
     title: Frozen language model, library only
     hardware: Hopper
     recipe: omni-slice
-    overrides: [generation.engine=megatron, train.steps=3, train.checkpoints.every=2, 'train.freeze=[router, language_model]']
+    overrides: [train.router_replay=false, generation.engine=megatron, train.steps=3, train.checkpoints.every=2, 'train.freeze=[router, language_model]']
     library_only: true
     note: Only the tower and projector are trained, so that it needs 35 GB of disk and not 70.
     items:
@@ -100,7 +100,7 @@ setups:
     title: FP8, library only
     hardware: Hopper
     recipe: omni-slice
-    overrides: [generation.engine=megatron, train.precision=fp8, train.emulate_precision=false]
+    overrides: [train.router_replay=false, generation.engine=megatron, train.precision=fp8, train.emulate_precision=false]
     library_only: true
     items:
       train:
@@ -121,7 +121,7 @@ setups:
     title: Long completions, library only
     hardware: Hopper
     recipe: omni-slice
-    overrides: [generation.engine=megatron, model.context=16384, generation.max_new_tokens=8448, train.steps=10,
+    overrides: [train.router_replay=false, generation.engine=megatron, model.context=16384, generation.max_new_tokens=8448, train.steps=10,
       train.prompts_per_step=1, train.group_size=4, train.recompute=true]
     library_only: true
     items:
