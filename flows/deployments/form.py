@@ -67,7 +67,14 @@ def _object(fields: Mapping[str, Schema]) -> Schema:
 
 def _keys(section: Schema) -> Schema:
     fields = section["properties"]
-    return _object({name: _value(it) if "tag" in it else _folded(it) for name, it in fields.items()})
+    return _object({name: _field(it) for name, it in fields.items()})
+
+
+def _field(field: Schema) -> Schema:
+    for kind in field.get("anyOf", ()):
+        if "properties" in kind:  # a section that a recipe may leave out
+            return _folded(kind | {"description": field["description"]})
+    return _value(field) if "tag" in field else _folded(field)
 
 
 def _folded(section: Schema) -> Schema:
@@ -88,9 +95,10 @@ def _value(field: Schema) -> Schema:
     kinds = [kind for kind in field.get("anyOf", [{}]) if kind != {"type": "null"}]
     value = {key: item for key, item in field.items() if key not in ("anyOf", "default", "tag")}
     value = (kinds[0] if len(kinds) == 1 else {"anyOf": kinds}) | value
-    if value.get("type") == "boolean":
+    if "boolean" in (kind.get("type") for kind in (value, *kinds)):
         # The UI's switch cannot be blank: untouched, it sends false. A drop-down list can be.
-        return value | {"type": "string", "enum": ["true", "false"]}
+        words = [kind["const"] for kind in value.pop("anyOf", ()) if "const" in kind]
+        return value | {"type": "string", "enum": ["true", "false", *words]}
     # The UI leaves a limit out of its own check unless it is inside an `allOf`.
     limits = {key: value.pop(key) for key in LIMITS if key in value}
     if value.get("type") in ("number", "integer"):

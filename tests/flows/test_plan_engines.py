@@ -2,12 +2,41 @@
 
 import pytest
 
+from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.recipes import generation
-from tests.support.plans import CLEVR, MMPR, plan, without_probes  # noqa: F401
+from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.tasks.preflight import review
+from omnigrpo.tasks.preflight.findings import Findings
+from tests.support.plans import CLEVR, MMPR, as_shipped, plan, without_probes  # noqa: F401
 
 MEGATRON = "generation.engine=megatron"
 APART = f"{MEGATRON} generation.colocated=false cluster.nodes=6 train.parallel.ep=8"
 NVLS = "generation.dispatcher=nvls"
+
+
+@pytest.mark.parametrize("name", [CLEVR, MMPR, "omni-mmpr-32k-4n8g", "omni-clevr-lora-1g"])
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_the_omni_recipes_fit_as_shipped_and_replay_their_routes(name, gpu):
+    found = as_shipped(name, f"cluster.gpu={gpu}")
+    assert (found["problems"], found["engine"]) == ([], "megatron") and load_recipe(name).replays_routes
+
+
+def test_replay_is_refused_where_vllm_cannot_return_routes(monkeypatch):
+    (problem,) = plan(CLEVR, "train.router_replay=true")["problems"]
+    assert "prefix cache, which must be off for Nemotron Omni" in problem
+    monkeypatch.setattr(
+        review, "_run_probes", lambda *_: Findings(model=family_of(random_config("tiny-qwen3-moe")))
+    )
+    text = "train.router_replay=true data.source=rows.jsonl train.parallel={}"
+    (problem,) = plan("smoke", text)["problems"]
+    assert "only on GPUs" in problem
+    assert plan("smoke", f"{text} cluster.gpus_per_node=1 cluster.cpu_ranks=1")["problems"] == []
+
+
+def test_one_gpu_is_told_that_lora_would_fit():
+    found = as_shipped(CLEVR, "cluster.gpus_per_node=1")
+    assert not found["ok"] and found["lora_suggestion"][0] == "train.lora.rank=16"
+    assert as_shipped(CLEVR, " ".join(["cluster.gpus_per_node=1", *found["lora_suggestion"]]))["ok"]
 
 
 def test_colocated_it_has_no_second_copy_no_refit_and_no_second_process():
@@ -15,7 +44,9 @@ def test_colocated_it_has_no_second_copy_no_refit_and_no_second_process():
     assert own["ok"] and (own["engine"], vllm["engine"]) == ("megatron", "vllm")
     train, generate = own["phases"]["train"], own["phases"]["generate"]
     assert "refit" not in own["phases"] and "replica" not in own["nodes"]["node0"][0]
-    assert generate["weights"] == train["weights"] and not {"gradients", "optimizer"} & set(generate)
+    assert all(generate[part] == train[part] for part in ("weights", "gradients", "optimizer"))
+    crowded = plan(CLEVR, f"{MEGATRON} train.prompts_per_step=64")["phases"]["generate"]
+    assert not {"gradients", "optimizer"} & set(crowded)
     assert 2 * train["cuda"] == vllm["phases"]["train"]["cuda"]
     assert own["host_memory_gib"] < vllm["host_memory_gib"] - 2 * 60  # neither side's weights wait there
 

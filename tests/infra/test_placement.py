@@ -18,7 +18,7 @@ from tests.support.nodes import added_nodes, kill_node, wait_until
 
 def recipe(*overrides):
     """TP8 and EP16 on 4 x 8 GPUs, with vLLM at TP2."""
-    return load_recipe("omni-mmpr-4n8g", ["cluster.wait_seconds=60", *overrides])
+    return load_recipe("omni-mmpr-4n8g", ["cluster.wait_seconds=60", "generation.engine=vllm", *overrides])
 
 
 def on_nvl72(*overrides):

@@ -36,7 +36,10 @@ STEPS = {
 
 @pytest.mark.parametrize(
     ("arguments", "processes"),
-    [("smoke", "2 trainer and 1 engine"), ("omni-clevr-1n8g --cpu", "8 trainer and 2 engine")],
+    [
+        ("smoke", "2 trainer and 1 engine"),
+        ("omni-clevr-1n8g --cpu --set generation.engine=vllm", "8 trainer and 2 engine"),
+    ],
 )
 def test_a_healthy_machine_passes_every_step(tmp_path, arguments, processes):
     command = omnigrpo(

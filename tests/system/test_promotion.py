@@ -1,56 +1,24 @@
 """Really trained models through `omnigrpo run`: a tiny Omni learns to tell red from blue, and unlearns it."""
 
-import csv
 import filecmp
-import random
 
 import pytest
 import yaml
-from PIL import Image
 
 from omnigrpo.infra.services.servers import servers
-from tests.support import rewards
+from tests.support.colours import colours_recipe, squares
 from tests.support.command import omnigrpo
 from tests.support.webhook import TOKEN, receiving
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 
-REWARD = f"{rewards.__file__}:names_the_colour"
 CHAMPION = "models:/colours@champion"
-
-
-def squares(folder, count, seed, lying=False):
-    draw = random.Random(seed)
-    folder.mkdir()
-    with (folder / "rows.csv").open("w", newline="") as file:
-        (table := csv.writer(file)).writerow(["image", "question", "answer"])
-        for number in range(count):
-            red, bright, dim = draw.random() < 0.5, draw.randint(150, 255), draw.randint(0, 100)
-            colour = (bright, dim, dim) if red else (dim, dim, bright)
-            Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
-            table.writerow([f"{number}.png", "Colour?", "red" if red != lying else "blue"])
-    return str(folder / "rows.csv")
 
 
 def test_a_better_model_is_promoted_and_a_worse_one_is_not(tmp_path):
     file = tmp_path / "colours.yaml"
     honest, lying = squares(tmp_path / "honest", 240, 0), squares(tmp_path / "lying", 240, 0, lying=True)
-    recipe = {
-        "name": "colours",
-        "model": {"source": "random:tiny-omni", "context": 512, "check_parity": False},
-        "data": {"source": honest, "held_out": {"val": squares(tmp_path / "val", 80, 1)}},
-        "rewards": {"answer_format": "bare", "weights": {REWARD: 1}, "accuracy": REWARD},
-        "generation": {"max_new_tokens": 1, "cpu_cache_gib": 0.1},
-        "train": {
-            "steps": 30,
-            "checkpoints": {"every": 30},
-            "group_size": 8,
-            "precision": "fp32",
-            "optimizer": {"lr": 1e-3},
-        },
-        "publish": {"uri": str(tmp_path / "published")},
-    }
-    file.write_text(yaml.safe_dump(recipe))
+    file.write_text(yaml.safe_dump(colours_recipe(tmp_path, honest)))
 
     def command(*arguments):
         done = omnigrpo(tmp_path / "home", *arguments, "--json", OMNIGRPO_WEBHOOK_URL=hook.url)

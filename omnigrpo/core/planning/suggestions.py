@@ -50,7 +50,11 @@ def suggest_lora(recipe: Recipe, model: Family, gpu_gib: float | None, gpu: Gpu 
     if _cheapest(recipe, model, gpu_gib, gpu) is not None:
         return []
     # The megatron engine needs no copy of the weights.
-    for engine in ({}, {"generation.engine": "megatron"}):
+    for engine in (
+        {},
+        {"generation.engine": "megatron"},
+        {"generation.engine": "megatron", "evaluate.engine": None},
+    ):
         changes = _cheapest(changed(recipe, engine | {"train.lora": lora}), model, gpu_gib, gpu)
         if changes is not None:
             return as_overrides({"train.lora.rank": lora.rank} | differing(recipe, engine) | changes)

@@ -125,8 +125,11 @@ def _merged(
     result, sections, optional = dict(values), section_keys(), section_keys(optional=True)
     for name, change in changes.items():
         old = values.get(name, {})
-        is_section = prefix + name in sections or (name in values and prefix + name in optional)
-        if is_section and isinstance(change, Mapping) and isinstance(old, dict):
+        if prefix + name in optional and isinstance(change, Mapping) and isinstance(old, dict | None):
+            # Blanks alone must not turn it on.
+            if (merged := _merged(old or {}, change, f"{prefix}{name}.", keeps_blanks)) or keeps_blanks:
+                result[name] = merged
+        elif prefix + name in sections and isinstance(change, Mapping) and isinstance(old, dict):
             result[name] = _merged(old, change, f"{prefix}{name}.", keeps_blanks)
         elif keeps_blanks or change not in (None, ""):
             result[name] = change

@@ -4,9 +4,9 @@ import json
 from typing import Literal, TypeAliasType, get_args, get_origin
 
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from omnigrpo.core.recipes.keys import recipe_keys
-from omnigrpo.core.recipes.recipe import Recipe
 
 INTRODUCTION = """\
 # Recipe keys
@@ -21,12 +21,10 @@ TABLE_HEAD = "\n| Key | Default | Tag | Meaning |\n|---|---|---|---|"
 
 
 def reference() -> str:
-    lines, defaults = [INTRODUCTION + TABLE_HEAD], Recipe().model_dump(mode="json")
+    lines = [INTRODUCTION + TABLE_HEAD]
     for key, field in recipe_keys():
         if isinstance(field.json_schema_extra, dict):
-            default = defaults
-            for part in key.split("."):
-                default = default[part]
+            default = to_jsonable_python(field.default)
             meaning = f"{field.description}{_choices(field)}".replace("|", "\\|")
             lines.append(
                 f"| `{key}` | `{json.dumps(default)}` | {field.json_schema_extra['tag']} | {meaning} |"

@@ -70,7 +70,8 @@ def test_the_projects_own_cards_hold(tmp_path):
 def test_a_setup_gets_the_layout_for_its_hardware():
     for setup in Checkout().cards()["omni-30b"].setups.values():
         cluster = Checkout().recipe(setup.recipe, setup.overrides).cluster
-        assert (cluster.gpu, cluster.gpus_per_node) == (setup.hardware, GPUS[setup.hardware].gpus_per_node)
+        gpus = 1 if setup.recipe.endswith("-1g") else GPUS[setup.hardware].gpus_per_node
+        assert (cluster.gpu, cluster.gpus_per_node) == (setup.hardware, gpus)
 
 
 def test_a_card_that_a_run_filled_holds(checkout):

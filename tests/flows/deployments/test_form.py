@@ -53,6 +53,14 @@ def test_a_change_is_the_same_as_an_override_even_to_the_classes_default():
     assert (changed.train.parallel.tp, changed.train.parallel.ep) == (1, 2)
 
 
+@pytest.mark.parametrize("name", ["smoke", "omni-clevr-lora-1g"])
+def test_one_key_turns_lora_on_or_changes_it(name):
+    changes = {"train": {"lora": {"alpha": 4}, "router_replay": "true"}}
+    assert submit(recipe=name, changes=changes) == load_recipe(
+        name, ["train.lora.alpha=4", "train.router_replay=true"]
+    )
+
+
 @pytest.mark.parametrize(
     "parameters",
     [

@@ -34,7 +34,7 @@ train:
   checkpoints: {every: 10, keep_best: 3}
   validation: {every: 10, rows: 256}
 evaluate:
-  engine: vllm  # as it will be served
+  engine: auto  # vLLM where it is installed, as the model will be served
 cluster:
   runtime: container
   nodes: 1
