@@ -32,7 +32,11 @@ def assert_the_adapter_makes_the_published_model(summary, base):
 
 def test_a_lora_model_is_promoted_with_its_adapter_and_the_next_training_starts_from_it(tmp_path):
     recipe = colours_recipe(tmp_path, squares(tmp_path / "rows", 240, 0))
-    recipe["train"] |= {"lora": {"rank": 8}, "optimizer": {"lr": 3e-3}}
+    # With its random tower frozen, this model learns too slowly.
+    recipe["train"] |= {
+        "lora": {"targets": ["attention", "mamba", "experts", "shared_experts", "projector", "tower"]},
+        "steps": 60,
+    }
     (file := tmp_path / "colours.yaml").write_text(yaml.safe_dump(recipe))
     first = omnigrpo(tmp_path / "home", "run", str(file), "--json").json
     print(first)
