@@ -7,6 +7,9 @@ import random
 from PIL import Image
 
 from omnigrpo.core.example import Example, ImageFile
+from tests.support import rewards
+
+REWARD = f"{rewards.__file__}:names_the_colour"
 
 
 def coloured_squares(shuffled):
@@ -32,3 +35,21 @@ def squares(folder, count, seed, lying=False):
             Image.new("RGB", (64, 64), colour).save(folder / f"{number}.png")
             table.writerow([f"{number}.png", "Colour?", "red" if red != lying else "blue"])
     return str(folder / "rows.csv")
+
+
+def colours_recipe(folder, rows):
+    return {
+        "name": "colours",
+        "model": {"source": "random:tiny-omni", "context": 512, "check_parity": False},
+        "data": {"source": rows, "held_out": {"val": squares(folder / "val", 80, 1)}},
+        "rewards": {"answer_format": "bare", "weights": {REWARD: 1}, "accuracy": REWARD},
+        "generation": {"max_new_tokens": 1, "cpu_cache_gib": 0.1},
+        "train": {
+            "steps": 30,
+            "checkpoints": {"every": 30},
+            "group_size": 8,
+            "precision": "fp32",
+            "optimizer": {"lr": 1e-3},
+        },
+        "publish": {"uri": str(folder / "published")},
+    }
