@@ -46,6 +46,8 @@ def differing(before, after):
         *((f"train.optimizer.{it}", {"train"}) for it in ("lr=3e-6", "schedule=cosine", "warmup_steps=2")),
         *((f"generation.{it}", {"train"}) for it in ("temperature=2", "max_new_tokens=5", "engine=megatron")),
         ("train.mismatch.limit=9", {"train"}),
+        ("train.router_replay=true", {"train"}),
+        ("train.lora.rank=4", ALL),
         ("rewards.weights={exact: 1}", {"train"}),
         ("rewards.weights={'omnigrpo.core.rewards.examples:letter_share': 1}", {"train"}),
         ("sft.steps=6", {"sft", "train"}),

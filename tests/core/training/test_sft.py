@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.errors import UserError, WatchdogError
 from omnigrpo.core.example import Columns, Example
 from omnigrpo.core.families.reference import model_inputs
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.buffer import BufferState
-from omnigrpo.core.training.checkpoint_trainer import start_sft_trainer
+from omnigrpo.core.training.checkpoint_trainer import start_sft_trainer, start_trainer
+from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.sft import SupervisedSource, sft_summary
 from tests.support.gradients import assert_same_gradients, gradients, hub_gradients
 from tests.support.models import OMNI, SMOLVLM, converted, examples, processor, reference_model
@@ -77,6 +79,22 @@ def test_a_paused_and_an_extended_warm_up_end_with_the_bits_of_an_unbroken_one(t
     assert (summary["rows"], summary["longest_response"]) == (12, len(" <answer>1</answer>") + 1)
     for remark in ("have no response", "does not fit model.context", "would not earn the format reward"):
         assert any(remark in note for note in summary["notes"])
+
+
+def test_grpo_goes_on_from_the_adapters_of_a_lora_warm_up(tmp_path):
+    def loss_at(checkpoint):
+        trainer = start_sft_trainer(recipe.for_sft(), checkpoint)
+        return trainer.train(SupervisedSource(recipe, rows, processor(OMNI)).draw(BufferState()).groups, 1)[
+            "loss"
+        ]
+
+    rows = text_rows("One.", "Two.", "Three.", "Four.")
+    recipe = recipe_with(NAMED, "train.lora.rank=4", "train.router_replay=true", "generation.engine=megatron")
+    losses = [it["loss"] for it in warm_up_in_process(recipe, rows, tmp_path / "saves").history]
+    Saves(tmp_path / "saves", recipe.for_sft().train).copy_weights(4, result := tmp_path / "result")
+    assert Checkpoint(result).lora.model == OMNI and loss_at(result) < losses[-1] < losses[0]
+    warmed, base = (dict(start_trainer(recipe, it).weights()) for it in (result, converted(OMNI).folder))
+    assert any(not torch.equal(warmed[name], base[name]) for name in base)
 
 
 def test_an_epoch_teaches_each_usable_row_once_and_counts_and_names_the_others(caplog):
