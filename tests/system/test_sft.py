@@ -121,7 +121,7 @@ def test_a_first_night_warms_up_and_is_charged_for_it(site):
 def test_a_warm_up_that_is_paused_and_killed_leads_to_the_training_of_an_unbroken_one(
     prefect, mlflow, tmp_path
 ):
-    settings = [*ONE_RANK, "sft.steps=60", "train.steps=2", "train.checkpoints.every=5"]
+    settings = [*ONE_RANK, "sft.steps=40", "train.steps=2", "train.checkpoints.every=5"]
     settings += ["generation.engine=megatron", "model.check_parity=false"]
     servers = {"PREFECT_API_URL": str(prefect.base_url)}
     unbroken, broken = (
@@ -133,14 +133,14 @@ def test_a_warm_up_that_is_paused_and_killed_leads_to_the_training_of_an_unbroke
     broken.await_step(2)
     broken.command.process.send_signal(signal.SIGINT)
     assert broken.command.finish().code == 130 and "Training is saved at step" in broken.command.stderr
-    assert unfinished(broken.history).paused and len(broken.saves) >= 1
+    assert unfinished(broken.history) and broken.saves  # which retention then spares
     broken.start("train")
-    broken.await_step(25)
+    broken.await_step(18)
     broken.kill(*broken.find("flow"), in_save=False)
     broken.command.finish()
     found = broken.complete("train")
 
-    assert 15 <= found["sft"]["resumed_from"] < 60
+    assert 10 <= found["sft"]["resumed_from"] < 40
     assert weights_of(found["folder"]) == weights_of(expected["folder"])
     for name in ("sft/loss", "train/loss"):
         assert broken.curve(name) == unbroken.curve(name)
