@@ -1,5 +1,8 @@
 """The train stage on Ray actors, against the same loop in one process."""
 
+import time
+from unittest.mock import Mock
+
 import pytest
 
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
@@ -7,9 +10,11 @@ from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import TrainSpec
 from omnigrpo.pipelines import train
 from tests.support.models import OMNI, converted
+from tests.support.real_runs import RealRun
 from tests.support.training import train_in_process
 
 EVERY_STEP = "train.checkpoints.every=1"
@@ -91,3 +96,14 @@ def test_a_shorter_run_in_between_leaves_no_hole_in_the_curves(journal, tmp_path
     folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
     curve = [(step, metrics["reward"]) for step, metrics in enumerate(history, start=1)]
     assert [rewards_told(steps) for steps in (3, 2, 3)] == [curve, curve[:2], curve]
+
+
+def test_the_fault_tests_see_a_step_in_the_progress_that_training_reports(tmp_path):
+    """They choose the moment of each fault by it, and CI runs none of them."""
+    run, journal = RealRun(tmp_path, "watched", [], None, {}), Journal(tmp_path / "training/key/journal")
+    journal.begin_attempt()
+    journal.progress(2, 4, "starting the trainer and the vllm engine")
+    assert run.step_since(0) == 0
+    metrics = dict.fromkeys(["reward", "accuracy", "grader_failures", "tmpe", "seconds/step"], 1.0)
+    train._Reporter(journal, Mock(), 4, []).log_metrics(3, metrics)
+    assert (run.step_since(0), run.step_since(time.time() + 60)) == (3, 0)

@@ -113,7 +113,7 @@ class RealRun:
         journal = Journal(self.history / "journal")
         is_new = journal.progress_file.exists() and journal.progress_file.stat().st_mtime > moment
         progress = journal.read_progress()
-        return progress.done if is_new and progress.note.startswith("reward") else 0
+        return progress.done if is_new and "reward" in progress.note else 0
 
     def await_step(self, step):
         began = time.time()
