@@ -1,4 +1,4 @@
-"""The estimate, against the figures that docs/performance.md has from an H100."""
+"""The estimate, against what the benchmarks measured on an H100 and an H200."""
 
 import pytest
 
@@ -67,6 +67,10 @@ def test_the_peak_from_the_recipe_alone(override, measured):
         ("1024", 11064, 11623, 11.0),
         ("1024-unshared", 11064, 11064, 20.6),
         ("7800-ragged-recompute", 32080, 34478, 6.95),
+        ("32", 12512, 6968, 17.53),  # an H200 gives the peer larger micro-batches
+        ("256", 19680, 19715, 22.85),
+        ("1024", 22128, 22222, 20.5),
+        ("1024-unshared", 22128, 22128, 40.28),
     ],
 )
 def test_the_activations_of_the_benchmarks_own_rows(processor, case, peers_tokens, tokens, measured):
