@@ -2,19 +2,39 @@
 
 import pytest
 import torch
-from peft import get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.hub.folder import copy_metadata, write_weights
 from tests.support.engines import refit_engine
 from tests.support.gradients import assert_same_gradients, backward_of_grpo, gradients, hub_gradients
 from tests.support.layouts import assert_same_training, run, widest_layout
-from tests.support.lora import adapted, every_target, in_peft, peft_adapter, resumed, saved
-from tests.support.models import EVERY_FAMILY, HYBRID, hub_folder, processor, recorded_groups
+from tests.support.lora import adapted, every_target, resumed, saved
+from tests.support.models import (
+    EVERY_FAMILY,
+    HYBRID,
+    hub_folder,
+    processor,
+    recorded_groups,
+    reference_model,
+    scratch_folder,
+)
 from tests.support.rollouts import matching_trainer, rollouts, tmpe
 
 pytestmark = pytest.mark.parametrize("name", EVERY_FAMILY)
+
+
+def peft_adapter(checkpoint):
+    export(checkpoint.folder, out := scratch_folder())
+    return out / "adapter"
+
+
+def in_peft(name, checkpoint):
+    return PeftModel.from_pretrained(
+        reference_model(name), peft_adapter(checkpoint), is_trainable=True
+    ).eval()
 
 
 def logprobs_of(trainer, groups):

@@ -1,14 +1,12 @@
-"""Trainers whose LoRA adapters are not zero, and the same models in PEFT."""
+"""Trainers whose LoRA adapters are not zero."""
 
 import functools
 
 import torch
-from peft import PeftModel
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.recipes.train import LoraSettings
-from tests.support.models import converted, new_trainer, processor, reference_model, scratch_folder
+from tests.support.models import converted, new_trainer, processor, scratch_folder
 
 RANK = 6  # no multiple of what a kernel would like
 
@@ -36,14 +34,3 @@ def adapted(name, but=()):
 
 def resumed(checkpoint, **keys):
     return new_trainer(checkpoint, lora=LoraSettings.model_dump(checkpoint.lora.settings), **keys)
-
-
-def peft_adapter(checkpoint):
-    export(checkpoint.folder, out := scratch_folder())
-    return out / "adapter"
-
-
-def in_peft(name, checkpoint):
-    return PeftModel.from_pretrained(
-        reference_model(name), peft_adapter(checkpoint), is_trainable=True
-    ).eval()
