@@ -70,7 +70,11 @@ SMALL = [
     "cluster.gpu_memory_gib=1000",
 ]
 REHEARSALS = {
-    "as-shipped": ([], "8 trainer and 8 engine processes; the engine is vllm"),
+    "lora": (
+        [*SMALL, "cluster.gpus_per_node=2", "train.lora.rank=16"],
+        "2 trainer and 0 engine processes; the engine is megatron",
+    ),
+    "vllm": (["generation.engine=vllm"], "8 trainer and 8 engine processes; the engine is vllm"),
     "fp8-to-megatron": (
         [
             *SMALL,
@@ -94,4 +98,5 @@ def test_doctor_rehearses_the_flagship_on_one_gpu(rehearsal, tmp_path):
     details = {check["step"]: check["detail"] for check in found["checks"]}
     assert details["start"] == processes and "resume" in details
     links = [check["detail"] for check in found["checks"] if check["step"] == "link"]
-    assert any("the engine" in link for link in links) and all("NET/Socket" in link for link in links)
+    assert any("the engine" in link for link in links) == ("0 engine" not in processes)
+    assert links and all("NET/Socket" in link for link in links)
