@@ -166,7 +166,7 @@ def run_in(session: Session) -> Summary:
     names = inputs.portable.model.source, f"{recipe.name} at step {recipe.train.steps}"
     comparison = stages.compare(session, inputs, baseline, final, names)
     scores = {"baseline": _score(baseline), "trained": _score(final)}
-    card = _card(recipe, inputs.model, Lineage.load(lineage), scores, _training(inputs.recipe))
+    card = _card(recipe, inputs.model, weights, Lineage.load(lineage), scores, _training(inputs.recipe))
     published = stages.publish(session, inputs.recipe, weights, card, results, lineage)
     training = _with_current_health(trained, recipe)
     candidate = gate.Candidate(published.version, final, lineage, training["health_problems"])
@@ -239,7 +239,7 @@ def publish_in(session: Session, model: str) -> Summary:
     source = resolve_other_model(recipe, model)
     session.start_run()
     weights, lineage = stages.publishable(session, recipe, source), lineage_of(source)
-    card = _card(recipe, source, lineage, {}, None)
+    card = _card(recipe, source, weights, lineage, {}, None)
     published = stages.publish(session, recipe, weights, card, {}, lineage_folder(source))
     return session.finish(**_where(recipe, published, weights))
 
@@ -293,7 +293,12 @@ def _training(recipe: Recipe) -> Summary:
 
 
 def _card(
-    recipe: Recipe, model: ModelSource, lineage: Lineage, scores: Summary, training: Summary | None
+    recipe: Recipe,
+    model: ModelSource,
+    weights: Weights,
+    lineage: Lineage,
+    scores: Summary,
+    training: Summary | None,
 ) -> str:
     return model_card(
         recipe.name,
@@ -305,10 +310,10 @@ def _card(
         prompting=trained_prompting(lineage),
         temperature=recipe.evaluate.temperature,
         methods=lineage.methods,
+        has_adapter=weights.has_adapter,
     )
 
 
 def _where(recipe: Recipe, published: stages.Published, weights: Weights) -> Summary:
     where = {"published_uri": published.uri, "registered_as": f"models:/{recipe.name}/{published.version}"}
-    has_adapter = Path(weights.source, ADAPTER_FOLDER).is_dir()
-    return where | ({"adapter_uri": f"{published.uri}/{ADAPTER_FOLDER}"} if has_adapter else {})
+    return where | ({"adapter_uri": f"{published.uri}/{ADAPTER_FOLDER}"} if weights.has_adapter else {})

@@ -25,6 +25,14 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give each of `make test`'s two processes its own folders, so that no engine or server starts twice."""
+    for item in items:
+        starts_commands = item.path.relative_to(ROOT).parts[1] in ("flows", "upgrade", "tasks", "infra")
+        item.add_marker(pytest.mark.xdist_group("commands" if starts_commands else "library"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

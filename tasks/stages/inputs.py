@@ -73,7 +73,7 @@ def resolve_source(settings: ModelSettings) -> ModelSource:
     folder = Path(settings.source).expanduser()
     hold(folder)
     if (folder / LISTING).exists():
-        check_small_files(folder)
+        _hold_checkpoint(folder)
     if (manifest := manifest_in(folder)) is None or manifest.stage != PUBLISHED:
         (model := resolve_model(settings)).check_files()
         return model
@@ -94,8 +94,14 @@ def resolve_checkpoint(checkpoint: str) -> ModelSource:
             f"There is no folder {checkpoint}. Give the one that `omnigrpo train` or `convert` printed. "
             "A published model is exported already: `omnigrpo fetch` downloads it."
         )
+    _hold_checkpoint(folder)
+    return resolve_model(ModelSettings(source=str(folder)))
+
+
+def _hold_checkpoint(folder: Path) -> None:
+    """Check one of our checkpoints, and keep retention from the weights that a LoRA save only points to."""
     check_small_files(folder)
-    return resolve_model(ModelSettings(source=str(Checkpoint(folder).folder)))
+    hold(Checkpoint(folder).base.folder)
 
 
 def find_moved_models(recipe: Recipe) -> None:

@@ -13,6 +13,7 @@ from omnigrpo.core.data.prepared import lacks_columns
 from omnigrpo.core.data.targets import TargetFormat
 from omnigrpo.core.evaluation.method import grader_identity, sampler_identity
 from omnigrpo.core.families.registry import prompt_version
+from omnigrpo.core.hub.folder import ADAPTER_FOLDER
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.model import ModelSettings
@@ -127,6 +128,10 @@ class Weights:
         settings, metadata = model.settings, model.metadata_folder()
         return cls(settings.source, model.identity, settings.revision, model.name, metadata, model.pin)
 
+    @property
+    def has_adapter(self) -> bool:
+        return Path(self.source, ADAPTER_FOLDER).is_dir()
+
     def put_into(self, recipe: Recipe) -> Recipe:
         return changed(recipe, {"model.source": self.source, "model.revision": self.revision})
 
@@ -164,7 +169,7 @@ def sft_job(inputs: Inputs) -> StageJob:
     }
     lineage = {"model": converted.key, "data": prepared.key, "settings": settings}
     history = _history(lineage, "sft")
-    fields = _training_fields(recipe, converted, prepared, history)
+    fields = _training_fields(inputs, converted, prepared, history)
     options = {"resources": _whole_cluster(recipe), "history": history}
     return _stage_job("sft", lineage | {"steps": recipe.sft.steps}, TrainSpec, fields, **options)
 
@@ -193,7 +198,7 @@ def train_job(inputs: Inputs) -> StageJob:
     history = earlier.history if earlier else _history(lineage)
     if earlier and _has_result(earlier.lineage, steps):
         lineage = earlier.lineage
-    fields = _training_fields(inputs.recipe, warm_up or converted, prepared, history)
+    fields = _training_fields(inputs, warm_up or converted, prepared, history)
     fields["reward_code"] = inputs.reward_code
     options = {"resources": _whole_cluster(inputs.recipe), "history": history, "earlier": earlier}
     return _stage_job("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
@@ -315,9 +320,10 @@ def warm_up_settings(recipe: Recipe) -> dict[str, Any]:
     return {"sft": recipe.sft.convergence_settings() | rate} if recipe.sft.steps else {}
 
 
-def _training_fields(recipe: Recipe, start: StageJob, prepared: StageJob, history: Path) -> dict[str, Any]:
+def _training_fields(inputs: Inputs, start: StageJob, prepared: StageJob, history: Path) -> dict[str, Any]:
+    """The job reads the model from `start`, so its recipe names the model as a LoRA adapter should."""
     return {
-        "recipe": _with_named_engines(recipe),
+        "recipe": _with_named_engines(changed(inputs.recipe, {"model": inputs.portable.model})),
         "checkpoint": start.slot.folder,
         "data": prepared.slot.folder,
         "checkpoints": history / "checkpoints",

@@ -31,6 +31,10 @@ def test_replay_is_refused_where_vllm_cannot_return_routes(monkeypatch):
     (problem,) = plan("smoke", text)["problems"]
     assert "only on GPUs" in problem
     assert plan("smoke", f"{text} cluster.gpus_per_node=1 cluster.cpu_ranks=1")["problems"] == []
+    (problem,) = plan("smoke", f"{text} cluster.gpus_per_node=2 cluster.cpu_ranks=1 generation.tp=2")[
+        "problems"
+    ]
+    assert "only with a tp of 1" in problem
 
 
 def test_one_gpu_is_told_that_lora_would_fit():

@@ -11,6 +11,7 @@ from omnigrpo.core.publishing.prompting import trained_prompting
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli import checks, runs
+from omnigrpo.infra.storage.in_use_locks import holding, unless_held
 from omnigrpo.infra.storage.retention import clean, unfinished
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
@@ -93,7 +94,7 @@ def test_the_command_on_two_ranks_gives_one_processes_losses_and_a_model_with_it
 ):
     cells = [{"trace": f"I see {n}. <answer>3</answer>" * (n % 4 > 0)} for n in range(16)]
     settings = [table(tmp_path / "data", *cells), *TAGS, NAMED, "sft.steps=3", "sft.batch_size=4"]
-    settings += ["name=warm", "model.check_parity=false"]
+    settings += ["name=warm", "model.check_parity=false", "train.lora.rank=4"]
     monkeypatch.setenv("OMNIGRPO_HOME", str(home := tmp_path / "home"))
     done = omnigrpo(
         home, "sft", "smoke", *as_flags(settings), "--json", PREFECT_API_URL=str(prefect.base_url)
@@ -125,4 +126,11 @@ def test_the_command_on_two_ranks_gives_one_processes_losses_and_a_model_with_it
     (history,) = home.glob("training/*")
     removed = clean(changed(recipe, {"retention.optimizer_days": 0})).removed
     assert not unfinished(history) and list(removed) == [history / "checkpoints/step-000003/optimizer"]
-    assert Path(found["folder"], "checkpoint.json").exists()
+    assert Path(found["folder"], "base/checkpoint.json").exists()
+
+    # A save holds only adapters, so naming it must keep the converted model too.
+    (converted,), save = home.glob("results/convert/*"), history / "checkpoints/step-000003"
+    with holding():
+        resolve_checkpoint(str(save))
+        with unless_held(converted) as is_free:
+            assert not is_free

@@ -33,6 +33,7 @@ def assert_the_adapter_makes_the_published_model(summary, base):
 def test_a_lora_model_is_promoted_with_its_adapter_and_the_next_training_starts_from_it(tmp_path):
     recipe = colours_recipe(tmp_path, squares(tmp_path / "rows", 240, 0))
     # With its random tower frozen, this model learns too slowly.
+    recipe["sft"] = {"steps": 1, "lr": 1e-4}  # so that GRPO goes on with a warm-up's adapters
     recipe["train"] |= {
         "lora": {"targets": ["attention", "mamba", "experts", "shared_experts", "projector", "tower"]},
         "steps": 60,
@@ -43,6 +44,7 @@ def test_a_lora_model_is_promoted_with_its_adapter_and_the_next_training_starts_
     assert first["decision"]["promoted"] and first["trained"]["accuracy"] > 0.9
     assert PeftConfig.from_pretrained(first["adapter_uri"]).base_model_name_or_path == OMNI
     assert_the_adapter_makes_the_published_model(first, hub_folder(OMNI))
+    assert "## LoRA adapter" in Path(first["published_uri"], "README.md").read_text()
 
     # As a night starts, but with an engine of its own, and a reward that is not yet always earned.
     night = [
@@ -54,9 +56,8 @@ def test_a_lora_model_is_promoted_with_its_adapter_and_the_next_training_starts_
     ]
     second = omnigrpo(tmp_path / "home", "run", str(file), *as_flags(night), "--json").json
     assert second["baseline"]["accuracy"] > 0.9 and second["training"]["median_tmpe"] < 1.001
-    champion = PeftConfig.from_pretrained(second["adapter_uri"]).base_model_name_or_path
-    assert Path(champion).samefile(first["published_uri"])
-    assert_the_adapter_makes_the_published_model(second, champion)
+    assert PeftConfig.from_pretrained(second["adapter_uri"]).base_model_name_or_path == first["registered_as"]
+    assert_the_adapter_makes_the_published_model(second, first["published_uri"])
 
 
 def test_the_quickstart_gains_twenty_points(tmp_path):

@@ -75,7 +75,7 @@ class Checkpoint:
         if not (folder := (self.folder / self.lora.base).resolve()).is_dir():
             raise UserError(
                 f"{self.folder} holds only LoRA adapters, and their base weights are not in {folder}. "
-                "Put them back, or run `omnigrpo convert` for the recipe that trained it."
+                "Put them back, or make them again: `omnigrpo train` does, with the recipe that trained it."
             )
         return Checkpoint(folder)
 

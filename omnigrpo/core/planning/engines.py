@@ -159,6 +159,10 @@ def replay_problems(recipe: Recipe, model: Family) -> Iterator[str]:
         )
     elif not recipe.cluster.gpus_per_node:
         yield f"train.router_replay needs each token's experts, which vLLM returns only on GPUs. {remedy}"
+    elif (
+        recipe.generation.tp > 1
+    ):  # each rank has a scheduler that asks for them, and only the first has them
+        yield f"train.router_replay needs each token's experts, which vLLM returns only with a tp of 1. {remedy}"
 
 
 def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:

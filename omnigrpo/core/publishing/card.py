@@ -14,7 +14,7 @@ from omnigrpo.core.recipes.rewards import ACCURACY
 _ADAPTER_SECTION = f"""## LoRA adapter
 
 The weights here have the adapter merged in, and the scores are theirs. `{ADAPTER_FOLDER}/` holds the \
-adapter alone, for `peft.PeftModel.from_pretrained`. Load it on the model that this run started from, \
+adapter alone, for `peft.PeftModel.from_pretrained`. Load it on the model that its training started from, \
 which its `adapter_config.json` names, and not on these weights."""
 
 
@@ -29,6 +29,7 @@ def model_card(
     prompting: Prompting | None = None,
     temperature: float = 0,
     methods: str = "GRPO",
+    has_adapter: bool = False,
 ) -> str:
     """Return the model card as Markdown.
 
@@ -47,7 +48,7 @@ def model_card(
         f"{origin} {as_text(base_model)} by omnigrpo.{history}",
         _scores_section(scores, temperature),
         use_section(takes_images, prompting),
-        _ADAPTER_SECTION if training and "lora" in training.get("train", {}) else "",
+        _ADAPTER_SECTION if has_adapter else "",
         _training_section(training) if training else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

@@ -136,7 +136,7 @@ def test_the_merge_benchmark_sees_what_rounding_to_the_nearest_loses():
 
 def test_a_save_without_its_base_or_with_other_settings_is_refused(tmp_path):
     stray = shutil.copytree(adapted(OMNI).folder, tmp_path / "a" / "b" / "save")
-    with pytest.raises(UserError, match=r"holds only LoRA adapters.*omnigrpo convert"):
+    with pytest.raises(UserError, match=r"holds only LoRA adapters.*omnigrpo train"):
         export(stray, tmp_path / "out")
     with pytest.raises(UserError, match=r"other adapters than train\.lora"):
         new_trainer(adapted(OMNI), lora={"rank": 2})

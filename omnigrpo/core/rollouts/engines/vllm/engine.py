@@ -56,7 +56,8 @@ class VllmEngine:
         if sharing_ranks:
             options |= shared_gpu_options(generation, sharing_ranks)
         if routed_experts and self.processor.family.language.has_experts:
-            options["enable_return_routed_experts"] = True
+            # With async scheduling, a step can still be queued at a refit, which its store of routes refuses.
+            options |= {"enable_return_routed_experts": True, "async_scheduling": False}
         self._sleeps = options.get("enable_sleep_mode", False)
         self._llm = self._vllm.LLM(os.fspath(folder), **options)
         self._llm.collective_rpc("omnigrpo_start", args=(load_weights, sharing_ranks > 0))
