@@ -151,18 +151,17 @@ def replay_problems(recipe: Recipe, model: Family) -> Iterator[str]:
         recipe.replays_routes and model.language.has_experts and recipe.generation.chosen_engine == "vllm"
     ):
         return
+    needs = "train.router_replay needs each token's experts"
     remedy = "Set generation.engine to megatron, or train.router_replay to auto."
     if not model.engine_options(recipe.model).get("enable_prefix_caching", True):
         yield (
-            "train.router_replay needs each token's experts. vLLM returns them only with its prefix cache, "
+            f"{needs}. vLLM returns them only with its prefix cache, "
             f"which must be off for {model.name}. {remedy}"
         )
     elif not recipe.cluster.gpus_per_node:
-        yield f"train.router_replay needs each token's experts, which vLLM returns only on GPUs. {remedy}"
-    elif (
-        recipe.generation.tp > 1
-    ):  # each rank has a scheduler that asks for them, and only the first has them
-        yield f"train.router_replay needs each token's experts, which vLLM returns only with a tp of 1. {remedy}"
+        yield f"{needs}, which vLLM returns only on GPUs. {remedy}"
+    elif recipe.generation.tp > 1:  # each rank's scheduler asks for them, and only the first has them
+        yield f"{needs}, which vLLM returns only with a tp of 1. {remedy}"
 
 
 def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:
