@@ -63,7 +63,7 @@ class Policy(MegatronModule):
         shards = [*language_shards(self.language, family.names.stored_prefix)]
         shards += vision_shards(self.vision) if self.vision else ()
         self.weight_shards = ModelShards(family, shards)
-        self.adapters = settings.lora and Adapters(family, settings.lora)
+        self.adapters = Adapters(family, settings.lora) if settings.lora else None
         attached = attach_adapters(self, shards, self.adapters) if self.adapters else []
         self.adapter_shards = ModelShards(family, attached)
         self.replayed_choices = torch.zeros(2, dtype=torch.long, device=self.device)  # see `Replay.counts`
