@@ -154,8 +154,8 @@ def engine_on(trainer: Trainer, processor: Processor, settings: GenerationSettin
 
 def start_sft_trainer(recipe: Recipe, checkpoint: Path) -> CheckpointTrainer:
     """Start the supervised warm-up's trainer, for a recipe that `for_sft` returned."""
-    start = Checkpoint(checkpoint)
-    return CheckpointTrainer(start, recipe.train, CrossEntropyObjective(), Distribution(), recipe.model)
+    start, objective = Checkpoint(checkpoint), CrossEntropyObjective()
+    return CheckpointTrainer(start, recipe.train, objective, Distribution(), recipe.model)
 
 
 def _copied(regions: Regions) -> Regions:
