@@ -13,6 +13,7 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import TrainSpec
 from omnigrpo.pipelines import train
+from omnigrpo.pipelines.resumable import Reporter
 from tests.support.models import OMNI, converted
 from tests.support.real_runs import RealRun
 from tests.support.training import train_in_process
@@ -105,5 +106,5 @@ def test_the_fault_tests_see_a_step_in_the_progress_that_training_reports(tmp_pa
     journal.progress(2, 4, "starting the trainer and the vllm engine")
     assert run.step_since(0) == 0
     metrics = dict.fromkeys(["reward", "accuracy", "grader_failures", "tmpe", "seconds/step"], 1.0)
-    train._Reporter(journal, Mock(), 4, []).log_metrics(3, metrics)
+    Reporter(journal, Mock(), 4, [], train._describe).log_metrics(3, metrics)
     assert (run.step_since(0), run.step_since(time.time() + 60)) == (3, 0)
