@@ -36,7 +36,7 @@ image:
 		--build-arg OMNIGRPO_COMMIT=$(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null) $(ARGS) .
 
 test: $(CPU_VENV)/installed-cpu
-	$(PYTEST) --numprocesses=2 --dist=loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses=2 --dist=loadgroup $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -34,6 +34,7 @@ def megatron_regions(family):
     arrange_ranks(settings.parallel)
     with (
         patch("omnigrpo.core.model.policy.compute_device", lambda: torch.device("meta")),
+        patch("omnigrpo.core.model.shards.gather_objects", lambda own: [own]),  # gloo takes no meta tensor
         _AllOnMeta(),
     ):
         policy = Policy(family, settings, Distribution())

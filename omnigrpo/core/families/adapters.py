@@ -141,7 +141,7 @@ class MergedWeights:
 def round_stochastically(matrix: Tensor, seed: int) -> Tensor:
     """Round fp32 to bf16 without bias, overwriting it. A value that bf16 holds stays as it is.
 
-    Rounding to the nearest would undo every change of less than half a step, which is most of an adapter.
+    Rounding to the nearest would undo every change of less than half a step.
     The noise is a row's number plus a column's: that is pairwise independent, and the same on any device.
     """
     generator, step = torch.Generator().manual_seed(seed), 1 << _DROPPED_BITS

@@ -190,7 +190,7 @@ def test_a_cut_off_source_and_a_flipped_or_newer_checkpoint_are_refused(tmp_path
         file.write(b"flipped")
     with pytest.raises(UserError, match="fails its checksum"):
         export(ours, tmp_path / "hf")
-    (ours / "checkpoint.json").write_text('{"format_version": 2}')
+    (ours / "checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(UserError, match="Upgrade omnigrpo"):
         export(ours, tmp_path / "hf")
 
