@@ -8,7 +8,7 @@ from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.layers.coverage import precision_notes
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.guards import (
     MetricsHistory,
@@ -20,8 +20,10 @@ from omnigrpo.core.training.guards import (
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import Summary, TrainSpec
+from omnigrpo.infra.storage.paces import record_pace
 from omnigrpo.pipelines.harness import run_job
 from omnigrpo.pipelines.resumable import ResumableRun
+from omnigrpo.pipelines.workers.images import share_image
 from omnigrpo.pipelines.workers.launch import start_workers
 
 
@@ -62,9 +64,14 @@ def _train(run: ResumableRun, start: TrainingState) -> TrainingState:
         alarm.reset("the start", extra_seconds=recipe.cluster.wait_seconds)  # waiting for nodes is no stall
         engine, trainer = stack.enter_context(start_workers(recipe, checkpoint, save))
         alarm.reset("the trainer and the engine started")
-        source = RolloutSource(recipe, data.train, data.held_out, processor, grader)
+        share = partial(share_image, recipe.train.precision)
+        source = RolloutSource(recipe, data.train, data.held_out, processor, grader, share)
         reporter = run.reporter(start, alarm, _describe)
-        return run_grpo(engine, trainer, source, saves, reporter, start, run.should_pause)
+        end = run_grpo(engine, trainer, source, saves, reporter, start, run.should_pause)
+    record_pace(
+        spec.checkpoints.parent, recipe, checkpoint.family, end.history[start.step :], len(data.train)
+    )
+    return end
 
 
 def _describe(history: MetricsHistory) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -22,7 +23,7 @@ class Media:
 
     key: str  # a hash of the content
     image: Image | None  # upright RGB, for engines that process images themselves
-    pixels: dict[str, Tensor]  # what the family's vision tower takes
+    pixels: Mapping[str, Tensor]  # what the family's vision tower takes
     token_count: int  # the placeholders that its features fill
 
 
@@ -46,21 +47,37 @@ class Prompt:
         return max(self.positions) + 1
 
 
+class PerToken(array):
+    """A number for each token, in four bytes: a step can have tens of millions. It equals their tuple."""
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == other if isinstance(other, tuple) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+
 @dataclass(frozen=True)
 class Completion:
     """A response to a prompt. All but `finish_reason` and `prompt_experts` have one entry per token."""
 
-    token_ids: tuple[int, ...]  # with the stop token, if one was sampled
-    logprobs: tuple[float, ...]  # the sampler's; empty if no engine made the tokens
+    token_ids: Sequence[int]  # with the stop token, if one was sampled
+    logprobs: Sequence[float]  # the sampler's; empty if no engine made the tokens
     finish_reason: Literal["stop", "length"]
     loss_mask: tuple[bool, ...] | None = None  # False where a token was given, not sampled; None is all True
-    policy_versions: tuple[int, ...] | None = None  # the training steps behind the weights that sampled it
+    policy_versions: Sequence[int] | None = None  # the training steps behind the weights that sampled it
     # [tokens, MoE layers, top-k], chosen in the forward pass that predicted each token
     routed_experts: ndarray | None = field(default=None, compare=False)
     # The same for all of the prompt's tokens but its last. A group's completions share one array.
     prompt_experts: ndarray | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        for name, kind in (("token_ids", "i"), ("logprobs", "f"), ("policy_versions", "i")):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, PerToken(kind, given))
         for values in (self.logprobs or None, self.loss_mask, self.policy_versions, self.routed_experts):
             if values is not None and len(values) != len(self.token_ids):
                 raise ValueError(f"A completion has {len(values)} values for {len(self.token_ids)} tokens.")
@@ -82,6 +99,8 @@ class Group:
 class RewardedGroup:
     group: Group
     rewards: Sequence[float] = ()  # one per completion; supervised data has none
+    carried_over: bool = False  # begun under older weights than the engine now has
+    is_probe: bool = False  # only for measuring TMPE, with no rewards and no gradient
 
 
 def opens_thinking(prompt_text: str) -> bool:

@@ -39,18 +39,23 @@ def time_left(seconds: float) -> str:
 
 
 class PhaseTimer:
-    """Adds up the seconds spent in each `with timer(phase)` block of a step."""
+    """Adds up a step's sampled tokens, and the seconds spent in each `with timer(phase)` block."""
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
+        self.sampled_tokens = 0
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - start
+        self.add(phase, time.perf_counter() - start)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     def metrics(self) -> dict[str, float]:
         seconds = self._seconds | {"step": time.perf_counter() - self._start}
-        return {f"seconds/{phase}": value for phase, value in seconds.items()}
+        tokens = {"sampled_tokens": self.sampled_tokens} if self.sampled_tokens else {}
+        return {f"seconds/{phase}": value for phase, value in seconds.items()} | tokens

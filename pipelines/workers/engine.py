@@ -4,30 +4,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import ray
 
-from omnigrpo.core.groups import Group, Media
+from omnigrpo.core.groups import Media
 from omnigrpo.core.recipes.generation import EngineName
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rollouts.engine import Completions, Request, Sampling, as_groups
+from omnigrpo.core.rollouts.engine import Request
 from omnigrpo.core.rollouts.engines.start import start_replica
+from omnigrpo.core.rollouts.stream import ReplicatedEngine
 from omnigrpo.core.rollouts.weight_sync import BucketMetadata, Rendezvous, Transport
 from omnigrpo.infra.ray.placement import ActorPlacement
 from omnigrpo.pipelines.workers.trainer import RemoteWeights, TrainerWorkers
-from omnigrpo.pipelines.workers.worker_group import Calls, Worker, WorkerGroup, results
+from omnigrpo.pipelines.workers.worker_group import Calls, SamplingWorker, WorkerGroup, results
 
 
-class EngineActor(Worker):
+class EngineActor(SamplingWorker):
     def start(
         self, replica: int, rendezvous: Rendezvous, recipe: Recipe, folder: Path, load_weights: bool
     ) -> None:
         """Start this rank. A colocated engine starts asleep."""
         self._engine = start_replica(folder, recipe, replica, rendezvous, self._listener, load_weights)
         self._engine.sleep()
-
-    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        return self._engine.own_completions(requests, sampling)
 
     def connect(self, transport: Transport, rendezvous: Rendezvous | None) -> None:
         self._receive = self._engine.receiver(transport, rendezvous)
@@ -47,7 +46,34 @@ class EngineActor(Worker):
         self._engine.wake()
 
 
-class EngineWorkers(WorkerGroup):
+class RemoteEngine(ReplicatedEngine):
+    """An engine whose DP replicas are on actors. The Megatron engine can have several in one world."""
+
+    _actors: WorkerGroup
+    _recipe: Recipe
+
+    def call_replicas(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if method == "run_round":
+            engine = self._recipe.generation.chosen_engine
+            arguments = [
+                ({key: _for_shipping(it, engine) for key, it in own.items()},) for (own,) in arguments
+            ]
+        calls: dict[int, Any] = {}
+        for members, own in zip(self._members, arguments, strict=True):
+            shipped = ray.put(own) if len(members) > 1 and own and own[0] else own  # once for all its ranks
+            calls |= dict.fromkeys(members, (method, shipped))
+        answers = dict(zip(calls, results(self._actors.start_calls("call_engine", calls)), strict=True))
+        return [answers[members[0]] for members in self._members]
+
+    def _find_replicas(self, worlds: Sequence[range]) -> None:
+        found, members = self._actors.call_all("replica"), dict[tuple[int, int], list[int]]()
+        for number, world in enumerate(worlds):
+            for actor in world:
+                members.setdefault((number, found[actor]), []).append(actor)
+        self._members, self.replica_count = list(members.values()), len(members)
+
+
+class EngineWorkers(WorkerGroup, RemoteEngine):
     """An Engine[RemoteWeights] of replicas, each of which is a torch.distributed world of its own."""
 
     shares_weights = False
@@ -61,10 +87,10 @@ class EngineWorkers(WorkerGroup):
         super().__init__(EngineActor, list(chain(*replicas)), roles)
         self._replicas = [range(*ends) for ends in pairwise(accumulate(map(len, replicas), initial=0))]
         self.hosts_by_replica = [[self.hosts[index] for index in own] for own in self._replicas]
-        self._recipe = recipe
-        self._version = 0
+        self._actors, self._recipe, self.context = self, recipe, recipe.model.context
 
     def begin_start(self, folder: Path, load_weights: bool = False) -> Calls:
+        """Start the ranks without waiting. Once these calls have returned, call `finish_start`."""
         addresses = results(self.start_calls("listen", {members[0]: () for members in self._replicas}))
         arguments = {
             index: (
@@ -79,6 +105,9 @@ class EngineWorkers(WorkerGroup):
         }
         return self.start_calls("start", arguments)
 
+    def finish_start(self) -> None:
+        self._find_replicas(self._replicas)
+
     def connect(self, trainer: TrainerWorkers) -> None:
         """Open the transport by which refits come from the trainer."""
         transport = _transport(self._recipe)
@@ -92,21 +121,6 @@ class EngineWorkers(WorkerGroup):
             | self.start_calls("connect", {i: (transport, own) for i, own in enumerate(others)})
         )
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        """Deal the groups to the replicas in turn. Each has its own seed, so any replica samples the same."""
-        working = self._replicas[: len(requests)]
-        count = len(working)
-        light = _for_shipping(requests, self._recipe.generation.chosen_engine)
-        shares = [ray.put(light[replica::count]) for replica in range(count)]
-        arguments = {i: (share, sampling) for share, own in zip(shares, working, strict=True) for i in own}
-        answers = results(self.start_calls("own_completions", arguments))
-        by_rank = (
-            {replica + index * count: completions for index, completions in answers[rank].items()}
-            for replica, own in enumerate(working)
-            for rank in own
-        )
-        return as_groups(requests, by_rank, self._version)
-
     def refit(self, tensors: RemoteWeights, version: int) -> None:
         """Have the trainer pack each bucket while the engine loads the last. Only metadata passes here."""
         trainer = tensors.trainer
@@ -118,7 +132,7 @@ class EngineWorkers(WorkerGroup):
             metadata = results(trainer.start_on_all("pack_next") | moving)[: len(trainer.actors)]
         trainer.call_all("finish_weights")
         self.call_all("finish_refit", version)
-        self._version = version
+        self.version = version
 
     def sleep(self) -> None:
         if self._recipe.generation.colocated:
@@ -129,29 +143,24 @@ class EngineWorkers(WorkerGroup):
             self.call_all("wake")
 
 
-class SharedWeightsEngine:
+class SharedWeightsEngine(RemoteEngine):
     """An Engine[RemoteWeights] that samples on the trainer's own actors, from the weights that they hold."""
 
     shares_weights = True
 
-    def __init__(self, trainer: TrainerWorkers) -> None:
-        self._trainer, self._version = trainer, 0
+    def __init__(self, trainer: TrainerWorkers, recipe: Recipe) -> None:
+        self._actors, self._recipe, self.context = trainer, recipe, recipe.model.context
+        self._find_replicas([range(len(trainer.actors))])
         self.hosts_by_replica = [trainer.hosts]
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        shipped = ray.put(_for_shipping(requests, "megatron"))
-        return as_groups(
-            requests, self._trainer.call_all("own_completions", shipped, sampling), self._version
-        )
-
     def refit(self, tensors: RemoteWeights, version: int) -> None:
-        self._version = version
+        self.version = version
 
     def sleep(self) -> None:
-        """Do nothing: this engine holds no memory between calls."""
+        """Do nothing: this engine gave its memory back when its stream paused."""
 
     def wake(self) -> None:
-        """Do nothing: `generate` takes the memory that it needs."""
+        """Do nothing: a stream takes the memory that it needs."""
 
 
 def _transport(recipe: Recipe) -> Transport:
@@ -160,10 +169,10 @@ def _transport(recipe: Recipe) -> Transport:
     return "ipc" if recipe.generation.colocated else "nccl"  # NCCL cannot join two processes on one GPU
 
 
-def _for_shipping(requests: Sequence[Request], engine: EngineName) -> list[Request]:
+def _for_shipping(request: Request, engine: EngineName) -> Request:
     """Drop what the engine does not read: vLLM processes images itself, and ours needs only their pixels."""
 
     def light(image: Media) -> Media:
         return replace(image, pixels={}) if engine == "vllm" else replace(image, image=None)
 
-    return [replace(r, prompt=replace(r.prompt, media=tuple(map(light, r.prompt.media)))) for r in requests]
+    return replace(request, prompt=replace(request.prompt, media=tuple(map(light, request.prompt.media))))

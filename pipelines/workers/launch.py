@@ -46,8 +46,9 @@ def start_workers(
         results({**starting, **trainer.begin_start(checkpoint.folder, save)})
         trainer.finish_start()
         if recipe.generation.shares_weights:
-            yield SharedWeightsEngine(trainer), trainer
+            yield SharedWeightsEngine(trainer, recipe), trainer
         else:
+            engine.finish_start()
             engine.connect(trainer)
             yield engine, trainer
 
@@ -80,6 +81,7 @@ def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
     workers = EngineWorkers([local_placements(generation.replica_size)], recipe)
     try:
         results(workers.begin_start(folder, load_weights=True))
+        workers.finish_start()
         yield workers
     finally:
         workers.stop()

@@ -12,7 +12,6 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.hub.tensors import BUCKET_BYTES, in_buckets
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rollouts.engine import Completions, Request, Sampling
 from omnigrpo.core.rollouts.weight_sync import (
     BroadcastSender,
     BucketMetadata,
@@ -23,10 +22,10 @@ from omnigrpo.core.rollouts.weight_sync import (
 )
 from omnigrpo.core.training.packing import BatchBuilder
 from omnigrpo.infra.ray.placement import ActorPlacement
-from omnigrpo.pipelines.workers.worker_group import Calls, Worker, WorkerGroup, results
+from omnigrpo.pipelines.workers.worker_group import Calls, SamplingWorker, WorkerGroup, results
 
 
-class TrainerActor(Worker):
+class TrainerActor(SamplingWorker):
     _sender: SharedMemorySender | BroadcastSender | None = None  # a rank without one only helps to gather
 
     def start(
@@ -46,9 +45,6 @@ class TrainerActor(Worker):
             processor = Processor(Checkpoint(checkpoint).metadata_folder, recipe.model)
             self._engine = engine_on(self.trainer, processor, recipe.generation)
         return self.trainer.replica, self.trainer.batch_builder
-
-    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        return self._engine.own_completions(requests, sampling)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.trainer, method)(*args)
@@ -102,9 +98,9 @@ class TrainerWorkers(WorkerGroup):
         self._batch_builder: BatchBuilder = started[0][1]
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
-        # The driver packs, and ships a DP replica's rows once, however many ranks share them.
-        shares = [ray.put(updates) for updates in self._batch_builder.build(groups)]
-        arguments = {r: ("run_updates", shares[replica], step) for r, replica in enumerate(self._replicas)}
+        # A DP replica's share is shipped once, however many ranks it has, and they pack it.
+        shares = [ray.put(updates) for updates in self._batch_builder.plan(groups)]
+        arguments = {r: ("run_planned", shares[replica], step) for r, replica in enumerate(self._replicas)}
         return results(self.start_calls("call", arguments))[0]
 
     def weights(self, trained_only: bool) -> "RemoteWeights":

@@ -44,6 +44,18 @@ class Worker:
         return function()
 
 
+class SamplingWorker(Worker):
+    """A worker that may hold one rank of an engine."""
+
+    _engine: Any
+
+    def replica(self) -> int:
+        return self._engine.replica
+
+    def call_engine(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(self._engine, method)(*arguments)
+
+
 class WorkerGroup:
     def __init__(
         self, kind: type[Worker], placements: Sequence[ActorPlacement], roles: Sequence[str]

@@ -38,6 +38,7 @@ def as_values(review: Review) -> dict[str, Any]:
         "host_memory_gib": round(max(review.host_gib.values(), default=0), 1),
         "disk_gib": _with_total(review.disk_gib) | {"download": round(review.download_gib, 2)},
         "nodes": review.nodes,
+        **_time_and_data(review),
     }
 
 
@@ -47,7 +48,7 @@ def as_text(review: Review) -> str:
     preset = [f"For {hardware}: {as_flags(review.preset)}"] if review.preset else []
     sections = [[_headline(review), *preset, *_warm_up(review)], draw(review.nodes)]
     if found.model:
-        sections += [list(_gpu_memory(review, found.model)), list(_storage(review))]
+        sections += [list(_gpu_memory(review, found.model)), list(_storage(review)), list(_duration(review))]
     ok = "The recipe is valid" + (", but this machine lacks what it needs." if found.missing_here else ".")
     sections += [
         _listed("Precision:", review.notes),
@@ -126,7 +127,7 @@ def _gpu_memory(review: Review, model: Family) -> Iterator[str]:
     )
     if gpu_gib:
         cached = engine_memory(recipe, model, gpu_gib).sequences
-        yield f"  The engine's KV cache there holds about {cached} sequences of the maximum length."
+        yield f"  The engine's KV cache there holds about {cached} sequences."
 
 
 def _storage(review: Review) -> Iterator[str]:
@@ -137,6 +138,43 @@ def _storage(review: Review) -> Iterator[str]:
         yield f"Peak disk   {total(review.disk_gib):8.1f} GiB + data  {_parts(review.disk_gib)}".rstrip()
     if review.download_gib:
         yield f"Download    {review.download_gib:8.1f} GiB, in the hub's cache"
+
+
+def _time_and_data(review: Review) -> dict[str, Any]:
+    train, cluster, duration = review.recipe.train, review.recipe.cluster, review.duration
+    seconds, total_rows = (duration.step_seconds, duration.train_rows) if duration else (None, None)
+    hours = None if seconds is None else seconds * train.steps / 3600
+    gpus, rows = cluster.nodes * cluster.gpus_per_node, train.steps * train.prompts_per_step
+    return {
+        "step_seconds": seconds and round(seconds, 2),
+        "hours": hours and round(hours, 4),
+        "gpu_hours": (hours and round(hours * gpus, 4)) if gpus else 0,
+        "rows_seen": rows,
+        "train_rows": total_rows,
+        "epochs": round(rows / total_rows, 4) if total_rows else None,
+    }
+
+
+def _duration(review: Review) -> Iterator[str]:
+    if not (duration := review.duration):
+        return
+    values, train = _time_and_data(review), review.recipe.train
+    if (seconds := duration.step_seconds) is not None:
+        hours, gpu_hours = values["hours"], values["gpu_hours"]
+        whole = f"{hours:.1f} h" if hours >= 1 else f"{max(hours * 60, 1):.0f} min"
+        cost = f", or {gpu_hours:,.1f} GPU hours" if gpu_hours else ""
+        yield f"Training takes about {seconds:,.1f} s a step: {whole} for {train.steps} steps{cost}."
+        tokens = duration.lengths.completion
+        yield f"  Estimated from {duration.basis}, for completions that average {tokens:.0f} tokens."
+    seen = f"It trains on {values['rows_seen']:,} rows"
+    if epochs := values["epochs"]:
+        share = f"{100 * epochs:.3g}% of" if epochs <= 1 else f"{epochs:.1f} times"
+        seen += f", which is {share} the data's {duration.train_rows:,} or so"
+    yield (
+        seen
+        + "."
+        + f" Dynamic sampling may draw {train.sampling_rounds} times as many." * (train.sampling_rounds > 1)
+    )
 
 
 def _parts(sizes: Mapping[str, float]) -> str:

@@ -20,6 +20,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.mlflow import reach
 from omnigrpo.tasks.preflight import machine, sft, sources, task
+from omnigrpo.tasks.preflight.duration import Duration, estimate_duration
 from omnigrpo.tasks.preflight.findings import Findings, run_probes
 from omnigrpo.tasks.preflight.machine import disk_shortage, trains
 from omnigrpo.tasks.stages.inputs import with_runtime_engine
@@ -50,6 +51,7 @@ class Review:
     download_gib: float = 0  # in the hub's cache
     suggestion: list[str] = field(default_factory=list)  # overrides under which it fits
     lora_suggestion: list[str] = field(default_factory=list)  # the same with LoRA, on no more GPUs
+    duration: Duration | None = None
 
     @property
     def fixes(self) -> list[str]:
@@ -94,6 +96,8 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         result.host_gib["convert"] = storage.parity_memory(recipe, model)
     if "train" in stages:
         _review_training(result, model)
+        if seconds is not None and result.nodes:  # a run has no use for it
+            result.duration = estimate_duration(recipe, model, result.gpu)
     if "sft" in stages:
         _review_warm_up(result, model)
     if "evaluate" in stages:

@@ -5,7 +5,7 @@ import pytest
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.pipelines.workers.launch import start_workers

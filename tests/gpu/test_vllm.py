@@ -38,6 +38,7 @@ def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):
         engine = EngineWorkers([reservation.placements(replicas[0], replicas)], recipe)
         engine.on_ranks(always_pad)
         results(engine.begin_start(tmp_path, load_weights=True))
+        engine.finish_start()
         groups = engine.generate(requests, Sampling(4, 16, ignore_stop=True))
     reference = reference_model(model)
     with torch.no_grad():

@@ -57,3 +57,18 @@ def adam_slice(master, weight_dtype, moment_dtype, extension_dtype):
     part = AdamSlice(*(dtype and torch.zeros_like(master, dtype=dtype) for dtype in dtypes), 0.1, start=7)
     part.set_master(master)
     return part
+
+
+def round_as_hardware(monkeypatch):
+    """Triton's interpreter truncates to bf16, and loses the carry when it rounds to FP8."""
+    from triton.runtime import interpreter
+
+    dtypes = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    dtypes |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+    def convert(array, source, target, _):
+        values = torch.frombuffer(bytearray(array.tobytes()), dtype=dtypes[source.name])
+        bits = getattr(torch, f"uint{target.primitive_bitwidth}")
+        return values.to(dtypes[target.name]).view(bits).numpy().reshape(array.shape)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

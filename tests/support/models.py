@@ -1,7 +1,9 @@
 """Tiny real models, and recorded rollouts for them."""
 
 import functools
+import json
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -50,6 +52,15 @@ def converted(name):
     folder = scratch_folder()
     convert(resolve_model(model_settings(name)), folder)
     return Checkpoint(folder)
+
+
+@functools.cache
+def ragged_omni():
+    """Tiny Omni, for which one byte in twelve ends an answer."""
+    folder = Path(shutil.copytree(hub_folder(OMNI), scratch_folder() / "ragged"))
+    stops = [*processor(OMNI).stop_token_ids, *range(len(SPECIAL_TOKENS), len(SPECIAL_TOKENS) + 256, 12)]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    return str(folder)
 
 
 def source(folder):

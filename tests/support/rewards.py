@@ -6,6 +6,11 @@ def names_the_colour(response, example):
     return float(bool(response) and response.isascii() == (example.answer == "red"))
 
 
+def keeps_to_the_colour(response, example):
+    """The same for each character of a longer answer."""
+    return sum(names_the_colour(character, example) for character in response) / max(len(response), 1)
+
+
 def scattered(response, example):
     return sum(response.encode()) % 97 / 97
 

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+import pytest
+
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.model.policy import Distribution
 from omnigrpo.core.rollouts.engine import Request, Sampling
@@ -16,6 +19,15 @@ def requests(name):
 
 def rollouts(engine, name, sampling=SAMPLING):
     return [RewardedGroup(group, [0.0, 1.0, 0.3]) for group in engine.generate(requests(name), sampling)]
+
+
+def assert_same_samples(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        for one, other in zip(ours.completions, theirs.completions, strict=True):
+            assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
+            assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+            for name in ("routed_experts", "prompt_experts") * (other.routed_experts is not None):
+                assert np.array_equal(*(np.sort(getattr(it, name)) for it in (one, other)))
 
 
 def rerouted(groups):

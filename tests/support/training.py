@@ -7,7 +7,7 @@ from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_sft_trainer, start_trainer
 from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo

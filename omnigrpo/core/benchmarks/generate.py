@@ -18,9 +18,10 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.layers.mamba.spec import TOKENS_PER_STATE_WRITE
-from omnigrpo.core.layers.spec import FP32, GroupSizes
+from omnigrpo.core.layers.spec import CacheLayout
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.rollouts.engines.megatron.sizes import CacheCosts
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.training.checkpoint_trainer import engine_on
 from omnigrpo.core.training.packing import GroupChunk
@@ -103,10 +104,11 @@ def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Samplin
     language, shape = trainer.policy.language, trainer.policy.family.language
     table = language.embedding.word_embeddings.weight  # as large as the output layer, which may be tied to it
     weights = sum(weight.nbytes for weight in language.decoder.parameters()) + table.nbytes
-    prompt_tokens, value_bytes = len(workload[0].prompt.token_ids), table.itemsize
-    halfway = GroupSizes(sampling.samples, prompt_tokens, sampling.max_new_tokens // 2)
+    costs = CacheCosts.of(shape.layers, CacheLayout(), table.itemsize)
+    halfway = len(workload[0].prompt.token_ids) + sampling.samples * (sampling.max_new_tokens // 2)
     states = sum(
-        FP32 * math.prod(it.shape) for layer in shape.layers for it in layer.cache(1, halfway) if it.is_fp32
+        it.size(table.itemsize) for layer in shape.layers for it in layer.cache(CacheLayout()) if it.dtype
     )
-    cache = shape.cache_bytes(halfway, value_bytes, tp=1) + states / TOKENS_PER_STATE_WRITE
+    slots = sampling.samples * (costs.slot + states / TOKENS_PER_STATE_WRITE)
+    cache = slots + halfway * costs.page / costs.page_tokens
     return (sampling.max_new_tokens - 1) * (weights + len(workload) * cache)

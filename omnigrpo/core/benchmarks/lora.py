@@ -6,36 +6,31 @@ sample the same tokens, so the two times differ only by replay, and the two TMPE
 
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from omnigrpo.core.benchmarks import step_workload
-from omnigrpo.core.benchmarks.measuring import GpuMemory, device_name, seconds_of
+from omnigrpo.core.benchmarks.measuring import Enough, GpuMemory, device_name, seconds_of
+from omnigrpo.core.benchmarks.ragged_workload import ragged_recipe, ragged_rows, stop_at_random
 from omnigrpo.core.benchmarks.subject import load_processor
 from omnigrpo.core.checkpoints.random_models import RandomCheckpoint
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import GIB, find_gpu
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import changed
-from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
-from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
+from omnigrpo.core.rollouts.engine import Engine
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 from omnigrpo.core.training.checkpointing import Saves, TrainingState
 from omnigrpo.core.training.loop import run_grpo
 
-_STOP_SHARE = 1024  # one token in so many ends a completion, which gives a mean of about 870 within 2,048
-_FILLER = " Count with care."  # brings a prompt to about 360 tokens
 _REPORTED = (
     "prompt_length",
     "completion_length",
@@ -43,6 +38,10 @@ _REPORTED = (
     "tmpe",
     "router_mismatch_share",
     "grad_norm",
+    "sampled_tokens",
+    "stale_steps",
+    "stale_tmpe",
+    "gpu_wait_share",
 )
 
 
@@ -53,16 +52,23 @@ def run(
     repeats: PositiveInt = 1,
     recompute: bool | None = None,
     without_replay: bool = True,
+    max_staleness: NonNegativeInt = 0,
+    steps: PositiveInt = 2,
+    precision: Literal["auto", "fp8"] = "auto",
 ) -> dict[str, Any]:
-    """`recompute` is by default what the recipe takes for this GPU."""
-    processor, recipe = load_processor(model), _recipe(model, prompts, new_tokens, recompute)
-    vocab = processor.family.language.vocab
-    processor.stop_token_ids = tuple(range(vocab // 2, vocab // 2 + max(vocab // _STOP_SHARE, 1)))
-    rows = step_workload.examples_of(step_workload.clevr_sized_images(2 * prompts))
-    rows = [replace(row, question=row.question + _FILLER) for row in rows]
+    """`recompute` is by default what the recipe takes for this GPU, and `precision` is the sampler's.
+
+    With `max_staleness`, `steps` more are timed with carry-over, after one that fills the batch.
+    """
+    # Without replay, random weights would lose most completions to the mismatch limit.
+    overrides = ["train.steps=2", "train.mismatch.limit=1e30", f"generation.precision={precision}"]
+    overrides += [f"train.recompute={recompute}"] * (recompute is not None)
+    processor, recipe = load_processor(model), ragged_recipe(model, prompts, new_tokens, overrides)
+    stop_at_random(processor)
+    rows = ragged_rows(prompts * (3 + steps + max_staleness if max_staleness else 2))
     trainer = start_trainer(recipe, RandomCheckpoint(resolve_model(recipe.model).metadata_folder()))
     peaks = _Peaks(engine_on(trainer, processor, recipe.generation))
-    steps: dict[str, list[dict[str, float]]] = {"replay": [], "no_replay": []}
+    timed: dict[str, list[dict[str, float]]] = {"replay": [], "no_replay": []}
     with tempfile.TemporaryDirectory() as scratch, Grader(recipe.rewards, False) as grader:
 
         def train(changes: dict[str, Any], state: TrainingState) -> TrainingState:
@@ -76,36 +82,26 @@ def run(
         first = train({"train.steps": 1, "train.prompts_per_step": max(prompts // 8, 1)}, TrainingState())
         save = Saves(Path(scratch), recipe.train).path(1)
         save_gib = sum(file.stat().st_size for file in save.rglob("*")) / GIB
-        for name in [*steps][: 1 + without_replay] * repeats:
+        for name in [*timed][: 1 + without_replay] * repeats:
             resume_s = seconds_of(lambda: trainer.resume(save))
             metrics = train({"train.router_replay": name == "replay"}, first).history[-1]
-            steps[name].append(_report(metrics, prompts * recipe.train.group_size))
+            timed[name].append(_report(metrics, prompts * recipe.train.group_size))
+        if max_staleness:
+            peaks.stop_after = 2 + steps
+            with suppress(Enough):  # before the run's end, where the batch would empty
+                train({"train.steps": 10**6, "generation.max_staleness": max_staleness}, first)
+            timed["carried_over"] = [
+                _report(it, prompts * recipe.train.group_size) for it in peaks.history[-steps:]
+            ]
     return {
         "device": device_name(),
         "recompute": recipe.train.recompute,
-        "steps": steps,
+        "steps": timed,
         "save_gib": save_gib,
         "resume_s": resume_s,
         "peak_gib": peaks.gib,
         "planned_gib": _planned(recipe, processor.family),
     }
-
-
-def _recipe(model: str, prompts: int, new_tokens: int, recompute: bool | None) -> Recipe:
-    gpu = find_gpu(device_name())
-    overrides = [
-        f"model={{source: '{model}'}}",
-        f"rewards={{answer_format: bare, weights: {{'{step_workload.__name__}:scattered_reward': 1}}}}",
-        f"generation.max_new_tokens={new_tokens}",
-        f"train.prompts_per_step={prompts}",
-        "train.steps=2",
-        "train.mismatch.limit=1e30",  # without replay, random weights would lose most completions
-        f"cluster.gpu={gpu.name}" if gpu else "cluster={}",
-    ]
-    overrides += [] if torch.cuda.is_available() else ["train.precision=fp32"]
-    return load_recipe(
-        "omni-clevr-lora-1g", overrides + [f"train.recompute={recompute}"] * (recompute is not None)
-    )
 
 
 def _report(metrics: Mapping[str, float], completions: int) -> dict[str, float]:
@@ -130,19 +126,27 @@ class _Peaks:
     """Stands between the loop and the engine, and keeps each phase's peak memory, in and outside torch."""
 
     def __init__(self, engine: Engine) -> None:
-        self.shares_weights, self._generate = engine.shares_weights, engine.generate
-        self.refit, self.sleep, self.wake = engine.refit, engine.sleep, engine.wake
-        self.gib = {"generate": 0.0, "train": 0.0}
+        self.shares_weights, self.generate, self.stream = (
+            engine.shares_weights,
+            engine.generate,
+            engine.stream,
+        )
+        self.refit, self.wake = engine.refit, engine.wake
+        self.gib, self._memory = {"generate": 0.0, "train": 0.0}, GpuMemory()
+        self.history: list[Mapping[str, float]] = []
+        self.stop_after = 0
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        memory = GpuMemory()
-        groups = self._generate(requests, sampling)
-        self.gib["generate"] = max(self.gib["generate"], memory.peak + memory.outside_torch)
-        return groups
+    def sleep(self) -> None:
+        """Note the peak of sampling, which the loop has just ended."""
+        self.gib["generate"] = max(self.gib["generate"], self._memory.peak + self._memory.outside_torch)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         peak = metrics.get("peak_memory_gib", 0) + GpuMemory().outside_torch
         self.gib["train"] = max(self.gib["train"], peak)
         print(f"step {step}: {dict(metrics)}", file=sys.stderr, flush=True)
+        self._memory = GpuMemory()
+        self.history.append(metrics)
+        if step == self.stop_after:
+            raise Enough
 
     def log_samples(self, *_: object) -> None: ...

@@ -21,6 +21,10 @@ from omnigrpo.core.hardware import GIB
 _NAME_LENGTH = 120  # a C++ kernel's name can run to thousands of characters
 
 
+class Enough(Exception):
+    """Raised by a sink to leave the training loop before its last step, which would save."""
+
+
 def device_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 

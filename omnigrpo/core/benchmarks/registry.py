@@ -16,6 +16,8 @@ BENCHMARKS = {
     "memory": "bytes per parameter and losses of each optimizer state, and what offloading frees",
     "kernels": "our norm and logprob kernels, beside Liger's",
     "generate": "sampling with the Megatron engine, beside transformers' generate",
+    "rollouts": "sampling ragged completions with the Megatron engine in bf16 and FP8, beside vLLM",
+    "driver": "the hosts' work that the GPUs wait for, in a step of MMPR's size",
     "step": "a whole GRPO step, beside TRL",
     "lora": "whole GRPO steps with LoRA on the 30B Omni, with and without router replay, beside `plan`",
     "merge": "how far a LoRA model's logprobs move when its adapters are merged into bf16",

@@ -1,7 +1,7 @@
 """Times a whole GRPO step (prompts, sampling, rewards, update and weight sync) beside TRL's GRPOTrainer."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -11,19 +11,18 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from omnigrpo.core.benchmarks.measuring import device_name, run_isolated, summarise
+from omnigrpo.core.benchmarks.measuring import Enough, device_name, run_isolated, summarise
 from omnigrpo.core.benchmarks.step_workload import StepWorkload
 from omnigrpo.core.checkpoints.convert import convert
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.groups import Group
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
-from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
+from omnigrpo.core.rollouts.engine import Engine, Sampling, Stream
 from omnigrpo.core.rollouts.engines.start import start_engine
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpoint_trainer import engine_on
 
 _WARMUP_STEPS = 1
@@ -83,15 +82,16 @@ def run(
 
 class _FixedLength:
     def __init__(self, engine: Engine) -> None:
-        self.shares_weights, self._generate = engine.shares_weights, engine.generate
-        self.refit, self.sleep, self.wake = engine.refit, engine.sleep, engine.wake
+        self.shares_weights, self._stream = engine.shares_weights, engine.stream
+        self.generate, self.refit, self.sleep, self.wake = (
+            engine.generate,
+            engine.refit,
+            engine.sleep,
+            engine.wake,
+        )
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        return self._generate(requests, replace(sampling, ignore_stop=True))
-
-
-class _Enough(Exception):
-    """Raised to leave the loop before its last step, whose save would take longer than all the rest."""
+    def stream(self, sampling: Sampling) -> Stream:
+        return self._stream(replace(sampling, ignore_stop=True))
 
 
 @dataclass
@@ -102,7 +102,7 @@ class _History:
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self.metrics.append(metrics)
         if step == self.steps:
-            raise _Enough
+            raise Enough
 
     def log_samples(self, *_: object) -> None: ...
 
@@ -122,7 +122,7 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     engine = own_engine or engine_on(trainer, Processor(workload.folder, recipe.model), recipe.generation)
     with Grader(recipe.rewards, False) as grader, Saves(scratch / "saves", recipe.train).locked() as saves:
         rollouts = RolloutSource(recipe, workload.examples(), {}, engine.processor, grader)
-        with suppress(_Enough):
+        with suppress(Enough):
             run_grpo(_FixedLength(engine), trainer, rollouts, saves, history, TrainingState())
     last = history.metrics[-1]
     return {

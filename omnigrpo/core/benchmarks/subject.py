@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field
 
 from omnigrpo.core.benchmarks.measuring import release_memory
@@ -26,13 +27,17 @@ MODELS = ("random:omni-slice", "random:tiny-omni", "random:omni-30b")
 GroupSize = Annotated[int, Field(ge=2)]
 
 
-def load_processor(model: str) -> Processor:
+def check_model(model: str) -> None:
     if model not in MODELS:
         raise UserError(f"This benchmark runs on {' or '.join(MODELS)}, not {model}. Choose one of those.")
+    if model != MODELS[1] and not torch.cuda.is_available():
+        raise UserError(f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={MODELS[1]}.")
+
+
+def load_processor(model: str) -> Processor:
+    check_model(model)
     if join_world() > 1:
         raise UserError("This benchmark measures one device. Run it without torchrun.")
-    if model != MODELS[1] and compute_device().type != "cuda":
-        raise UserError(f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={MODELS[1]}.")
     settings = ModelSettings(source=model)
     return Processor(resolve_model(settings).metadata_folder(), settings)
 

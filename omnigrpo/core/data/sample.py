@@ -2,6 +2,8 @@
 
 import itertools
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +17,7 @@ from omnigrpo.core.data.shards import inspect_image
 from omnigrpo.core.data.source import Remote, open_source
 from omnigrpo.core.example import Example, ImageFile
 from omnigrpo.core.recipes.changes import changed
+from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.recipe import Recipe
 
 _MOST_DROPS = 200  # after which the search for sound rows ends
@@ -67,6 +70,21 @@ def first_rows(
             if len(sample.examples) >= count or len(sample.drops) >= _MOST_DROPS:
                 break
     return sample
+
+
+def count_training_rows(settings: DataSettings, seconds: float) -> int | None:
+    """Count about how many rows of a local source are for training, or return None if that takes too long."""
+    deadline, splits = time.monotonic() + seconds, Counter[str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in open_source(settings.source, settings, None, Path(scratch)).parts:
+            for _, row in part.read():
+                if time.monotonic() > deadline:
+                    return None
+                if not isinstance(row, Drop):
+                    splits[row.split or part.split or TRAIN] += 1
+    if TRAIN in splits and len(splits) > 1:
+        return splits[TRAIN]
+    return round(splits.total() * (1 if settings.held_out else 1 - settings.held_out_share))
 
 
 def _example(

@@ -15,7 +15,7 @@ from omnigrpo.core.recipes.generation import EvaluateSettings
 from omnigrpo.core.rewards.checks import answer_kind
 from omnigrpo.core.rewards.grader import Grade, Grader, require_metric
 from omnigrpo.core.rollouts.engine import Engine, Request, Sampling
-from omnigrpo.core.rollouts.grading import GradedGroup, sample_and_grade
+from omnigrpo.core.rollouts.grading import GradedGroup, grade_groups
 from omnigrpo.core.seeds import derive_seed
 
 BATCH_PIXEL_BYTES = 8 * 2**30  # a batch ends early once its processed images take this much host memory
@@ -60,7 +60,7 @@ def evaluate(
 
     def score(batch: Sequence[_Row]) -> None:
         examples, requests = [row.example for row in batch], [row.request for row in batch]
-        groups = sample_and_grade(engine, processor, grader, examples, requests, sampling)
+        groups = grade_groups(processor, grader, examples, engine.generate(requests, sampling))
         for row, graded in zip(batch, groups, strict=True):
             scored[row.set].append(_scored_row(row.index, graded))
         on_grades([grade for graded in groups for grade in graded.grades])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from itertools import cycle, pairwise
+from itertools import cycle, filterfalse, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +103,14 @@ class Processor:
         return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(self, token_ids: Sequence[int], with_stops: bool = False) -> str:
+        return self.decode_all([token_ids], with_stops)[0]
+
+    def decode_all(self, sequences: Sequence[Sequence[int]], with_stops: bool = False) -> list[str]:
+        """Decode side by side, while other threads run."""
+        is_stop = frozenset(() if with_stops else self.stop_token_ids).__contains__
+        kept = [list(filterfalse(is_stop, token_ids)) for token_ids in sequences]
         # Special tokens stay: `</think>` is one in some vocabularies, and rewards look for it.
-        kept = [token for token in token_ids if with_stops or token not in self.stop_token_ids]
-        return self._tokenizer.backend_tokenizer.decode(kept, skip_special_tokens=False)
+        return self._tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
 
     def render_chat(self, contents: Sequence[Any]) -> str:
         """Apply the chat template to turns of the user and the assistant, who alternate."""

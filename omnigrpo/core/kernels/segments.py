@@ -55,11 +55,13 @@ class Segments:
 
 
 class Cursors(NamedTuple):
-    """For each row of a decoding batch."""
+    """For each row of a decoding batch. The rows of one group stand together."""
 
     slots: torch.Tensor
     prompt_lengths: torch.Tensor
-    own_lengths: torch.Tensor  # tokens already in the slot
+    own_lengths: torch.Tensor  # the completion's tokens that are already in the cache
+    places: torch.Tensor  # how many rows of the same group come before it
+    page_tables: torch.Tensor  # [rows, pages]: its prompt's pages, and then its own
 
 
 def index_tensor(

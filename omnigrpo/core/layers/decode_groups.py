@@ -45,8 +45,8 @@ class DecodeGroups:
             dist.all_reduce(values, dist.ReduceOp.MAX, self.replica)
         return values
 
-    def replica_min(self, number: int) -> int:
-        return _reduced([number], dist.ReduceOp.MIN, self.replica)[0]
+    def replica_min(self, *numbers: int) -> list[int]:
+        return _reduced(list(numbers), dist.ReduceOp.MIN, self.replica)
 
     def lockstep_max(self, *numbers: int) -> list[int]:
         """Take the maximum over replicas that use each other's experts: they must take the same passes."""

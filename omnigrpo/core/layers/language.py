@@ -1,11 +1,10 @@
 """Describes a language model as a tuple of layers, with no torch."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from omnigrpo.core.hub.tensors import HubTensor, whole_tensor
-from omnigrpo.core.layers.spec import FP32, GroupSizes, LayerSpec, division_problems, require_sizes
+from omnigrpo.core.layers.spec import LayerSpec, division_problems, require_sizes
 from omnigrpo.core.recipes.train import ParallelSettings
 
 
@@ -61,11 +60,6 @@ class LanguageSpec:
 
     def stage_layers(self, stage: int, stages: int) -> list[LayerSpec]:
         return [self.layers[index] for index in self.stage_range(stage, stages)]
-
-    def cache_bytes(self, group: GroupSizes, value_bytes: int, tp: int, stage: int = 0, pp: int = 1) -> int:
-        """Return what one rank of the Megatron engine keeps of a group, whose prompt it holds once."""
-        tensors = (it for layer in self.stage_layers(stage, pp) for it in layer.cache(tp, group))
-        return sum(math.prod(it.shape) * (FP32 if it.is_fp32 else value_bytes) for it in tensors)
 
     def layout_problems(self, parallel: ParallelSettings, ranks: int) -> list[str]:
         """Return why Megatron cannot spread the model over `ranks` in this layout."""

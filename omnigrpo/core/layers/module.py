@@ -4,7 +4,7 @@ Training cuts a row among the tensor-parallel ranks, which a batch of a few toke
 each rank has all the tokens, and returns its part of a sum.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from omnigrpo.core.kernels.segments import Cursors, Segments
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.replay import Replay
 from omnigrpo.core.layers.rope import Rope
+from omnigrpo.core.layers.state import LayerCache
 from omnigrpo.core.precision.arithmetic import Arithmetic
 
 
@@ -48,8 +49,8 @@ class Prefill(Batch):
     """Whole prompts, end to end. They go through the trainer's own kernels."""
 
     segments: Segments
-    slots: Mapping[int, slice]  # each prompt's group slot, and the slots of its completions
-    cache_indices: tuple[Tensor, Tensor]  # each token's group slot, and its index within its prompt
+    slots: Sequence[Tensor]  # of each prompt's completions
+    cache_indices: tuple[Tensor, Tensor]  # each token's page, and its place within it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +76,12 @@ class Layer(LayerPart):
     def megatron_submodules(spec: Any, norm: type) -> Any:
         raise NotImplementedError
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        """Return this rank's part of what the layer adds to the residual. `cache` is as `spec.cache` says."""
+    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """Return this rank's part of what the layer adds to the residual."""
         raise NotImplementedError
+
+    def cache_weights(self, cache: LayerCache) -> None:
+        """Fill in the cache's copies of this layer's weights, if it has any."""
 
 
 def new_parameter(config: Any, *shape: int) -> nn.Parameter:

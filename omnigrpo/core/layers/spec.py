@@ -13,6 +13,7 @@ from omnigrpo.core.recipes.train import LoraTarget, ParallelSettings, Part
 FP32 = 4
 type Count = int  # unlike a size, it may be zero
 type Division = tuple[str, int, str, int]  # a degree's name and value, and those of what it must divide
+type CacheUnit = Literal["page", "slot", "rank"]  # some tokens, one running sequence, or once in all
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,22 @@ class Activations(NamedTuple):
     peak: float  # within the backward pass: what is still kept, gradients and scratch
 
 
-class GroupSizes(NamedTuple):
-    """What the Megatron engine's cache must hold of one group."""
+class CacheLayout(NamedTuple):
+    """What decides the shapes in one rank's cache of the Megatron engine."""
 
-    samples: int
-    prompt_tokens: int
-    new_tokens: int
+    tp: int = 1
+    ep: int = 1
+    fp8_experts: bool = False
+    page_tokens: int = 64
 
 
 class CacheTensor(NamedTuple):
-    shape: Shape  # for one group; groups are laid end to end along the first axis
-    is_fp32: bool = False
+    per: CacheUnit  # the cache has a first axis of these
+    shape: Shape
+    dtype: Literal["float32", "float8_e4m3fn"] | None = None  # None: the weights' own
+
+    def size(self, value_bytes: int) -> int:
+        return math.prod(self.shape) * {"float32": FP32, "float8_e4m3fn": 1, None: value_bytes}[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -152,8 +158,8 @@ class LayerSpec(ABC):
     def layout_problems(self, parallel: ParallelSettings) -> list[str]:
         return division_problems(self.divisions(parallel))
 
-    def cache(self, tp: int, group: GroupSizes) -> tuple[CacheTensor, ...]:
-        """Return what one rank of the Megatron engine keeps of a group between decoding steps."""
+    def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
+        """Return what one rank of the Megatron engine keeps between decoding steps."""
         return ()
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:

@@ -1,15 +1,28 @@
 """What each kind of layer keeps between decoding steps, in the form that its kernels take."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 
-class KeyValues(NamedTuple):
-    """One layer's cache. Slot s continues prompt s // (slots / prompts)."""
+class LayerCache(NamedTuple):
+    tensors: Sequence[Tensor]  # as the layer's spec lists them
+    # Where they are. Decoding's kernels look here, so a CUDA graph stays good when the cache is made anew.
+    addresses: Tensor
 
-    of_prompts: Tensor  # [prompts, tokens, keys and values, heads, width]
-    of_slots: Tensor  # [slots, tokens, keys and values, heads, width]
+
+class KeyValues(NamedTuple):
+    pages: Tensor  # [pages, tokens, keys and values, heads, width]
+    addresses: Tensor
+
+
+class Fp8Experts(NamedTuple):
+    up: Tensor  # [experts, outputs, inputs]
+    up_scales: Tensor  # [experts, outputs]
+    down: Tensor
+    down_scales: Tensor
+    addresses: Tensor
 
 
 class ScanWeights(NamedTuple):
@@ -24,6 +37,7 @@ class MambaState(NamedTuple):
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
     states: Tensor  # [slots, heads, head width, state width], in fp32: a bf16 state drifts
     recent: Tensor  # [slots, tokens, channels + heads]: inputs that the fast twin has yet to add to `states`
+    addresses: Tensor
 
     @property
     def inner(self) -> int:

@@ -84,8 +84,9 @@ class ImageFeatures:
         return outputs
 
     def _check_sizes(self, media: Sequence[Media]) -> None:
-        sizes = {tuple(image.pixels["pixel_values"].shape[-2:]) for image in media}
-        if len(sizes) > 1 and self._takes_tiles:
+        if not self._takes_tiles:
+            return
+        if len(sizes := {tuple(image.pixels["pixel_values"].shape[-2:]) for image in media}) > 1:
             raise UserError(
                 f"This model's tower takes one image size, and would encode padding for {sorted(sizes)}. "
                 "Make the prompts with the model's own processor."

@@ -18,6 +18,7 @@ class Targets:
     sequence_ids: Tensor  # [tokens] the completion that each belongs to
     loss_weights: Tensor  # [completions] set by the objective
     loss_mask: Tensor  # [completions] False for one that is measured but left out of the loss
+    carried_over: Tensor  # [completions] True for one whose sampler logprobs are of older weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """Where each of a rank's tensors lies in the whole model: the basis of loading, saving and refit."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.vision import VisionEncoder
-from omnigrpo.core.hub.tensors import Box, NamedTensors, Region, StoredTensors, cut
+from omnigrpo.core.hub.tensors import BUCKET_BYTES, Box, NamedTensors, Region, StoredTensors, cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,9 @@ class _Holder:
     rank: int
     box: Box
     dtype: torch.dtype
+
+
+type Fetch = Callable[[str, _Holder, Box], Tensor]  # one broadcast, of part of a stored tensor
 
 
 class ModelShards:
@@ -61,13 +65,20 @@ class ModelShards:
 
     def read(self, region: Region) -> Tensor:
         """The region's present values, on every rank. It may be a view of the model's own tensor."""
+        return self._assemble(region, self._fetch)
+
+    def reading_ahead(self) -> StoredTensors:
+        """Return a reader for one pass over unchanging weights, which fetches experts a bucket at a time."""
+        return _ReadAhead(self._assemble, self._fetch)
+
+    def _assemble(self, region: Region, fetch: Fetch) -> Tensor:
         holders = self._holders[region.key]
         parts = [(holder, overlap) for holder in holders if (overlap := holder.box.overlap(region.box))]
         if len(parts) == 1:
-            return self._fetch(region.key, *parts[0])
+            return fetch(region.key, *parts[0])
         out = torch.empty(region.box.shape, dtype=holders[0].dtype, device=self._device)
         for holder, overlap in parts:
-            out[overlap.within(region.box)] = self._fetch(region.key, holder, overlap)
+            out[overlap.within(region.box)] = fetch(region.key, holder, overlap)
         return out
 
     def _fetch(self, key: str, holder: _Holder, box: Box) -> Tensor:
@@ -96,6 +107,29 @@ class ModelShards:
             for key, holder in rank_holders:
                 holders[key].append(holder)
         return dict(holders)
+
+
+class _ReadAhead:
+    """The hub has a tensor for each expert, and a broadcast for each would take longer than the bytes do."""
+
+    def __init__(self, assemble: Callable[[Region, Fetch], Tensor], fetch: Fetch) -> None:
+        self._assemble, self._fetch = assemble, fetch
+        self._held: dict[str, tuple[Box, Tensor]] = {}  # by key, oldest first
+
+    def read(self, region: Region) -> Tensor:
+        return self._assemble(region, self._from_bucket)
+
+    def _from_bucket(self, key: str, holder: _Holder, box: Box) -> Tensor:
+        if len(box.shape) != 3 or box.shape[0] != 1:  # no expert of a stack
+            return self._fetch(key, holder, box)
+        if key not in self._held or self._held[key][0].overlap(box) != box:
+            (first, *corner), (experts, *matrix) = holder.box.offset, holder.box.shape
+            fitting = max(BUCKET_BYTES // (math.prod(matrix) * holder.dtype.itemsize), 1)
+            bucket = Box((box.offset[0], *corner), (min(fitting, first + experts - box.offset[0]), *matrix))
+            self._held = dict([it for it in self._held.items() if it[0] != key][-1:])  # an adapter has two
+            self._held[key] = bucket, self._fetch(key, holder, bucket)
+        bucket, values = self._held[key]
+        return values[box.within(bucket)].contiguous()
 
 
 def gather_objects[T](own: T) -> list[T]:

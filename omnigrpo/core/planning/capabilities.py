@@ -109,6 +109,8 @@ def _format_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
             f"{precision} needs a {FORMATS[precision].first_generation} GPU or later, not {_named(gpu)}. "
             f"Set train.precision to {native}, or set train.emulate_precision for its rounding alone."
         )
+    if gpu and recipe.generation.precision == "fp8" and "fp8" not in gpu.formats:
+        yield f"fp8 needs a Hopper GPU or later, not {_named(gpu)}. Set generation.precision to auto."
 
 
 def _flex_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:

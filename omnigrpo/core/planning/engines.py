@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.layers.spec import FP32, GroupSizes
+from omnigrpo.core.layers.spec import FP32, CacheLayout
 from omnigrpo.core.planning.activations import layer_activations
 from omnigrpo.core.planning.parameters import adapter_blocks, rank_blocks, value_bytes, whole_model
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
-from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, WORKING_BYTES
+from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES, CacheCosts, GroupSizes
 from omnigrpo.core.rollouts.engines.vllm.sizes import (
     SHARED_GPU_LIMITS,
     BatchLimits,
@@ -31,7 +31,7 @@ class EngineMemory:
     least_cache: float  # without this much it cannot run
     allowed_cache: float  # what the recipe's share leaves for it
     cache: float  # what it takes
-    sequences: int  # that many, at their longest, fill it
+    sequences: int  # that it can run at once
 
     @property
     def parts(self) -> dict[str, float]:
@@ -75,36 +75,50 @@ def _vllm(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMemory:
 
 
 def _megatron(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMemory:
-    """The Megatron engine's share bounds only its cache, which holds as many whole groups as fit."""
+    """The Megatron engine's share bounds only its slots and pages, and not its FP8 experts."""
     train, generation, size = recipe.train, recipe.generation, value_bytes(recipe.train)
-    parallel = train.parallel if generation.shares_weights else generation.parallel
-    stages, working = range(parallel.pp), WORKING_BYTES / GIB
+    (parallel, ranks), working = engine_ranks(recipe), WORKING_BYTES / GIB
     blocks = (
-        rank_blocks(model, parallel, it) + adapter_blocks(model, train.lora, parallel, it) for it in stages
+        rank_blocks(model, parallel, it) + adapter_blocks(model, train.lora, parallel, it)
+        for it in range(parallel.pp)
     )
     weights = size * max(sum(block.count for block in own) for own in blocks) / GIB
-    lengths = usual_workload(recipe, model)
-    sizes = GroupSizes(train.group_size, lengths.prompt_tokens, lengths.completion_tokens)
-    group = (
-        max(1, *(model.language.cache_bytes(sizes, size, parallel.tp, it, parallel.pp) for it in stages))
-        / GIB
-    )
+    lengths, costs = usual_workload(recipe, model), rank_cache_costs(recipe, model)
+    group = GroupSizes(train.group_size, lengths.prompt_tokens, lengths.completion_tokens)
+    least, copies = costs.size(costs.for_groups(group)) / GIB, costs.fixed / GIB
     if not recipe.cluster.gpus_per_node:
-        allowed = free = generation.cpu_cache_gib
+        allowed = free = copies + generation.cpu_cache_gib
     elif gpu_gib:
-        allowed, free = generation.gpu_memory_fraction * gpu_gib, gpu_gib - weights - working - CUDA_GIB
+        allowed = copies + generation.gpu_memory_fraction * gpu_gib
+        free = gpu_gib - weights - working - CUDA_GIB
     else:
         allowed = free = math.inf
-    groups = max(int(min(_groups_at_once(recipe, parallel), allowed / group, free / group)), 1)
-    return EngineMemory(weights, working, group, allowed, groups * group, groups * train.group_size)
+    in_flight = train.prompts_per_step * (generation.carry_over_steps + 1) + bool(generation.carry_over_steps)
+    own = -(-in_flight // max(ranks // (parallel.tp * parallel.pp), 1))
+    capacity = costs.divide(max(min(allowed, free), least) * GIB, group, own)
+    return EngineMemory(weights, working, least, allowed, costs.size(capacity) / GIB, capacity.slots)
 
 
-def _groups_at_once(recipe: Recipe, parallel: ParallelSettings) -> int:
-    """Return one DP replica's share of a step's groups."""
-    train, generation = recipe.train, recipe.generation
-    ranks = recipe.trainer_ranks if generation.shares_weights else generation.own_devices
-    copies = max(ranks // (parallel.tp * parallel.pp), 1)
-    return min(-(-train.prompts_per_step // copies), MOST_SEQUENCES // train.group_size)
+def engine_ranks(recipe: Recipe) -> tuple[ParallelSettings, int]:
+    """Return the layout that samples rollouts, and all its ranks."""
+    generation = recipe.generation
+    if generation.shares_weights:
+        return recipe.train.parallel, recipe.trainer_ranks
+    fills_the_gpus = generation.colocated and recipe.cluster.gpus_per_node
+    return (
+        generation.parallel,
+        recipe.trainer_ranks if fills_the_gpus else generation.replicas * generation.replica_size,
+    )
+
+
+def rank_cache_costs(recipe: Recipe, model: Family) -> CacheCosts:
+    """Return the costs of the Megatron engine's cache, each on the pipeline stage where it is highest."""
+    parallel, size = engine_ranks(recipe)[0], value_bytes(recipe.train)
+    layout = CacheLayout(parallel.tp, parallel.ep, recipe.generation.precision == "fp8")
+    stages = (model.language.stage_layers(stage, parallel.pp) for stage in range(parallel.pp))
+    return CacheCosts(
+        *map(max, zip(*(astuple(CacheCosts.of(it, layout, size)) for it in stages), strict=True))
+    )
 
 
 VLLM_TEMPERATURES = 0.01, 2.0  # it raises a lower one to the first, and fails on a higher one
@@ -162,6 +176,11 @@ def replay_problems(recipe: Recipe, model: Family) -> Iterator[str]:
         yield f"{needs}, which vLLM returns only on GPUs. {remedy}"
     elif recipe.generation.tp > 1:  # each rank's scheduler asks for them, and only the first has them
         yield f"{needs}, which vLLM returns only with a tp of 1. {remedy}"
+
+
+def sampling_precision_problems(recipe: Recipe, model: Family) -> Iterator[str]:
+    if recipe.generation.precision == "fp8" and not model.language.has_experts:
+        yield f"generation.precision rounds only routed experts, and {model.name} has none. Set it to auto."
 
 
 def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:

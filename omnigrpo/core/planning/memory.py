@@ -49,7 +49,7 @@ def gpu_phases(recipe: Recipe, model: Family, workload: Workload, gpu_gib: float
     elif generation.colocated:
         phases["refit"]["engine"] = engine.weights  # its cache comes back later
         processes = 2  # a sleeper keeps its CUDA context
-    elif generation.chosen_engine == "vllm":  # the other holds no cache during a refit
+    elif generation.chosen_engine == "vllm":  # the other's working memory is free during a refit
         generate["buckets"] = phases["refit"]["buckets"]
     phases["generate"] = generate
     return {name: phase | {"cuda": processes * CUDA_GIB} for name, phase in phases.items()}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.layers.coverage import precision_problems
-from omnigrpo.core.planning.engines import engine_problems, replay_problems
+from omnigrpo.core.planning.engines import engine_problems, replay_problems, sampling_precision_problems
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.parameters import trained_parameters
 from omnigrpo.core.planning.workload import usual_workload
@@ -40,6 +40,7 @@ def training_problems(recipe: Recipe, model: Family) -> Iterator[str]:
     for problem in precision_problems(model.language, recipe.train):
         yield f"{problem}. Set train.precision to bf16."
     yield from replay_problems(recipe, model)
+    yield from sampling_precision_problems(recipe, model)
     if lora := recipe.train.lora:
         yield from model.lora_problems(lora)
     elif not trained_parameters(model, recipe.train):

@@ -3,8 +3,9 @@
 from omnigrpo.core.families.registry import FAMILIES, family_of
 
 MODELS = {name: family_of(config) for family in FAMILIES for name, config in family.released_configs.items()}
+TRAINING_ROWS = {"MMInstruction/Clevr_CoGenT_TrainA_70K_Complex": 70_000}  # about, where it is known
 DATA_SETS = (
-    "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex",
+    *TRAINING_ROWS,
     "MMInstruction/Clevr_CoGenT_ValA",
     "MMInstruction/Clevr_CoGenT_ValB",
     "OpenGVLab/MMPR-Tiny",

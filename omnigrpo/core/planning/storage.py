@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.hardware import GIB
+from omnigrpo.core.hardware import GIB, GPUS
 from omnigrpo.core.layers.spec import FP32
-from omnigrpo.core.planning.engines import engine_memory
+from omnigrpo.core.planning.engines import engine_memory, rank_cache_costs
 from omnigrpo.core.planning.memory import trainer_phases
 from omnigrpo.core.planning.parameters import (
     Block,
@@ -71,7 +71,17 @@ def _rank_on_host(recipe: Recipe, model: Family, workload: Workload, stage: int)
         return max(passes, cache) + (reference + held.weights + held.gradients + held.optimizer) / GIB
     offloaded = (generation.colocated or train.offload_optimizer) * held.optimizer
     offloaded += (generation.colocated and not generation.shares_weights) * held.weights
-    return (reference + offloaded) / GIB
+    return (reference + offloaded) / GIB + _swapped_cache(recipe, model)
+
+
+def _swapped_cache(recipe: Recipe, model: Family) -> float:
+    """Return what carried-over rollouts take on the host while their GPU trains."""
+    generation, cluster = recipe.generation, recipe.cluster
+    if not (generation.shares_weights and generation.carry_over_steps):
+        return 0
+    gpu_gib = cluster.gpu_memory_gib or (GPUS[cluster.gpu].memory_gib if cluster.gpu else None)
+    cache = engine_memory(recipe, model, gpu_gib).cache - rank_cache_costs(recipe, model).fixed / GIB
+    return 1.5 * cache  # torch rounds each pinned block up to a power of two
 
 
 def _save_in_waiting(recipe: Recipe, model: Family, rank: int) -> float:

@@ -51,6 +51,16 @@ def to_fp8(x: Tensor, element: torch.dtype) -> Quantised:
     return Quantised((x.float() / scale).to(element), scale)
 
 
+def row_scales(x: Tensor) -> Tensor:
+    """Return the scale that brings each row into E4M3's range."""
+    return _scale_for(torch.linalg.vector_norm(x, torch.inf, dim=-1).float(), E4M3)
+
+
+def to_fp8_rows(x: Tensor) -> Quantised:
+    scales = row_scales(x)[..., None]
+    return Quantised((x / scales.to(x.dtype)).to(E4M3), scales)  # exact in bf16, as they are powers of two
+
+
 def to_mxfp8(x: Tensor) -> Quantised:
     """Scales are rounded up, as NVIDIA trains with them. Rounded down, they would clip a block's largest."""
     blocks = x.float().unflatten(-1, (-1, MX_BLOCK))

@@ -51,6 +51,17 @@ class GenerationSettings(Section):
     overlap: bool = convergence(
         False, "Sample the next step's rollouts while training, one step stale. Needs `colocated: false`."
     )
+    max_staleness: int = convergence(
+        0,
+        "Carry unfinished rollouts over to later steps, for at most this many. The engine then keeps a full "
+        "batch, and a step takes the first groups that finish.",
+        ge=0,
+    )
+    precision: Literal["auto", "bf16", "fp8"] = convergence(
+        "auto",
+        "For `megatron`: `fp8` samples rollouts through an FP8 copy of the routed experts. `auto` and "
+        "`bf16` read the weights as they are, as evaluation always does.",
+    )
     gpu_memory_fraction: float = execution(
         0.5, "The share of each GPU's memory for vLLM, or for the `megatron` engine's cache.", gt=0, lt=1
     )
@@ -75,6 +86,8 @@ class GenerationSettings(Section):
     def _expert_keys_are_for_megatron(self) -> Self:
         if (self.ep > 1 or self.dispatcher != "nccl") and self.engine != "megatron":
             raise ValueError("vLLM reads neither ep nor dispatcher; set generation.engine to megatron")
+        if self.precision == "fp8" and self.engine != "megatron":
+            raise ValueError("only the megatron engine samples in fp8; set generation.engine to megatron")
         if self.tp % self.ep and self.ep % self.tp:
             raise ValueError(f"one of tp ({self.tp}) and ep ({self.ep}) must divide the other")
         return self
@@ -88,6 +101,11 @@ class GenerationSettings(Section):
     def shares_weights(self) -> bool:
         """Whether rollouts are sampled from the trainer's own weights, and so in its parallel layout."""
         return self.colocated and self.chosen_engine == "megatron"
+
+    @property
+    def carry_over_steps(self) -> int:
+        """How many steps after its first a group may take to finish. Overlap is one step of staleness."""
+        return max(self.max_staleness - self.overlap, 0)
 
     @property
     def parallel(self) -> ParallelSettings:
@@ -106,9 +124,15 @@ class GenerationSettings(Section):
     def for_evaluation(self, gpus_per_node: int, engine: str | None = None) -> Self:
         """Return the settings of one replica on one node, of `engine` if that is given."""
         tp, ep = (min(degree, gpus_per_node or 1) for degree in (self.tp, self.ep))
-        replica = self.model_copy(
-            update={"engine": engine or self.engine, "tp": tp, "ep": ep, "colocated": False, "replicas": 1}
-        )
+        alone = {
+            "tp": tp,
+            "ep": ep,
+            "colocated": False,
+            "replicas": 1,
+            "max_staleness": 0,
+            "precision": "auto",
+        }
+        replica = self.model_copy(update={"engine": engine or self.engine, **alone})
         if replica.chosen_engine == "vllm":  # it divides experts by tp, and has no dispatcher
             return replica.model_copy(update={"ep": 1, "dispatcher": "nccl"})
         return replica

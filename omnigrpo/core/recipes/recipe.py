@@ -48,6 +48,15 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _sampling_has_the_weights_precision(self) -> Self:
+        if self.generation.precision == "bf16" and self.train.precision in ("fp32", "auto"):
+            raise ValueError(
+                f"generation.precision is bf16, but the engine reads weights in train.precision "
+                f"({self.train.precision}); set generation.precision to auto"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _metric_exists(self) -> Self:
         try:
             self.rewards.check_judge(self.metric.reward)

@@ -1,13 +1,13 @@
 """Defines what training and evaluation ask of whatever samples for them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.groups import Completion, Group, Prompt
 
-type Completions = dict[int, tuple[Completion, ...]]  # by the index of their request
+type Completions = dict[int, tuple[Completion, ...]]  # by the key of their request
 type LogprobMode = Literal["raw", "processed"]
 
 
@@ -30,27 +30,36 @@ class Sampling:
 class Request:
     prompt: Prompt
     seed: int
+    max_new_tokens: int | None = None  # in place of the sampling's
 
 
-def token_limit(prompt: Prompt, sampling: Sampling, context: int) -> int:
-    """Return the most tokens that a completion of this prompt may have."""
-    length = len(prompt.token_ids)
+def token_limit(request: Request, sampling: Sampling, context: int) -> int:
+    """Return the most tokens that a completion of this request may have."""
+    prompt, length = request.prompt, len(request.prompt.token_ids)
     if length >= context:
         raise UserError(
             f"Prompt {prompt.id} has {length} tokens, which leaves nothing of a context of {context}. "
             "Raise model.context."
         )
-    return min(sampling.max_new_tokens, context - length)
+    return min(request.max_new_tokens or sampling.max_new_tokens, context - length)
 
 
-def as_groups(requests: Sequence[Request], by_rank: Iterable[Completions], version: int) -> list[Group]:
-    """Join the ranks' completions into groups. Tokens that have no policy version yet are given `version`."""
+class Stream(Protocol):
+    """Requests in flight on an engine. They are sampled only within `advance`, and outlive refits."""
 
-    def versioned(it: Completion) -> Completion:
-        return it if it.policy_versions else replace(it, policy_versions=(version,) * len(it.token_ids))
+    busy_seconds: float  # that the engine has worked on them so far
 
-    found = {index: tuple(map(versioned, own)) for rank in by_rank for index, own in rank.items()}
-    return [Group(request.prompt, found[index]) for index, request in enumerate(requests)]
+    def add(self, key: int, request: Request) -> None:
+        """Queue a request. Lower keys start first."""
+
+    def advance(self) -> dict[int, Group]:
+        """Sample a few more tokens of each running sequence, and return the groups that have finished."""
+
+    def pause(self) -> int:
+        """Make the engine ready for a refit, for sleep or for another stream, until the next `advance`.
+
+        Return the tokens that it has sampled since the last pause.
+        """
 
 
 class Engine[Weights](Protocol):
@@ -60,6 +69,8 @@ class Engine[Weights](Protocol):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
         """Return one group per request, in order. Fail if the engine saw other ids than the prompt's."""
+
+    def stream(self, sampling: Sampling) -> Stream: ...
 
     def refit(self, tensors: Weights, version: int) -> None:
         """Take new weights under their hub names. Tensors left out keep their values."""

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +28,7 @@ from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.rollouts.buffer import BufferState
 
 FORMAT_VERSION = 1
+CARRY_OVER_FORMAT_VERSION = 2  # it lists rows that are still to be trained, which an older release would skip
 _PROGRESS_FILE = "progress.json"
 _NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
@@ -115,7 +116,13 @@ class Saves:
 
     def commit(self, state: TrainingState) -> None:
         unfinished = self.begin(state.step)
-        saved = {"format_version": FORMAT_VERSION, **asdict(state.buffer), "history": state.history}
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "rows_drawn": state.buffer.rows_drawn,
+            "history": state.history,
+        }
+        if rows := state.buffer.carried_over:
+            saved |= {"format_version": CARRY_OVER_FORMAT_VERSION, "carried_over": rows}
         (unfinished / _PROGRESS_FILE).write_text(json.dumps(saved))
         _write_checksums(unfinished)
         _flush(unfinished)
@@ -214,11 +221,12 @@ def _read_state(folder: Path) -> TrainingState:
         if damaged := damaged_small_files(folder):
             raise ValueError(f"{', '.join(damaged)} changed after it was written")
         saved = json.loads((folder / _PROGRESS_FILE).read_bytes())
-        if saved["format_version"] <= FORMAT_VERSION:
+        if saved["format_version"] <= CARRY_OVER_FORMAT_VERSION:
             Checkpoint(folder)
             for part in (folder, folder / OPTIMIZER_FOLDER):
                 read_index(part)
-            return TrainingState(BufferState(saved["rows_drawn"]), tuple(saved["history"]))
+            buffer = BufferState(saved["rows_drawn"], tuple(saved.get("carried_over", ())))
+            return TrainingState(buffer, tuple(saved["history"]))
     raise UserError(f"{folder} was saved by a newer omnigrpo. Upgrade, or move it away to start again.")
 
 

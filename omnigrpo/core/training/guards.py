@@ -59,7 +59,14 @@ def check_gradients(norms: Sequence[float], step: int) -> None:
 
 def training_notes(history: MetricsHistory) -> list[str]:
     """List what the owner of a finished run should know without opening its curves."""
-    return _findings(history, dict.fromkeys(_FAULT_COUNTS, 0))
+    notes = _findings(history, dict.fromkeys(_FAULT_COUNTS, 0))
+    if drifted := sum(metrics.get("drifted_completions", 0) for metrics in history):
+        notes.append(
+            f"The policy had moved beyond train.mismatch.limit on {drifted:.0f} carried-over completions, "
+            "which capped importance weights correct only in part. Lower generation.max_staleness or "
+            "train.optimizer.lr."
+        )
+    return notes
 
 
 def health_problems(history: MetricsHistory, settings: TrainSettings) -> list[str]:

@@ -1,6 +1,6 @@
 """Runs the GRPO loop: take a batch, train, save, sync the weights, validate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
@@ -8,8 +8,9 @@ from typing import Protocol
 from omnigrpo.core.errors import WatchdogError
 from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.groups import RewardedGroup
-from omnigrpo.core.rollouts.buffer import RolloutBuffer, RolloutSource
+from omnigrpo.core.rollouts.buffer import RolloutBuffer
 from omnigrpo.core.rollouts.engine import Engine
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.tracking import MetricsSink, PhaseTimer
 from omnigrpo.core.training.checkpointing import CheckpointManager, Saves, TrainingState
 from omnigrpo.core.training.guards import find_alarm
@@ -56,7 +57,9 @@ def run_grpo[Weights](
             if source.recipe.train.validation.is_due(step):
                 with timer("validate"):
                     metrics |= validate(engine, source)
-            state = state.after(buffer.state, metrics | timer.metrics())
+            metrics |= timer.metrics()
+            metrics["gpu_wait_share"] = wait_share(metrics, source.recipe.generation.overlap)
+            state = state.after(buffer.state, metrics)
             sink.log_metrics(step, state.history[-1])
             sink.log_samples(step, batch.samples)
             watch(state, saves)
@@ -77,6 +80,15 @@ def sync_weights[Weights](
     engine.wake()
     engine.refit(trainer.weights(trained_only), version)
     trainer.offload(weights=True)
+
+
+def wait_share(metrics: Mapping[str, float], overlap: bool) -> float:
+    """Return the share of a step in which no device sampled, trained, took a refit or validated."""
+    engine, updates, *rest = (
+        metrics.get(f"seconds/{it}", 0) for it in ("engine", "updates", "refit", "validate")
+    )
+    busy = (max(engine, updates) if overlap else engine + updates) + sum(rest)
+    return max(1 - busy / metrics["seconds/step"], 0)
 
 
 def validate(engine: Engine, source: RolloutSource) -> dict[str, float]:

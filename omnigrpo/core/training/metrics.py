@@ -54,18 +54,18 @@ class Throughput:
         """Report over all ranks (collective). A CPU run has no rates, since its ranks share their cores."""
         tokens = sum(update.needed_tokens for update in updates)
         flops = sum(update.needed_flops for update in updates)
-        work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12}
-        if torch.cuda.is_available():
-            return work | self._on_gpus(tokens, flops)
-        peak_kib = max(gather_objects(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-        return work | {"peak_host_memory_gib": 1024 * peak_kib / GIB}
-
-    def _on_gpus(self, tokens: float, flops: float) -> dict[str, float]:
-        torch.cuda.synchronize()
-        ranks = gather_objects((time.perf_counter() - self._start, torch.cuda.max_memory_allocated()))
+        if on_gpus := torch.cuda.is_available():
+            torch.cuda.synchronize()
+            own_peak = torch.cuda.max_memory_allocated()
+        else:
+            own_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        ranks = gather_objects((time.perf_counter() - self._start, own_peak))
         seconds, peak = map(max, zip(*ranks, strict=True))
+        work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12, "seconds/updates": seconds}
+        if not on_gpus:
+            return work | {"peak_host_memory_gib": peak / GIB}
         gpu_seconds = seconds * dist.get_world_size()
-        metrics = {
+        metrics = work | {
             "tokens_per_s_per_gpu": tokens / gpu_seconds,
             "tflops_per_gpu": flops / gpu_seconds / 1e12,
             "peak_memory_gib": peak / GIB,

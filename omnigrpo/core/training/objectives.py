@@ -17,6 +17,7 @@ from omnigrpo.core.training.guards import check_agreement
 _STD_FLOOR = 1e-6
 _MAX_LOG_RATIO = 20.0  # keeps every exponential, and its gradient, finite
 _MAX_TOKEN_KL = 10.0
+_CARRIED_OVER_CAP = 2.0  # on importance weights, unless the recipe sets its own
 
 type RowLoss = tuple[Tensor, dict[str, Tensor]]  # a sum over the row, and other sums for the metrics
 
@@ -28,6 +29,7 @@ class Sample:
     completion: Completion
     weight: float = 1.0  # in GRPO, its advantage
     in_loss: bool = True
+    carried_over: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class CrossEntropyObjective(Objective):
 class GrpoObjective(Objective):
     """PPO's clipped loss on group-relative advantages, without the completions whose TMPE is too high.
 
-    TMPE, the token multiplicative probability error, is the mean of exp |trainer - sampler logprob|.
+    TMPE, the token multiplicative probability error, is the mean of exp |trainer - sampler logprob|. That
+    of a carried-over completion includes the policy's drift, so it is reported apart and masks nothing.
     """
 
     needs_old_logprobs = True
@@ -94,10 +97,13 @@ class GrpoObjective(Objective):
         self.needs_reference = bool(settings.loss.kl)
 
     def samples(self, rewarded: RewardedGroup) -> Sequence[Sample]:
+        if rewarded.is_probe:
+            return [Sample(it, 0.0, in_loss=False) for it in rewarded.group.completions]
         pairs = zip(rewarded.group.completions, advantages(rewarded.rewards, self._loss), strict=True)
         masks = self._loss.mask_truncated
         return [
-            Sample(it, advantage, not (masks and it.finish_reason == "length")) for it, advantage in pairs
+            Sample(it, advantage, not (masks and it.finish_reason == "length"), rewarded.carried_over)
+            for it, advantage in pairs
         ]
 
     def has_gradient(self, sample: Sample) -> bool:
@@ -118,7 +124,10 @@ class GrpoObjective(Objective):
         old = current.detach() if logprobs.old is None else logprobs.old
         errors = _clamped((old - targets.sampler_logprobs).abs().nan_to_num(_MAX_LOG_RATIO)).exp()
         tmpe = sequence_sums(errors) / lengths
-        mismatched = tmpe > self._mismatch.limit
+        # Drift does not explain a logprob that is not finite.
+        stale = targets.carried_over & sequence_sums(targets.sampler_logprobs).isfinite()
+        disagrees = tmpe > self._mismatch.limit
+        mismatched = disagrees & ~stale
         mask = (targets.loss_mask & ~mismatched)[ids]
 
         def difference(first: Tensor, second: Tensor) -> Tensor:
@@ -129,10 +138,12 @@ class GrpoObjective(Objective):
         log_ratio = difference(current, old)
         ratio = ((sequence_sums(log_ratio) / lengths)[ids] if by_sequence else log_ratio).exp()
         losses, clipped = _clipped_loss(ratio, targets.loss_weights[ids], settings)
-        if settings.importance_cap is not None:
-            gap = difference(old, targets.sampler_logprobs)
-            gap = sequence_sums(gap)[ids] if by_sequence else gap
-            losses = losses * gap.exp().clamp(max=settings.importance_cap)
+        gap = difference(old, targets.sampler_logprobs)
+        if settings.importance_cap is None:
+            gap = gap * stale[ids]
+        elif by_sequence:  # over a long, stale completion the product would vanish
+            gap = torch.where(stale[ids], gap, sequence_sums(gap)[ids])
+        losses = losses * gap.exp().clamp(max=settings.importance_cap or _CARRIED_OVER_CAP)
         kl = torch.zeros_like(losses)
         if logprobs.reference is not None:
             kl = _kl(difference(logprobs.reference, current))
@@ -141,11 +152,14 @@ class GrpoObjective(Objective):
             "kl": (kl.detach() * weights).sum(),
             "clipped": (clipped * weights).sum(),
             "dropped": (dropped if by_sequence else dropped * lengths).sum(),
-            "errors": errors.sum(),
-            "tokens": lengths.sum(),
-            "completions": (lengths > 0).sum(),
+            "errors": (errors * ~stale[ids]).sum(),
+            "tokens": (lengths * ~stale).sum(),
+            "completions": ((lengths > 0) & ~stale).sum(),
             "mismatched": mismatched.sum(),
-            "worst_tmpe": torch.cat([tmpe, tmpe.new_zeros(1)]).max(),
+            "worst_tmpe": torch.cat([tmpe * ~stale, tmpe.new_zeros(1)]).max(),
+            "stale_errors": (errors * stale[ids]).sum(),
+            "stale_tokens": (lengths * stale).sum(),
+            "drifted": (disagrees & stale).sum(),
         }
 
     def assumed_logprobs(self, targets: Targets) -> Tensor | None:
@@ -156,13 +170,19 @@ class GrpoObjective(Objective):
         check_agreement(sums, self._mismatch, step, self._group_size)
 
     def metrics(self, updates: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        return {
+        def total(name: str) -> float:
+            return sum(sums[name] for sums in updates)
+
+        metrics = {
             "kl": fmean(sums["kl"] / sums["normaliser"] for sums in updates),
             "clipped_share": fmean(sums["clipped"] / sums["normaliser"] for sums in updates),
-            "tmpe": sum(sums["errors"] for sums in updates) / sum(sums["tokens"] for sums in updates),
+            "tmpe": total("errors") / total("tokens"),
             "worst_tmpe": max(sums["worst_tmpe"] for sums in updates),
-            "mismatched_completions": sum(sums["mismatched"] for sums in updates),
+            "mismatched_completions": total("mismatched"),
         }
+        if tokens := total("stale_tokens"):
+            metrics |= {"stale_tmpe": total("stale_errors") / tokens, "drifted_completions": total("drifted")}
+        return metrics
 
 
 def advantages(rewards: Sequence[float], settings: LossSettings) -> list[float]:

@@ -1,13 +1,13 @@
 """Packs a step's groups into the rows of each optimizer update, with each prompt held once."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
@@ -57,10 +57,17 @@ class Packer:
         return cls(row_tokens, multiple, replicas, settings.share_prompts, family.image_token_id, replay)
 
     def pack(self, groups: Sequence[GroupChunk]) -> list[list[Row]]:
-        """Return each DP replica's rows, evenly filled. All get as many, as expert collectives span them."""
+        """Return each DP replica's rows."""
+        return [[self.row(row) for row in rows] for rows in self.arrange(groups)]
+
+    def arrange(self, groups: Sequence[GroupChunk]) -> list[list[list[GroupChunk]]]:
+        """Fill each DP replica's rows evenly. All get as many, as expert collectives span them."""
         chunks = [chunk for group in groups for chunk in self._split(group)]
         rows = sorted(self._fill_rows(chunks), key=lambda row: -sum(chunk.length for chunk in row))
-        return [[self.row(row) for row in rows[replica :: self.replicas]] for replica in range(self.replicas)]
+        return [rows[replica :: self.replicas] for replica in range(self.replicas)]
+
+    def padded_length(self, chunks: Sequence[GroupChunk]) -> int:
+        return max(-(-sum(chunk.length for chunk in chunks) // self.multiple), 1) * self.multiple
 
     def row(self, chunks: Sequence[GroupChunk]) -> Row:
         builder = _RowBuilder(self.image_token_id)
@@ -98,14 +105,17 @@ class Packer:
 
 
 @dataclass(frozen=True)
-class Update:
+class Update[R]:
     """One DP replica's share of an optimizer update."""
 
-    rows: list[Row]
+    rows: list[R]
     normaliser: int  # what the loss is divided by: the objective's count over all replicas, packed or not
     row_tokens: int  # in the rows of all replicas
     needed_tokens: int  # of all replicas, with each prompt once and no padding
     needed_flops: int  # likewise
+
+
+type PlannedUpdate = Update[list[GroupChunk]]
 
 
 @dataclass(frozen=True)
@@ -119,21 +129,43 @@ class BatchBuilder:
     def packer(self) -> Packer:
         return Packer.of(self.settings, self.family, self.replicas)
 
-    def build(self, groups: Sequence[RewardedGroup]) -> list[list[Update]]:
+    def build(self, groups: Sequence[RewardedGroup]) -> list[list[Update[Row]]]:
         """Return each DP replica's updates, in order."""
+        return [self.pack(updates) for updates in self.plan(groups)]
+
+    def pack(self, planned: Sequence[PlannedUpdate]) -> list[Update[Row]]:
+        """Make the tensors of one DP replica's updates."""
+        row = self.packer.row
+        return [
+            Update([*map(row, it.rows)], it.normaliser, it.row_tokens, it.needed_tokens, it.needed_flops)
+            for it in planned
+        ]
+
+    def plan(self, groups: Sequence[RewardedGroup]) -> list[list[PlannedUpdate]]:
+        """Decide what each DP replica's rows will hold. This reads lengths and rewards, and no token."""
         objective, count = self.objective, self.settings.updates_per_step
-        whole = [GroupChunk(it.group.prompt, tuple(objective.samples(it))) for it in groups]
+
+        def as_chunk(it: RewardedGroup) -> GroupChunk:
+            media = tuple(replace(image, image=None) for image in it.group.prompt.media)  # ranks read pixels
+            return GroupChunk(replace(it.group.prompt, media=media), tuple(objective.samples(it)))
+
+        probes = [as_chunk(it) for it in groups if it.is_probe]
+        whole = [as_chunk(it) for it in groups if not it.is_probe]
         needed = [replace(it, samples=tuple(filter(objective.has_gradient, it.samples))) for it in whole]
         if not any(chunk.samples for chunk in needed):
             needed[0] = whole[0]  # nothing can be learnt, but the step must still measure its metrics
         counts = [sum(map(objective.normaliser, chunk.samples)) for chunk in whole]
-        batches = [slice(len(groups) * i // count, len(groups) * (i + 1) // count) for i in range(count)]
-        shares = [self._share_update(needed[batch], sum(counts[batch])) for batch in batches]
+        batches = [slice(len(whole) * i // count, len(whole) * (i + 1) // count) for i in range(count)]
+        shares = [
+            self._share_update(needed[batch] + probes * (index == 0), sum(counts[batch]))
+            for index, batch in enumerate(batches)
+        ]
         return [list(updates) for updates in zip(*shares, strict=True)]
 
-    def _share_update(self, chunks: Sequence[GroupChunk], normaliser: int) -> list[Update]:
-        shares = self.packer.pack(chunks)
-        row_tokens = sum(len(row.token_ids) for rows in shares for row in rows)
+    def _share_update(self, chunks: Sequence[GroupChunk], normaliser: int) -> list[PlannedUpdate]:
+        packer = self.packer
+        shares = packer.arrange(chunks)
+        row_tokens = sum(packer.padded_length(row) for rows in shares for row in rows)
         trained = [chunk for chunk in chunks if chunk.samples]
         needed = sum(chunk.length for chunk in trained), sum(self._flops(chunk) for chunk in trained)
         return [Update(rows, normaliser, row_tokens, *needed) for rows in shares]
@@ -147,13 +179,14 @@ class BatchBuilder:
 @dataclass
 class _RowBuilder:
     image_token_id: int | None
-    token_ids: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    tokens: int = 0
+    token_ids: list[Sequence[int]] = field(default_factory=list)  # in pieces, as are the next three
+    positions: list[ArrayLike] = field(default_factory=list)
+    image_indices: list[ArrayLike] = field(default_factory=list)
+    target_indices: list[ArrayLike] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     media: list[Media] = field(default_factory=list)
-    image_indices: list[int] = field(default_factory=list)
-    target_indices: list[int] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     routes: dict[int, np.ndarray] = field(default_factory=dict)  # by the index of their first token
 
@@ -161,72 +194,73 @@ class _RowBuilder:
         prompt, parent, shared = chunk.prompt, ROOT, 0
         self._add_images(prompt)
         if chunk.samples and (routes := chunk.samples[0].completion.prompt_experts) is not None:
-            self.routes[len(self.token_ids)] = routes
+            self.routes[self.tokens] = routes
         if len(chunk.samples) != 1:
             parent, shared = len(self.lengths), len(prompt.token_ids) - 1
-            self._add_segment(prompt.token_ids[:shared], prompt.positions[:shared], ROOT)
+            self._add_segment([prompt.token_ids[:shared]], [prompt.positions[:shared]], ROOT)
         for sample in chunk.samples:
-            ids = sample.completion.token_ids
-            positions = range(prompt.next_position, prompt.next_position + len(ids) - 1)
+            ids, mask = sample.completion.token_ids, sample.completion.loss_mask
+            positions = prompt.next_position + np.arange(len(ids) - 1)
             self._add_segment(
-                [*prompt.token_ids[shared:], *ids[:-1]], [*prompt.positions[shared:], *positions], parent
+                [prompt.token_ids[shared:], ids[:-1]], [prompt.positions[shared:], positions], parent
             )
-            end = len(self.token_ids)
-            self.target_indices += sample.completion.unmasked(range(end - len(ids), end))
+            targets = np.arange(self.tokens - len(ids), self.tokens)
+            self.target_indices.append(targets if mask is None else targets.compress(mask))
             self.samples.append(sample)
             if sample.completion.routed_experts is not None:
-                self.routes[end - len(ids)] = sample.completion.routed_experts
+                self.routes[self.tokens - len(ids)] = sample.completion.routed_experts
 
     def finish(self, multiple: int) -> Row:
-        if padding := -len(self.token_ids) % multiple if self.token_ids else multiple:
-            self._add_segment([_PAD_ID] * padding, range(padding), ROOT)
+        if padding := -self.tokens % multiple if self.tokens else multiple:
+            self._add_segment([[_PAD_ID] * padding], [np.arange(padding)], ROOT)
         return Row(
-            token_ids=_integers(self.token_ids),
-            positions=_integers(self.positions),
+            token_ids=_joined(self.token_ids),
+            positions=_joined(self.positions),
             segments=Segments(tuple(self.lengths), tuple(self.parents)),
             media=tuple(self.media),
-            image_indices=_integers(self.image_indices),
+            image_indices=_joined(self.image_indices),
             targets=self._targets(),
         )
 
     def routed_experts(self) -> torch.Tensor | None:
         if not self.routes:
             return None
-        whole = np.full((len(self.token_ids), *next(iter(self.routes.values())).shape[1:]), -1, np.int16)
+        whole = np.full((self.tokens, *next(iter(self.routes.values())).shape[1:]), -1, np.int16)
         for start, own in self.routes.items():
             whole[start : start + len(own)] = own
         return torch.from_numpy(whole)
 
     def _add_images(self, prompt: Prompt) -> None:
-        start = len(self.token_ids)
-        indices = [start + i for i, token in enumerate(prompt.token_ids) if token == self.image_token_id]
+        indices = np.flatnonzero(np.asarray(prompt.token_ids) == self.image_token_id)
         if len(indices) != (features := sum(image.token_count for image in prompt.media)):
             raise UserError(
                 f"Prompt {prompt.id} has {len(indices)} image tokens for {features} image features. "
                 "Make prompts with the model's own processor."
             )
-        self.image_indices += indices
-        self.media += [replace(image, image=None) for image in prompt.media]  # ranks need only the pixels
+        self.image_indices.append(self.tokens + indices)
+        self.media += [replace(image) for image in prompt.media]  # each use is a Media of its own
 
-    def _add_segment(self, token_ids: Sequence[int], positions: Iterable[int], parent: int) -> None:
+    def _add_segment(self, token_ids: list[Sequence[int]], positions: list[ArrayLike], parent: int) -> None:
         self.token_ids += token_ids
         self.positions += positions
-        self.lengths.append(len(token_ids))
+        self.lengths.append(sum(map(len, token_ids)))
         self.parents.append(parent)
+        self.tokens += self.lengths[-1]
 
     def _targets(self) -> Targets:
         completions = [sample.completion for sample in self.samples]
         labels = [it.unmasked(it.token_ids) for it in completions]
         logprobs = [it.unmasked(it.logprobs or (math.nan,) * len(it.token_ids)) for it in completions]
         return Targets(
-            indices=_integers(self.target_indices),
-            labels=_integers(list(chain(*labels))),
-            sampler_logprobs=torch.tensor(list(chain(*logprobs))),
-            sequence_ids=_integers([index for index, own in enumerate(labels) for _ in own]),
+            indices=_joined(self.target_indices),
+            labels=_joined(labels),
+            sampler_logprobs=_joined(logprobs, np.float32),
+            sequence_ids=_joined([np.full(len(own), index) for index, own in enumerate(labels)]),
             loss_weights=torch.tensor([sample.weight for sample in self.samples]),
             loss_mask=torch.tensor([sample.in_loss for sample in self.samples], dtype=torch.bool),
+            carried_over=torch.tensor([sample.carried_over for sample in self.samples], dtype=torch.bool),
         )
 
 
-def _integers(values: Sequence[int]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.long)
+def _joined(pieces: Sequence[ArrayLike], dtype: type = np.int64) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([(), *pieces], dtype=dtype, casting="unsafe"))

@@ -15,7 +15,8 @@ from omnigrpo.core.example import Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group, RewardedGroup
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rollouts.buffer import BufferState, row_at
+from omnigrpo.core.rollouts.buffer import BufferState
+from omnigrpo.core.rollouts.in_flight import row_at
 from omnigrpo.core.seeds import derive_seed
 from omnigrpo.core.tracking import MetricsSink, PhaseTimer
 from omnigrpo.core.training.checkpointing import CheckpointManager, Saves, TrainingState

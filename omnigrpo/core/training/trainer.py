@@ -34,7 +34,7 @@ from omnigrpo.core.training.metrics import Throughput, sum_over_ranks
 from omnigrpo.core.training.objectives import Logprobs, Objective, RowLoss
 from omnigrpo.core.training.offload import Offloadable, ReferenceWeights
 from omnigrpo.core.training.optimizer import Optimizer
-from omnigrpo.core.training.packing import BatchBuilder, Update
+from omnigrpo.core.training.packing import BatchBuilder, PlannedUpdate, Update
 
 type RowLogprobs = Sequence[Tensor | None]  # per row; None on all but the last pipeline stage
 
@@ -82,7 +82,10 @@ class Trainer:
 
     def train(self, groups: Sequence[RewardedGroup], step: int) -> dict[str, float]:
         """Run one step. Every rank is given all the groups, and keeps its DP replica's share."""
-        return self.run_updates(self.batch_builder.build(groups)[self.replica], step)
+        return self.run_planned(self.batch_builder.plan(groups)[self.replica], step)
+
+    def run_planned(self, planned: Sequence[PlannedUpdate], step: int) -> dict[str, float]:
+        return self.run_updates(self.batch_builder.pack(planned), step)
 
     def run_updates(self, updates: Sequence[Update], step: int) -> dict[str, float]:
         throughput = Throughput(self.settings)
@@ -143,7 +146,9 @@ class Trainer:
         LoRA's adapters are merged into the weights.
         """
         adapters, frozen = self.policy.adapters, self.settings.freeze
-        stored = MergedWeights(adapters, self.shards, self.trained_shards) if adapters else self.shards
+        stored = self.shards.reading_ahead()
+        if adapters:
+            stored = MergedWeights(adapters, stored, self.trained_shards.reading_ahead())
         adapted = {linear.hub_name for linear in adapters.linears} if adapters else ()
         for tensor in self.policy.family.model_tensors:
             if not trained_only or (tensor.name in adapted if adapters else tensor.part not in frozen):
@@ -154,8 +159,9 @@ class Trainer:
         if not (adapters := self.policy.adapters):
             yield from self.weights(trained_only)
             return
+        stored = self.shards.reading_ahead()
         for tensor in () if trained_only else self.policy.family.model_tensors:
-            yield tensor.name, tensor.assemble(self.shards)
+            yield tensor.name, tensor.assemble(stored)
         for key, shape in adapters.shapes.items():
             yield key, self.trained_shards.read(whole_region(key, shape))
 

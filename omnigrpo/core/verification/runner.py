@@ -24,7 +24,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.registry import RANDOM_PREFIX
 from omnigrpo.core.model.process_groups import join_world
 from omnigrpo.core.rewards.grader import Grader
-from omnigrpo.core.rollouts.buffer import RolloutSource
+from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.tracking import SampleRollout
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 from omnigrpo.core.training.checkpointing import Saves, TrainingState

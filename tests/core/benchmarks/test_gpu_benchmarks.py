@@ -49,6 +49,18 @@ def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_
     assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1
 
 
+def test_rollouts_counts_each_sampled_token_once_with_and_without_carry_over():
+    options = {"sides": "bf16", "prompts": "2", "new_tokens": "16", "max_staleness": "2", "steps": "1"}
+    timed = run_benchmark("rollouts", TINY | options)["bf16"]
+    whole = timed["synchronous"]
+    assert whole["tokens"] == 2 * 2 * whole["completion_length"] > timed["carried_over"]["tokens"] > 0
+
+
+def test_driver_adds_up_its_waits():
+    result = run_benchmark("driver", {"prompts": "4", "tokens": "100", "token_ms": "0", "image_side": "64"})
+    assert result["wait_s"] == sum(result["waits_s"].values()) and 50 < result["completion_length"] < 200
+
+
 def test_update_times_a_low_precision_beside_bf16():
     options = {
         "cases": "4",

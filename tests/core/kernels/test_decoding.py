@@ -9,9 +9,10 @@ from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
 from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
 from omnigrpo.core.layers.moe.kernels import plain_decode_experts, route
-from omnigrpo.core.layers.state import KeyValues, MambaState, ScanWeights
+from omnigrpo.core.layers.state import Fp8Experts, KeyValues, MambaState, ScanWeights
+from omnigrpo.core.precision.quantisers import to_fp8_rows
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
-from tests.support.kernels import ACTIVATIONS, adapter_factors, moe_spec, randn
+from tests.support.kernels import ACTIVATIONS, adapter_factors, moe_spec, randn, round_as_hardware
 
 
 def values(*shape, scale=1.0):
@@ -22,8 +23,17 @@ def integers(*numbers):
     return torch.tensor(numbers, device=DEVICE)
 
 
+def cache_of(kind, *tensors):
+    return kind(*tensors, integers(*(tensor.data_ptr() for tensor in tensors)))
+
+
 def copied(cache):
-    return type(cache)(*(tensor.clone() for tensor in cache))
+    return cache_of(type(cache), *(tensor.clone() for tensor in cache[:-1]))
+
+
+def as_a_graph_remembers(cache):
+    """The tensors that a graph captured are gone, and only the table of addresses says where the new are."""
+    return type(cache)(*(torch.zeros_like(tensor) for tensor in cache[:-1]), cache.addresses)
 
 
 def assert_close(found, expected):
@@ -32,15 +42,24 @@ def assert_close(found, expected):
 
 
 @in_triton
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 32), (32, 2, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 32), (32, 2, 128), (2, 2, 64)])
 def test_attention_to_the_cache(heads, kv_heads, width):
     from omnigrpo.core.layers.attention.cuda.decode import fast_attend_to_cache
 
-    cache = KeyValues(values(2, 130, 2, kv_heads, width), values(6, 70, 2, kv_heads, width))
-    cursors = Cursors(integers(4, IDLE, 0, 2), integers(130, 0, 1, 1), integers(69, -1, 0, 64))
-    qkv, twin = [values(4, count, width) for count in (heads, kv_heads, kv_heads)], copied(cache)
-    assert_close([fast_attend_to_cache(*qkv, cache, cursors)], [plain_attend_to_cache(*qkv, twin, cursors)])
-    assert torch.equal(cache.of_slots, twin.of_slots)
+    # A group of six whose first has just ended, a group of two, a group of one, and a row that only pads.
+    prompts = [(130, [7, 2, 9])] * 6 + [(1, [4])] * 2 + [(64, [0]), (0, [])]
+    own_lengths, free = [5, 69, 0, 64, 63, 1, 128, 3, 9, 0], iter(range(40, 9, -1))
+    tables = [
+        [*shared, *(next(free) for _ in range(own // 64 + 1)), *[0] * 6][:6]
+        for (_, shared), own in zip(prompts, own_lengths, strict=True)
+    ]
+    rows = [IDLE, *range(8), IDLE], [length for length, _ in prompts], own_lengths, [*range(6), 0, 1, 0, 0]
+    cursors = Cursors(*(integers(*column) for column in (*rows, tables)))
+    twin = copied(cache := cache_of(KeyValues, values(41, 64, 2, kv_heads, width)))
+    qkv = [values(10, count, width) for count in (heads, kv_heads, kv_heads)]
+    found = fast_attend_to_cache(*qkv, as_a_graph_remembers(cache), cursors)
+    assert_close(found, plain_attend_to_cache(*qkv, twin, cursors))
+    assert torch.equal(cache.pages, twin.pages)
 
 
 @in_triton
@@ -53,11 +72,14 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
     weights = ScanWeights(values(channels, 4, scale=0.5), values(channels), *values(3, heads))
     weights.a_log.sub_(3)  # so that a state remembers all of these tokens
     leftovers = values(5, 4, channels + heads).fill_(torch.nan)
-    state = MambaState(values(5, 3, channels), values(5, heads, width, state_width).float(), leftovers)
+    state = cache_of(
+        MambaState, values(5, 3, channels), values(5, heads, width, state_width).float(), leftovers
+    )
     twin = copied(state)
     for step, zxbcdt in enumerate(values(9, 3, heads * width + channels + heads)):
         slots = integers(3 if step < 8 else IDLE, IDLE, 0 if step else IDLE)
-        found = fast_mamba_step(zxbcdt, weights, state, Cursors(slots, slots, integers(step, -1, step - 1)))
+        cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
+        found = fast_mamba_step(zxbcdt, weights, as_a_graph_remembers(state), cursors)
         assert_close([found], [plain_mamba_step(zxbcdt, weights, twin, slots)])
     assert_close([state.windows, *state.states], [twin.windows, *twin.states])
 
@@ -78,6 +100,31 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
         factors = ([it.to(up) for it in adapter_factors(*weight.shape, rank)] for weight in (up, down))
         inputs += ([Factors(*own, 1.5) for own in factors],)
     assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
+
+
+@in_triton
+@pytest.mark.parametrize("sizes", [(70, 144, 80)] if INTERPRETED else [(70, 144, 80), (700, 2688, 1856)])
+@pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
+@pytest.mark.parametrize("rank", [0, 16])
+def test_fp8_experts_round_as_their_twin_does(sizes, activation, parts, rank, monkeypatch):
+    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
+
+    if INTERPRETED:
+        round_as_hardware(monkeypatch)
+    tokens, hidden, width = sizes
+    probs, chosen = randn(tokens, 6).to(DEVICE).sigmoid().topk(3)
+    up = values(3, parts * width, hidden, scale=hidden**-0.5) * (1 + values(3, parts * width, 1).abs())
+    down = values(3, hidden, width, scale=width**-0.5) * (1 + values(3, hidden, 1).abs())
+    factors = [Factors(*(it.to(up) for it in adapter_factors(*w.shape, 16)), 1.5) for w in (up, down)]
+    x = values(tokens, hidden) * values(tokens, 1).exp()  # so that rows have different scales
+    inputs = (x, chosen - 2, probs, up, down, activation, factors if rank else None)
+    quantised = [to_fp8_rows(weight) for weight in (up, down)]
+    fp8 = cache_of(Fp8Experts, *(part for it in quantised for part in (it.values, it.scale[..., 0])))
+    found = fast_decode_experts(*inputs, as_a_graph_remembers(fp8)).float()
+    rounded, exact = plain_decode_experts(*inputs, fp8).float(), plain_decode_experts(*inputs).float()
+    # A last bit of bf16 can move an activation by a whole step of FP8.
+    margin = 100 if INTERPRETED else 2
+    assert margin * (found - rounded).norm() < (exact - rounded).norm() < 0.1 * exact.norm()
 
 
 @in_triton

@@ -11,7 +11,7 @@ from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.precision.linear import quantised_linear
-from tests.support.kernels import ACTIVATIONS, output_and_gradients, randn
+from tests.support.kernels import ACTIVATIONS, output_and_gradients, randn, round_as_hardware
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -21,19 +21,8 @@ FP8 = FORMATS["fp8"]
 
 @pytest.fixture(autouse=True)
 def hardware_rounding(monkeypatch):
-    """The interpreter truncates to bf16, and loses the carry when it rounds to FP8."""
     if INTERPRETED:
-        from triton.runtime import interpreter
-
-        dtypes = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-        dtypes |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-
-        def convert(array, source, target, _):
-            values = torch.frombuffer(bytearray(array.tobytes()), dtype=dtypes[source.name])
-            bits = getattr(torch, f"uint{target.primitive_bitwidth}")
-            return values.to(dtypes[target.name]).view(bits).numpy().reshape(array.shape)
-
-        monkeypatch.setattr(interpreter, "_convert_float", convert)
+        round_as_hardware(monkeypatch)
 
 
 def native(name, multiplies=True):

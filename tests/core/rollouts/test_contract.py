@@ -14,6 +14,7 @@ from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
 from omnigrpo.core.training.checkpoint_trainer import start_trainer
+from omnigrpo.core.training.packing import GroupChunk
 from tests.support.engines import refit_engine, unchanged_engine
 from tests.support.models import (
     OMNI,
@@ -24,7 +25,7 @@ from tests.support.models import (
     processor,
     reference_model,
 )
-from tests.support.rollouts import SAMPLING, matching_trainer, requests, rollouts, tmpe
+from tests.support.rollouts import SAMPLING, assert_same_samples, matching_trainer, requests, rollouts, tmpe
 
 
 @pytest.fixture(params=["vllm", "megatron"])
@@ -125,6 +126,48 @@ def test_sample_i_is_seeded_as_the_first_of_seed_plus_i(kind):
     prompt = requests(OMNI)[0].prompt
     first, later = unchanged_engine(kind).generate([Request(prompt, 5), Request(prompt, 7)], SAMPLING)
     assert first.completions[2].token_ids == later.completions[0].token_ids
+
+
+def test_a_paused_stream_goes_on_where_it_was_and_each_token_keeps_its_version(kind):
+    trainer, greedy = matching_trainer(OMNI), Sampling(2, 24, temperature=0, ignore_stop=True)
+    engine = refitted(kind, OMNI, trainer)
+    unbroken, stream, found = engine.generate(requests(OMNI), greedy), engine.stream(greedy), {}
+    for key, request in enumerate(requests(OMNI)):
+        stream.add(key, request)
+    for version in range(1, 30):
+        if len(found := found | stream.advance()) == len(unbroken):
+            break
+        stream.pause()
+        engine.refit(trainer.weights(), version)
+        engine.generate(requests(OMNI)[:1], SAMPLING)  # as validation would
+    stream.pause()
+    assert_same_samples([found[key] for key in sorted(found)], unbroken)
+    for completion in (it for group in found.values() for it in group.completions):
+        assert list(completion.policy_versions) == sorted(completion.policy_versions)
+        assert len(set(completion.policy_versions)) > 4 and completion.policy_versions[0] == 0
+
+
+def test_tokens_after_a_refit_are_the_new_weights_and_those_before_keep_their_logprobs(kind):
+    trainer, sampling = matching_trainer(OMNI), Sampling(3, 24, ignore_stop=True)
+    engine, family = refitted(kind, OMNI, trainer), converted(OMNI).family
+    stream, found = engine.stream(sampling), {}
+    stream.add(0, requests(OMNI)[0])
+    assert not stream.advance()
+    stream.pause()
+    head = dict(trainer.weights())[family.names.head].flip(0)  # it changes no key, value or state
+    old = matching_trainer(OMNI)
+    trainer.shards.load_hub_tensors([(family.names.head, head)])
+    engine.refit(trainer.weights(), 1)
+    while not found:
+        found = stream.advance()
+    stream.pause()
+    (row,) = trainer.batch_builder.packer.pack([GroupChunk.whole(found[0])])[0]
+    versions = torch.tensor([version for it in found[0].completions for version in it.policy_versions])
+    by_version = torch.stack([own.logprobs([row])[0] for own in (old, trainer)])
+    assert {*versions.tolist()} == {0, 1} and (by_version[0] - by_version[1]).abs().mean() > 0.5
+    torch.testing.assert_close(
+        by_version.gather(0, versions[None])[0], row.targets.sampler_logprobs, atol=1e-3, rtol=0
+    )
 
 
 def test_a_completion_ends_with_its_first_stop_token(kind):

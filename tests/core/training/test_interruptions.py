@@ -6,7 +6,7 @@ import pytest
 
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.rollouts.buffer import row_at
+from omnigrpo.core.rollouts.in_flight import row_at
 from omnigrpo.core.training import checkpoint_trainer
 from omnigrpo.core.training.checkpointing import Saves
 from tests.support.models import OMNI, examples, same_bits

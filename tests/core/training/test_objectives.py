@@ -10,7 +10,9 @@ from omnigrpo.core.recipes.train import LossSettings, OptimizerSettings, TrainSe
 from omnigrpo.core.training.objectives import GrpoObjective, Logprobs, advantages
 
 
-def loss_and_gradient(current, old, ids, advantage, sampler=None, reference=None, mask=None, **keys):
+def loss_and_gradient(
+    current, old, ids, advantage, sampler=None, reference=None, mask=None, stale=None, **keys
+):
     current = torch.tensor(current, requires_grad=True)
     old = torch.tensor(old)
     targets = Targets(
@@ -20,6 +22,7 @@ def loss_and_gradient(current, old, ids, advantage, sampler=None, reference=None
         sequence_ids=torch.tensor(ids),
         loss_weights=torch.tensor(advantage),
         loss_mask=torch.tensor(mask or [True] * len(advantage)),
+        carried_over=torch.tensor(stale or [False] * len(advantage)),
     )
     logprobs = Logprobs(current, old, reference and torch.tensor(reference))
     loss, _ = GrpoObjective(TrainSettings(loss=keys, mismatch={"limit": 1e6})).loss(logprobs, targets)
@@ -118,3 +121,23 @@ def test_rounding_never_inflates_an_advantage(baseline):
 def test_warm_up_rises_linearly_and_then_holds():
     schedule = OptimizerSettings(lr=1.0, warmup_steps=3, warmup_from=0.1)
     assert [schedule.lr_at(step) for step in range(1, 6)] == pytest.approx([0.1, 0.4, 0.7, 1.0, 1.0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "fresh", "stale"),
+    [
+        ({}, [1, 1], [0.5, 2]),
+        ({"importance_cap": 3}, [0.5, 3], [0.5, 3]),
+        ({"importance_cap": 3, "level": "sequence"}, [2 / 2, 2 / 2], [0.5 / 2, 3 / 2]),
+    ],
+)
+def test_a_carried_over_token_is_weighed_by_how_much_likelier_it_has_become(keys, fresh, stale):
+    old, sampler = [-3.0] * 4, [-3 - math.log(ratio) for ratio in (0.5, 4, 0.5, 4)]
+    _, gradient = loss_and_gradient(old, old, [0, 0, 1, 1], [1.0, 1.0], sampler, stale=[False, True], **keys)
+    by_sequence = [sum(stale) / 2] * 2 if "level" in keys else stale  # its tokens share one ratio
+    assert [-it for it in gradient] == pytest.approx([*fresh, *by_sequence])
+
+
+def test_a_carried_over_completion_with_a_logprob_that_is_not_finite_is_still_masked():
+    found = loss_and_gradient([-1.0] * 2, [-1.0] * 2, [0, 1], [1.0, 1.0], [math.nan, -1], stale=[True, True])
+    assert found == (-1, [0, -1])

@@ -11,6 +11,12 @@ def block_for(width: int) -> int:
 
 
 @triton.jit
+def located(like: tensor, address: tensor) -> tensor:
+    """Where a cache tensor is now. A CUDA graph remembers `like`, which gives only the type."""
+    return tl.multiple_of(tl.load(address).to(like.dtype), 16)
+
+
+@triton.jit
 def load_tile(
     corner: tensor, rows: tensor, stride: constexpr, width: constexpr, ROWS: constexpr, COLUMNS: constexpr
 ) -> tensor:

@@ -115,24 +115,30 @@ def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: 
 def plain_attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors) -> Tensor:
     out, rows = torch.zeros_like(q), (cursors.slots != IDLE).nonzero()[:, 0]
     if len(rows):
-        live = Cursors(*(tensor[rows] for tensor in cursors))
-        cache.of_slots[live.slots, live.own_lengths] = torch.stack([k, v], dim=1)[rows]
+        live, size = Cursors(*(tensor[rows] for tensor in cursors)), cache.pages.shape[1]
+        columns = torch.arange(int(live.own_lengths.max()) // size + 1, device=q.device)
+        columns = columns - (-live.prompt_lengths // size)[:, None]  # after the prompt's
+        own_pages = live.page_tables.gather(1, columns.clamp(max=live.page_tables.shape[1] - 1))
+        newest = own_pages.gather(1, live.own_lengths[:, None] // size)[:, 0]
+        cache.pages[newest, live.own_lengths % size] = torch.stack([k, v], dim=1)[rows]
         queries = q[rows].float().unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5
-        out[rows] = _attend_to_cached(queries, cache, live).flatten(1, 2).to(q.dtype)
+        out[rows] = _attend_to_pages(queries, cache.pages, own_pages, live).flatten(1, 2).to(q.dtype)
     return out
 
 
-def _attend_to_cached(queries: Tensor, cache: KeyValues, at: Cursors) -> Tensor:
+def _attend_to_pages(queries: Tensor, pages: Tensor, own_pages: Tensor, at: Cursors) -> Tensor:
     """Axes: prompt p, its samples s, row r, KV head h, its queries q, token t, width d."""
-    shared = cache.of_prompts[:, : int(at.prompt_lengths.max())].float()
-    own = cache.of_slots[at.slots, : int(at.own_lengths.max()) + 1].float()
+    longest = int(at.prompt_lengths.max())
+    _, prompts, sizes = at.page_tables[:, 0].unique_consecutive(return_inverse=True, return_counts=True)
+    prompt_pages = at.page_tables[sizes.cumsum(0) - 1, : -(-longest // pages.shape[1])]
+    shared = pages[prompt_pages].flatten(1, 2)[:, :longest].float()
+    own = pages[own_pages].flatten(1, 2)[:, : int(at.own_lengths.max()) + 1].float()
 
     def with_prompts(formula: str, by_row: Tensor, of_prompts: Tensor) -> Tensor:
-        """Rows are laid out by slot, so that a prompt is read once and never copied for each of them."""
-        by_slot = by_row.new_zeros(len(cache.of_slots), *by_row.shape[1:]).index_copy_(0, at.slots, by_row)
-        return torch.einsum(formula, by_slot.unflatten(0, (len(shared), -1)), of_prompts).flatten(0, 1)[
-            at.slots
-        ]
+        """Rows are laid out by prompt, so that it is read once and never copied for each of them."""
+        by_prompt = by_row.new_zeros(len(shared), int(at.places.max()) + 1, *by_row.shape[1:])
+        by_prompt[prompts, at.places] = by_row
+        return torch.einsum(formula, by_prompt, of_prompts)[prompts, at.places]
 
     scores = (
         _within(with_prompts("pshqd,pthd->pshqt", queries, shared[:, :, 0]), at.prompt_lengths),

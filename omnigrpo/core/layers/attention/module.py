@@ -1,6 +1,5 @@
 """Runs attention in training, prefill and decoding."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams
-from omnigrpo.core.layers.state import KeyValues
+from omnigrpo.core.layers.state import KeyValues, LayerCache
 
 
 class AttentionLayer(Layer, TransformerLayer):
@@ -44,8 +43,8 @@ class AttentionLayer(Layer, TransformerLayer):
             sharded_state_dict_keys_map={"input_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        own, spec, key_values = self.self_attention, self.spec, KeyValues(*cache)
+    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        own, spec, key_values = self.self_attention, self.spec, KeyValues(cache.tensors[0], cache.addresses)
         q, k, v = self._own_heads(own.linear_qkv.infer(self.input_layernorm.infer(hidden)), batch.groups)
         if spec.qk_norm:
             q, k = own.q_layernorm.infer(q), own.k_layernorm.infer(k)
@@ -54,7 +53,7 @@ class AttentionLayer(Layer, TransformerLayer):
             attended = attend_to_cache(q, k, v, key_values, batch.cursors)
         else:
             assert isinstance(batch, Prefill)
-            key_values.of_prompts[batch.cache_indices] = torch.stack([k, v], dim=1)
+            key_values.pages[batch.cache_indices] = torch.stack([k, v], dim=1)
             attended = shared_prompt_attention(q, k, v, batch.segments)
         return own.linear_proj.infer(attended.flatten(1))
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from omnigrpo.core.layers.spec import (
     Activations,
+    CacheLayout,
     CacheTensor,
     Division,
-    GroupSizes,
     LayerSpec,
     Shrinking,
     Weight,
@@ -83,10 +83,9 @@ class AttentionSpec(LayerSpec):
     def pair_flops(self) -> int:
         return 4 * self.heads * self.head_dim
 
-    def cache(self, tp: int, group: GroupSizes) -> tuple[CacheTensor, ...]:
-        token = (2, max(self.kv_heads // tp, 1), self.head_dim)
-        shapes = (1, group.prompt_tokens, *token), (group.samples, group.new_tokens, *token)
-        return tuple(map(CacheTensor, shapes))
+    def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
+        heads = max(self.kv_heads // layout.tp, 1)
+        return (CacheTensor("page", (layout.page_tokens, 2, heads, self.head_dim)),)
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:
         return 2 * max(self.kv_heads // tp, 1) * self.head_dim * value_bytes, 0

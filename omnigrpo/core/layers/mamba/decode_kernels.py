@@ -9,7 +9,7 @@ from omnigrpo.core.kernels.segments import IDLE, Cursors
 from omnigrpo.core.layers.state import MambaState, ScanWeights
 
 
-def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: slice) -> None:
+def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> None:
     """Give these slots the state after a prompt, whose input projection is [tokens, z + x + B + C + dt]."""
     _, raw_xbc, raw_dt = state.split(zxbcdt)
     taps = weights.conv_weight.shape[1]

@@ -1,6 +1,5 @@
 """Runs Mamba2 in training, prefill and decoding."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from omnigrpo.core.layers.mamba.decode_kernels import fork_prompt, mamba_step
 from omnigrpo.core.layers.mamba.kernels import mamba_scan
 from omnigrpo.core.layers.mamba.spec import MambaSpec
 from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams
-from omnigrpo.core.layers.state import MambaState, ScanWeights
+from omnigrpo.core.layers.state import LayerCache, MambaState, ScanWeights
 
 
 class MambaLayer(Layer, mamba_layer.MambaLayer):
@@ -33,8 +32,8 @@ class MambaLayer(Layer, mamba_layer.MambaLayer):
             sharded_state_dict_keys_map={"norm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        mixer, state = self.mixer, MambaState(*cache)
+    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        mixer, state = self.mixer, MambaState._make([*cache.tensors, cache.addresses])
         weights = ScanWeights(
             mixer.conv1d_weight[:, 0], mixer.conv1d_bias, mixer.dt_bias, mixer.A_log, mixer.D
         )
@@ -47,7 +46,7 @@ class MambaLayer(Layer, mamba_layer.MambaLayer):
         return mixer.out_proj.infer(mixer.norm(gated))
 
     def _prefill(self, zxbcdt: Tensor, weights: ScanWeights, state: MambaState, batch: Prefill) -> Tensor:
-        for slots, own in zip(batch.slots.values(), zxbcdt.split(list(batch.segments.lengths)), strict=True):
+        for slots, own in zip(batch.slots, zxbcdt.split(list(batch.segments.lengths)), strict=True):
             fork_prompt(own, weights, state, slots)
         dt_bias, a = weights.dt_bias.float(), -weights.a_log.float().exp()
         sizes = {"groups": state.groups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}

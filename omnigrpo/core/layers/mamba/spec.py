@@ -7,9 +7,9 @@ from typing import Any, Self
 from omnigrpo.core.layers.spec import (
     FP32,
     Activations,
+    CacheLayout,
     CacheTensor,
     Division,
-    GroupSizes,
     LayerSpec,
     Shrinking,
     Weight,
@@ -92,12 +92,12 @@ class MambaSpec(LayerSpec):
     def flops(self) -> int:
         return super().flops + SCAN_FLOPS * self.inner * self.state_dim
 
-    def cache(self, tp: int, group: GroupSizes) -> tuple[CacheTensor, ...]:
-        channels, heads = self.channels // tp, self.heads // tp
+    def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
+        channels, heads = self.channels // layout.tp, self.heads // layout.tp
         return (
-            CacheTensor((group.samples, CONV_WIDTH - 1, channels)),
-            CacheTensor((group.samples, heads, self.head_dim, self.state_dim), is_fp32=True),
-            CacheTensor((group.samples, TOKENS_PER_STATE_WRITE, channels + heads)),
+            CacheTensor("slot", (CONV_WIDTH - 1, channels)),
+            CacheTensor("slot", (heads, self.head_dim, self.state_dim), "float32"),
+            CacheTensor("slot", (TOKENS_PER_STATE_WRITE, channels + heads)),
         )
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:

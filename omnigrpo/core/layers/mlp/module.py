@@ -1,6 +1,5 @@
 """Runs a dense MLP in training and decoding."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.mlp.spec import MlpSpec
 from omnigrpo.core.layers.module import Batch, Layer
+from omnigrpo.core.layers.state import LayerCache
 
 LINEARS = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
 
@@ -29,7 +29,7 @@ class MlpLayer(Layer, MLPLayer):
             sharded_state_dict_keys_map={"pre_mlp_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         return infer_mlp(self.mlp, self.pre_mlp_layernorm.infer(hidden))
 
 

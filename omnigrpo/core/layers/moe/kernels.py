@@ -12,6 +12,8 @@ from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.layers.adapter import ExpertAdapters
 from omnigrpo.core.layers.moe.spec import MoeSpec
+from omnigrpo.core.layers.state import Fp8Experts
+from omnigrpo.core.precision.quantisers import Quantised, to_fp8_rows
 
 type Choose = Callable[[Tensor], Tensor]  # from the router's choices to those that are taken
 
@@ -80,13 +82,17 @@ def decode_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    fp8: Fp8Experts | None = None,
 ) -> Tensor:
-    """Return this rank's experts' share. `chosen` counts from its first; one that it lacks adds nothing."""
+    """Return this rank's experts' share. `chosen` counts from its first; one that it lacks adds nothing.
+
+    With `fp8`, both products take those weights, and each input row is rounded to FP8. Adapters are not.
+    """
     if is_fast(x):
         from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
-        return fast_decode_experts(x, chosen, probs, up, down, activation, adapters)
-    return plain_decode_experts(x, chosen, probs, up, down, activation, adapters)
+        return fast_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8)
+    return plain_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8)
 
 
 def plain_decode_experts(
@@ -97,13 +103,25 @@ def plain_decode_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    fp8: Fp8Experts | None = None,
 ) -> Tensor:
-    outputs = x.new_zeros(*chosen.shape, x.shape[1])
+    outputs, rounded = x.new_zeros(*chosen.shape, x.shape[1]), _rounded_to_fp8 if fp8 else _unrounded
+    if fp8:
+        up = Quantised(fp8.up, fp8.up_scales[..., None]).dequantised().to(x.dtype)
+        down = Quantised(fp8.down, fp8.down_scales[..., None]).dequantised().to(x.dtype)
     for expert, (w_up, w_down) in enumerate(zip(up, down, strict=True)):
         tokens, choices = torch.where(chosen == expert)
         own = x[tokens], probs[tokens, choices, None], w_up, w_down
-        outputs[tokens, choices] = _one_expert(expert, *own, activation, adapters)
+        outputs[tokens, choices] = _one_expert(expert, *own, activation, adapters, rounded)
     return outputs.sum(dim=1)
+
+
+def _rounded_to_fp8(rows: Tensor) -> Tensor:
+    return to_fp8_rows(rows).dequantised().to(rows.dtype)
+
+
+def _unrounded(rows: Tensor) -> Tensor:
+    return rows
 
 
 def _one_expert(
@@ -114,11 +132,12 @@ def _one_expert(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters,
+    rounded: Callable[[Tensor], Tensor] = _unrounded,
 ) -> Tensor:
     if not adapters:
-        return plain_activate(x @ up.T, probs, activation) @ down.T
-    active = plain_activate(x @ up.T + adapters[0].of_expert(expert, x), probs, activation)
-    return active @ down.T + adapters[1].of_expert(expert, active)
+        return rounded(plain_activate(rounded(x) @ up.T, probs, activation)) @ down.T
+    active = plain_activate(rounded(x) @ up.T + adapters[0].of_expert(expert, x), probs, activation)
+    return rounded(active) @ down.T + adapters[1].of_expert(expert, active)
 
 
 class _RouterLogits(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """Runs a mixture of experts in training and decoding."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,10 @@ from omnigrpo.core.layers.moe.dispatchers import through_experts
 from omnigrpo.core.layers.moe.kernels import Choose, decode_experts, decode_route, route, routed_experts
 from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.layers.moe.spec import MoeSpec
+from omnigrpo.core.layers.state import Fp8Experts, LayerCache
+from omnigrpo.core.precision.quantisers import to_fp8_rows
+
+_EXPERTS_CAST_AT_ONCE = 16  # bounds the scratch memory
 
 
 class MoeLayer(Layer, MoETransformerLayer):
@@ -39,27 +42,37 @@ class MoeLayer(Layer, MoETransformerLayer):
         choose = replay and partial(replay.choose, self.moe_index)
         return hidden_states + self.mlp(self.pre_mlp_layernorm(hidden_states), choose), None
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         x, tp, ep = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp, batch.groups.ep
         record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
+        fp8 = Fp8Experts._make([*cache.tensors, cache.addresses]) if cache.tensors else None
         shared = infer_mlp(self.mlp.shared_experts, x) if self.spec.shared else None
         if tp.size() == ep.size():  # the experts' ranks have these tokens already
-            routed = self._own_experts(record, 0, x)
+            routed = self._own_experts(fp8, record, 0, x)
             return routed if shared is None else shared + routed
         out, share = x.new_zeros(x.shape) if shared is None else shared, -(-batch.width // tp.size())
         own = slice(tp.rank() * share, (tp.rank() + 1) * share)
         tokens = pad(x[own], (0, 0, 0, share - len(x[own])))
-        experts = partial(self._own_experts, None if record is None else record[own], ep.rank() * share)
+        experts = partial(self._own_experts, fp8, None if record is None else record[own], ep.rank() * share)
         out[own] += batch.dispatch(tokens, experts)[: len(x[own])]
         return out
 
-    def _own_experts(self, record: Tensor | None, first: int, x: Tensor) -> Tensor:
+    def cache_weights(self, cache: LayerCache) -> None:
+        experts = self.mlp.experts
+        copies = zip((experts.up, experts.down), cache.tensors[::2], cache.tensors[1::2], strict=False)
+        for weight, values, scales in copies:
+            for first in range(0, len(weight), _EXPERTS_CAST_AT_ONCE):
+                quantised = to_fp8_rows(weight[own := slice(first, first + _EXPERTS_CAST_AT_ONCE)])
+                assert quantised.scale is not None
+                values[own], scales[own] = quantised.values, quantised.scale[..., 0]
+
+    def _own_experts(self, fp8: Fp8Experts | None, record: Tensor | None, first: int, x: Tensor) -> Tensor:
         """Run this rank's experts. `record` takes the choices of x's tokens from `first` on."""
         router = self.mlp.router
         chosen, probs = decode_route(x, router.weight, router.expert_bias, self.spec)
         if record is not None:
             record.copy_(chosen[first : first + len(record)])
-        return self.mlp.experts.infer(x, chosen, probs)
+        return self.mlp.experts.infer(x, chosen, probs, fp8)
 
 
 class Mixture(LayerPart, MoELayer):
@@ -106,10 +119,10 @@ class Experts(LayerPart, nn.Module):
             return fp8_experts(*inputs, self.arithmetic)
         return quantised_experts(*inputs, self.arithmetic, self._adapters)
 
-    def infer(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
+    def infer(self, tokens: Tensor, chosen: Tensor, probs: Tensor, fp8: Fp8Experts | None) -> Tensor:
         first = self.groups.ep.rank() * len(self.up)
         weights = (self.up, self.down, self.spec.activation, self._adapters)
-        return decode_experts(tokens, chosen - first, probs, *weights)
+        return decode_experts(tokens, chosen - first, probs, *weights, fp8)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())

@@ -7,7 +7,16 @@ from typing import Any, Literal, Self
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.layers.mlp.spec import MlpSpec
-from omnigrpo.core.layers.spec import Activations, Count, Division, LayerSpec, Shrinking, Weight
+from omnigrpo.core.layers.spec import (
+    Activations,
+    CacheLayout,
+    CacheTensor,
+    Count,
+    Division,
+    LayerSpec,
+    Shrinking,
+    Weight,
+)
 from omnigrpo.core.recipes.train import ParallelSettings
 
 
@@ -82,6 +91,15 @@ class MoeSpec(LayerSpec):
         backward = copies + up + (1 + self.expert.is_gated) * active + exchanged * 2 * copies
         shared = self.shared.activations(parallel).kept if self.shared else 0
         return Activations(routed + shared, routed + backward + self.hidden)
+
+    def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
+        """With FP8 experts: each of the two projections, and a scale for each of its outputs."""
+        shapes = [(self.experts // layout.ep, *it.shape) for it in self.weights if it.experts]
+        pairs = (
+            (CacheTensor("rank", shape, "float8_e4m3fn"), CacheTensor("rank", shape[:2], "float32"))
+            for shape in shapes
+        )
+        return tuple(tensor for pair in pairs for tensor in pair) if layout.fp8_experts else ()
 
     def shrunken(self, to: Shrinking) -> Self:
         top_k, experts = self.top_k if to.keep_widths else 2, math.lcm(8, to.ep)

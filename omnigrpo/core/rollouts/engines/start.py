@@ -1,24 +1,22 @@
 """Starts the engine that a recipe asks for. Each is imported only when chosen, as both are slow to load."""
 
 import socket
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.hub.tensors import Bucket, NamedTensors
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.rollouts.engine import Completions, Engine, Request, Sampling
+from omnigrpo.core.rollouts.engine import Engine
+from omnigrpo.core.rollouts.stream import Replica
 from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport
 
 
-class EngineRank(Engine[NamedTensors], Protocol):
+class EngineRank(Engine[NamedTensors], Replica, Protocol):
     """One process of an engine that has its own copy of the model, with all that a worker calls on it."""
 
     processor: Processor
-
-    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        """Sample with the replica's other ranks. Each group is returned by exactly one of them."""
+    replica: int  # which of the replicas in its torch.distributed world it belongs to
 
     def receiver(self, transport: Transport, rendezvous: Rendezvous | None) -> Receiver:
         """Open this rank's end of a refit from other processes. Only `ipc` needs no rendezvous."""

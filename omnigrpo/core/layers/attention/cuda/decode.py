@@ -1,4 +1,8 @@
-"""One program for each row and KV head: it files the new key and value, and walks the cached ones."""
+"""Attention to a paged cache, in two kernels.
+
+The first reads a prompt once for several rows of its group. The second has a program for each row and KV
+head: it files the new key and value, and carries the first's running softmax on through the row's own pages.
+"""
 
 import torch
 import triton
@@ -6,63 +10,104 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, store_tile
+from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, located, store_tile
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import KeyValues
 
-TOKENS = tl.constexpr(64)
+SHARED_QUERIES = 64  # that one program takes through a prompt; the group's other programs find it in L2
 
 
 def fast_attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors) -> Tensor:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     (rows, heads, width), out = k.shape, torch.zeros_like(q)
     queries = q.shape[1] // heads
-    sizes = (len(cache.of_slots) // len(cache.of_prompts), cache.of_prompts.shape[1], cache.of_slots.shape[1])
-    blocks = (max(16, triton.next_power_of_2(queries)), block_for(width))
-    _attend[rows, heads](q, k, v, out, *cache, *cursors, *sizes, width**-0.5, heads, queries, width, *blocks)
+    to_prompt, log_mass = (
+        torch.empty_like(q, dtype=torch.float32),
+        q.new_empty(q.shape[:2], dtype=torch.float32),
+    )
+    pages = (*cache, cursors.page_tables, cursors.prompt_lengths, cursors.page_tables.stride(0))
+    sizes = (width**-0.5, heads, queries, width, block_for(width), cache.pages.shape[1])
+    tile = triton.next_power_of_2(queries)
+    _attend_to_prompt[rows, heads](
+        q, to_prompt, log_mass, cursors.places, *pages, *sizes, max(SHARED_QUERIES, tile)
+    )
+    _attend_to_own[rows, heads](
+        q, k, v, to_prompt, log_mass, out, cursors.slots, cursors.own_lengths, *pages, *sizes, max(16, tile)
+    )
     return out
 
 
-@triton.jit(do_not_specialize=["samples", "prompt_room", "own_room"])
-def _attend(
-    q: tensor, k: tensor, v: tensor, out: tensor, of_prompts: tensor, of_slots: tensor,
-    slots: tensor, prompt_lengths: tensor, own_lengths: tensor,
-    samples: tensor, prompt_room: tensor, own_room: tensor, scale: tensor,
-    H: constexpr, Q: constexpr, D: constexpr, BQ: constexpr, BD: constexpr,
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_to_prompt(
+    q: tensor, out: tensor, log_mass: tensor, places: tensor,
+    pages: tensor, addresses: tensor, tables: tensor, prompt_lengths: tensor, table_stride: tensor,
+    scale: tensor, H: constexpr, Q: constexpr, D: constexpr, BD: constexpr, PAGE: constexpr, BQ: constexpr,
+) -> None:  # fmt: skip
+    first, head = tl.program_id(0), tl.program_id(1)
+    place, length = tl.load(places + first), tl.load(prompt_lengths + first)
+    if (place % (BQ // Q) != 0) | (length == 0):  # an earlier row's program has it, or it only pads
+        return
+    ahead, columns = tl.arange(0, BQ) // Q, tl.arange(0, BD)[None, :]
+    in_batch = (ahead < BQ // Q) & (first + ahead < tl.num_programs(0))
+    in_group = tl.load(places + first + ahead, in_batch, -1) == place + ahead
+    at = ((first + ahead) * H + head) * Q + tl.arange(0, BQ) % Q
+    inside = in_group[:, None] & (columns < D)
+    queries = tl.load(q + at[:, None] * D + columns, inside, 0.0)
+    top, mass = tl.full((BQ,), float("-inf"), tl.float32), tl.zeros((BQ,), tl.float32)
+    top, mass, total = _walk(
+        queries, located(pages, addresses) + head * D, tables + first * table_stride, length,
+        top, mass, tl.zeros((BQ, BD), tl.float32), scale, H, D, BD, PAGE,
+    )  # fmt: skip
+    tl.store(out + at[:, None] * D + columns, total / mass[:, None], inside)
+    tl.store(log_mass + at, top + tl.log(mass), in_group)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_to_own(
+    q: tensor, k: tensor, v: tensor, to_prompt: tensor, log_mass: tensor, out: tensor,
+    slots: tensor, own_lengths: tensor,
+    pages: tensor, addresses: tensor, tables: tensor, prompt_lengths: tensor, table_stride: tensor,
+    scale: tensor, H: constexpr, Q: constexpr, D: constexpr, BD: constexpr, PAGE: constexpr, BQ: constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
-    slot = tl.load(slots + row)
-    if slot < 0:
+    if tl.load(slots + row) < 0:
         return
-    prompt = of_prompts + (slot // samples * prompt_room * 2 * H + head) * D
-    own, own_length = of_slots + (slot * own_room * 2 * H + head) * D, tl.load(own_lengths + row)
-    queries = load_tile(q + (row * H + head) * Q * D, Q, D, D, BQ, BD)
+    pages, length = located(pages, addresses) + head * D, tl.load(own_lengths + row)
+    table = tables + row * table_stride + tl.cdiv(tl.load(prompt_lengths + row), PAGE)
+    at = (row * H + head) * Q
+    queries = load_tile(q + at * D, Q, D, D, BQ, BD)
     key = load_tile(k + (row * H + head) * D, 1, D, D, 1, BD)
     value = load_tile(v + (row * H + head) * D, 1, D, D, 1, BD)
-    store_tile(own + own_length * 2 * H * D, key, 1, D, D)
-    store_tile(own + (own_length * 2 + 1) * H * D, value, 1, D, D)
+    filed = pages + (tl.load(table + length // PAGE) * PAGE + length % PAGE) * 2 * H * D
+    store_tile(filed, key, 1, D, D)
+    store_tile(filed + H * D, value, 1, D, D)
 
-    # The running softmax starts from the new token, so that nothing waits for the stores above.
-    top = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale
-    mass, total = tl.full((BQ,), 1.0, tl.float32), tl.zeros((BQ, BD), tl.float32) + value.to(tl.float32)
-    top, mass, total = _walk(
-        queries, prompt, tl.load(prompt_lengths + row), top, mass, total, scale, H, D, BD
+    # The new token joins the running softmax from here, so that nothing waits for the stores above.
+    score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale
+    earlier = tl.load(log_mass + at + tl.arange(0, BQ), tl.arange(0, BQ) < Q, 0.0)
+    top = tl.maximum(score, earlier)
+    of_new, of_prompt = tl.exp(score - top), tl.exp(earlier - top)
+    total = load_tile(to_prompt + at * D, Q, D, D, BQ, BD) * of_prompt[:, None]
+    total += value.to(tl.float32) * of_new[:, None]
+    _, mass, total = _walk(
+        queries, pages, table, length, top, of_new + of_prompt, total, scale, H, D, BD, PAGE
     )
-    top, mass, total = _walk(queries, own, own_length, top, mass, total, scale, H, D, BD)
-    store_tile(out + (row * H + head) * Q * D, total / mass[:, None], Q, D, D)
+    store_tile(out + at * D, total / mass[:, None], Q, D, D)
 
 
 @triton.jit
 def _walk(
-    queries: tensor, cached: tensor, length: tensor, top: tensor, mass: tensor, total: tensor, scale: tensor,
-    H: constexpr, D: constexpr, BD: constexpr,
+    queries: tensor, pages: tensor, table: tensor, length: tensor,
+    top: tensor, mass: tensor, total: tensor, scale: tensor,
+    H: constexpr, D: constexpr, BD: constexpr, PAGE: constexpr,
 ) -> tuple[tensor, ...]:  # fmt: skip
     length = length.to(tl.int32)
-    for done in range(0, length, TOKENS):
-        keys = load_tile(cached + done * 2 * H * D, length - done, 2 * H * D, D, TOKENS, BD)
-        values = load_tile(cached + (done * 2 + 1) * H * D, length - done, 2 * H * D, D, TOKENS, BD)
+    for done in range(0, length, PAGE):
+        page = pages + tl.load(table + done // PAGE) * (PAGE * 2 * H * D)
+        keys = load_tile(page, length - done, 2 * H * D, D, PAGE, BD)
+        values = load_tile(page + H * D, length - done, 2 * H * D, D, PAGE, BD)
         scores = tl.dot(queries, tl.trans(keys)) * scale
-        scores = tl.where(tl.arange(0, TOKENS)[None, :] < length - done, scores, float("-inf"))
+        scores = tl.where(tl.arange(0, PAGE)[None, :] < length - done, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total = tl.dot(weights.to(values.dtype), values, total * kept[:, None])

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
+from omnigrpo.core.kernels.cuda.tiles import load_tile, located, store_tile
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.mamba.cuda.scan import softplus
 from omnigrpo.core.layers.state import MambaState, ScanWeights
@@ -21,7 +21,8 @@ def fast_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cur
     z, raw_xbc, _ = state.split(zxbcdt)
     heads, head_dim, state_dim = state.states.shape[1:]
     rows, out = len(z), z.new_zeros(z.shape)
-    where = (state.recent, cursors.slots, cursors.own_lengths, zxbcdt.stride(0), *state.recent.shape[1:])
+    sizes = (zxbcdt.stride(0), *state.recent.shape[1:])
+    where = (state.recent, state.addresses, cursors.slots, cursors.own_lengths, *sizes)
     _file_inputs[triton.cdiv(state.recent.shape[2], CHANNELS), rows](
         raw_xbc, *weights[:2], state.windows, *where, *weights.conv_weight.shape, CHANNELS
     )
@@ -35,7 +36,8 @@ def fast_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cur
 @triton.jit
 def _file_inputs(
     raw: tensor, weight: tensor, bias: tensor, windows: tensor,
-    recent: tensor, slots: tensor, lengths: tensor, STRIDE: constexpr, KEPT: constexpr, WIDTH: constexpr,
+    recent: tensor, addresses: tensor, slots: tensor, lengths: tensor,
+    STRIDE: constexpr, KEPT: constexpr, WIDTH: constexpr,
     C: constexpr, TAPS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """x, B and C go through the convolution. dt, which follows them, is filed as it is."""
@@ -43,6 +45,7 @@ def _file_inputs(
     slot, inside = tl.load(slots + row), channels < C
     if slot < 0:
         return
+    windows, recent = located(windows, addresses), located(recent, addresses + 2)
     newest = tl.load(raw + row * STRIDE + channels, channels < WIDTH)
     window = windows + slot * (TAPS - 1) * C + channels
     total = tl.load(bias + channels, inside).to(tl.float32)
@@ -59,13 +62,15 @@ def _file_inputs(
 @triton.jit
 def _step(
     z: tensor, dt_bias: tensor, a_log: tensor, d: tensor, states: tensor, out: tensor,
-    recent: tensor, slots: tensor, lengths: tensor, STRIDE: constexpr, KEPT: constexpr, WIDTH: constexpr,
+    recent: tensor, addresses: tensor, slots: tensor, lengths: tensor,
+    STRIDE: constexpr, KEPT: constexpr, WIDTH: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BN: constexpr, BP: constexpr,
 ) -> None:  # fmt: skip
     first, head, row = tl.program_id(0) * BP, tl.program_id(1), tl.program_id(2)
     slot, newest = tl.load(slots + row), (tl.load(lengths + row) % KEPT).to(tl.int32)
     if slot < 0:
         return
+    states, recent = located(states, addresses + 1), located(recent, addresses + 2)
     corner = states + ((slot * H + head) * P + first) * N
     state = load_tile(corner, P - first, N, N, BP, BN)
     recent += slot * KEPT * WIDTH

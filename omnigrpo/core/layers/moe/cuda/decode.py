@@ -10,13 +10,17 @@ from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.cuda.activations import activated
-from omnigrpo.core.layers.adapter import ExpertAdapters, Factors
+from omnigrpo.core.kernels.cuda.tiles import located
+from omnigrpo.core.layers.adapter import ExpertAdapters
 from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK, for_rank
 from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size
 from omnigrpo.core.layers.moe.spec import MoeSpec
+from omnigrpo.core.layers.state import Fp8Experts
+from omnigrpo.core.precision.quantisers import row_scales
 
 LIST_BLOCK = 1024
 PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
+FP8_PRODUCT = PRODUCT | {"BK": 128, "num_stages": 3}
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -37,45 +41,33 @@ def fast_decode_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    fp8: Fp8Experts | None = None,
 ) -> Tensor:
     (tokens, top_k), experts = chosen.shape, len(up)
     lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
     _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
 
-    def product(
-        inputs: Tensor,
-        weight: Tensor,
-        adapter: Factors | None,
-        out: Tensor,
-        scales: Tensor | None,
-        gated: bool,
-    ) -> Tensor:
+    def product(inputs: Tensor, out: Tensor, is_up: bool) -> Tensor:
+        which, gated = 1 - is_up, is_up and activation == "swiglu"
+        weight, adapter = (up, down)[which], adapters[which] if adapters else None
         (a, b, scale), rank = (adapter, adapter.b.shape[2]) if adapter else ((None, None, 0.0), 0)
-        tile = PRODUCT | {"BN": PRODUCT["BN"] // (1 + gated)}  # a gated program has two tiles of weights
+        fp8_scales: tuple[Tensor | None, ...] = None, None, None
+        if fp8:
+            weight, weight_scales = fp8[2 * which : 2 * which + 2]
+            fp8_scales = row_scales(inputs), weight_scales, fp8.addresses[2 * which :]
+        tile = dict(FP8_PRODUCT if fp8 else PRODUCT)
+        tile["BN"] //= 1 + gated  # a gated program has two tiles of weights
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
         grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
         _product[grid](
-            inputs,
-            weight,
-            a,
-            b,
-            float(scale),
-            scales,
-            out,
-            lists,
-            counts,
-            *sizes,
-            gated,
-            **for_rank(tile, rank),
-        )
+            inputs, weight, *fp8_scales, a, b, float(scale), probs.contiguous() if is_up else None, out,
+            lists, counts, *sizes, gated, **for_rank(tile, rank),
+        )  # fmt: skip
         return out
 
-    (of_up, of_down), active = adapters or (None, None), x.new_empty(tokens, top_k, down.shape[2])
-    product(x.contiguous(), up, of_up, active, probs.contiguous(), gated=activation == "swiglu")
-    return product(active, down, of_down, x.new_zeros(tokens, top_k, x.shape[1]), None, gated=False).sum(
-        dim=1
-    )
+    active = product(x.contiguous(), x.new_empty(tokens, top_k, down.shape[2]), is_up=True)
+    return product(active, x.new_zeros(tokens, top_k, x.shape[1]), is_up=False).sum(dim=1)
 
 
 @triton.jit
@@ -121,7 +113,8 @@ def _list_choices(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    inputs: tensor, weight: tensor, a: tensor, b: tensor, lora_scale: tensor, scales: tensor, out: tensor,
+    inputs: tensor, weight: tensor, input_scales: tensor, weight_scales: tensor, addresses: tensor,
+    a: tensor, b: tensor, lora_scale: tensor, scales: tensor, out: tensor,
     lists: tensor, counts: tensor, tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr,
     R: constexpr, BR: constexpr, GATED: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
@@ -135,20 +128,30 @@ def _product(
     m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
     k = tl.arange(0, BK)
     choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)
-    inputs += (choices if scales is None else choices // TOP_K)[:, None] * K + k[None, :]
+    rows = choices if scales is None else choices // TOP_K
+    inputs += rows[:, None] * K + k[None, :]
+    if addresses is not None:  # the weight is FP8
+        weight, row_scale = located(weight, addresses), tl.load(input_scales + rows)[:, None]
+        inverse = 1 / row_scale
     weight += expert.to(tl.int64) * (2 * N * K if GATED else N * K) + n[None, :] * K + k[:, None]
     total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     r, low = tl.arange(0, BR), tl.zeros((BM, BR), tl.float32)
-    if R > 0:
-        a += (expert.to(tl.int64) * R + r[None, :]) * K + k[:, None]
+    factor = (expert.to(tl.int64) * R + r[None, :]) * K + k[:, None]
     for done in range(0, K, BK):
         left = tl.load(inputs + done, (m < count)[:, None] & (k < K - done)[None, :], 0.0)
         mask = (n < N)[None, :] & (k < K - done)[:, None]
-        total = tl.dot(left, tl.load(weight + done, mask, 0.0), total)
+        rounded = left if addresses is None else (left * inverse).to(weight.dtype.element_ty)
+        total = tl.dot(rounded, tl.load(weight + done, mask, 0.0), total)
         if GATED:
-            up = tl.dot(left, tl.load(weight + N * K + done, mask, 0.0), up)
+            up = tl.dot(rounded, tl.load(weight + N * K + done, mask, 0.0), up)
         if R > 0:
-            low = tl.dot(left, tl.load(a + done, (r < R)[None, :] & (k < K - done)[:, None], 0.0), low)
+            low = tl.dot(
+                left, tl.load(a + factor + done, (r < R)[None, :] & (k < K - done)[:, None], 0.0), low
+            )
+    if addresses is not None:
+        weight_scales = located(weight_scales, addresses + 1) + expert * (2 * N if GATED else N) + n[None, :]
+        total *= row_scale * tl.load(weight_scales, (n < N)[None, :], 0.0)
+        up *= row_scale * tl.load(weight_scales + (N if GATED else 0), (n < N)[None, :], 0.0)
     if R > 0:
         kind: constexpr = out.dtype.element_ty
         shrunk, is_inside = (low * lora_scale).to(kind), (r < R)[:, None] & (n < N)[None, :]

@@ -1,6 +1,6 @@
-"""Runs one rank's part of a policy from token ids to logits. It copies no weight, so it is never stale."""
+"""Runs one rank's part of a policy from token ids to logits. It reads the policy's own weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.policy import Policy
 from omnigrpo.core.recipes.generation import DispatcherName
 from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
+from omnigrpo.core.rollouts.engines.megatron.sequences import SequenceGroup
 
 
 class Decoder:
@@ -36,22 +37,28 @@ class Decoder:
         return self._model.post_process
 
     def prefill(
-        self, prompts: Mapping[int, Prompt], width: int, cache: KvCache, routes: Tensor | None
+        self, groups: Sequence[SequenceGroup], width: int, cache: KvCache, routes: Tensor | None
     ) -> Tensor:
-        """Return every token's hidden state, and fill the cache and `routes`. `prompts` are by group slot."""
-        lengths, device = tuple(len(prompt.token_ids) for prompt in prompts.values()), self.like.device
-        group_slots = torch.tensor(list(prompts)).repeat_interleave(torch.tensor(lengths))
-        indices = torch.cat([torch.arange(length) for length in lengths])
+        """Return the hidden state of each token of the groups' prompts, and fill the cache and `routes`."""
+        prompts, device, size = (
+            [it.request.prompt for it in groups],
+            self.like.device,
+            cache.costs.page_tokens,
+        )
+        lengths = tuple(len(prompt.token_ids) for prompt in prompts)
+        indices = [torch.arange(length) for length in lengths]
+        pages = [torch.tensor(it.prompt_pages)[own // size] for it, own in zip(groups, indices, strict=True)]
         batch = Prefill(
-            **self._common(
-                width, index_tensor([at for it in prompts.values() for at in it.positions], device)
-            ),
+            **self._common(width, index_tensor([at for it in prompts for at in it.positions], device)),
             routed_experts=routes,
             segments=Segments(lengths, (ROOT,) * len(lengths)),
-            slots={group: cache.slots(group) for group in prompts},
-            cache_indices=(index_tensor(group_slots, device), index_tensor(indices, device)),
+            slots=[index_tensor(group.slots, device) for group in groups],
+            cache_indices=(
+                index_tensor(torch.cat(pages), device),
+                index_tensor(torch.cat(indices) % size, device),
+            ),
         )
-        return self._run(self._embed_prompts(list(prompts.values())), batch, cache)
+        return self._run(self._embed_prompts(prompts), batch, cache)
 
     def decode(
         self, token_ids: Tensor, positions: Tensor, cursors: Cursors, cache: KvCache, routes: Tensor | None
@@ -59,11 +66,19 @@ class Decoder:
         batch = Decode(**self._common(len(token_ids), positions), routed_experts=routes, cursors=cursors)
         return self._run(self._embed(token_ids), batch, cache)
 
-    def dummy_moe_forward(self, width: int) -> None:
+    def dummy_moe_forward(self, width: int, cache: KvCache) -> None:
         """Run this rank's experts on a dummy token, so that another DP replica's prefill completes."""
         batch = Batch(**self._common(width, self.like))
-        for layer in (layer for layer in self.layers if layer.spec.has_experts):
-            layer.infer(self.like.new_zeros(1, layer.spec.hidden), batch, ())
+        for layer, own_cache in zip(self.layers, cache.by_layer, strict=True):
+            if layer.spec.has_experts:
+                layer.infer(self.like.new_zeros(1, layer.spec.hidden), batch, own_cache)
+
+    def cache_weights(self, cache: KvCache) -> None:
+        for layer, own_cache in zip(self.layers, cache.by_layer, strict=True):
+            layer.cache_weights(own_cache)
+
+    def weight_addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self._model.parameters()]
 
     def logits(self, hidden: Tensor) -> Tensor:
         model = self._model

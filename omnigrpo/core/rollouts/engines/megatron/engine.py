@@ -1,8 +1,10 @@
 """The Megatron engine, on the trainer's weights or on its own. Every rank must be given the same calls."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,10 +12,9 @@ from torch import Tensor
 
 from omnigrpo.core.checkpoints.convert import read_hub
 from omnigrpo.core.families.processor import Processor
-from omnigrpo.core.groups import Group
 from omnigrpo.core.hub.tensors import NamedTensors
 from omnigrpo.core.kernels.dispatch import is_fast
-from omnigrpo.core.layers.spec import GroupSizes
+from omnigrpo.core.layers.spec import CacheLayout
 from omnigrpo.core.model.policy import Distribution, Policy
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
 from omnigrpo.core.model.shards import gather_objects
@@ -21,20 +22,23 @@ from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import TrainSettings, weight_precision
-from omnigrpo.core.rollouts.engine import Completions, RefitError, Request, Sampling, as_groups, token_limit
+from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
-from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps, GraphedSteps
-from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache, max_groups_in_cache
-from omnigrpo.core.rollouts.engines.megatron.route_log import RouteLog
+from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps, GraphedSteps, GraphPool
+from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache, fitting_capacity
+from omnigrpo.core.rollouts.engines.megatron.model_runner import ModelRunner
 from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
-from omnigrpo.core.rollouts.engines.megatron.scheduler import QueuedRequest, Scheduler
-from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
-from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES, prefill_tokens
+from omnigrpo.core.rollouts.engines.megatron.scheduler import Scheduler
+from omnigrpo.core.rollouts.engines.megatron.sizes import Capacity, GroupSizes, prefill_tokens
+from omnigrpo.core.rollouts.stream import Demand, Progress, ReplicatedEngine, round_steps
 from omnigrpo.core.rollouts.weight_sync import Receiver, Rendezvous, Transport, torch_receiver
 
 
-class MegatronEngine:
-    """Samples from a policy that somebody else keeps up to date. Between calls it holds no cache."""
+class MegatronEngine(ReplicatedEngine):
+    """Samples from a policy that somebody else keeps up to date. It is one rank of a `Replica`, too.
+
+    Its cache exists while a stream has sequences. A colocated engine swaps a paused stream out to the host.
+    """
 
     shares_weights = True
 
@@ -47,67 +51,91 @@ class MegatronEngine:
     ) -> None:
         """`make_room` is called when the cache does not fit beside what else the GPU holds."""
         self.processor, self._settings, self._make_room = processor, settings, make_room
-        self._decoder = Decoder(policy, settings.dispatcher)
-        parallel = policy.settings.parallel
+        self._decoder = decoder = Decoder(policy, settings.dispatcher)
+        self.replica, self.replica_count = decoder.groups.dp.rank(), decoder.groups.dp.size()
+        self.context, parallel = processor.context, policy.settings.parallel
         self._prefill_tokens = prefill_tokens(policy.settings.row_tokens, parallel.tp, parallel.ep)
-        self._steps = (GraphedSteps if is_fast(self._decoder.like) else EagerSteps)(policy.device)
-        self._version = 0
+        layout = CacheLayout(parallel.tp, parallel.ep, settings.precision == "fp8")
+        self._cache = KvCache([layer.spec for layer in decoder.layers], layout, decoder.like)
+        self._graphs = GraphPool() if is_fast(decoder.like) else None
+        self._runners: dict[Hashable, ModelRunner] = {}
+        self._weight_addresses: list[int] = []
+        self._paused: dict[int, Scheduler] = {}
+        self._in_cache: tuple[int, Demand] | None = None  # a stream, and what the cache was made for
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Group]:
-        return as_groups(requests, gather_objects(self.own_completions(requests, sampling)), self._version)
+    def call_replicas(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        own = getattr(self, method)(*arguments[self.replica])
+        if dist.get_world_size() == 1:
+            return [own]
+        by_replica = dict(reversed(gather_objects((self.replica, own))))
+        return [by_replica[replica] for replica in range(self.replica_count)]
 
     @torch.no_grad()
-    def own_completions(self, requests: Sequence[Request], sampling: Sampling) -> Completions:
-        """Sample this DP replica's share of the groups, dealt in turn. Only its first rank returns them."""
-        ranks, context = self._decoder.groups, self.processor.context
-        jobs = [
-            QueuedRequest(n, request, token_limit(request.prompt, sampling, context))
-            for n, request in enumerate(requests)
-        ]
-        if not jobs:
-            return {}
-        own = jobs[ranks.dp.rank() :: ranks.dp.size()]
-        try:
-            finished = self._scheduler(own or jobs[:1], sampling).run(deque(own))
-        finally:
-            self._steps.forget()
-        return finished if ranks.replica.rank() == 0 else {}
+    def begin(self, stream: int, sampling: Sampling, demand: Demand, version: int) -> int:
+        held, held_for = self._in_cache or (None, demand)
+        if held != stream or not held_for.covers(demand):
+            self._release()
+            self._allocate(
+                GroupSizes(sampling.samples, demand.prompt_tokens, demand.new_tokens), demand.groups
+            )
+            self._in_cache = stream, demand
+        self._decoder.cache_weights(self._cache)
+        new = Scheduler(self._decoder, self._cache, sampling.samples, self._prefill_tokens)
+        self._scheduler, self._runner = self._paused.pop(stream, new), self._runner_for(sampling)
+        self._round, self._runner.sampled_tokens = (round_steps(sampling), version), 0
+        return self._cache.capacity.slots
+
+    @torch.no_grad()
+    def run_round(self, requests: Mapping[int, Request]) -> Progress:
+        start = time.perf_counter()
+        self._scheduler.add(requests)
+        finished = self._scheduler.run(self._runner, *self._round)
+        own = finished if self._decoder.groups.replica.rank() == 0 else {}
+        return Progress(own, self._scheduler.unfinished, time.perf_counter() - start)
+
+    def pause(self) -> int:
+        assert self._in_cache
+        if self._scheduler.unfinished:
+            self._paused[self._in_cache[0]] = self._scheduler
+        if self._settings.colocated or not self._scheduler.unfinished:
+            self._release()
+        sampled = self._runner.sampled_tokens
+        del self._scheduler, self._runner
+        return sampled
 
     def refit(self, tensors: NamedTensors, version: int) -> None:
         """Only note the version: the weights are in place already."""
-        self._version = version
+        self.version = version
 
     def sleep(self) -> None:
-        """Do nothing: the engine holds no memory between calls."""
+        """Do nothing: a colocated engine gave its memory back when its stream paused."""
 
     def wake(self) -> None:
-        """Do nothing: `generate` allocates what it needs."""
+        """Do nothing: a stream allocates what it needs."""
 
-    def _scheduler(self, jobs: Sequence[QueuedRequest], sampling: Sampling) -> Scheduler:
+    def _allocate(self, group: GroupSizes, count: int) -> None:
+        own = fitting_capacity(self._cache.costs, group, count, self._settings, self._make_room)
+        self._cache.allocate(Capacity(*self._decoder.groups.replica_min(own.slots, own.pages)))
+
+    def _release(self) -> None:
+        if self._in_cache and self._in_cache[0] in self._paused:
+            self._paused[self._in_cache[0]].swap_out_all()
+        self._in_cache = None
+        self._cache.release()
+
+    def _runner_for(self, sampling: Sampling) -> ModelRunner:
+        """Return the runner for this way of sampling. Its graphs last until the weights move."""
         decoder, processor = self._decoder, self.processor
-        longest_prompt = max(len(job.request.prompt.token_ids) for job in jobs)
-        new_tokens = max(job.limit for job in jobs)
-        sizes, layers = (
-            GroupSizes(sampling.samples, longest_prompt, new_tokens),
-            [it.spec for it in decoder.layers],
-        )
-        groups = self._groups_at_once(sizes, len(jobs))
-        cache = KvCache(layers, sizes, groups, decoder.groups.tp.size(), decoder.like)
+        if (addresses := decoder.weight_addresses()) != self._weight_addresses:
+            self._runners, self._weight_addresses = {}, addresses
         stop_tokens = () if sampling.ignore_stop else processor.stop_token_ids
-        sequences = Sequences(groups * sampling.samples, new_tokens, stop_tokens, cache.device)
-        sampler = Sampler(sampling, self._settings.logprobs, processor.banned_token_ids, cache.device)
-        language, routes = decoder.family.language, None
-        if sampling.routed_experts and language.has_experts:
-            routes = RouteLog(language, cache, new_tokens, decoder.groups)
-        return Scheduler(decoder, cache, sequences, sampler, self._steps, self._prefill_tokens, routes)
-
-    def _groups_at_once(self, sizes: GroupSizes, waiting: int) -> int:
-        decoder, ranks = self._decoder, self._decoder.groups
-        each = decoder.family.language.cache_bytes(
-            sizes, decoder.like.itemsize, ranks.tp.size(), ranks.pp.rank(), ranks.pp.size()
-        )
-        wanted = min(waiting, max(1, MOST_SEQUENCES // sizes.samples))
-        return ranks.replica_min(max_groups_in_cache(wanted, each, self._settings, self._make_room))
+        if (key := (replace(sampling, max_new_tokens=0), stop_tokens)) not in self._runners:
+            sampler = Sampler(
+                sampling, self._settings.logprobs, processor.banned_token_ids, self._cache.device
+            )
+            steps = GraphedSteps(self._graphs) if self._graphs else EagerSteps()
+            self._runners[key] = ModelRunner(decoder, self._cache, sampler, stop_tokens, self.context, steps)
+        return self._runners[key]
 
 
 class StandaloneEngine(MegatronEngine):
@@ -158,8 +186,9 @@ class StandaloneEngine(MegatronEngine):
             raise RefitError(
                 f"{len(unwritten)} of the model's tensors were never sent: {', '.join(unwritten[:8])}"
             )
-        self._version = version
+        self.version = version
 
     def close(self) -> None:
-        del self._steps  # NCCL does not close while a graph that captured its collectives is alive
+        # NCCL does not close while a graph that captured its collectives is alive.
+        self._runners, self._graphs = {}, None
         dist.destroy_process_group()

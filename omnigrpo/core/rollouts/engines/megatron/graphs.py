@@ -1,13 +1,11 @@
 """Runs decoding steps as CUDA graphs: a step is hundreds of kernels, each too short to hide its launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
-from torch import Tensor
 
-from omnigrpo.core.kernels.segments import IDLE, index_tensor
-
-type Step = Callable[[Tensor], None]  # takes each row's slot
+type Step = Callable[[int], None]  # takes the batch's width
 
 _NARROWEST, _WIDTH_STEP = 8, 64
 
@@ -15,59 +13,56 @@ _NARROWEST, _WIDTH_STEP = 8, 64
 class EagerSteps:
     """Runs steps one by one, for CPUs and fp32, whose kernels wait for the device anyway."""
 
-    at_once = 1  # steps before the host looks for sequences that have finished
+    at_once: ClassVar[int] = 1  # steps before the host looks for sequences that have finished
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def padded(self, rows: int) -> int:
+        return rows
 
-    def run(self, step: Step, slots: Sequence[int], width: int, times: int) -> None:
+    def run(self, step: Step, width: int, times: int) -> None:
         for _ in range(times):
-            step(self._padded(slots, width))
-
-    def forget(self) -> None:
-        """Drop what refers to the cache, as the next step will use another."""
-
-    def _padded(self, slots: Sequence[int], width: int) -> Tensor:
-        return index_tensor([*slots, *[IDLE] * (width - len(slots))], self._device)
+            step(width)
 
 
 class GraphedSteps(EagerSteps):
-    """Captures a graph for each width that the batch passes through as it shrinks."""
+    """Captures a graph of one step function for each width that its batch passes through, and keeps it."""
 
     at_once = 16
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._stream = torch.cuda.Stream()
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._newest: torch.cuda.CUDAGraph | None = None  # keeps alive the memory that they all share
+    def __init__(self, pool: "GraphPool") -> None:
+        self._pool = pool
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-    def run(self, step: Step, slots: Sequence[int], width: int, times: int) -> None:
-        width = graph_width(width)
-        rows = self._padded(slots, width)
+    def padded(self, rows: int) -> int:
+        return graph_width(rows)
+
+    def run(self, step: Step, width: int, times: int) -> None:
         if width not in self._graphs:
-            step(rows)  # compiles kernels and connects ranks, which a capture may not do
-            self._graphs[width], times = (self._capture(step, rows), rows), times - 1
-        graph, captured_rows = self._graphs[width]
-        captured_rows.copy_(rows)
+            step(width)  # compiles kernels and connects ranks, which a capture may not do
+            self._graphs[width], times = self._pool.capture(step, width), times - 1
         for _ in range(times):
-            graph.replay()
+            self._graphs[width].replay()
 
-    def forget(self) -> None:
-        self._graphs.clear()
 
-    def _capture(self, step: Step, rows: Tensor) -> torch.cuda.CUDAGraph:
+class GraphPool:
+    """The memory that all of an engine's graphs share, as only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._newest: torch.cuda.CUDAGraph | None = None  # keeps that memory alive
+        self.captures = 0
+
+    def capture(self, step: Step, width: int) -> torch.cuda.CUDAGraph:
         """Capture a step. `torch.cuda.graph` would first free all that the trainer will need again."""
         graph, pool = torch.cuda.CUDAGraph(), self._newest.pool() if self._newest else None
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL and saves have threads
             try:
-                step(rows)
+                step(width)
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._newest = graph
+        self._newest, self.captures = graph, self.captures + 1
         return graph
 
 

@@ -1,51 +1,88 @@
-"""The cache of every layer's keys, values and states, and how many groups fit in it.
+"""The paged cache: every layer's keys and values by page, and its states by slot."""
 
-A group slot holds one group: its prompt's keys and values once, and a slot for each of its completions.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.hardware import GIB
-from omnigrpo.core.layers.spec import CacheTensor, GroupSizes, LayerSpec
+from omnigrpo.core.kernels.segments import index_tensor
+from omnigrpo.core.layers.spec import CacheLayout, LayerSpec
+from omnigrpo.core.layers.state import LayerCache
 from omnigrpo.core.recipes.generation import GenerationSettings
-from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES
+from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES, CacheCosts, Capacity, GroupSizes
 
 
 class KvCache:
-    def __init__(
-        self, layers: Iterable[LayerSpec], sizes: GroupSizes, groups: int, tp: int, like: Tensor
-    ) -> None:
-        self.samples, self.groups, self.device = sizes.samples, groups, like.device
+    """Holds memory only between `allocate` and `release`. Its tables of addresses never move."""
 
-        def allocate(one: CacheTensor) -> Tensor:
-            dtype = torch.float32 if one.is_fp32 else like.dtype
-            return like.new_zeros(groups * one.shape[0], *one.shape[1:], dtype=dtype)
+    def __init__(self, layers: Sequence[LayerSpec], layout: CacheLayout, like: Tensor) -> None:
+        self.costs, self.device = CacheCosts.of(layers, layout, like.itemsize), like.device
+        self._like, self._specs = like, [layer.cache(layout) for layer in layers]
+        self._addresses = [like.new_zeros(len(own), dtype=torch.long) for own in self._specs]
+        self.release()
 
-        self.by_layer = [[allocate(tensor) for tensor in layer.cache(tp, sizes)] for layer in layers]
+    def allocate(self, capacity: Capacity) -> None:
+        counts = {"page": (capacity.pages,), "slot": (capacity.slots,), "rank": ()}
+        for specs, addresses in zip(self._specs, self._addresses, strict=True):
+            tensors = [
+                self._like.new_zeros(*counts[it.per], *it.shape, dtype=it.dtype and getattr(torch, it.dtype))
+                for it in specs
+            ]
+            addresses.copy_(index_tensor([tensor.data_ptr() for tensor in tensors], self.device))
+            self.by_layer.append(LayerCache(tensors, addresses))
+        self.capacity = capacity
+        self.free_slots, self.free_pages = (list(range(n))[::-1] for n in (capacity.slots, capacity.pages))
 
-    def slots(self, group: int) -> slice:
-        return slice(group * self.samples, (group + 1) * self.samples)
+    def release(self) -> None:
+        self.capacity = Capacity(0, 0)
+        self.by_layer: list[LayerCache] = []
+
+    def take(self, slots: int, pages: int) -> tuple[list[int], list[int]]:
+        return [self.free_slots.pop() for _ in range(slots)], [self.free_pages.pop() for _ in range(pages)]
+
+    def give_back(self, slots: Sequence[int], pages: Sequence[int]) -> None:
+        self.free_slots += slots
+        self.free_pages += pages
+
+    def swap_out(self, slots: Sequence[int], pages: Sequence[int]) -> list[Tensor]:
+        """Copy these slots and pages to the host, and free them."""
+        self.give_back(slots, pages)
+        return [tensor[own].to("cpu", non_blocking=True) for tensor, own in self._indexed(slots, pages)]
+
+    def swap_in(self, slots: Sequence[int], pages: Sequence[int], copies: Sequence[Tensor]) -> None:
+        for (tensor, own), copy in zip(self._indexed(slots, pages), copies, strict=True):
+            tensor[own] = copy.to(self.device, non_blocking=True)
+
+    def _indexed(self, slots: Sequence[int], pages: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        indices = {"slot": index_tensor(slots, self.device), "page": index_tensor(pages, self.device)}
+        for specs, layer in zip(self._specs, self.by_layer, strict=True):
+            pairs = zip(specs, layer.tensors, strict=True)
+            yield from ((tensor, indices[spec.per]) for spec, tensor in pairs if spec.per != "rank")
 
 
-def max_groups_in_cache(
-    wanted: int, group_bytes: int, settings: GenerationSettings, make_room: Callable[[], None]
-) -> int:
+def fitting_capacity(
+    costs: CacheCosts,
+    group: GroupSizes,
+    count: int,
+    settings: GenerationSettings,
+    make_room: Callable[[], None],
+) -> Capacity:
+    """Return the capacity for `count` groups, or as much of it as this rank has room for."""
     if torch.cuda.is_available():
-        share = settings.gpu_memory_fraction * torch.cuda.mem_get_info()[1]
-        room = _free_up(min(share, wanted * group_bytes), make_room)
+        share = costs.fixed + settings.gpu_memory_fraction * torch.cuda.mem_get_info()[1]
+        room = _free_up(min(share, costs.size(costs.for_groups(group, count))), make_room)
         remedy = "Raise generation.gpu_memory_fraction, spread the model over more GPUs"
     else:
-        room, remedy = settings.cpu_cache_gib * GIB, "Raise generation.cpu_cache_gib"
-    if room < group_bytes:
+        room, remedy = costs.fixed + settings.cpu_cache_gib * GIB, "Raise generation.cpu_cache_gib"
+    if room < (least := costs.size(costs.for_groups(group))):
+        copies = f", with {costs.fixed / GIB:.3g} for generation.precision's experts" * bool(costs.fixed)
         raise UserError(
-            f"One group needs {group_bytes / GIB:.3g} GiB of cache, and there is room for "
+            f"One group needs {least / GIB:.3g} GiB of cache{copies}, and there is room for "
             f"{max(room, 0) / GIB:.3g}. {remedy}, or lower generation.max_new_tokens."
         )
-    return min(wanted, int(room // group_bytes)) if group_bytes else wanted
+    return costs.divide(room, group, count)
 
 
 def _free_up(wanted: float, make_room: Callable[[], None]) -> float:

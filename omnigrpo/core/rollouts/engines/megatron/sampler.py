@@ -24,13 +24,13 @@ class Sampler:
     def __init__(
         self, sampling: Sampling, mode: LogprobMode, banned: Sequence[int], device: torch.device
     ) -> None:
-        self._sampling, self._mode, self._banned = sampling, mode, index_tensor(banned, device)
+        self.sampling, self._mode, self._banned = sampling, mode, index_tensor(banned, device)
 
     def __call__(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Sample, overwriting the logits. Only a few are ever copied to fp32, unless top-p needs all."""
         raw_sums = block_logsumexp(logits, 1.0) if self._mode == "raw" else None
         logits.index_fill_(1, self._banned, -torch.inf)
-        if temperature := self._sampling.temperature:
+        if temperature := self.sampling.temperature:
             self._filter(logits)
             sums = block_logsumexp(logits, temperature)
             tokens = _draw(logits, temperature, sums, draws)
@@ -42,7 +42,7 @@ class Sampler:
         return tokens[:, 0], chosen / (temperature or 1) - sums.logsumexp(-1)
 
     def _filter(self, logits: Tensor) -> None:
-        sampling = self._sampling
+        sampling = self.sampling
         if 0 < sampling.top_k < logits.shape[1]:
             logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
         if sampling.top_p < 1:

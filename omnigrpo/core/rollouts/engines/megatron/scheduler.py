@@ -1,102 +1,118 @@
-"""Schedules one DP replica's work: groups take free slots, and finished sequences leave the batch."""
+"""Schedules one DP replica's groups: which start, which wait, and which leave the cache for the host.
 
-from collections import deque
+Groups go by their keys. A sequence frees its slot and pages as soon as it ends, and the prompt's pages go
+with its group's last. When pages run out, the group with the highest key is swapped out, so the lowest always
+finishes.
+"""
+
+import heapq
+from bisect import insort
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
 
-import torch
-from torch import Tensor
-
-from omnigrpo.core.groups import Prompt
-from omnigrpo.core.kernels.segments import index_tensor
 from omnigrpo.core.rollouts.engine import Completions, Request
 from omnigrpo.core.rollouts.engines.megatron.decoder import Decoder
-from omnigrpo.core.rollouts.engines.megatron.graphs import EagerSteps
 from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
-from omnigrpo.core.rollouts.engines.megatron.route_log import RouteLog
-from omnigrpo.core.rollouts.engines.megatron.sampler import Sampler
-from omnigrpo.core.rollouts.engines.megatron.sequences import Sequences
+from omnigrpo.core.rollouts.engines.megatron.model_runner import ModelRunner
+from omnigrpo.core.rollouts.engines.megatron.sequences import SequenceGroup, SequenceState
 
 
-@dataclass(frozen=True)
-class QueuedRequest:
-    index: int
-    request: Request
-    limit: int  # new tokens
-
-
-@dataclass
 class Scheduler:
-    decoder: Decoder
-    cache: KvCache
-    sequences: Sequences
-    sampler: Sampler
-    steps: EagerSteps
-    prefill_tokens: int  # in one pass, unless a prompt alone is longer
-    routes: RouteLog | None = None
+    def __init__(self, decoder: Decoder, cache: KvCache, samples: int, prefill_tokens: int) -> None:
+        """`prefill_tokens` go through one pass, unless a prompt alone is longer."""
+        self._decoder, self._cache = decoder, cache
+        self._samples, self._prefill_tokens = samples, prefill_tokens
+        self._running: list[SequenceGroup] = []  # in order
+        self._waiting: list[SequenceGroup] = []  # a heap, of groups that are new or swapped out
 
-    def run(self, waiting: deque[QueuedRequest]) -> Completions:
-        held: dict[int, QueuedRequest] = {}  # by group slot
+    @property
+    def unfinished(self) -> int:
+        return sum(len(group.running) or self._samples for group in self._running + self._waiting)
+
+    def add(self, requests: Mapping[int, Request]) -> None:
+        for key, request in requests.items():
+            heapq.heappush(self._waiting, SequenceGroup(key, request))
+
+    def run(self, runner: ModelRunner, steps: int, version: int) -> Completions:
+        """Take at least this many decoding steps, unless nothing is left, and return the finished groups."""
         finished: Completions = {}
-        while True:
-            left = self.sequences.left()
-            for group in [group for group in held if not any(left[self.cache.slots(group)])]:
-                own = self.sequences.completions(self.cache.slots(group))
-                finished[held.pop(group).index] = self.routes.attached(group, own) if self.routes else own
-            admitted = self._admit(waiting, held)
-            running = [slot for slot, tokens in enumerate(left) if tokens]
-            prompt_tokens, rows, longest = self.decoder.groups.lockstep_max(
-                sum(len(prompt.token_ids) for prompt in admitted.values()), len(running), max(left)
+        while steps > 0:
+            self._give_pages(runner.steps.at_once)
+            new = self._admit(runner.steps.at_once)
+            left = [sequence.left for group in self._running for sequence in group.running]
+            prompt_tokens, rows, longest = self._decoder.groups.lockstep_max(
+                sum(len(group.request.prompt.token_ids) for group in new), len(left), max(left, default=0)
             )
-            if admitted:
-                self._prefill(admitted, prompt_tokens)
+            if new:
+                runner.prefill(new, prompt_tokens, version)
             elif prompt_tokens:
-                self.decoder.dummy_moe_forward(prompt_tokens)
+                self._decoder.dummy_moe_forward(prompt_tokens, self._cache)
             elif rows:
-                self.steps.run(self._decode, running, rows, min(longest, self.steps.at_once))
+                runner.decode(self._running, rows, min(longest, runner.steps.at_once), version)
+                steps -= runner.steps.at_once
             else:
-                return finished
-
-    def _admit(self, waiting: deque[QueuedRequest], held: dict[int, QueuedRequest]) -> dict[int, Prompt]:
-        admitted: dict[int, Prompt] = {}
-        room = self.prefill_tokens
-        for group in [group for group in range(self.cache.groups) if group not in held][: len(waiting)]:
-            room -= len(waiting[0].request.prompt.token_ids)
-            if admitted and room < 0:
                 break
-            job = held[group] = waiting.popleft()
-            self.sequences.begin(self.cache.slots(group), job.request, job.limit)
-            admitted[group] = job.request.prompt
-        return admitted
+            finished |= self._retire()
+        return finished
 
-    def _prefill(self, prompts: Mapping[int, Prompt], width: int) -> None:
-        """Run each prompt once. Its last hidden state gives every completion a first token."""
-        device, samples = self.cache.device, self.cache.samples
-        ends = list(accumulate(len(prompt.token_ids) for prompt in prompts.values()))
-        routes = self.routes.blank(ends[-1]) if self.routes else None
-        hidden = self.decoder.prefill(prompts, width, self.cache, routes)
-        if self.routes and routes is not None:
-            self.routes.add_prefill(prompts, routes)
-        lasts = [end - 1 for end in ends for _ in range(samples)]
-        slots = [group * samples + sample for group in prompts for sample in range(samples)]
-        self.sequences.extend(
-            index_tensor(slots, device), partial(self._choose, hidden[index_tensor(lasts, device)])
-        )
+    def swap_out_all(self) -> None:
+        while self._running:
+            self._swap_out(self._running.pop())
 
-    def _decode(self, slots: Tensor) -> None:
-        tokens, positions, cursors = self.sequences.last_tokens(slots)
-        routes = self.routes.blank(len(slots)) if self.routes else None
-        hidden = self.decoder.decode(tokens, positions, cursors, self.cache, routes)
-        if self.routes and routes is not None:
-            self.routes.add_step(cursors, routes)
-        self.sequences.extend(cursors.slots, partial(self._choose, hidden))
+    def _give_pages(self, steps: int) -> None:
+        """Give the running sequences the pages for these steps, swapping the last groups out if need be."""
+        for group in self._running:  # which may lose its end meanwhile
+            needed = sum(self._missing_pages(sequence, steps) for sequence in group.running)
+            while needed > len(self._cache.free_pages):
+                self._swap_out(last := self._running.pop())
+                if last is group:
+                    return
+            if needed:
+                self._grow(group, steps)
 
-    def _choose(self, hidden: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        if self.decoder.has_head:
-            tokens, logprobs = self.sampler(self.decoder.logits(hidden), draws)
-        else:
-            tokens, logprobs = draws.new_empty(len(draws), dtype=torch.long), draws.new_empty(len(draws))
-        self.decoder.groups.broadcast_from_last(tokens, logprobs)
-        return tokens, logprobs
+    def _admit(self, steps: int) -> list[SequenceGroup]:
+        """Move waiting groups into the cache while they fit. Return those that need a prefill."""
+        cache, new, room = self._cache, list[SequenceGroup](), self._prefill_tokens
+        while self._waiting:
+            group = self._waiting[0]
+            if not group.sequences:
+                group.start(self._samples, cache.costs.pages_for(len(group.request.prompt.token_ids)))
+            prompt_tokens = 0 if group.sequences[0].token_ids else len(group.request.prompt.token_ids)
+            pages = len(group.pages) + sum(self._missing_pages(it, steps) for it in group.running)
+            fits = len(group.running) <= len(cache.free_slots) and pages <= len(cache.free_pages)
+            if not fits or (new and prompt_tokens > room):
+                break
+            group.move_to(*cache.take(len(group.running), len(group.pages)))
+            if prompt_tokens:
+                new.append(group)
+                room -= prompt_tokens
+            else:
+                cache.swap_in(group.slots, group.pages, group.swapped)
+                group.swapped = []
+            self._grow(group, steps)
+            insort(self._running, heapq.heappop(self._waiting))
+        return new
+
+    def _missing_pages(self, sequence: SequenceState, steps: int) -> int:
+        cached = min(max(len(sequence.token_ids), 1) + steps, len(sequence.draws)) - 1  # never the last token
+        return self._cache.costs.pages_for(cached) - len(sequence.pages)
+
+    def _grow(self, group: SequenceGroup, steps: int) -> None:
+        for sequence in group.running:
+            sequence.pages += self._cache.take(0, self._missing_pages(sequence, steps))[1]
+
+    def _swap_out(self, group: SequenceGroup) -> None:
+        group.swapped = self._cache.swap_out(group.slots, group.pages)
+        heapq.heappush(self._waiting, group)
+
+    def _retire(self) -> Completions:
+        finished: Completions = {}
+        for group in self._running:
+            for sequence in group.running:
+                if not sequence.left:
+                    self._cache.give_back([sequence.slot], sequence.pages)
+            group.running = [sequence for sequence in group.running if sequence.left]
+            if not group.running:
+                self._cache.give_back([], group.prompt_pages)
+                finished[group.key] = group.completions()
+        self._running = [group for group in self._running if group.running]
+        return finished

@@ -1,61 +1,76 @@
-"""The completions under way, kept on the device so that many steps can run before the host looks."""
+"""The host's record of the groups in flight: their tokens so far, and their places in the cache."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from omnigrpo.core.groups import Completion
-from omnigrpo.core.kernels.segments import IDLE, Cursors, index_tensor, to_device
+from omnigrpo.core.groups import Completion, PerToken
+from omnigrpo.core.kernels.segments import IDLE
 from omnigrpo.core.rollouts.engine import Request
-from omnigrpo.core.rollouts.engines.megatron.sampler import DRAWS, uniform_draws
+from omnigrpo.core.rollouts.engines.megatron.sampler import uniform_draws
 
 
-class Sequences:
-    """Holds completions by slot. One slot is spare at the end, which the idle rows' index of -1 reaches."""
+@dataclass(eq=False)
+class SequenceState:
+    draws: np.ndarray  # [its limit, DRAWS]
+    slot: int = IDLE
+    pages: list[int] = field(default_factory=list)  # for its own tokens, after its prompt's
+    token_ids: PerToken = field(default_factory=lambda: PerToken("i"))
+    logprobs: PerToken = field(default_factory=lambda: PerToken("f"))
+    versions: PerToken = field(default_factory=lambda: PerToken("i"))
+    routes: list[np.ndarray] = field(default_factory=list)
+    has_stopped: bool = False
 
-    def __init__(self, slots: int, new_tokens: int, stop_tokens: Sequence[int], device: torch.device) -> None:
-        self._stop_tokens, self._stops = frozenset(stop_tokens), index_tensor(stop_tokens, device)
-        counters = torch.zeros(4, slots + 1, dtype=torch.long, device=device)
-        self._prompt_lengths, self._first_positions, self._counts, self._left = counters
-        self._tokens = torch.zeros(slots + 1, new_tokens, dtype=torch.long, device=device)
-        self._logprobs = torch.zeros(slots + 1, new_tokens, device=device)
-        self._draws = torch.zeros(slots + 1, new_tokens, DRAWS, device=device)
+    @property
+    def left(self) -> int:
+        return 0 if self.has_stopped else len(self.draws) - len(self.token_ids)
 
-    def begin(self, slots: slice, request: Request, limit: int) -> None:
-        """Start a group in these slots. Sample i is seeded `seed + i`, as in vLLM."""
-        draws = np.stack([uniform_draws(request.seed + i, limit) for i in range(slots.stop - slots.start)])
-        self._draws[slots, :limit] = to_device(torch.from_numpy(draws), self._draws.device)
-        self._prompt_lengths[slots] = len(request.prompt.token_ids)
-        self._first_positions[slots] = request.prompt.next_position
-        self._counts[slots], self._left[slots] = 0, limit
 
-    def last_tokens(self, slots: Tensor) -> tuple[Tensor, Tensor, Cursors]:
-        """Return these slots' last tokens, their positions and cursors. A finished one is an idle row."""
-        slots = slots.where(self._left[slots] > 0, IDLE)
-        last = self._counts[slots] - 1
-        cursors = Cursors(slots, self._prompt_lengths[slots], last)
-        return self._tokens[slots, last], self._first_positions[slots] + last, cursors
+@dataclass(eq=False)
+class SequenceGroup:
+    key: int
+    request: Request
+    sequences: list[SequenceState] = field(default_factory=list)  # none until it starts
+    running: list[SequenceState] = field(default_factory=list)  # those that have not finished
+    prompt_pages: list[int] = field(default_factory=list)
+    prompt_routes: np.ndarray | None = None
+    swapped: list[Tensor] = field(default_factory=list)  # its part of the cache, while that is on the host
 
-    def extend(self, slots: Tensor, choose: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
-        """Add a token to each slot. `choose` turns each row's draws into a token and its logprob."""
-        counts, is_live = self._counts[slots], slots != IDLE
-        tokens, logprobs = choose(self._draws[slots, counts])
-        self._tokens[slots, counts], self._logprobs[slots, counts] = tokens, logprobs
-        self._counts[slots] = counts + is_live
-        self._left[slots] = (self._left[slots] - 1) * (is_live & (tokens[:, None] != self._stops).all(dim=1))
+    def __lt__(self, other: "SequenceGroup") -> bool:
+        return self.key < other.key
 
-    def left(self) -> list[int]:
-        """Return the most tokens that each slot may still take. This waits for the device."""
-        return self._left[:-1].tolist()
+    def start(self, samples: int, prompt_pages: int) -> None:
+        """Make its sequences, before `move_to` places them. Sample i is seeded `seed + i`, as in vLLM."""
+        seed, limit = self.request.seed, self.request.max_new_tokens
+        assert limit
+        self.sequences = [SequenceState(uniform_draws(seed + i, limit)) for i in range(samples)]
+        self.running, self.prompt_pages = list(self.sequences), [IDLE] * prompt_pages
 
-    def completions(self, slots: slice) -> tuple[Completion, ...]:
-        counts = self._counts[slots].tolist()
-        tokens, logprobs = (part[slots, : max(counts)].tolist() for part in (self._tokens, self._logprobs))
+    @property
+    def slots(self) -> list[int]:
+        return [sequence.slot for sequence in self.running]
+
+    @property
+    def pages(self) -> list[int]:
+        return [*self.prompt_pages, *(page for sequence in self.running for page in sequence.pages)]
+
+    def move_to(self, slots: list[int], pages: list[int]) -> None:
+        """Take these in place of `slots` and `pages`, which are as many."""
+        given = iter(pages)
+        self.prompt_pages = [next(given) for _ in self.prompt_pages]
+        for sequence, slot in zip(self.running, slots, strict=True):
+            sequence.slot, sequence.pages = slot, [next(given) for _ in sequence.pages]
+
+    def completions(self) -> tuple[Completion, ...]:
         return tuple(
             Completion(
-                tuple(ids[:n]), tuple(own[:n]), "stop" if ids[n - 1] in self._stop_tokens else "length"
+                it.token_ids,
+                it.logprobs,
+                "stop" if it.has_stopped else "length",
+                policy_versions=it.versions,
+                routed_experts=np.concatenate(it.routes) if it.routes else None,
+                prompt_experts=self.prompt_routes,
             )
-            for ids, own, n in zip(tokens, logprobs, counts, strict=True)
+            for it in self.sequences
         )

@@ -1,0 +1,127 @@
+"""Times sampling of the ragged workload by the Megatron engine and by vLLM, with and without carry-over.
+
+Each engine has a process of its own, the whole GPU, the same random weights, and the training loop's own
+buffer. A step's rate is the tokens that it sampled over its time in the engine, with the prefills, and with
+what a pause costs: the Megatron engine's cache goes to the host and back, and vLLM computes its again.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from omnigrpo.core.benchmarks.measuring import device_name, run_isolated, write_trace
+from omnigrpo.core.benchmarks.ragged_workload import ragged_recipe, ragged_rows, stop_at_random
+from omnigrpo.core.benchmarks.subject import GroupSize, check_model
+from omnigrpo.core.checkpoints.random_models import random_tensors
+from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.devices import compute_device
+from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.changes import changed
+from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.rewards.grader import Grader
+from omnigrpo.core.rollouts.buffer import BufferState, RolloutBuffer
+from omnigrpo.core.rollouts.engines.start import EngineRank, start_engine
+from omnigrpo.core.rollouts.in_flight import RolloutSource
+from omnigrpo.core.tracking import PhaseTimer
+
+SIDES = {
+    "bf16": {"generation.engine": "megatron"},
+    "fp8": {"generation.engine": "megatron", "generation.precision": "fp8"},
+    "vllm": {"generation.engine": "vllm"},
+}
+_WHOLE_GPU = 0.92  # vLLM's share holds its weights too; ours is bounded by what is free
+_ENDLESS = 10**6
+
+
+def run(
+    model: str = "random:omni-30b",
+    sides: str = "bf16,fp8,vllm",
+    prompts: PositiveInt = 32,
+    group_size: GroupSize = 16,
+    new_tokens: PositiveInt = 2048,
+    max_staleness: NonNegativeInt = 4,
+    steps: PositiveInt = 2,
+    peer_prefix_cache: bool = False,
+    traces: Path | None = None,
+) -> dict[str, Any]:
+    """`steps` are timed with carry-over, after one that fills the batch, unless `max_staleness` is 0."""
+    check_model(model)
+    if unknown := sorted({*sides.split(",")} - {*SIDES}):
+        raise UserError(f"{unknown[0]!r} is not a side. Choose among {', '.join(SIDES)}.")
+    overrides = ["train.lora=null", "train.router_replay=false", f"train.group_size={group_size}"]
+    overrides += [f"train.steps={_ENDLESS}", f"generation.gpu_memory_fraction={_WHOLE_GPU}"]
+    recipe, timed = ragged_recipe(model, prompts, new_tokens, overrides), {}
+    for side in sides.split(","):
+        trace = traces and traces / f"{side}.json"
+        arguments = changed(recipe, SIDES[side]), max_staleness, steps, peer_prefix_cache, trace
+        timed[side], _ = run_isolated(_time_side, *arguments)
+    return {"device": device_name(), "model": model, **timed, "speedups": _speedups(timed)}
+
+
+def _speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
+    rates = {
+        f"{side} {mode}": own[mode]["tokens_per_s"]
+        for side, own in timed.items()
+        for mode in ("synchronous", "carried_over")
+        if mode in own
+    }
+    pairs = [(f"bf16 {mode}", "vllm synchronous") for mode in ("synchronous", "carried_over")]
+    pairs += [("bf16 carried_over", "vllm carried_over")]
+    pairs += [(f"fp8 {mode}", f"bf16 {mode}") for mode in ("synchronous", "carried_over")]
+    return {
+        f"{one} over {other}": rates[one] / rates[other] for one, other in pairs if {one, other} <= {*rates}
+    }
+
+
+def _time_side(
+    recipe: Recipe, max_staleness: int, steps: int, prefix_cache: bool, trace: Path | None
+) -> dict[str, Any]:
+    engine = _start(recipe, prefix_cache)
+    family = engine.processor.family
+    names = {tensor.name for tensor in family.model_tensors}
+    engine.refit((it for it in random_tensors(family, device=str(compute_device())) if it[0] in names), 0)
+    stop_at_random(engine.processor)
+    brief = changed(recipe, {"generation.max_new_tokens": min(recipe.generation.max_new_tokens, 32)})
+    _sample(engine, brief, 1)  # compiles the kernels
+    result: dict[str, Any] = {"synchronous": _rate(_sample(engine, recipe, 1))}
+    if max_staleness:
+        carrying = changed(recipe, {"generation.max_staleness": max_staleness})
+        result["carried_over"] = _rate(_sample(engine, carrying, 1 + steps)[1:])
+    if trace:
+        full = changed(brief, {"train.prompts_per_step": 2 * recipe.train.prompts_per_step})
+        result["kernel_seconds"] = write_trace(lambda: _sample(engine, full, 1), trace)
+    return result
+
+
+def _start(recipe: Recipe, prefix_cache: bool) -> EngineRank:
+    folder = resolve_model(recipe.model).metadata_folder()
+    if recipe.generation.engine != "vllm":
+        return start_engine(folder, recipe, load_weights=False)
+    from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
+
+    settings = recipe.model, changed(recipe.generation, {"colocated": False}), recipe.train.precision
+    return VllmEngine(folder, *settings, False, overrides={"enable_prefix_caching": prefix_cache})
+
+
+def _sample(engine: EngineRank, recipe: Recipe, steps: int) -> list[dict[str, float]]:
+    rows = ragged_rows(recipe.train.prompts_per_step * (steps + recipe.generation.max_staleness + 1))
+    history = []
+    with Grader(recipe.rewards, False) as grader:
+        source = RolloutSource(recipe, rows, {}, engine.processor, grader)
+        with closing(RolloutBuffer(engine, source, BufferState())) as buffer:
+            for step in range(1, steps + 1):
+                engine.finish_refit(step - 1)
+                with buffer.take(step, timer := PhaseTimer()) as batch:
+                    history.append(batch.metrics | timer.metrics())
+                print(f"step {step}: {history[-1]}", file=sys.stderr, flush=True)
+    return history
+
+
+def _rate(history: Sequence[dict[str, float]]) -> dict[str, float]:
+    tokens, seconds = (sum(it[name] for it in history) for name in ("sampled_tokens", "seconds/generate"))
+    lengths = {name: history[-1][name] for name in ("prompt_length", "completion_length")}
+    return {"tokens_per_s": tokens / seconds, "tokens": tokens, "seconds": seconds, **lengths}
