@@ -37,7 +37,7 @@ def plan(recipe: Recipe, overrides: Set = None) -> Report:
     try:
         loaded, preset = load_for_this_machine(recipe, overrides or [])
     except UserError as error:
-        return _unreadable(error, gpus=None, memory_gib_per_gpu=None)
+        return _unreadable(error, gpus=None, memory_gib_per_gpu=None, gpu_hours=None)
     result = review(loaded, STAGES, ANSWER_SECONDS)
     result.preset = as_overrides(preset)
     return _with_error(report.as_values(result), report.as_text(result))

@@ -1,6 +1,7 @@
 """The train stage on Ray actors, against the same loop in one process."""
 
 import time
+from statistics import median
 from unittest.mock import Mock
 
 import pytest
@@ -9,12 +10,14 @@ from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import TrainSpec
 from omnigrpo.pipelines import train
 from omnigrpo.pipelines.resumable import Reporter
-from tests.support.models import OMNI, converted
+from omnigrpo.tasks.preflight.duration import estimate_duration
+from tests.support.models import OMNI, converted, ragged_omni
 from tests.support.real_runs import RealRun
 from tests.support.training import train_in_process
 
@@ -54,6 +57,36 @@ def test_two_replicas_on_ray_extend_a_run_from_its_intact_save_as_one_process_wo
         for name in ("reward", "loss", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
     assert (tmp_path / "out" / "checkpoint.json").exists() and not (tmp_path / "out" / "optimizer").exists()
+
+
+def test_two_replicas_on_ray_carry_rollouts_over_as_one_process_does_and_plan_learns_their_pace(
+    ray_driver, journal, tmp_path, session_home
+):
+    keys = [f"model.source={ragged_omni()}", "name=carried", "generation.engine=megatron"]
+    keys += ["generation.max_new_tokens=24", "generation.max_staleness=2", "train.router_replay=true"]
+    prepare(recipe := smoke(4, *keys), data := tmp_path / "data")
+    rows, saves = PreparedData(data).train, session_home / "training" / "carried" / "checkpoints"
+    expected = train_in_process(smoke(4, *keys, "train.parallel.ep=1"), rows, tmp_path / "alone").history
+    family = converted(ragged_omni()).family
+    assert estimate_duration(recipe, family, None).step_seconds is None
+
+    folders = {"out": tmp_path / "out", "work": tmp_path / "work", "data": data, "checkpoints": saves}
+    train.main(TrainSpec(recipe=recipe, checkpoint=converted(ragged_omni()).folder, **folders), journal)
+
+    logged = [entry["metrics"] for entry in journal.read_entries()[0] if "metrics" in entry]
+    assert max(metrics["stale_steps"] for metrics in logged) == 2
+    for ours, theirs in zip(logged, expected, strict=True):
+        assert ours["tmpe"] < 1.001 and 0 < ours["gpu_wait_share"] < 1
+        for name in ("reward", "loss", "grad_norm", "sampled_tokens"):
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
+    same, doubled = (
+        estimate_duration(
+            changed(recipe, {"train.prompts_per_step": n * recipe.train.prompts_per_step}), family, None
+        )
+        for n in (1, 2)
+    )
+    assert same.step_seconds == pytest.approx(median(metrics["seconds/step"] for metrics in logged[1:]))
+    assert same.step_seconds < doubled.step_seconds <= 2 * same.step_seconds and same.train_rows == len(rows)
 
 
 def test_waiting_for_nodes_is_no_stall(ray_driver, journal, tmp_path):

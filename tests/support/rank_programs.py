@@ -109,6 +109,24 @@ def sample_with_routes(folder, pickled_requests, **keys):
     return [group.completions for group in groups], metrics
 
 
+def refit_broadcasts(folder, bucket_bytes, **keys):
+    """Return how many broadcasts gathered the experts, how many tensors those are, and if they are right."""
+    trainer = new_trainer(Checkpoint(folder), **keys)
+    experts = [it for it in trainer.policy.family.model_tensors if it.lora_target == "experts"]
+    one_by_one, calls, broadcast = [it.assemble(trainer.shards) for it in experts], [], dist.broadcast
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("omnigrpo.core.model.shards.BUCKET_BYTES", bucket_bytes)
+        patch.setattr(
+            dist, "broadcast", lambda tensor, *rest: calls.append(tensor.ndim) or broadcast(tensor, *rest)
+        )
+        found = dict(trainer.weights(trained_only=False))
+    convolutions = (
+        sum("conv1d.weight" in name for name in found) * 3
+    )  # the only other 3-D tensors: x, B and C
+    is_right = all(found[it.name].equal(own) for it, own in zip(experts, one_by_one, strict=True))
+    return calls.count(3) - convolutions, len(experts), is_right
+
+
 def time_slow_storage(folder, pickled_groups, save_to, **keys):
     """Return when this rank was in a collective, and when it waited for storage, as rank 0 is made to."""
     collectives, delays, slowed = [], [], set()

@@ -1,5 +1,7 @@
 """Rewards that tests name by import path. The grader imports this in a process of its own: keep it light."""
 
+import time
+
 
 def names_the_colour(response, example):
     """Half of all bytes are ASCII: those say red, and the others say blue."""
@@ -17,6 +19,11 @@ def scattered(response, example):
 
 def only_with_an_image(response, example):
     return scattered(response, example) if example.images else 0.0
+
+
+def takes_a_while(response, example):
+    time.sleep(1)
+    return scattered(response, example)
 
 
 def crashes(response, example):

@@ -24,9 +24,7 @@ def train(folder, staleness, seed, shuffled=False):
     first, last = (fmean(it["reward"] for it in part) for part in (history[:5], history[-5:]))
     carried = fmean(it.get("carried_over_share", 0) for it in history)
     lengths = [f"{it['completion_length']:.1f} of {it['longest_completion']}" for it in history[:: STEPS - 1]]
-    print(
-        f"staleness {staleness}, seed {seed}: {first:.3f} to {last:.3f}, {carried:.0%} carried over, {lengths}"
-    )
+    print(f"staleness {staleness}, seed {seed}: {first:.3f} to {last:.3f}, {carried:.0%} stale, {lengths}")
     assert first < 0.6 and (carried > 0.3 or not staleness)
     return last
 

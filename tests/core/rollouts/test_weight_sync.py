@@ -1,6 +1,7 @@
 """Buckets and parcels, and that vLLM's GPU transfer engines read a metadata as we write it."""
 
 import contextlib
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,9 @@ from omnigrpo.core.hub.tensors import in_buckets
 from omnigrpo.core.rollouts.engine import RefitError
 from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
 from omnigrpo.core.rollouts.weight_sync import BroadcastSender, Rendezvous, pack
+from tests.support.models import HYBRID, converted
+from tests.support.rank_programs import refit_broadcasts
+from tests.support.ranks import on_ranks
 
 
 def awkward_bucket():
@@ -24,6 +28,16 @@ def awkward_bucket():
         ("scalar", torch.tensor(2.5)),
         ("trained", torch.nn.Parameter(torch.randn(4, 1, 4, generator=draw))),
     ]
+
+
+@pytest.mark.parametrize(("experts_in_a_bucket", "to_a_broadcast"), [(100, 4), (3, 2)])
+def test_a_refit_gathers_each_ranks_four_experts_by_the_bucket(experts_in_a_bucket, to_a_broadcast):
+    expert = next(it for it in converted(HYBRID).tensors if it.lora_target == "experts")
+    size = experts_in_a_bucket * 4 * math.prod(expert.shape)
+    for broadcasts, tensors, is_right in on_ranks(
+        2, refit_broadcasts, converted(HYBRID).folder, size, parallel={"ep": 2}
+    ):
+        assert is_right and broadcasts * to_a_broadcast == tensors
 
 
 def assert_arrived(metadata, received):

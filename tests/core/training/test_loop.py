@@ -7,7 +7,7 @@ import pytest
 from omnigrpo.core.training.guards import training_notes
 from tests.support.colours import coloured_squares
 from tests.support.models import OMNI, examples
-from tests.support.rewards import names_the_colour, only_with_an_image
+from tests.support.rewards import names_the_colour, only_with_an_image, takes_a_while
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 
 
@@ -67,3 +67,11 @@ def test_a_step_logs_its_metrics_and_validation_comes_on_time(tmp_path):
     phases = {f"seconds/{phase}" for phase in ("prompts", "generate", "reward", "train", "refit", "step")}
     others = {"reward", "accuracy", "loss", "grad_norm", "tmpe", "completion_length", "prompt_length"}
     assert phases | others <= set(history[0])
+
+
+def test_a_wait_for_the_last_grades_counts_as_a_wait_of_the_devices(tmp_path):
+    (step,) = train_in_process(
+        tiny_recipe(rewards=rewarded_by(takes_a_while)), examples(OMNI), tmp_path
+    ).history
+    waited = step["gpu_wait_share"] * step["seconds/step"]
+    assert 0.5 < step["seconds/reward"] < waited < step["seconds/step"] - step["seconds/updates"]
