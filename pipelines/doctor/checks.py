@@ -167,6 +167,6 @@ class DoctorChecks:
 
 def tmpe_limit(recipe: Recipe) -> float:
     """Return the highest acceptable TMPE. On GPUs, vLLM's kernels may round fp32 products to TF32."""
-    if recipe.train.precision != "fp32":
+    if recipe.train.precision != "fp32" or recipe.generation.precision == "fp8":
         return 1.1
     return 1.01 if recipe.cluster.gpus_per_node else 1.001

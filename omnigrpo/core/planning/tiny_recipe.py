@@ -75,6 +75,7 @@ def on_this_machines_cpus(recipe: Recipe) -> Recipe:
         "cluster": ClusterSettings(cpu_ranks=_fewest_ranks(recipe), wait_seconds=recipe.cluster.wait_seconds),
         "generation.tp": generation.tp if generation.tp % 2 else 2,
         "generation.ep": generation.ep if generation.ep % 2 else 2,
+        "generation.precision": "fp8" if generation.precision == "fp8" else "auto",
         "train.liger": LigerSettings(),
         "train.router_replay": recipe.train.router_replay and "auto",  # vLLM returns no routes on a CPU
     }
