@@ -70,7 +70,7 @@ def grade(
     from omnigrpo.core.recipes.loading import load_recipe
     from omnigrpo.core.rewards.grader import FailureWatch
 
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = _with_coordinates(load_recipe(recipe, overrides or []))
     grades = grade_file(file, recipe=loaded, opens_thinking=_opens_thinking(loaded))
     FailureWatch(loaded.rewards, loaded.metric.reward).check(grades, f"in {file.name}")
     verdicts = [grade.correct for grade in grades]
@@ -148,6 +148,17 @@ def _prompt_text(prompt: dict[str, Any]) -> str:
 def _reward_text(graded: dict[str, Any]) -> str:
     scores = ", ".join(f"{name} {score:.3g}" for name, score in graded["rewards"].items())
     return f"{graded['reward']:.3g} ({scores})"
+
+
+def _with_coordinates(recipe: "recipes.Recipe") -> "recipes.Recipe":
+    """Fill in the model's box coordinates, if its files can be had. The default model has none."""
+    from omnigrpo.core.data.source import pin_coordinates
+
+    try:
+        return recipe if recipe.model.source == type(recipe.model)().source else pin_coordinates(recipe)
+    except UserError as error:
+        print(f"Warning: boxes are read without the model's own coordinates. {error}", file=sys.stderr)
+        return recipe
 
 
 def _opens_thinking(recipe: "recipes.Recipe") -> bool:

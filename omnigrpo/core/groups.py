@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
+type Positions = tuple[int, ...] | tuple[tuple[int, int, int], ...]  # M-RoPE has a time, a row and a column
+
 _REWARD_ROUNDING = 1e-9  # weighted rewards that should be equal differ by less
 
 
@@ -33,7 +35,7 @@ class Prompt:
     token_ids: tuple[int, ...]  # with one placeholder per image feature
     media: tuple[Media, ...] = ()
     text: str = ""  # after the chat template, with one placeholder per image
-    positions: tuple[int, ...] = ()  # one per token; 0, 1, 2, ... if left out
+    positions: Positions = ()  # one per token; 0, 1, 2, ... if left out
 
     def __post_init__(self) -> None:
         if not self.positions:
@@ -44,7 +46,7 @@ class Prompt:
     @cached_property
     def next_position(self) -> int:
         """The position of a completion's first token."""
-        return max(self.positions) + 1
+        return max(it if isinstance(it, int) else max(it) for it in self.positions) + 1
 
 
 class PerToken(array):

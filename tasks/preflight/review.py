@@ -121,7 +121,7 @@ def _run_probes(recipe: Recipe, stages: Collection[str], seconds: float | None) 
     found = run_probes([sources.secrets_probe()], seconds and seconds / 2)
     found.add(run_probes(probes, seconds and seconds - (time.monotonic() - started)))
     if {"train", "evaluate"} & set(stages):
-        found.add(task.reward_findings(recipe))
+        found.add(task.reward_findings(recipe, found.model))
     found.add(machine.storage_findings(recipe, stages))
     found.missing_here += reach.settings_problems()
     return found

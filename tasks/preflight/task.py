@@ -6,6 +6,7 @@ from omnigrpo.core.data import synthetic
 from omnigrpo.core.data.sample import first_rows
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import reward_snapshot
@@ -30,11 +31,13 @@ def task_probe(recipe: Recipe, grades: bool) -> Probe:
     return Probe("task", ask, Findings(warnings=[late]))
 
 
-def reward_findings(recipe: Recipe) -> Findings:
+def reward_findings(recipe: Recipe, model: Family | None = None) -> Findings:
     found, rewards = Findings(), recipe.rewards
     with collecting_errors(found.problems):
         reward_snapshot(rewards, recipe.metric.reward)
-    if "iou" in rewards.used() and (rewards.iou.responses or rewards.iou.answers) == "pixels":
+    own = model.box_scale if model else None
+    in_pixels = (rewards.iou.responses or own or rewards.iou.answers) == "pixels"
+    if "iou" in rewards.used() and in_pixels and own != "pixels" and not rewards.iou.resized:
         found.warnings.append(
             "The model is asked for pixels of the stored image, but it sees a resized one. Unless all images "
             "have one size, set rewards.iou.responses to 0-1000."

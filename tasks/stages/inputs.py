@@ -8,7 +8,7 @@ from typing import Any
 
 from omnigrpo.core.checkpoints.checkpoint import LISTING, Checkpoint, check_small_files
 from omnigrpo.core.checkpoints.source import ModelSource, resolve_model
-from omnigrpo.core.data.source import pin_sources, prepare_inputs
+from omnigrpo.core.data.source import pin_coordinates, pin_sources, prepare_inputs
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.publishing.bundle import STAGE as PUBLISHED
 from omnigrpo.core.recipes.changes import Changes, changed
@@ -150,6 +150,7 @@ class Inputs:
         code, model = reward_snapshot(recipe.rewards, recipe.metric.reward), _resolve(recipe, recipe.model)
         _ = model.fingerprint  # taken now, as hashing the data may be slow
         pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
+        pinned = pin_coordinates(pinned)
         rewards = by_portable_name(recipe.rewards, {reward.name: reward.identity for reward in code.rewards})
         return cls(pinned, model, prepare_inputs(pinned, S3Remote()), rewards, code)
 

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hub.folder import HubWeights, metadata_files
+from omnigrpo.core.layers.delta_net.spec import STATE_FLOPS, DeltaNetSpec
 from omnigrpo.core.layers.flops import language_flops
 from omnigrpo.core.layers.mamba.spec import SCAN_FLOPS, MambaSpec
 from omnigrpo.core.planning.parameters import rank_blocks
@@ -93,14 +94,24 @@ def test_the_flops_are_what_torch_counts_in_transformers(name):
         return sum(count for module, count in counts.items() if module.endswith(endings))
 
     images = [image.token_count for image in group.prompt.media]
-    assert counted(".vision_model") == sum(tower.flops(tokens) for tokens in images)
-    assert counted("projector", ".connector") == sum(2 * n * tower.projector_parameters for n in images)
+    mergers = counted(".merger", *(f"merger_list.{level}" for level in range(language.deepstack_blocks)))
+    whole = counted(".vision_model", ".visual") - mergers
+    # The count takes every window as full, which those at an image's edges are not.
+    slack = 0.01 if tower and tower.windowed_layers else 0
+    assert whole == pytest.approx(sum(tower.flops(tokens) for tokens in images), rel=slack)
+    projected = mergers + counted("projector", ".connector")
+    assert projected == sum(2 * n * tower.projector_parameters for n in images)
 
     tokens = len(group.prompt.token_ids) + len(group.completions[0].token_ids) - 1
     ours, theirs = language_flops(language, tokens, [1]) - 2 * language.hidden * language.vocab, 0
     for index, layer in enumerate(language.layers):
         block, place = divmod(index, len(language.names.block))
         mixer = f"model.layers.{block}.{language.names.block[place][1]}"
+        if isinstance(layer, DeltaNetSpec):  # as for Mamba, below
+            ours -= tokens * STATE_FLOPS * layer.inner * layer.key_dim
+            linears = (*(f"in_proj_{it}" for it in ("qkv", "z", "b", "a")), "out_proj")
+            theirs += counted(*(f"layers.{block}.linear_attn.{it}" for it in linears))
+            continue
         ours += layer.pair_flops * tokens * (tokens - 1) // 2  # torch counts the masked half too
         if isinstance(layer, MambaSpec):  # the scan is counted by convention; its projections are not
             ours -= tokens * SCAN_FLOPS * layer.inner * layer.state_dim

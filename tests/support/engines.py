@@ -11,10 +11,11 @@ from tests.support.models import OMNI, converted, hub_folder, model_settings
 _kept_alive = []
 
 
-def new_engine(name, precision="fp32", load_weights=True, **generation):
+def new_engine(name, precision="fp32", load_weights=True, model=None, **generation):
     folder = hub_folder(name) if load_weights else converted(name).metadata_folder
     generation = {"engine": "vllm", "cpu_cache_gib": 0.1} | generation
-    recipe = Recipe(model=model_settings(name), generation=generation, train={"precision": precision})
+    settings = model_settings(name).model_copy(update=model)
+    recipe = Recipe(model=settings, generation=generation, train={"precision": precision})
     _kept_alive.append(start_engine(folder, recipe, load_weights))
     if groups := sys.modules.get("vllm.distributed.parallel_state"):
         groups._EP = groups._EP or groups._TP  # a dense model makes none, and later engines reuse its groups

@@ -26,6 +26,8 @@ def hub_gradients(model):
     from transformers.core_model_loading import revert_weight_conversion
 
     found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    if model.config.model_type == "qwen3_vl_moe":  # its experts are turned in loading, and never back
+        return {name: it.mT if it.ndim == 3 else it for name, it in found.items()}
     return revert_weight_conversion(model, found)
 
 

@@ -14,6 +14,7 @@ from omnigrpo.core.layers.coverage import quantised_layers
 from omnigrpo.core.recipes.train import ParallelSettings
 from tests.support.models import (
     EVERY_FAMILY,
+    OMNI,
     converted,
     processor,
     recorded_groups,
@@ -69,7 +70,7 @@ def transformers_greedy(name):
         "eos_token_id": list(processor(name).stop_token_ids),
     }
     for prompt in (request.prompt for request in requests(name)):
-        ids = model.generate(**model_inputs(prompt, model.device), **options)
+        ids = model.generate(**model_inputs(prompt, model), **options)
         tokens.append(tuple(ids[0, len(prompt.token_ids) :].tolist()))
     return tokens
 
@@ -89,14 +90,19 @@ def suits(name, ranks, parallel):
 
 
 def suited_layouts():
-    """Each family with each layout that it allows. One without experts takes a layout without its ep."""
+    """Each family with each layout that it allows. One without experts takes a layout without its ep.
+
+    `make test` runs Omni in all of them, and the others with CP and in every third layout.
+    """
     found = []
-    for name in EVERY_FAMILY:
+    for turn, name in enumerate(EVERY_FAMILY):
         own = {}
-        for label, (ranks, parallel) in (LAYOUTS | {"tp3": (3, {"tp": 3})}).items():
+        for place, (label, (ranks, parallel)) in enumerate((LAYOUTS | {"tp3": (3, {"tp": 3})}).items()):
+            is_quick = name == OMNI or label == "tp2-cp2-ep4" or (turn + place) % 3 == 0
+            options = {"id": f"{name}-{label}", "marks": [pytest.mark.system] * (not is_quick)}
             dense = {key: degree for key, degree in parallel.items() if key != "ep"}
             for keys in [it for it in (parallel, dense) if suits(name, ranks, it)][:1]:
-                own.setdefault(str((ranks, keys)), pytest.param(name, ranks, keys, id=f"{name}-{label}"))
+                own.setdefault(str((ranks, keys)), pytest.param(name, ranks, keys, **options))
         found += own.values()
     return found
 

@@ -148,7 +148,7 @@ class TransformersPeer:
         )
 
     def _inputs(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
-        own = {prompt: model_inputs(prompt, self.device) for prompt in set(prompts)}
+        own = {prompt: model_inputs(prompt, self.model) for prompt in set(prompts)}
         return {key: torch.cat([own[prompt][key] for prompt in prompts]) for key in own[prompts[0]]}
 
 

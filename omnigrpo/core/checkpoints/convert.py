@@ -16,7 +16,14 @@ from omnigrpo.core.families.family import Family, text_config
 from omnigrpo.core.families.registry import family_of, load_family
 from omnigrpo.core.hub.folder import ADAPTER_FOLDER, HubWeights, copy_metadata, write_weights
 from omnigrpo.core.hub.renames import RenamedWeights
-from omnigrpo.core.hub.tensors import HubTensor, NamedTensors, Region, StoredTensors, require_tensors
+from omnigrpo.core.hub.tensors import (
+    HubTensor,
+    NamedTensors,
+    Region,
+    StoredTensors,
+    Transpose,
+    require_tensors,
+)
 
 
 def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
@@ -24,6 +31,9 @@ def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
     named, names = RenamedWeights(weights, family.native_renames()), family.names
     if family.language.tied_head and names.head in named.shapes and not _has_own_head(named, family):
         named.move(names.head, names.embedding)
+    for tensor in family.language_tensors:
+        if Transpose() in tensor.transforms:
+            named.turn_to(tensor.name, tensor.shape)
     return named
 
 

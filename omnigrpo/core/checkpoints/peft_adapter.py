@@ -16,7 +16,7 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.families.adapters import AdaptedLinear, Adapters
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.hub.renames import EXPERT, hub_names, renamed
+from omnigrpo.core.hub.renames import EXPERT, UNSTACK_EXPERTS, hub_names, renamed
 from omnigrpo.core.hub.tensors import StoredTensors, whole_region
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -51,7 +51,7 @@ def _adapted_parameters(family: Family, adapters: Adapters) -> Iterator[tuple[st
     with torch.device("meta"):
         model = resolve_name(f"transformers:{family.reference_class}")(family.config)
     for name, _ in model.named_parameters():
-        first = hub_names(renamed(name, family.native_renames()))[0].replace(EXPERT, "0")
+        first = hub_names(renamed(name, (*family.native_renames(), *UNSTACK_EXPERTS)))[0].replace(EXPERT, "0")
         if by_hub_name[first]:
             yield name, by_hub_name[first].popleft()
 

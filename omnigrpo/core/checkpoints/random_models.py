@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,19 +17,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.families.family import SPECIAL_TOKENS, Family
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.hub.folder import write_weights
-from omnigrpo.core.hub.tensors import HubTensor
+from omnigrpo.core.hub.tensors import HubTensor, Transpose
 from omnigrpo.core.parallel import bounded_map
 from omnigrpo.core.seeds import derive_seed
 
-_CHAT_TEMPLATE = (
-    "<s>{% for message in messages %}{{ message.role }}: "
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
+_ZERO_CENTRED = re.compile(r"(?<!attn\.)norm\.weight$")  # all but the delta net's own
 
 
 class RandomCheckpoint(Checkpoint):
@@ -53,7 +49,7 @@ def write_random_model(config: Mapping[str, Any], out: Path, with_weights: bool 
     family = family_of(config)
     out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(family.portable_config(), indent=2))
-    _byte_tokenizer().save_pretrained(out)
+    _byte_tokenizer(family).save_pretrained(out)
     for file_name, settings in family.processor_files().items():
         (out / file_name).write_text(json.dumps(settings, indent=2))
     if with_weights:
@@ -88,20 +84,24 @@ def _distribution(tensor: HubTensor, family: Family) -> tuple[float, float]:
         return -4.0, 0.5
     if len(tensor.shape) > 1:
         fan_in = math.prod(tensor.shape[1:]) if tensor.name.endswith("weight") else tensor.shape[-1]
+        fan_in = tensor.shape[-2] if Transpose() in tensor.transforms else fan_in
         return 0.0, fan_in**-0.5
+    if family.zero_centred_norms and tensor.part == "language_model" and _ZERO_CENTRED.search(tensor.name):
+        return 0.0, 0.1
     return (0.0, 0.02) if tensor.name.endswith("bias") else (1.0, 0.1)
 
 
-def _byte_tokenizer() -> PreTrainedTokenizerFast:
-    tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def _byte_tokenizer(family: Family) -> PreTrainedTokenizerFast:
+    special = family.special_tokens
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(list(SPECIAL_TOKENS))
+    backend.add_special_tokens(list(special))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        pad_token="<pad>",
-        bos_token="<s>",
-        eos_token="</s>",
-        chat_template=_CHAT_TEMPLATE,
+        pad_token=special[0],
+        bos_token=special[1],
+        eos_token=special[2],
+        chat_template=family.chat_template,
     )

@@ -6,7 +6,7 @@ from typing import Any
 from omnigrpo.core.data.prepare import make_length_filter
 from omnigrpo.core.data.rows import Drop, attempt
 from omnigrpo.core.data.sample import first_rows
-from omnigrpo.core.data.source import Remote
+from omnigrpo.core.data.source import Remote, pin_coordinates
 from omnigrpo.core.data.targets import TargetFormat
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
@@ -21,6 +21,7 @@ from omnigrpo.core.rewards.grader import Grade, Grader, Responses
 
 def preview(recipe: Recipe, count: int, out: Path, remote: Remote | None = None) -> dict[str, Any]:
     """Return the first rows' prompts and grades as JSON values, and write their images into `out`."""
+    recipe = pin_coordinates(recipe)
     sample, length_filter = first_rows(recipe.data.source, recipe, count, remote), make_length_filter(recipe)
     examples = []
     for example in sample.examples:

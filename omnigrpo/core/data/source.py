@@ -18,9 +18,10 @@ from omnigrpo.core.data.records import TABLE_SUFFIXES
 from omnigrpo.core.data.rows import Drop, NamedImage, attempt
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.processor_files import cuts_or_pads
-from omnigrpo.core.families.registry import prompt_version
+from omnigrpo.core.families.registry import load_family, prompt_version
 from omnigrpo.core.hub import client as hub_client
 from omnigrpo.core.hub.folder import metadata_files
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.data import DataSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.section import keyed_values
@@ -65,6 +66,17 @@ def pin_sources(settings: DataSettings) -> DataSettings:
     return settings.model_copy(update=pinned)
 
 
+def pin_coordinates(recipe: Recipe) -> Recipe:
+    """Return the recipe with the model's own box coordinates, for the `rewards.iou` keys that are unset."""
+    if "iou" not in recipe.rewards.used():
+        return recipe
+    folder = resolve_model(recipe.model).metadata_folder()
+    own = load_family(folder).box_coordinates(folder, recipe.model).items()
+    return changed(
+        recipe, {f"rewards.iou.{key}": it for key, it in own if not getattr(recipe.rewards.iou, key)}
+    )
+
+
 def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, Any]:
     """Return all that prepared data depends on, for the stage's key. The model's weights are not in it."""
     rows, columns = _identities(recipe.data, remote)
@@ -82,6 +94,9 @@ def prepare_inputs(recipe: Recipe, remote: Remote | None = None) -> dict[str, An
 
 def processor_identity(folder: Path, recipe: Recipe) -> str:
     digest = hashlib.sha256(f"{recipe.model.context} {recipe.model.split_images}".encode())
+    newer = recipe.model.min_pixels, recipe.model.max_pixels, recipe.model.thinking
+    if any(it is not None for it in newer):
+        digest.update(repr(newer).encode())
     for file in metadata_files(folder):
         digest.update(file.name.encode() + file.read_bytes())
     if (version := prompt_version(folder)) > 1:

@@ -14,7 +14,7 @@ from torch import Tensor
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.vision import vision_part
-from omnigrpo.core.hub.tensors import Box, Region, Shape, StoredTensors
+from omnigrpo.core.hub.tensors import Box, HubTensor, Region, Shape, StoredTensors
 from omnigrpo.core.recipes.train import LoraSettings
 from omnigrpo.core.seeds import derive_seed
 
@@ -74,6 +74,9 @@ class Adapters:
     def shapes(self) -> dict[str, Shape]:
         """The shape of each stored tensor, by its key."""
         return {region.key: region.stored_shape for it in self.linears for region in (it.a, *it.b)}
+
+    def change(self, tensor: HubTensor) -> bool:
+        return any(self.fused_in(region) for region in tensor.regions)
 
     def fused_in(self, region: Region) -> list[AdaptedLinear]:
         """Return the layers in the matrix where this region starts, whether or not it overlaps them."""

@@ -11,7 +11,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.groups import Media
+from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.groups import Media, Positions
 from omnigrpo.core.hub.folder import QUANTISATION_KEY, WEIGHTS_KEY
 from omnigrpo.core.hub.renames import EXPERT, Renames, renamed
 from omnigrpo.core.hub.tensors import HubTensor, Shape, whole_tensor
@@ -33,6 +34,12 @@ type Config = dict[str, Any]
 SPECIAL_TOKENS = (
     *("<pad>", "<s>", "</s>", "<image>", "<img>", "</img>", "<video>"),
     *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+)
+CHAT_TEMPLATE = (
+    "<s>{% for message in messages %}{{ message.role }}: "
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 TINY_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 TINY_VOCAB = 288  # the special tokens and 256 bytes, rounded up so that 8 or 3 ranks can share it
@@ -61,6 +68,14 @@ class ImageProcessing(Protocol):
         """Turn what `pixels` gave back into pictures for a person to look at, one for each tile."""
 
 
+def as_parts(question: str) -> list[dict[str, str]]:
+    """Return a user's turn as the parts that most chat templates take: texts, and images where they stand."""
+    content: list[dict[str, str]] = []
+    for text in question.split(IMAGE_PLACEHOLDER):
+        content += [{"type": "image"}, {"type": "text", "text": text}]
+    return [part for part in content[1:] if part.get("text") != ""]
+
+
 class Family(ABC):
     """A model family, bound to one checkpoint's config.json."""
 
@@ -81,6 +96,12 @@ class Family(ABC):
     optional_tensors: ClassVar[str] = r"(?!)"
     # The prefixes of hub tensors that vLLM fails on. An export keeps them where only transformers looks.
     breaks_vllm: ClassVar[tuple[str, ...]] = ()
+    zero_centred_norms: ClassVar[bool] = False
+    takes_pixel_limits: ClassVar[bool] = False
+    box_scale: ClassVar[str | None] = None  # the coordinates that it learnt to answer in
+    # Of its random models. The first three tokens pad, begin and end a text.
+    special_tokens: ClassVar[tuple[str, ...]] = SPECIAL_TOKENS
+    chat_template: ClassVar[str] = CHAT_TEMPLATE
 
     def __init__(self, source_config: Mapping[str, Any]) -> None:
         self.source_config = source_config
@@ -103,7 +124,13 @@ class Family(ABC):
             norm_eps=self.setting(self.norm_eps_key),
             tied_head=self.has_tied_head,
             has_mtp=bool(self.text.get("num_nextn_predict_layers")),
+            zero_centred_norms=self.zero_centred_norms,
+            deepstack_blocks=self.deepstack_blocks,
         )
+
+    @property
+    def deepstack_blocks(self) -> int:
+        return 0
 
     @cached_property
     def tower(self) -> TowerSpec | None:
@@ -172,7 +199,7 @@ class Family(ABC):
     def image_token_id(self) -> int | None:
         return self.config.image_token_id if self.tower else None
 
-    def positions(self, token_ids: Sequence[int], media: Sequence[Media]) -> tuple[int, ...]:
+    def positions(self, token_ids: Sequence[int], media: Sequence[Media]) -> Positions:
         """Return the position of each of a prompt's tokens."""
         return tuple(range(len(token_ids)))
 
@@ -181,6 +208,15 @@ class Family(ABC):
 
     def image_processing(self, folder: Path, settings: ModelSettings) -> ImageProcessing | None:
         return None
+
+    def settings_problems(self, settings: ModelSettings) -> list[str]:
+        if (settings.min_pixels or settings.max_pixels) and not self.takes_pixel_limits:
+            return [f"{self.name} takes no limits on pixels. Unset model.min_pixels and model.max_pixels."]
+        return []
+
+    def box_coordinates(self, folder: Path, settings: ModelSettings) -> dict[str, Any]:
+        """Return the `rewards.iou` keys for the coordinates that this model learnt to answer in, if any."""
+        return {"responses": self.box_scale} if self.box_scale else {}
 
     def processor_files(self) -> dict[str, Config]:
         """Return the JSON files that a model made from this config alone needs for its images, by name."""
@@ -203,9 +239,16 @@ class Family(ABC):
         model_class = resolve_name(f"transformers:{self.reference_class}")
         return model_class.from_pretrained(folder, dtype=dtype, **options)
 
-    def engine_options(self, settings: ModelSettings) -> dict[str, Any]:
+    @property
+    def vllm_caches_prefixes(self) -> bool:
+        """Whether vLLM may have its prefix cache, which is off for layers that keep a state."""
+        return not any(layer.vllm_cache_bytes(1, 1)[1] for layer in self.language.kinds)
+
+    def engine_options(self, folder: Path, settings: ModelSettings) -> dict[str, Any]:
         """Return the arguments that vLLM needs to compute what the trainer does."""
-        return {}
+        # The default is the model's dtype for some architecture labels, and a bf16 state drifts.
+        with_states = {"mamba_ssm_cache_dtype": "float32", "enable_prefix_caching": False}
+        return {} if self.vllm_caches_prefixes else with_states
 
     def suits_vllm(self, tensor_names: Collection[str]) -> bool:
         """Whether vLLM loads a folder with this config and these tensors as we would convert it."""
@@ -235,13 +278,17 @@ class Family(ABC):
         )
 
     @cached_property
+    def language_tensors(self) -> list[HubTensor]:
+        return self.language.hub_tensors()
+
+    @cached_property
     def model_tensors(self) -> list[HubTensor]:
         """Every hub tensor that the forward pass reads, and where our checkpoints keep it."""
         import torch
 
         with torch.device("meta"):
             vision = self.build_vision()
-        return self.language.hub_tensors() + (vision.hub_tensors() if vision else [])
+        return self.language_tensors + (vision.hub_tensors() if vision else [])
 
     def locate(self, name: str, shape: Shape) -> HubTensor:
         """Return where our checkpoints keep a hub tensor. One that the model never reads keeps its name."""

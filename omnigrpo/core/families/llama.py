@@ -7,7 +7,7 @@ from omnigrpo.core.families.family import Config, Family, require_settings
 from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.layers.language import LanguageNames
 from omnigrpo.core.layers.mlp.spec import MlpSpec
-from omnigrpo.core.layers.spec import LayerSpec
+from omnigrpo.core.layers.spec import LayerSpec, RopeSpec
 
 ATTENTION_KEYS = {"heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
 _SETTINGS = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
@@ -29,13 +29,15 @@ class LlamaLike(Family):
         MlpSpec: {"width": "intermediate_size"},
     }
     norm_eps_key = "rms_norm_eps"
-    qk_norm = False
+    attention_options: ClassVar[Mapping[str, bool]] = {}  # fields of AttentionSpec
 
     def read_layers(self) -> Sequence[LayerSpec]:
         require_settings(self.text, _SETTINGS)
-        attention = self.layer(AttentionSpec, rope_theta=self._rope_theta(), qk_norm=self.qk_norm)
         blocks = range(self.setting("num_hidden_layers"))
-        return [layer for block in blocks for layer in (attention, self.feed_forward(block))]
+        return [layer for block in blocks for layer in (self.mixer(block), self.feed_forward(block))]
+
+    def mixer(self, block: int) -> LayerSpec:
+        return self.layer(AttentionSpec, rope=self.rope(), **self.attention_options)
 
     def feed_forward(self, block: int) -> LayerSpec:
         return self.layer(MlpSpec, activation="swiglu")
@@ -43,8 +45,19 @@ class LlamaLike(Family):
     def layer_order(self, layers: Sequence[LayerSpec]) -> Config:
         return {"num_hidden_layers": len(layers) // 2}
 
-    def _rope_theta(self) -> float:
-        """Read it as transformers does, from today's `rope_parameters` or from the older keys."""
-        rope = self.text | (self.text.get("rope_scaling") or self.text.get("rope_parameters") or {})
-        require_settings(rope, {"rope_type": "default", "type": "default", "partial_rotary_factor": 1})
-        return rope.get("rope_theta") or self.config.get_text_config().rope_parameters["rope_theta"]
+    def derive_head_dim(self) -> None:
+        """Take the default that transformers' model has, where its config class has none."""
+        if not self.text.get("head_dim"):
+            self.text["head_dim"] = self.setting("hidden_size") // self.setting("num_attention_heads")
+
+    def rope(self) -> RopeSpec:
+        given = self.rope_settings()
+        require_settings(given, {"rope_type": "default", "type": "default", "partial_rotary_factor": 1})
+        return RopeSpec(self.rope_theta(given))
+
+    def rope_settings(self) -> Config:
+        """Read them as transformers does, from today's `rope_parameters` or from the older keys."""
+        return self.text | (self.text.get("rope_scaling") or self.text.get("rope_parameters") or {})
+
+    def rope_theta(self, given: Config) -> float:
+        return given.get("rope_theta") or self.config.get_text_config().rope_parameters["rope_theta"]

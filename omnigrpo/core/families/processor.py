@@ -36,7 +36,9 @@ class Processor:
         # tokenizer.json keeps these from the last call before it was saved.
         self._tokenizer.backend_tokenizer.no_truncation()
         self._tokenizer.backend_tokenizer.no_padding()
-        self._template = chat_template(folder)
+        if problems := self.family.settings_problems(settings):
+            raise UserError(problems[0])
+        self._template = chat_template(folder, settings.thinking)
         self.images = self.family.image_processing(folder, settings)
         self._placeholder_ids = lru_cache(maxsize=4096)(self._tokenize_placeholder)
         known = self._tokenizer.get_added_vocab()

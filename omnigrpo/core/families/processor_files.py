@@ -15,6 +15,7 @@ OLDER_TEMPLATE = "chat_template.json"
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_CONFIG = "preprocessor_config.json"
 GENERATION_CONFIG = "generation_config.json"
+_THINKING = "enable_thinking"
 BATCHING = ("truncation", "padding")  # a tokenizer is saved with those of its last call
 REMEDY = "Copy it from the model that this one was made from, or save the processor into this folder."
 
@@ -40,8 +41,11 @@ def image_config(folder: Path) -> dict[str, Any] | None:
     return nested or optional_json(folder / IMAGE_CONFIG) or None
 
 
-def chat_template(folder: Path) -> str:
-    """Return the processor's template, where it has one of its own, or else the tokenizer's."""
+def chat_template(folder: Path, thinking: bool | None = None) -> str:
+    """Return the processor's template, where it has one of its own, or else the tokenizer's.
+
+    `thinking` becomes the default of the template's own switch.
+    """
     if (file := folder / TEMPLATE).exists():
         try:
             template = file.read_text(encoding="utf-8")
@@ -54,7 +58,12 @@ def chat_template(folder: Path) -> str:
         template = next((it["template"] for it in template if it["name"] == "default"), "")
     if not template:
         raise UserError(f"{folder} has no chat template. Use an instruct model, or add {TEMPLATE}.")
-    return template
+    if thinking is None:
+        return template
+    if _THINKING not in template:
+        raise UserError(f"The model's chat template has no {_THINKING} switch. Unset model.thinking.")
+    default = f"{{%- set {_THINKING} = {_THINKING} | default({str(thinking).lower()}) %}}"
+    return template if template.startswith(default) else default + template
 
 
 def generation_config(folder: Path) -> dict[str, Any]:

@@ -16,8 +16,14 @@ FAMILIES: list[type[Family]] = [
         "omni.family:Omni",
         "nemotron_h.family:NemotronH",
         "smolvlm.family:SmolVLM",
+        "smolvlm.family:SmolVLM2",
         "qwen3.family:Qwen3",
         "qwen3_moe.family:Qwen3Moe",
+        "qwen2_5_vl.family:Qwen25Vl",
+        "qwen3_vl.family:Qwen3Vl",
+        "qwen3_vl.family:Qwen3VlMoe",
+        "qwen3_5.family:Qwen35",
+        "qwen3_5.family:Qwen35Moe",
     )
 ]
 RANDOM_PREFIX = "random:"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ class VisionEncoder(nn.Module, ABC):
     tower: nn.Module
     projector: nn.Module
     # Applied in order to a parameter's name. Parameters that end up with one name are stacked by rows.
-    hub_renames: ClassVar[Renames]
+    hub_renames: Renames
 
     @abstractmethod
     def run_tower(self, images: Sequence[Pixels]) -> list[Tensor]:
@@ -26,7 +26,7 @@ class VisionEncoder(nn.Module, ABC):
 
     @abstractmethod
     def project(self, tower_outputs: Sequence[Tensor]) -> Tensor:
-        """The embeddings of all these images, in order: [image tokens, hidden]."""
+        """The embeddings of all these images, in order: [image tokens, hidden], and then deepstack's."""
 
     def regions(self) -> dict[str, Region]:
         """Where each parameter lies in its hub tensor."""

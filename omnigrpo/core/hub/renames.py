@@ -20,6 +20,11 @@ _SCALES, _FP8_BLOCK = "_scale_inv", 128
 
 type Renames = Sequence[tuple[str, str]]
 
+UNSTACK_EXPERTS = (
+    (r"\.experts\.gate_up_proj$", f".experts.{EXPERT}.<gate|up>_proj.weight"),
+    (r"\.experts\.down_proj$", f".experts.{EXPERT}.down_proj.weight"),
+)
+
 
 def renamed(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
@@ -46,6 +51,7 @@ class RenamedWeights:
     def __init__(self, weights: HubWeights, renames: Renames) -> None:
         self._weights = weights
         self._parts: dict[str, list[_Part]] = defaultdict(list)
+        self._transposed: set[str] = set()
         scales = {name + _SCALES for name in weights.shapes if self._is_block_fp8(name)}
         for name in sorted(
             weights.shapes.keys() - scales, key=lambda name: name.replace(".q_proj", ".a_proj")
@@ -58,7 +64,14 @@ class RenamedWeights:
         import torch
 
         parts = [self._read(part) for part in self._parts[hub_name]]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return whole.mT.contiguous() if hub_name in self._transposed else whole
+
+    def turn_to(self, hub_name: str, shape: Shape) -> None:
+        """Swap a tensor's last two axes if only that gives it this shape, as transformers does in loading."""
+        if self.shapes.get(hub_name) == (*shape[:-2], shape[-1], shape[-2]) != shape:
+            self.shapes[hub_name] = shape
+            self._transposed.add(hub_name)
 
     def move(self, hub_name: str, new_name: str) -> None:
         self._parts[new_name], self.shapes[new_name] = self._parts.pop(hub_name), self.shapes.pop(hub_name)
@@ -73,8 +86,8 @@ class RenamedWeights:
         tensor = self._weights.read(part.name, part.expert)
         if self._is_block_fp8(part.name):
             scales = self._weights.read(part.name + _SCALES, part.expert).float()
-            scales = scales.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
-            tensor = (tensor.float() * scales[: tensor.shape[0], : tensor.shape[1]]).bfloat16()
+            scales = scales.repeat_interleave(_FP8_BLOCK, -2).repeat_interleave(_FP8_BLOCK, -1)
+            tensor = (tensor.float() * scales[..., : tensor.shape[-2], : tensor.shape[-1]]).bfloat16()
         return tensor.chunk(part.shares)[part.share] if part.shares > 1 else tensor
 
     def _is_block_fp8(self, name: str) -> bool:

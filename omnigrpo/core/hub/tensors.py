@@ -7,7 +7,7 @@ is its regions, laid end to end. Regions alone fuse, split, stack and interleave
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -157,6 +157,21 @@ def interleaved_regions(key: str, rows: Sequence[int], groups: int, tail: Shape)
         )
         for place, share in enumerate(shares)
     ]
+
+
+def in_turn(parts: Sequence[Sequence[Region]], rows: int) -> tuple[Region, ...]:
+    """Lay parts end to end or, if `rows` is not 0, let them take turns every so many rows."""
+    if not rows or len(parts) == 1:
+        return tuple(region for part in parts for region in part)
+    runs = (
+        [
+            replace(it, box=Box.rows(it.box.offset[0] + start, (rows, *it.box.shape[1:])))
+            for it in part
+            for start in range(0, it.box.shape[0], rows)
+        ]
+        for part in parts
+    )
+    return tuple(region for turn in zip(*runs, strict=True) for region in turn)
 
 
 def require_tensors(expected: Mapping[str, Shape], found: Mapping[str, Shape], where: object) -> None:

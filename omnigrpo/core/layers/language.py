@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from omnigrpo.core.hub.tensors import HubTensor, whole_tensor
-from omnigrpo.core.layers.spec import LayerSpec, division_problems, require_sizes
+from omnigrpo.core.layers.spec import Count, LayerSpec, division_problems, require_sizes
 from omnigrpo.core.recipes.train import ParallelSettings
 
 
@@ -18,6 +18,16 @@ class LanguageNames:
     layers: str  # the prefix before a block's number
     block: tuple[tuple[str, str], ...]  # the norm's and the mixer's name, for each layer of one block
     stored_prefix: str = "language_model."
+    mixers: tuple[tuple[str, str], ...] = ()  # by a layer's symbol, a name in place of the block's
+
+    def of(self, index: int, layer: LayerSpec) -> tuple[str, str]:
+        """Return the whole names of a layer's norm and mixer."""
+        block, place = divmod(index, len(self.block))
+        norm, mixer = self.block[place]
+        return (
+            f"{self.layers}.{block}.{norm}",
+            f"{self.layers}.{block}.{dict(self.mixers).get(layer.symbol, mixer)}",
+        )
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class LanguageSpec:
     norm_eps: float
     tied_head: bool = False
     has_mtp: bool = False  # multi-token-prediction heads are carried along, and never run
+    zero_centred_norms: bool = False  # a norm scales by 1 + its weight
+    deepstack_blocks: Count = 0  # further image features are added after each of so many first blocks
 
     def __post_init__(self) -> None:
         require_sizes(self)
@@ -54,6 +66,12 @@ class LanguageSpec:
         """The indices of the layers that route tokens to experts."""
         return tuple(index for index, layer in enumerate(self.layers) if layer.has_experts)
 
+    @property
+    def deepstack_layers(self) -> range:
+        """The indices of the layers that end those blocks."""
+        size = len(self.names.block)
+        return range(size - 1, size * self.deepstack_blocks, size)
+
     def stage_range(self, stage: int, stages: int) -> range:
         """Return the indices of one pipeline stage's layers."""
         return range(len(self.layers) * stage // stages, len(self.layers) * (stage + 1) // stages)
@@ -70,6 +88,11 @@ class LanguageSpec:
         problems += division_problems([("tp", parallel.tp, "the vocabulary", self.vocab)])
         if parallel.pp > len(self.layers):
             problems.append(f"pp ({parallel.pp}) is more than the {len(self.layers)} layers")
+        if self.deepstack_blocks and self.deepstack_layers[-1] not in self.stage_range(0, parallel.pp):
+            problems.append(
+                f"pp ({parallel.pp}) leaves the first stage without the {self.deepstack_blocks} blocks "
+                "that take image features"
+            )
         if self.has_experts:
             problems += division_problems(
                 [("ep x pp", parallel.ep * parallel.pp, "the trainer's ranks", ranks)]
@@ -91,8 +114,7 @@ class LanguageSpec:
 
         tensors = [whole(names.embedding, "embedding.word_embeddings.weight", *table)]
         for index, layer in enumerate(self.layers):
-            block, place = divmod(index, len(names.block))
-            norm, mixer = (f"{names.layers}.{block}.{name}" for name in names.block[place])
+            norm, mixer = names.of(index, layer)
             key = f"decoder.layers.{index}."
             tensors.append(whole(f"{norm}.weight", key + layer.norm_key, self.hidden))
             for weight in layer.weights:

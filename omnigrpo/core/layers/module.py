@@ -30,6 +30,7 @@ class RowParams(PackedSeqParams):
     segments: Segments
     rope: Rope  # for this rank's tokens
     replay: Replay | None = None
+    deepstack: Any = None  # see model/deepstack.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,17 +92,21 @@ def new_parameter(config: Any, *shape: int) -> nn.Parameter:
 class Norm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, **_: Any) -> None:
         super().__init__()
-        self.eps = config.layernorm_epsilon
+        self.eps, self.is_zero_centred = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
         self.weight = new_parameter(config, hidden_size)
         # Each rank sees its own tokens or heads, so Megatron must add up their gradients.
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
+    @property
+    def gain(self) -> Tensor:
+        return 1 + self.weight.float() if self.is_zero_centred else self.weight
+
     def infer(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+        return rms_norm(hidden, self.gain, self.eps)
 
     forward = infer
 
 
 class LigerNorm(Norm):
     def forward(self, hidden: Tensor) -> Tensor:
-        return liger_rms_norm(hidden, self.weight, self.eps)
+        return liger_rms_norm(hidden, self.gain, self.eps)

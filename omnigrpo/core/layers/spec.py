@@ -3,11 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from omnigrpo.core.hub.tensors import HubTensor, Shape, interleaved_regions, whole_region
+from omnigrpo.core.hub.tensors import HubTensor, Shape, in_turn, interleaved_regions, whole_region
 from omnigrpo.core.recipes.train import LoraTarget, ParallelSettings, Part
 
 FP32 = 4
@@ -22,12 +22,14 @@ class Weight:
 
     key: str  # Megatron's, within the layer
     shape: Shape
-    hub: str | Mapping[str, int]  # its hub name within the mixer, or the rows of each that it fuses
+    # Its hub name within the mixer, or the rows of each that it fuses. One may be several parts in turn.
+    hub: str | Mapping[str, int | tuple[int, ...]]
     role: Literal["linear", "router", "other"] = "other"
     shard_axis: int | None = 0  # what tensor parallelism cuts
     label: str = ""  # of a linear layer, for messages
     lora_target: LoraTarget | None = None
     groups: int = 1  # fused tensors are interleaved in this many shares
+    alternating_rows: int = 0  # a hub tensor's parts take turns every so many rows, not one after another
     sections: Mapping[str, int] | None = None  # Megatron stores these runs of rows under keys of their own
     experts: int = 0  # there is one for each of these, and expert parallelism deals them out
     uses: int = 1  # how many of them one token passes through
@@ -55,14 +57,38 @@ class Weight:
     def hub_tensors(self, mixer: str, layer_key: str) -> Iterator[HubTensor]:
         key, tail = layer_key + self.key, self.shape[1:]
         rows = {self.hub: self.shape[0]} if isinstance(self.hub, str) else self.hub
-        regions = interleaved_regions(key, list(rows.values()), self.groups, tail)
+        parts = [own if isinstance(own, tuple) else (own,) for own in rows.values()]
+        by_part = iter(interleaved_regions(key, [n for own in parts for n in own], self.groups, tail))
+        regions = [in_turn([next(by_part) for _ in own], self.alternating_rows) for own in parts]
         if self.sections:
             regions = [tuple(whole_region(f"{key}.{name}", (n, *tail)) for name, n in self.sections.items())]
         for expert in range(self.experts or 1):
-            for (name, count), own in zip(rows.items(), regions, strict=True):
+            for name, count, own in zip(rows, map(sum, parts), regions, strict=True):
                 own = tuple(it.stacked(expert, self.experts) for it in own) if self.experts else own
                 hub_name = f"{mixer}.{name.format(expert=expert)}"
                 yield HubTensor(hub_name, (count, *tail), own, self.part, lora_target=self.lora_target)
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    theta: float
+    share: float = 1  # of a head's channels, from the first, that are rotated
+    sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies go by a token's time, row and column
+    interleaved: bool = False  # those three take turns, and time keeps what is left
+
+    @property
+    def axes(self) -> list[int]:
+        """Which of a token's three positions each frequency goes by."""
+        if self.interleaved:
+            return [at % 3 if at < 3 * self.sections[at % 3] else 0 for at in range(sum(self.sections))]
+        return [axis for axis, count in enumerate(self.sections) for _ in range(count)]
+
+    def for_head(self, width: int) -> "RopeSpec":
+        """Return the same rotation for heads of another width."""
+        count = int(width * self.share) // 2
+        return replace(
+            self, sections=(count - 2 * (count // 3), count // 3, count // 3) * bool(self.sections)
+        )
 
 
 class Activations(NamedTuple):
@@ -109,6 +135,7 @@ class LayerSpec(ABC):
     symbol: ClassVar[str]  # in Megatron's hybrid pattern
     module: ClassVar[str]  # the `Layer` that runs it
     norm_key: ClassVar[str]  # Megatron files the norm where Transformer Engine's fused layers keep it
+    vllm_takes_fp32: ClassVar[bool] = True  # on a GPU
 
     hidden: int
 

@@ -49,3 +49,16 @@ class MambaState(NamedTuple):
 
     def split(self, zxbcdt: Tensor) -> tuple[Tensor, ...]:
         return zxbcdt.split([self.inner, self.windows.shape[2], self.states.shape[1]], dim=1)
+
+
+class DeltaWeights(NamedTuple):
+    conv_weight: Tensor  # [channels, taps]
+    a_log: Tensor
+    dt_bias: Tensor
+
+
+class DeltaState(NamedTuple):
+    windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
+    states: Tensor  # [slots, value heads, key width, value width], in fp32
+    recent: Tensor  # [slots, 1, channels]: where the fast twin's convolution leaves its output
+    addresses: Tensor

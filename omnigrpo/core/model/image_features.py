@@ -38,13 +38,14 @@ def _summed(tensor: Tensor, group: Any) -> Tensor:
 
 class ImageFeatures:
     def __init__(self, encoder: VisionEncoder, family: Family, group: Any) -> None:
-        self._encoder, self._hidden, self._group = encoder, family.language.hidden, group
+        self._encoder, self._group = encoder, group
+        self._hidden = (1 + family.language.deepstack_blocks) * family.language.hidden
         self._takes_tiles = bool(family.tower and family.tower.tile_patches)
         self._frozen_outputs: OrderedDict[str, Tensor] = OrderedDict()  # on the host, oldest use first
         self._cached_bytes = 0
 
     def __call__(self, media: Sequence[Media]) -> Tensor:
-        """[image tokens, hidden], the same on every rank of the group."""
+        """[image tokens, hidden] and then deepstack's, the same on every rank of the group."""
         self._check_sizes(media)
         if self._group.size() == 1:
             return self._encode(media)

@@ -16,6 +16,7 @@ from omnigrpo.core.layers.coverage import precision_problems, quantised_layers
 from omnigrpo.core.layers.language import LanguageSpec
 from omnigrpo.core.layers.module import LayerPart, LigerNorm, Norm
 from omnigrpo.core.layers.moe.dispatchers import dispatcher_config
+from omnigrpo.core.model.deepstack import add_deepstack_hooks
 from omnigrpo.core.precision.choice import choose_arithmetic
 from omnigrpo.core.recipes.train import TrainSettings
 
@@ -43,6 +44,7 @@ def build_language_model(language: LanguageSpec, settings: TrainSettings, dtype:
             part.arithmetic = arithmetic if index in quantised_layers(language) else None
         if layer.spec.has_experts:
             layer.moe_index = language.moe_layers.index(index)
+    add_deepstack_hooks(model.decoder.layers, language)
     return model
 
 
@@ -73,6 +75,7 @@ def _transformer_config(language: LanguageSpec, settings: TrainSettings, dtype: 
         hidden_size=language.hidden,
         normalization="RMSNorm",
         layernorm_epsilon=language.norm_eps,
+        layernorm_zero_centered_gamma=language.zero_centred_norms,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,

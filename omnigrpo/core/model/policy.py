@@ -26,6 +26,7 @@ from omnigrpo.core.layers.module import RowParams
 from omnigrpo.core.layers.replay import Replay
 from omnigrpo.core.layers.rope import Rope
 from omnigrpo.core.model.context_parallel import cp_slice, gather_cp_slices, places_within
+from omnigrpo.core.model.deepstack import Deepstack
 from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.image_windows import Encode, plan_windows
 from omnigrpo.core.model.language_model import build_language_model
@@ -90,13 +91,12 @@ class Policy(MegatronModule):
         """Hidden states for the next pipeline stage; on the last, a logprob for each of the row's targets."""
         groups = self.language.pg_collection
         own = cp_slice(len(row.token_ids), groups.cp.rank(), groups.cp.size())
-        embedded = self._embed(row, own, encode or self.image_features) if self.language.pre_process else None
-        hidden = self.language.decoder(
-            embedded, attention_mask=None, packed_seq_params=self._describe(row, own)
-        )
+        described, encode = self._describe(row, own), encode or self.image_features
+        embedded = self._embed(row, own, encode, described) if self.language.pre_process else None
+        hidden = self.language.decoder(embedded, attention_mask=None, packed_seq_params=described)
         return self._score(hidden, row, own, predict_grad) if self.language.post_process else hidden
 
-    def _embed(self, row: Row, own: slice, encode: Encode | None) -> Tensor:
+    def _embed(self, row: Row, own: slice, encode: Encode | None, described: RowParams) -> Tensor:
         groups = self.language.pg_collection
         embedded = self.language.embedding(self._moved(row.token_ids[None, own]), position_ids=None)
         if row.media:
@@ -104,7 +104,11 @@ class Policy(MegatronModule):
             # The embedding has already been cut again, among the tensor-parallel ranks.
             start = own.start + groups.tp.rank() * len(embedded)
             chosen, places = places_within(row.image_indices, slice(start, start + len(embedded)))
-            embedded = embedded.index_copy(0, self._moved(places), encode(row.media)[chosen, None])
+            places, features = self._moved(places), encode(row.media)[chosen, None]
+            if self.family.language.deepstack_blocks:
+                described.deepstack = Deepstack(places)
+                features = described.deepstack.take(features, embedded.shape[-1])
+            embedded = embedded.index_copy(0, places, features)
         # Recomputed layers and later stages get gradients only if their input asks for one.
         return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
 

@@ -24,7 +24,7 @@ class Targets:
 @dataclass(frozen=True, eq=False)
 class Row:
     token_ids: Tensor
-    positions: Tensor  # a prompt's own; its completions count on from its `next_position`
+    positions: Tensor  # as `Rope` takes them: a prompt's own; its completions count on from its next
     segments: Segments
     media: tuple[Media, ...]
     image_indices: Tensor  # where the features of `media` go, in order; never inside a completion

@@ -167,7 +167,7 @@ def replay_problems(recipe: Recipe, model: Family) -> Iterator[str]:
         return
     needs = "train.router_replay needs each token's experts"
     remedy = "Set generation.engine to megatron, or train.router_replay to auto."
-    if not model.engine_options(recipe.model).get("enable_prefix_caching", True):
+    if not model.vllm_caches_prefixes:
         yield (
             f"{needs}. vLLM returns them only with its prefix cache, "
             f"which must be off for {model.name}. {remedy}"
@@ -190,6 +190,9 @@ def _vllm_layout(recipe: Recipe, model: Family) -> Iterator[str]:
     }
     if uneven := [f"{name} ({count})" for name, count in counts.items() if count % tp]:
         yield f"generation.tp ({tp}) must divide {', '.join(uneven)}. Change it."
+    in_fp32 = recipe.train.precision == "fp32" and recipe.cluster.gpus_per_node
+    if in_fp32 and not all(layer.vllm_takes_fp32 for layer in model.language.kinds):
+        yield f"On GPUs, vLLM cannot run {model.name} in fp32. Use bf16, or the megatron engine."
 
 
 def _vllm_memory(recipe: Recipe, model: Family, gpu_gib: float) -> Iterator[str]:

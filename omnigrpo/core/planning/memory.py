@@ -60,7 +60,7 @@ def trainer_phases(recipe: Recipe, model: Family, workload: Workload, stage: int
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     loaded = {"weights": held.weights, "gradients": held.gradients}
     ready = loaded | {"optimizer": 0 if train.offload_optimizer else held.optimizer}
-    table = size * model.language.vocab * model.language.hidden
+    largest = size * max(math.prod(tensor.shape) for tensor in model.language_tensors)
     passes = {"activations": activation_bytes(model, train, fullest_row(recipe, workload), stage)}
     layers = model.language.stage_range(stage, train.parallel.pp)
     if quantised := quantised_weight_bytes(model.language, train, layers):
@@ -72,7 +72,7 @@ def trainer_phases(recipe: Recipe, model: Family, workload: Workload, stage: int
         # One tensor's state at a time is made whole, in fp32, from two more of its size.
         "save": ready | {"scratch": 3 * FP32 * largest_saved(model, train)},
         "refit": ({"weights": held.weights} if recipe.generation.colocated else ready)
-        | {"buckets": REFIT_BUCKETS * max(BUCKET_BYTES, table)},
+        | {"buckets": REFIT_BUCKETS * max(BUCKET_BYTES, largest)},
     }
     return {
         name: {part: size / GIB for part, size in (phase | {"slack": ALLOCATOR_SLACK * total(phase)}).items()}

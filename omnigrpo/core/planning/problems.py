@@ -8,7 +8,7 @@ from omnigrpo.core.layers.coverage import precision_problems
 from omnigrpo.core.planning.engines import engine_problems, replay_problems, sampling_precision_problems
 from omnigrpo.core.planning.memory import gpu_phases, total
 from omnigrpo.core.planning.parameters import trained_parameters
-from omnigrpo.core.planning.workload import usual_workload
+from omnigrpo.core.planning.workload import limited_tower, usual_workload
 from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 
@@ -17,11 +17,12 @@ def context_problems(recipe: Recipe, model: Family) -> Iterator[str]:
     context, data, longest = recipe.model.context, recipe.data, model.language.longest_context
     if context > longest:
         yield f"model.context ({context}) is more than the model's {longest} tokens. Lower it."
-    if not model.tower:
+    yield from model.settings_problems(recipe.model)
+    if not (tower := limited_tower(recipe, model)):
         if data.source == synthetic.SOURCE:
             yield f"{model.name} takes no images, and {data.source} has nothing else. Change data.source."
         return
-    least = model.tower.least_tokens
+    least = tower.least_tokens
     for key, limit in (("model.context", context), ("data.max_prompt_tokens", data.max_prompt_tokens)):
         if limit and limit <= least and not data.text_only_rows:
             yield f"{key} ({limit}) leaves no room: the smallest image is {least} tokens. Raise it."

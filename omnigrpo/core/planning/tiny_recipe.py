@@ -39,7 +39,10 @@ def shrunken_config(recipe: Recipe, model: Family) -> Config:
     )
     hidden = real.hidden if on_gpus else 128 + -128 % heads
     layers = tuple(layer.shrunken(to) for block in blocks for layer in block)
-    return model.shrunken_config(replace(real, layers=layers, hidden=hidden, vocab=vocab), on_gpus, engine.tp)
+    small = replace(
+        real, layers=layers, hidden=hidden, vocab=vocab, deepstack_blocks=min(real.deepstack_blocks, 1)
+    )
+    return model.shrunken_config(small, on_gpus, engine.tp)
 
 
 def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
@@ -50,6 +53,7 @@ def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
         {
             "model.context": 512,
             "model.split_images": False,
+            **dict.fromkeys(("model.min_pixels", "model.max_pixels", "model.thinking")),
             "generation.max_new_tokens": 16,
             "generation.cpu_cache_gib": 0.2,
             # A share of the real size would be millions of this model's cache blocks.

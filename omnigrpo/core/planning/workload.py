@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from omnigrpo.core.data import synthetic
 from omnigrpo.core.families.family import Family
+from omnigrpo.core.layers.tower import TowerSpec
 from omnigrpo.core.planning.activations import RowLoad
 from omnigrpo.core.recipes.recipe import Recipe
 
@@ -24,20 +25,25 @@ class Workload:
         return self.image_tokens + self.text_tokens
 
 
+def limited_tower(recipe: Recipe, model: Family) -> TowerSpec | None:
+    return model.tower and model.tower.within(recipe.model.min_pixels, recipe.model.max_pixels)
+
+
 def usual_workload(recipe: Recipe, model: Family) -> Workload:
     side = recipe.data.synthetic.size if recipe.data.source == synthetic.SOURCE else USUAL_IMAGE_SIDE
-    image = model.tower.tokens_of(side, recipe.model.split_images) if model.tower else 0
+    tower = limited_tower(recipe, model)
+    image = tower.tokens_of(side, recipe.model.split_images) if tower else 0
     room = max(recipe.model.context - image - USUAL_TEXT_TOKENS, 1)
     return Workload(image, USUAL_TEXT_TOKENS, min(recipe.generation.max_new_tokens, room))
 
 
 def image_heavy_workload(recipe: Recipe, model: Family) -> Workload:
     """Return the largest images that are kept, answered in a word: rows that are nearly all image."""
-    usual = usual_workload(recipe, model)
-    if not model.tower or model.tower.tile_patches or recipe.data.source == synthetic.SOURCE:
+    usual, tower = usual_workload(recipe, model), limited_tower(recipe, model)
+    if not tower or tower.tile_patches or recipe.data.source == synthetic.SOURCE:
         return Workload(usual.image_tokens, usual.text_tokens, 1)
     room = (recipe.data.max_prompt_tokens or recipe.model.context) - usual.text_tokens
-    return Workload(max(min(model.tower.most_tokens, room), usual.image_tokens), usual.text_tokens, 1)
+    return Workload(max(min(tower.most_tokens, room), usual.image_tokens), usual.text_tokens, 1)
 
 
 def fullest_row(recipe: Recipe, workload: Workload) -> RowLoad:

@@ -24,7 +24,12 @@ def changed_files(folder: Path, settings: ModelSettings) -> dict[str, str]:
     processor = Processor(folder, settings)
     changed = _whole_prompts(folder) | _stops(folder, processor)
     if processor.images:
-        changed |= _image_settings(folder, processor) | _template(folder, processor)
+        changed |= _image_settings(folder, processor)
+    template = _preamble(processor) + files.chat_template(folder, settings.thinking)
+    if template != files.chat_template(folder):
+        changed[files.TEMPLATE] = template
+        if (folder / files.OLDER_TEMPLATE).exists():  # processors read it first
+            changed[files.OLDER_TEMPLATE] = files.as_json({"chat_template": template})
     return changed
 
 
@@ -67,21 +72,16 @@ def _image_settings(folder: Path, processor: Processor) -> dict[str, str]:
     return changed
 
 
-def _template(folder: Path, processor: Processor) -> dict[str, str]:
-    """Make the chat template join a client's image part and text part as they were joined in training."""
-    assert processor.images
+def _preamble(processor: Processor) -> str:
+    """Return what makes the chat template join a client's image and text as they were joined in training."""
+    if not processor.images:
+        return ""
     ours = processor.render_chat([processor.images.message_content(f"{IMAGE_PLACEHOLDER}How many?")])
     try:
         theirs = processor.render_chat([[{"type": "image"}, {"type": "text", "text": "How many?"}]])
     except UserError:  # the template takes only strings
         theirs = None
-    if theirs == ours:
-        return {}
-    template = processor.images.template_preamble + files.chat_template(folder)
-    changed = {files.TEMPLATE: template}
-    if (folder / files.OLDER_TEMPLATE).exists():  # processors read it first
-        changed[files.OLDER_TEMPLATE] = files.as_json({"chat_template": template})
-    return changed
+    return "" if theirs == ours else processor.images.template_preamble
 
 
 def _without(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:

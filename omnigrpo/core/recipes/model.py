@@ -1,5 +1,9 @@
 """The `model` section: the starting checkpoint, and how prompts are encoded for it."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from omnigrpo.core.recipes.section import Section, convergence, execution
 
 
@@ -17,4 +21,19 @@ class ModelSettings(Section):
     split_images: bool = convergence(
         False, "SmolVLM only: cut each image into tiles, for finer detail at up to 17 times the cost."
     )
+    min_pixels: int | None = convergence(
+        None, "Qwen only: enlarge an image that has fewer pixels. Unset is the model's own limit.", ge=1
+    )
+    max_pixels: int | None = convergence(
+        None, "Qwen only: shrink an image that has more pixels. Unset is the model's own limit.", ge=1
+    )
+    thinking: bool | None = convergence(
+        None, "Turn thinking on or off, in a chat template that has `enable_thinking`. Unset is its default."
+    )
     check_parity: bool = execution(True, "After converting, compare logprobs with transformers.")
+
+    @model_validator(mode="after")
+    def _limits_are_in_order(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) must not exceed max_pixels ({self.max_pixels})")
+        return self

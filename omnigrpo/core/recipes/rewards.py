@@ -1,6 +1,7 @@
 """The `rewards` section: how responses are graded, and the answer format that the prompt asks for."""
 
 import difflib
+import math
 from collections import Counter
 from pathlib import PurePath
 from typing import Literal, NamedTuple, Self
@@ -23,12 +24,34 @@ class Metric(NamedTuple):
     reward: str | None = None  # the reward that gives it, as the recipe names that
 
 
+class Resizing(Section):
+    multiple: int = convergence(28, "Each side becomes a multiple of this.", ge=1)
+    min_pixels: int = convergence(3136, "A smaller image is enlarged to this many pixels.", ge=1)
+    max_pixels: int = convergence(12845056, "A larger image is shrunk to this many pixels.", ge=1)
+
+    def of(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and the height at which a Qwen model sees an image."""
+        step = self.multiple
+        steps = [round(side / step) for side in (width, height)]
+        if (pixels := steps[0] * steps[1] * step**2) > self.max_pixels:
+            excess = math.sqrt(width * height / self.max_pixels)
+            steps = [max(math.floor(side / excess / step), 1) for side in (width, height)]
+        elif pixels < self.min_pixels:
+            lack = math.sqrt(self.min_pixels / (width * height))
+            steps = [math.ceil(side * lack / step) for side in (width, height)]
+        return steps[0] * step, steps[1] * step
+
+
 class IouSettings(Section):
     answers: Coordinates = convergence(
         "pixels", "The coordinates of the data's boxes and points. `pixels` are those of the stored image."
     )
     responses: Coordinates | None = convergence(
-        None, "The coordinates that the model is asked for. Unset is those of the answers."
+        None,
+        "The coordinates that the model is asked for. Unset is its family's, or else those of the answers.",
+    )
+    resized: Resizing | None = convergence(
+        None, "Responses in `pixels` are of the image resized like this. Qwen2.5-VL's own is filled in."
     )
     answer_box: Literal["xyxy", "xywh"] = convergence(
         "xyxy", "The data's boxes: two corners, or a corner and a size. Responses always give two corners."

@@ -41,10 +41,10 @@ def iou(answer: str, example: Example, settings: IouSettings) -> float:
 
 def as_response(example: Example, settings: IouSettings) -> str:
     """Return the row's answer in the coordinates and the form that the model is asked for."""
-    shapes, asked = read_shapes(example.answer, settings.answer_box == "xywh"), settings.responses
-    if asked and asked != settings.answers:
-        sides = _sides(asked, example)
-        shares = _as_shares(shapes, settings.answers, example)
+    shapes = read_shapes(example.answer, settings.answer_box == "xywh")
+    if _is_rescaled(settings):
+        sides = _response_sides(example, settings)
+        shares = _as_shares(shapes, _sides(settings.answers, example))
         shapes = [tuple(share * sides[place % 2] for place, share in enumerate(it)) for it in shares]
     return ", ".join(f"[{', '.join(f'{value:g}' for value in shape)}]" for shape in shapes)
 
@@ -87,9 +87,9 @@ def _score(given: list[Shape], truth: str, example: Example, settings: IouSettin
         raise UnreadableAnswerError(f"the row's answer is no box or point: {truth[:60]!r}")
     if not given or len(given) > (_MOST_SHAPES if len(wanted) > 1 else 1):  # several for one are a hedge
         return 0.0
-    asked = settings.responses or settings.answers
-    if asked != settings.answers or any(len(shape) == 2 for shape in wanted):
-        given, wanted = _as_shares(given, asked, example), _as_shares(wanted, settings.answers, example)
+    if _is_rescaled(settings) or any(len(shape) == 2 for shape in wanted):
+        given = _as_shares(given, _response_sides(example, settings))
+        wanted = _as_shares(wanted, _sides(settings.answers, example))
     scores = [[_match(one, other, settings) for other in wanted] for one in given]
     if len(wanted) == 1:
         return scores[0][0]
@@ -99,8 +99,16 @@ def _score(given: list[Shape], truth: str, example: Example, settings: IouSettin
     return sum(scores[row][column] for row, column in pairs) / max(len(given), len(wanted))
 
 
-def _as_shares(shapes: Sequence[Shape], scale: Coordinates, example: Example) -> list[Shape]:
-    sides = _sides(scale, example)
+def _is_rescaled(settings: IouSettings) -> bool:
+    return bool(settings.resized) or settings.responses not in (None, settings.answers)
+
+
+def _response_sides(example: Example, settings: IouSettings) -> tuple[int, int]:
+    sides = _sides(asked := settings.responses or settings.answers, example)
+    return settings.resized.of(*sides) if settings.resized and asked == "pixels" else sides
+
+
+def _as_shares(shapes: Sequence[Shape], sides: tuple[int, int]) -> list[Shape]:
     return [tuple(value / sides[place % 2] for place, value in enumerate(shape)) for shape in shapes]
 
 

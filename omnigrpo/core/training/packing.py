@@ -14,6 +14,7 @@ from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Group, Media, Prompt, RewardedGroup
 from omnigrpo.core.kernels.segments import ROOT, Segments
 from omnigrpo.core.layers.flops import group_flops
+from omnigrpo.core.layers.rope import joined_positions
 from omnigrpo.core.model.rows import Row, Targets
 from omnigrpo.core.parallel import share_out
 from omnigrpo.core.precision.formats import row_multiple
@@ -215,7 +216,7 @@ class _RowBuilder:
             self._add_segment([[_PAD_ID] * padding], [np.arange(padding)], ROOT)
         return Row(
             token_ids=_joined(self.token_ids),
-            positions=_joined(self.positions),
+            positions=joined_positions(self.positions),
             segments=Segments(tuple(self.lengths), tuple(self.parents)),
             media=tuple(self.media),
             image_indices=_joined(self.image_indices),

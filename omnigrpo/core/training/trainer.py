@@ -149,9 +149,8 @@ class Trainer:
         stored = self.shards.reading_ahead()
         if adapters:
             stored = MergedWeights(adapters, stored, self.trained_shards.reading_ahead())
-        adapted = {linear.hub_name for linear in adapters.linears} if adapters else ()
         for tensor in self.policy.family.model_tensors:
-            if not trained_only or (tensor.name in adapted if adapters else tensor.part not in frozen):
+            if not trained_only or (adapters.change(tensor) if adapters else tensor.part not in frozen):
                 yield tensor.name, tensor.assemble(stored)
 
     def unmerged_weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -19,7 +19,7 @@ Workflow = Literal[
     "convert", "round_trip", "forward_parity", "train", "resume", "long_context", "evaluate", "serve"
 ]
 WORKFLOWS: tuple[Workflow, ...] = get_args(Workflow)
-Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]*$")]
+Name = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
 Text = Annotated[str, StringConstraints(min_length=1)]
 

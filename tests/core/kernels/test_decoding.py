@@ -7,9 +7,18 @@ from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsu
 from omnigrpo.core.kernels.segments import IDLE, Cursors
 from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
+from omnigrpo.core.layers.delta_net.kernels import plain_delta_step
+from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
 from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
 from omnigrpo.core.layers.moe.kernels import plain_decode_experts, route
-from omnigrpo.core.layers.state import Fp8Experts, KeyValues, MambaState, ScanWeights
+from omnigrpo.core.layers.state import (
+    DeltaState,
+    DeltaWeights,
+    Fp8Experts,
+    KeyValues,
+    MambaState,
+    ScanWeights,
+)
 from omnigrpo.core.precision.quantisers import to_fp8_rows
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
 from tests.support.kernels import ACTIVATIONS, adapter_factors, moe_spec, randn, round_as_hardware
@@ -81,6 +90,28 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
         cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
         found = fast_mamba_step(zxbcdt, weights, as_a_graph_remembers(state), cursors)
         assert_close([found], [plain_mamba_step(zxbcdt, weights, twin, slots)])
+    assert_close([state.windows, *state.states], [twin.windows, *twin.states])
+
+
+@in_triton
+@pytest.mark.parametrize("sizes", [(2, 4, 24, 40)] if INTERPRETED else [(16, 32, 128, 128), (2, 4, 24, 40)])
+def test_steps_of_the_delta_rule(sizes):
+    from omnigrpo.core.layers.delta_net.cuda.decode import fast_delta_step
+
+    key_heads, heads, key_dim, value_dim = sizes
+    spec = DeltaNetSpec(
+        hidden=8, key_heads=key_heads, value_heads=heads, key_dim=key_dim, value_dim=value_dim
+    )
+    weights = DeltaWeights(values(spec.channels, 4, scale=0.5), values(heads) - 3, values(heads))
+    leftovers = values(5, 1, spec.channels).fill_(torch.nan)
+    states = values(5, heads, key_dim, value_dim).float()
+    twin = copied(state := cache_of(DeltaState, values(5, 3, spec.channels), states, leftovers))
+    for step, fused in enumerate(values(5, 3, spec.channels + 2 * heads)):
+        slots = integers(3 if step < 4 else IDLE, IDLE, 0 if step else IDLE)
+        cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
+        inputs = (*fused.split([spec.channels, heads, heads], dim=1), weights, spec)
+        found = fast_delta_step(*inputs, as_a_graph_remembers(state), cursors)
+        assert_close([found], [plain_delta_step(*inputs, twin, cursors)])
     assert_close([state.windows, *state.states], [twin.windows, *twin.states])
 
 

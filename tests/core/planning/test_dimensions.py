@@ -19,7 +19,7 @@ from omnigrpo.core.planning.parameters import held_bytes, rank_blocks, whole_mod
 from omnigrpo.core.planning.placement import devices_by_node, lay_out
 from omnigrpo.core.planning.released import DATA_SETS, MODELS
 from omnigrpo.core.planning.storage import save_size
-from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.loading import load_recipe, shipped_recipes
 from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.core.recipes.train import ParallelSettings
 from tests.support.models import EVERY_FAMILY, OMNI, converted, new_trainer
@@ -73,7 +73,8 @@ def test_the_released_omni_is_what_its_config_says():
 
 
 def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
-    recipes = [load_recipe(name) for name in ("omni-clevr-1n8g", "omni-mmpr-4n8g", "omni-mmpr-32k-4n8g")]
+    recipes = [load_recipe(name) for name in shipped_recipes()]
+    recipes = [it for it in recipes if it.cluster.gpus_per_node > 1]
     assert {recipe.model.source for recipe in recipes} == set(MODELS)
     assert {source for r in recipes for source in (r.data.source, *r.data.held_out.values())} == set(
         DATA_SETS

@@ -16,10 +16,12 @@ def rewarded_by(function):
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["own-images", "shuffled-images"])
-def test_reward_rises_only_when_the_image_tells_the_answer(shuffled, tmp_path):
+@pytest.mark.parametrize("name", [OMNI, "random:tiny-qwen3-vl", "random:tiny-qwen3.5"])
+def test_reward_rises_only_when_the_image_tells_the_answer(name, shuffled, tmp_path):
     recipe = tiny_recipe(
+        name,
         rewards=rewarded_by(names_the_colour),
-        generation={"max_new_tokens": 1},
+        generation={"max_new_tokens": 1, "engine": "vllm" if name == OMNI else "megatron"},
         steps=20,
         prompts_per_step=8,
         group_size=8,

@@ -52,7 +52,7 @@ def test_loss_and_gradients_are_those_of_transformers_with_the_prompt_masked(nam
         prompt = ours.encode(row)
         ids = torch.tensor([[*prompt.token_ids, *target]])
         labels = torch.tensor([[-100] * len(prompt.token_ids) + target])
-        loss = model(**model_inputs(prompt, model.device) | {"input_ids": ids}, labels=labels).loss
+        loss = model(**model_inputs(prompt, model) | {"input_ids": ids}, labels=labels).loss
         expected += loss * len(target) / sum(map(len, targets))
     expected.backward()
 

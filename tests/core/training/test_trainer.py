@@ -94,7 +94,7 @@ def test_cross_entropy_has_the_loss_and_gradient_of_transformers_own(name):
     for prompt, completion in pairs:
         ids = torch.tensor([[*prompt.token_ids, *completion.token_ids]])
         mask = torch.tensor([[False] * len(prompt.token_ids) + list(completion.loss_mask)])
-        inputs = model_inputs(prompt, model.device) | {"input_ids": ids, "labels": ids.where(mask, -100)}
+        inputs = model_inputs(prompt, model) | {"input_ids": ids, "labels": ids.where(mask, -100)}
         expected += model(**inputs, use_cache=False).loss * mask.sum() / tokens
     expected.backward()
 

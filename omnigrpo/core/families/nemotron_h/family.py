@@ -18,7 +18,6 @@ from omnigrpo.core.layers.mamba.spec import CONV_WIDTH, MambaSpec
 from omnigrpo.core.layers.mlp.spec import MlpSpec
 from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.layers.spec import LayerSpec
-from omnigrpo.core.recipes.model import ModelSettings
 
 if TYPE_CHECKING:
     import torch
@@ -139,10 +138,6 @@ class NemotronH(Family):
             if hasattr(module, "time_step_limit"):
                 module.time_step_limit = (0.0, math.inf)
         return model
-
-    def engine_options(self, settings: ModelSettings) -> dict[str, Any]:
-        # The default is the model's dtype for some architecture labels, and a bf16 state drifts.
-        return {"mamba_ssm_cache_dtype": "float32", "enable_prefix_caching": False}
 
     def native_renames(self) -> Renames:
         return (

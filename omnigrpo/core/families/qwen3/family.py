@@ -28,4 +28,4 @@ class Qwen3(LlamaLike):
     names = llama_names("model.")
     reference_class, config_class = "Qwen3ForCausalLM", "Qwen3Config"
     random_configs = {"tiny-qwen3": TINY}
-    qk_norm = True
+    attention_options = {"qk_norm": True}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import (
@@ -82,6 +82,7 @@ class SmolVLM(LlamaLike):
     names = llama_names("model.text_model.")
     reference_class, config_class = "Idefics3ForConditionalGeneration", "Idefics3Config"
     random_configs = {"tiny-smolvlm": _TINY}
+    class_prefix: ClassVar[str] = "Idefics3"  # of its other classes in transformers
 
     def read_layers(self) -> Sequence[LayerSpec]:
         if self.source_config.get("text_config"):
@@ -134,17 +135,17 @@ class SmolVLM(LlamaLike):
     def image_processing(self, folder: Path, settings: ModelSettings) -> ImageProcessing:
         from omnigrpo.core.families.smolvlm.images import TiledImages
 
-        return TiledImages(folder, settings.split_images)
+        return TiledImages(f"{self.class_prefix}Processor", folder, settings.split_images)
 
     def processor_files(self) -> dict[str, Config]:
         side = self.config.vision_config.image_size
         return {
             PROCESSOR_CONFIG: {
-                "processor_class": "Idefics3Processor",
+                "processor_class": f"{self.class_prefix}Processor",
                 "image_seq_len": self.tower.least_tokens,
             },
             IMAGE_CONFIG: {
-                "image_processor_type": "Idefics3ImageProcessor",
+                "image_processor_type": f"{self.class_prefix}ImageProcessor",
                 "max_image_size": {"longest_edge": side},
                 "size": {"longest_edge": 2 * side},
             },
@@ -160,5 +161,18 @@ class SmolVLM(LlamaLike):
                 raise UserError(f"{folder} lacks {file.name}. {REMEDY}")
             raise UserError(f"{file} gives a tile {stated} tokens, but the model makes {made}. {REMEDY}")
 
-    def engine_options(self, settings: ModelSettings) -> dict[str, Any]:
+    def engine_options(self, folder: Path, settings: ModelSettings) -> dict[str, Any]:
         return {"mm_processor_kwargs": {"do_image_splitting": settings.split_images}}
+
+
+class SmolVLM2(SmolVLM):
+    """The same layers under other names, with a processor that also takes video."""
+
+    name = "SmolVLM2"
+    model_types = ("smolvlm",)
+    reference_class, config_class, class_prefix = (
+        "SmolVLMForConditionalGeneration",
+        "SmolVLMConfig",
+        "SmolVLM",
+    )
+    random_configs = {"tiny-smolvlm2": _TINY | {"model_type": "smolvlm", "architectures": [reference_class]}}

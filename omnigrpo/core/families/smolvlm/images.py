@@ -2,34 +2,31 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
-from transformers import Idefics3Processor
 
-from omnigrpo.core.example import IMAGE_PLACEHOLDER
+from omnigrpo.core.families.family import as_parts
 from omnigrpo.core.images import from_normalised
 
 
 class TiledImages:
     template_preamble = ""
+    message_content = staticmethod(as_parts)
 
-    def __init__(self, folder: Path, split: bool) -> None:
+    def __init__(self, processor_class: str, folder: Path, split: bool) -> None:
         self.settings: dict[str, Any] = {"do_image_splitting": split}
-        self._processor = Idefics3Processor.from_pretrained(folder, **self.settings)
+        self._processor = resolve_name(f"transformers:{processor_class}").from_pretrained(
+            folder, **self.settings
+        )
         self.image_token_id: int = self._processor.image_token_id
         self.reserved_tokens: tuple[str, ...] = (
             self._processor.image_token,
             self._processor.fake_image_token,
-            self._processor.global_image_tag,
+            "<global-img>",
         )
-
-    def message_content(self, question: str) -> Any:
-        content: list[dict[str, str]] = []
-        for text in question.split(IMAGE_PLACEHOLDER):
-            content += [{"type": "image"}, {"type": "text", "text": text}]
-        return [part for part in content[1:] if part.get("text") != ""]
 
     def placeholder(self, width: int, height: int) -> str:
         _, rows, columns = self._processor.image_processor.get_number_of_image_patches(height, width)

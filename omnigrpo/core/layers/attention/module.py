@@ -45,27 +45,32 @@ class AttentionLayer(Layer, TransformerLayer):
 
     def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         own, spec, key_values = self.self_attention, self.spec, KeyValues(cache.tensors[0], cache.addresses)
-        q, k, v = self._own_heads(own.linear_qkv.infer(self.input_layernorm.infer(hidden)), batch.groups)
+        q, k, v, *gate = self._own_heads(
+            own.linear_qkv.infer(self.input_layernorm.infer(hidden)), batch.groups
+        )
         if spec.qk_norm:
             q, k = own.q_layernorm.infer(q), own.k_layernorm.infer(k)
-        q, k = batch.rope(q, spec.rope_theta), batch.rope(k, spec.rope_theta)
+        q, k = batch.rope(q, spec.rope), batch.rope(k, spec.rope)
         if isinstance(batch, Decode):
             attended = attend_to_cache(q, k, v, key_values, batch.cursors)
         else:
             assert isinstance(batch, Prefill)
             key_values.pages[batch.cache_indices] = torch.stack([k, v], dim=1)
             attended = shared_prompt_attention(q, k, v, batch.segments)
+        if spec.output_gate:
+            attended = (attended * gate[0].float().sigmoid()).to(attended.dtype)
         return own.linear_proj.infer(attended.flatten(1))
 
-    def _own_heads(self, fused: Tensor, groups: DecodeGroups) -> tuple[Tensor, Tensor, Tensor]:
-        """Split the projection. Megatron keeps each KV head's queries, key and value together."""
+    def _own_heads(self, fused: Tensor, groups: DecodeGroups) -> tuple[Tensor, ...]:
+        """Return q, k, v and any gate. Megatron keeps a KV head's queries, gates, key and value as one."""
         spec, tp = self.spec, groups.tp
         queries, sharers = spec.heads // spec.kv_heads, max(1, tp.size() // spec.kv_heads)
         if sharers > 1:
             fused = groups.gather_columns(fused).chunk(spec.kv_heads, dim=1)[tp.rank() // sharers]
-        heads = fused.unflatten(1, (-1, queries + 2, spec.head_dim))
-        q = heads[:, :, :queries].flatten(1, 2).chunk(sharers, dim=1)[tp.rank() % sharers]
-        return q, heads[:, :, queries], heads[:, :, queries + 1]
+        heads = fused.unflatten(1, (-1, (1 + spec.output_gate) * queries + 2, spec.head_dim))
+        parts = heads[:, :, :-2].split(queries, dim=2)
+        q, *gate = (it.flatten(1, 2).chunk(sharers, dim=1)[tp.rank() % sharers] for it in parts)
+        return q, heads[:, :, -2], heads[:, :, -1], *gate
 
 
 class CoreAttention(LayerPart, nn.Module):
@@ -80,7 +85,7 @@ class CoreAttention(LayerPart, nn.Module):
     ) -> Tensor:
         row = packed_seq_params
         # Megatron's own RoPE counts a packed row's positions from its lengths, which is wrong for a branch.
-        q, k = row.rope(q, self.spec.rope_theta), row.rope(k, self.spec.rope_theta)
+        q, k = row.rope(q, self.spec.rope), row.rope(k, self.spec.rope)
         if self.cp_group.size() == 1:
             return shared_prompt_attention(q, k, v, row.segments)
         return _attend_across_ranks(q, k, v, row.segments, self.cp_group)

@@ -10,6 +10,7 @@ from omnigrpo.core.layers.spec import (
     CacheTensor,
     Division,
     LayerSpec,
+    RopeSpec,
     Shrinking,
     Weight,
 )
@@ -25,18 +26,25 @@ class AttentionSpec(LayerSpec):
     heads: int
     kv_heads: int
     head_dim: int
-    rope_theta: float | None = None  # None: no positional encoding
+    rope: RopeSpec | None = None  # None: no positional encoding
     qk_norm: bool = False  # an RMS norm on each head's queries and keys, before RoPE
+    qkv_bias: bool = False
+    output_gate: bool = False  # a sigmoid gate on each head's output, projected beside its query
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         queries, keys, own = self.heads * self.head_dim, self.kv_heads * self.head_dim, "self_attention"
-        fused = {"q_proj.weight": queries, "k_proj.weight": keys, "v_proj.weight": keys}
-        qkv, out = (queries + 2 * keys, self.hidden), (self.hidden, queries)
+        rows = {"q": (queries,) * (1 + self.output_gate), "k": (keys,), "v": (keys,)}
+        fused, biases = (
+            {f"{of}_proj.{kind}": own for of, own in rows.items()} for kind in ("weight", "bias")
+        )
+        qkv, out = (self._fused_width, self.hidden), (self.hidden, queries)
+        by_head: dict[str, Any] = {"groups": self.kv_heads, "alternating_rows": self.head_dim}
         label = "Attention's {}put projection".format
         linear = partial(Weight, role="linear", lora_target="attention")
         return (
-            linear(f"{own}.linear_qkv.weight", qkv, fused, label=label("in"), groups=self.kv_heads),
+            linear(f"{own}.linear_qkv.weight", qkv, fused, label=label("in"), **by_head),
+            *[Weight(f"{own}.linear_qkv.bias", qkv[:1], biases, **by_head)] * self.qkv_bias,
             linear(f"{own}.linear_proj.weight", out, "o_proj.weight", shard_axis=1, label=label("out")),
             *(
                 Weight(f"{own}.{of}_layernorm.weight", (self.head_dim,), f"{of}_norm.weight", shard_axis=None)
@@ -44,12 +52,18 @@ class AttentionSpec(LayerSpec):
             ),
         )
 
+    @property
+    def _fused_width(self) -> int:
+        return ((1 + self.output_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
+
     def megatron_config(self) -> dict[str, Any]:
         return {
             "num_attention_heads": self.heads,
             "num_query_groups": self.kv_heads,
             "kv_channels": self.head_dim,
             "qk_layernorm": self.qk_norm,
+            "add_qkv_bias": self.qkv_bias,
+            "attention_output_gate": self.output_gate,
         }
 
     def divisions(self, parallel: ParallelSettings) -> list[Division]:
@@ -70,14 +84,17 @@ class AttentionSpec(LayerSpec):
     def activations(self, parallel: ParallelSettings) -> Activations:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         # Keys and values are views of the fused projection, which is gathered if ranks outnumber KV heads.
-        fused = (queries + 2 * keys) * (parallel.tp if parallel.tp > self.kv_heads else 1)
+        fused = self._fused_width * (parallel.tp if parallel.tp > self.kv_heads else 1)
         kept = fused + 2 * queries + 2 * self.heads + self.qk_norm * (queries + 2 * keys)
+        kept += self.output_gate * 3 * queries  # the gate in fp32, and the gated output
         # Backward, for the pass over the prompt: two gradients, three selections, and flash attention's own
         # result, fp32 sum and keys and values for every query head.
         return Activations(kept, kept + 10 * queries)
 
     def shrunken(self, to: Shrinking) -> Self:
-        return self if to.keep_widths else replace(self, head_dim=32)
+        return (
+            self if to.keep_widths else replace(self, head_dim=32, rope=self.rope and self.rope.for_head(32))
+        )
 
     @property
     def pair_flops(self) -> int:

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.kernels.recurrence import causal_conv, chunk_table, to_chunks
 from omnigrpo.core.kernels.segments import ROOT, Segments
 
 PLAIN_CHUNK = 32
@@ -27,7 +28,7 @@ def plain_mamba_scan(
     heads = len(a)
     inner, states = heads * head_dim, groups * state_dim
     z, xbc, dt = zxbcdt.float().split([inner, inner + 2 * states, heads], dim=-1)
-    xbc = silu(_causal_conv(xbc, conv_weight.float(), segments) + conv_bias)
+    xbc = silu(causal_conv(xbc, conv_weight.float(), segments) + conv_bias)
     x, b, c = xbc.split([inner, states, states], dim=-1)
     x = x.unflatten(-1, (groups, -1, head_dim))
     b, c = b.unflatten(-1, (groups, state_dim)), c.unflatten(-1, (groups, state_dim))
@@ -36,32 +37,13 @@ def plain_mamba_scan(
     return (y.flatten(1) * silu(z)).to(zxbcdt.dtype)
 
 
-def _causal_conv(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    previous = segments.plan(_previous_tokens, x.device)
-    output = x * weight[:, -1]
-    for tap in reversed(range(weight.shape[1] - 1)):
-        x = pad(x, (0, 0, 0, 1)).index_select(0, previous)
-        output = output + x * weight[:, tap]
-    return output
-
-
-def _previous_tokens(segments: Segments, device: torch.device) -> Tensor:
-    """The token before each one. A root's first token gets the row's length, where a zero is put."""
-    previous = torch.arange(-1, segments.total - 1)
-    last = [start + length - 1 for start, length in zip(segments.starts, segments.lengths, strict=True)]
-    previous[list(segments.starts)] = torch.tensor(
-        [segments.total if parent == ROOT else last[parent] for parent in segments.parents]
-    )
-    return previous.to(device)
-
-
 def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segments: Segments) -> Tensor:
     """state = exp(log_decay) * state + x b, and y = state c: by products within chunks, in turn across them.
 
     Axes: chunk k, positions i and j, group g, head h, head width p, state n.
     """
     slots, predecessors, tokens = segments.plan(_chunks, x.device)
-    x, log_decay, b, c = (_to_chunks(tensor, slots) for tensor in (x, log_decay, b, c))
+    x, log_decay, b, c = (to_chunks(tensor, slots, PLAIN_CHUNK) for tensor in (x, log_decay, b, c))
     decayed = log_decay.cumsum(dim=1)
     causal = torch.ones(PLAIN_CHUNK, PLAIN_CHUNK, dtype=torch.bool, device=x.device).tril()
     between = (decayed[:, :, None] - decayed[:, None]).masked_fill(~causal[..., None, None], -torch.inf)
@@ -79,20 +61,7 @@ def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segments: Segments
     return y.flatten(0, 1).index_select(0, tokens)
 
 
-def _to_chunks(tensor: Tensor, slots: Tensor) -> Tensor:
-    padded = torch.cat([tensor, torch.zeros_like(tensor[:1])])
-    return padded.index_select(0, slots).unflatten(0, (-1, PLAIN_CHUNK))
-
-
 def _chunks(segments: Segments, device: torch.device) -> tuple[Tensor, list[int], Tensor]:
-    """Each slot's token (the row's length for an empty slot), each chunk's predecessor, each token's slot."""
-    slots: list[int] = []
-    predecessors: list[int] = []
-    last_chunks: list[int] = []
-    for start, length, parent in zip(segments.starts, segments.lengths, segments.parents, strict=True):
-        first = len(predecessors)
-        slots += [*range(start, start + length), *[segments.total] * (-length % PLAIN_CHUNK)]
-        last_chunks.append(len(slots) // PLAIN_CHUNK - 1)
-        predecessors += [ROOT if parent == ROOT else last_chunks[parent], *range(first, last_chunks[-1])]
-    table = torch.tensor(slots)
+    """Each slot's token, each chunk's predecessor, and each token's slot."""
+    table, predecessors, _ = chunk_table(segments, PLAIN_CHUNK)
     return table.to(device), predecessors, (table < segments.total).nonzero()[:, 0].to(device)

@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_layer import MoETransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from omnigrpo.core.layers.adapter import Adapter, ExpertAdapters
 from omnigrpo.core.layers.mlp.module import LINEARS, infer_mlp
@@ -47,6 +47,8 @@ class MoeLayer(Layer, MoETransformerLayer):
         record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
         fp8 = Fp8Experts._make([*cache.tensors, cache.addresses]) if cache.tensors else None
         shared = infer_mlp(self.mlp.shared_experts, x) if self.spec.shared else None
+        if shared is not None and self.spec.gates_shared:
+            shared = shared * linear(x, self.mlp.shared_experts.gate_weight).sigmoid()
         if tp.size() == ep.size():  # the experts' ranks have these tokens already
             routed = self._own_experts(fp8, record, 0, x)
             return routed if shared is None else shared + routed

@@ -34,6 +34,8 @@ class MoeSpec(LayerSpec):
     normalise: bool = True  # whether the chosen experts' weights add up to `scale`
     scale: float = 1.0
     shared_width: Count = 0  # of an expert that every token passes through
+    shared_name: str = "shared_experts"  # on the hub
+    gates_shared: bool = False  # a sigmoid of the token scales the shared expert's output
 
     @cached_property
     def expert(self) -> MlpSpec:
@@ -50,11 +52,21 @@ class MoeSpec(LayerSpec):
             bias = "gate.e_score_correction_bias"
             router.append(Weight("mlp.router.expert_bias", (self.experts,), bias, "router", None))
         shared = self.shared and self.shared.products(
-            "mlp.shared_experts.", "shared_experts.", "The shared expert's", "shared_experts"
+            "mlp.shared_experts.", f"{self.shared_name}.", "The shared expert's", "shared_experts"
         )
         routed = self.expert.products("mlp.experts.experts.", "experts.{expert}.", "An expert's", "experts")
         stacked = (replace(it, shard_axis=None, experts=self.experts, uses=self.top_k) for it in routed)
-        return (*router, *(shared or ()), *stacked)
+        gate = Weight(
+            "mlp.shared_experts.gate_weight",
+            (1, self.hidden),
+            f"{self.shared_name}_gate.weight",
+            shard_axis=None,
+        )
+        return (*router, *(shared or ()), *[gate] * self.gates_shared, *stacked)
+
+    @cached_property
+    def flops(self) -> int:
+        return super().flops + self.gates_shared * 2 * self.hidden
 
     def megatron_config(self) -> dict[str, Any]:
         return {
@@ -63,6 +75,7 @@ class MoeSpec(LayerSpec):
             "moe_ffn_hidden_size": self.width,
             "gated_linear_unit": self.expert.is_gated,
             "moe_shared_expert_intermediate_size": self.shared_width or None,
+            "moe_shared_expert_gate": self.gates_shared,
             "moe_router_score_function": self.scores,
             "moe_router_pre_softmax": self.scores == "softmax",
             "moe_router_dtype": "fp32",

@@ -3,6 +3,8 @@
 In between, it adds the tokens since the last write again, which costs less than the write.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,7 +13,7 @@ from triton.language import constexpr, tensor
 from omnigrpo.core.kernels.cuda.tiles import load_tile, located, store_tile
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.mamba.cuda.scan import softplus
-from omnigrpo.core.layers.state import MambaState, ScanWeights
+from omnigrpo.core.layers.state import DeltaState, MambaState, ScanWeights
 
 CHANNELS = 512
 STEP = {"BP": 64, "num_warps": 8}
@@ -21,16 +23,24 @@ def fast_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cur
     z, raw_xbc, _ = state.split(zxbcdt)
     heads, head_dim, state_dim = state.states.shape[1:]
     rows, out = len(z), z.new_zeros(z.shape)
-    sizes = (zxbcdt.stride(0), *state.recent.shape[1:])
-    where = (state.recent, state.addresses, cursors.slots, cursors.own_lengths, *sizes)
-    _file_inputs[triton.cdiv(state.recent.shape[2], CHANNELS), rows](
-        raw_xbc, *weights[:2], state.windows, *where, *weights.conv_weight.shape, CHANNELS
-    )
+    where = convolve_step(raw_xbc, weights.conv_weight, weights.conv_bias, state, cursors)
     shape = (heads, state.groups, head_dim, state_dim, triton.next_power_of_2(state_dim))
     _step[triton.cdiv(head_dim, STEP["BP"]), heads, rows](
         z, *weights[2:], state.states, out, *where, *shape, **STEP
     )
     return out
+
+
+def convolve_step(
+    raw: Tensor, weight: Tensor, bias: Tensor | None, state: MambaState | DeltaState, cursors: Cursors
+) -> tuple[Any, ...]:
+    """File each row's convolved input in `state.recent`. Return the arguments by which a kernel finds it."""
+    sizes = (raw.stride(0), *state.recent.shape[1:])
+    where = (state.recent, state.addresses, cursors.slots, cursors.own_lengths, *sizes)
+    _file_inputs[triton.cdiv(state.recent.shape[2], CHANNELS), len(raw)](
+        raw, weight, bias, state.windows, *where, *weight.shape, CHANNELS
+    )
+    return where
 
 
 @triton.jit
@@ -48,7 +58,9 @@ def _file_inputs(
     windows, recent = located(windows, addresses), located(recent, addresses + 2)
     newest = tl.load(raw + row * STRIDE + channels, channels < WIDTH)
     window = windows + slot * (TAPS - 1) * C + channels
-    total = tl.load(bias + channels, inside).to(tl.float32)
+    total = (
+        tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + channels, inside).to(tl.float32)
+    )
     for tap in tl.static_range(TAPS):
         value = tl.load(window + tap * C, inside) if tap < TAPS - 1 else newest
         total += value.to(tl.float32) * tl.load(weight + channels * TAPS + tap, inside).to(tl.float32)

@@ -13,12 +13,16 @@ from omnigrpo.core.kernels.segments import ROOT, Cursors, Segments, index_tensor
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.module import Batch, Decode, Prefill
 from omnigrpo.core.layers.moe.decode_dispatchers import dispatcher
-from omnigrpo.core.layers.rope import Rope
+from omnigrpo.core.layers.rope import Rope, joined_positions
 from omnigrpo.core.model.image_features import ImageFeatures
 from omnigrpo.core.model.policy import Policy
 from omnigrpo.core.recipes.generation import DispatcherName
 from omnigrpo.core.rollouts.engines.megatron.kv_cache import KvCache
 from omnigrpo.core.rollouts.engines.megatron.sequences import SequenceGroup
+
+type _Additions = dict[
+    int, tuple[Tensor, Tensor]
+]  # deepstack's: after a layer, the tokens and their features
 
 
 class Decoder:
@@ -49,7 +53,7 @@ class Decoder:
         indices = [torch.arange(length) for length in lengths]
         pages = [torch.tensor(it.prompt_pages)[own // size] for it, own in zip(groups, indices, strict=True)]
         batch = Prefill(
-            **self._common(width, index_tensor([at for it in prompts for at in it.positions], device)),
+            **self._common(width, index_tensor(joined_positions([it.positions for it in prompts]), device)),
             routed_experts=routes,
             segments=Segments(lengths, (ROOT,) * len(lengths)),
             slots=[index_tensor(group.slots, device) for group in groups],
@@ -58,13 +62,14 @@ class Decoder:
                 index_tensor(torch.cat(indices) % size, device),
             ),
         )
-        return self._run(self._embed_prompts(prompts), batch, cache)
+        hidden, deepstack = self._embed_prompts(prompts)
+        return self._run(hidden, batch, cache, deepstack)
 
     def decode(
         self, token_ids: Tensor, positions: Tensor, cursors: Cursors, cache: KvCache, routes: Tensor | None
     ) -> Tensor:
         batch = Decode(**self._common(len(token_ids), positions), routed_experts=routes, cursors=cursors)
-        return self._run(self._embed(token_ids), batch, cache)
+        return self._run(self._embed(token_ids), batch, cache, {})
 
     def dummy_moe_forward(self, width: int, cache: KvCache) -> None:
         """Run this rank's experts on a dummy token, so that another DP replica's prefill completes."""
@@ -89,12 +94,14 @@ class Decoder:
     def _common(self, width: int, positions: Tensor) -> dict[str, Any]:
         return {"groups": self.groups, "dispatch": self._dispatch, "width": width, "rope": Rope(positions)}
 
-    def _run(self, hidden: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+    def _run(self, hidden: Tensor, batch: Batch, cache: KvCache, deepstack: _Additions) -> Tensor:
         stages = self.groups.pp
         if not self._model.pre_process:
             dist.recv(hidden, group=stages, group_src=stages.rank() - 1)
         for layer, own_cache in zip(self.layers, cache.by_layer, strict=True):
             hidden = hidden + self.groups.all_reduce(layer.infer(hidden, batch, own_cache))
+            if added := deepstack.get(layer.layer_number - 1):
+                hidden.index_add_(0, *added)
         if not self.has_head:
             dist.send(hidden, group=stages, group_dst=stages.rank() + 1)
         return hidden
@@ -109,10 +116,15 @@ class Decoder:
         is_own = token_ids // len(weight) == self.groups.tp.rank()
         return self.groups.all_reduce(embedding(token_ids % len(weight), weight) * is_own[:, None])
 
-    def _embed_prompts(self, prompts: Sequence[Prompt]) -> Tensor:
+    def _embed_prompts(self, prompts: Sequence[Prompt]) -> tuple[Tensor, _Additions]:
         ids, device = [token for prompt in prompts for token in prompt.token_ids], self.like.device
         hidden = self._embed(index_tensor(ids, device))
-        if self._image_features and (media := [image for prompt in prompts for image in prompt.media]):
-            indices = [index for index, token in enumerate(ids) if token == self.family.image_token_id]
-            hidden.index_copy_(0, index_tensor(indices, device), self._image_features(media))
-        return hidden
+        if not (self._image_features and (media := [image for prompt in prompts for image in prompt.media])):
+            return hidden, {}
+        image_token, language = self.family.image_token_id, self.family.language
+        places = index_tensor([index for index, token in enumerate(ids) if token == image_token], device)
+        first, *further = self._image_features(media).split(language.hidden, dim=1)
+        additions = {
+            layer: (places, own) for layer, own in zip(language.deepstack_layers, further, strict=True)
+        }
+        return hidden.index_copy_(0, places, first), additions

@@ -55,7 +55,7 @@ class VllmEngine(ReplicatedEngine):
             t.name for t in self.processor.family.model_tensors if t.part in ("tower", "projector")
         }
         options = engine_options(
-            self.processor.family, model, generation, resolve_dtype(precision), load_weights
+            self.processor.family, folder, model, generation, resolve_dtype(precision), load_weights
         )
         if sharing_ranks:
             options |= shared_gpu_options(generation, sharing_ranks)

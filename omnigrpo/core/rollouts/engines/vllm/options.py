@@ -66,6 +66,7 @@ def join_replica(replica: int, rendezvous: Rendezvous, listener: socket.socket |
 
 def engine_options(
     family: Family,
+    folder: Path,
     model: ModelSettings,
     generation: GenerationSettings,
     dtype: torch.dtype,
@@ -91,7 +92,7 @@ def engine_options(
             "skip_mm_profiling": True,
         }
     device = gpu_options(generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
-    return options | device | family.engine_options(model)
+    return options | device | family.engine_options(folder, model)
 
 
 def _executor(tp: int) -> str:

@@ -1,6 +1,6 @@
 """Every patch to vLLM. They apply in memory, in the processes that hold our engines' models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partialmethod
 from typing import Any
 from unittest import mock
@@ -8,8 +8,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import vit_attn_wrappers
@@ -27,12 +29,14 @@ def patch_vllm() -> None:
     if current_platform.is_cpu():
         from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
         from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+        from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
         replace_attribute(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight_unpacked)
         replace_attribute(vit_attn_wrappers, "apply_sdpa", _tower_attention)
         _pack_experts_at_each_call(cpu_moe)
         replace_attribute(nemotron_h, "NemotronHMoE", _PlainMoe)
+        replace_attribute(QwenGatedDeltaNetAttention, "forward_cpu", _plain_delta_net)
         replace_attribute(CPUModelRunner, "sample_tokens", _sample_sparing_unfinished_prompts)
         replace_attribute(CpuCommunicator, "_all_group_ranks_share_shm_group_name", _use_gloo)
 
@@ -95,6 +99,51 @@ def _sample_sparing_unfinished_prompts(runner: Any, *args: Any) -> Any:
 def _use_gloo(_: Any) -> bool:
     """Turn shared memory off: ranks that vLLM did not start would name theirs alike across replicas."""
     return False
+
+
+def _plain_delta_net(layer: Any, hidden_states: Tensor) -> Tensor:
+    """Run the delta rule as transformers does. vLLM's CPU kernels take only bf16, and packed weights."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    keys, values = layer.key_dim // layer.tp_size, layer.value_dim // layer.tp_size
+    qkv, z = layer.in_proj_qkvz(hidden_states)[0].split([2 * keys + values, values], dim=1)
+    b, a = layer.in_proj_ba(hidden_states)[0].float().chunk(2, dim=1)
+    beta, log_decay = b.sigmoid(), -layer.A_log.float().exp() * functional.softplus(a + layer.dt_bias)
+    z = z.unflatten(1, (-1, layer.head_v_dim))
+    out = torch.zeros_like(z)
+    for tokens, slot, continues in _sequences_of(layer):
+        window, state = layer.kv_cache[0][slot], layer.kv_cache[1][slot]
+        window = window if is_conv_state_dim_first() else window.T
+        inputs = torch.cat(
+            [window if continues else torch.zeros_like(window), qkv[tokens].T.to(window)], dim=1
+        )
+        convolved = functional.conv1d(inputs.float(), layer.conv1d.weight.float(), groups=len(inputs))
+        q, k, v = functional.silu(convolved).T[None].split([keys, keys, values], dim=2)
+        repeats = layer.num_v_heads // layer.num_k_heads
+        q, k = (it.unflatten(2, (-1, layer.head_k_dim)).repeat_interleave(repeats, dim=2) for it in (q, k))
+        own, end = torch_chunk_gated_delta_rule(
+            q,
+            k,
+            v.unflatten(2, (-1, layer.head_v_dim)),
+            g=log_decay[None, tokens],
+            beta=beta[None, tokens],
+            chunk_size=min(q.shape[1], 64),
+            initial_state=state.mT[None] if continues else None,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        out[tokens], window[:], state[:] = own[0], inputs[:, -window.shape[1] :], end[0].mT
+    return layer._output_projection(out, z)
+
+
+def _sequences_of(layer: Any) -> Iterator[tuple[slice, int, bool]]:
+    """Yield each sequence's tokens in this step, its slot, and whether that holds its state yet."""
+    step = (get_forward_context().attn_metadata or {}).get(layer.prefix)
+    if step and step.num_actual_tokens:
+        starts = step.non_spec_query_start_loc.tolist()
+        for index in range(step.num_decodes + step.num_prefills):
+            continues = index < step.num_decodes or bool(step.has_initial_state[index])
+            yield slice(*starts[index : index + 2]), int(step.non_spec_state_indices_tensor[index]), continues
 
 
 class _PlainMlp(nn.Module):

@@ -1,0 +1,20 @@
+# `omnigrpo cards fill` rewrites this file from a real run. docs/development.md has the format.
+format_version: 1
+title: Qwen2.5-VL-7B
+model: Qwen/Qwen2.5-VL-7B-Instruct
+summary: Only a tiny random model of this family has run.
+setups:
+  geo3k:
+    title: Geometry3K, 8 GPUs
+    hardware: H100
+    recipe: qwen3-vl-8b-geo3k
+    overrides: [model.source=Qwen/Qwen2.5-VL-7B-Instruct, train.steps=12]
+    items:
+      convert: {status: unverified}
+      round_trip: {status: unverified}
+      forward_parity: {status: unverified}
+      train: {status: unverified}
+      resume: {status: unverified}
+      long_context: {status: unsupported, reason: The recipe's context is 3072 tokens.}
+      evaluate: {status: unverified}
+      serve: {status: unverified}

@@ -1,0 +1,1 @@
+"""The delta net's Triton kernels."""
