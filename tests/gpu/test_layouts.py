@@ -12,8 +12,10 @@ from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, on_gpus, ray_for, wide_omni
-from tests.support.models import converted, processor
+from tests.support.layouts import widest_layout
+from tests.support.models import EVERY_FAMILY, converted, processor
 from tests.support.ranks import LAYOUTS
+from tests.support.rollouts import requests
 
 pytestmark = pytest.mark.gpu
 
@@ -32,9 +34,10 @@ METHODS = {
 
 
 @contextmanager
-def workers(ranks, parallel, overrides):
+def workers(ranks, parallel, overrides, model=None):
     recipe = load_recipe("smoke", [*on_gpus(ranks), *SETTINGS, *overrides, f"train.parallel={parallel}"])
-    with ray_for(recipe), start_workers(recipe, converted(wide_omni(real_tower=False)), None) as started:
+    checkpoint = converted(model or wide_omni(real_tower=False))
+    with ray_for(recipe), start_workers(recipe, checkpoint, None) as started:
         yield started
 
 
@@ -76,10 +79,20 @@ def test_a_layout_trains_resumes_and_samples_as_one_process_does(layout, method,
         trainer.finish_save()
         results(trainer.start_on_all("call", "resume", tmp_path))
         resumed = gradient_norms(trainer, (2, 3))
-        requests = [Request(group.prompt, seed=100 * n) for n, group in enumerate(fixed_groups())]
+        prompts = [Request(group.prompt, seed=100 * n) for n, group in enumerate(fixed_groups())]
         sampling = Sampling(4, 20, ignore_stop=True, routed_experts=bool(overrides))
-        tmpe = train(trainer, engine.generate(requests, sampling), 4)["tmpe"]
+        tmpe = train(trainer, engine.generate(prompts, sampling), 4)["tmpe"]
     print(f"{layout}: gradient norms {norms}, resumed {resumed}, alone {alone}; TMPE {tmpe:.4f}")
     assert norms == pytest.approx(alone, rel=TOLERANCE)
     assert resumed == pytest.approx(norms[1:], rel=TOLERANCE)
     assert tmpe < tmpe_limit
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_each_family_samples_what_its_ranks_train(name):
+    with workers(*widest_layout(name), ["train.optimizer.lr=1.0e-2"], name) as (engine, trainer):
+        for step in (1, 3):
+            groups = engine.generate(requests(name), Sampling(4, 80, ignore_stop=True))
+            assert (
+                train(trainer, groups, step)["tmpe"] < TMPE_LIMIT < train(trainer, groups, step + 1)["tmpe"]
+            )

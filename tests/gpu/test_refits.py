@@ -11,6 +11,7 @@ from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
 from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
+from tests.support.layouts import suits
 from tests.support.models import EVERY_FAMILY, converted, examples, processor
 
 pytestmark = [pytest.mark.gpu, needs_cuda_vllm, pytest.mark.timeout(1800)]
@@ -104,9 +105,14 @@ def test_sampler_and_trainer_agree_through_refits_and_not_without_them(layout, t
 
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_each_family_follows_its_refits(name, tmp_path, monkeypatch):
-    own = ["train.parallel={tp: 1, ep: 1}", "train.optimizer.lr=1.0e-3"]
+    parallel = next(it for it in ({"tp": 2, "ep": 2}, {"tp": 2}, {"pp": 2}) if suits(name, 2, it))
+    own = [
+        f"train.parallel={parallel}",
+        f"generation.tp={parallel.get('tp', 1)}",
+        "train.optimizer.lr=1.0e-3",
+    ]
     own.append("rewards.weights={'tests.support.rewards:scattered': 1}")
-    recipe = load_recipe("smoke", [*on_gpus(1), *SETTINGS, *own])
+    recipe = load_recipe("smoke", [*on_gpus(2), *SETTINGS, *own])
     states = states_through_refits(recipe, name, tmp_path, monkeypatch)
-    [(_, first)], [(_, last)] = states[0], states[-1]
-    assert first and [matrix for matrix in first if first[matrix] == last[matrix]] == []
+    for (_, first), (_, last) in zip(states[0], states[-1], strict=True):
+        assert first and [matrix for matrix in first if first[matrix] == last[matrix]] == []

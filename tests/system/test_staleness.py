@@ -12,12 +12,12 @@ from tests.support.training import tiny_recipe, train_in_process
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
-STEPS = 40
+STEPS = 80
 
 
 def train(folder, staleness, seed, shuffled=False):
     generation = {"engine": "megatron", "max_new_tokens": 32, "max_staleness": staleness}
-    keys = {"steps": STEPS, "seed": seed, "prompts_per_step": 8, "group_size": 8, "optimizer": {"lr": 3e-4}}
+    keys = {"steps": STEPS, "seed": seed, "prompts_per_step": 8, "group_size": 8, "optimizer": {"lr": 1e-3}}
     keys |= {"checkpoints": {"every": STEPS}}
     recipe = tiny_recipe(ragged_omni(), rewarded_by(keeps_to_the_colour), generation, **keys)
     history = train_in_process(recipe, coloured_squares(shuffled), folder / f"{staleness}-{seed}").history

@@ -24,7 +24,7 @@ def run(
     processor = load_processor(model)
     family, groups = processor.family, make_groups(processor, 1, group_size, tokens)
     exact = _transformers_logprobs(family, groups, torch.float32)
-    with fast_kernels(compute_device()):
+    with fast_kernels(family, compute_device()):
         peer = _errors(_transformers_logprobs(family, groups, torch.bfloat16), exact)
     one_row = len(groups[0].prompt.token_ids) + group_size * tokens
     trainer = build_trainer(family, row_tokens=one_row, optimizer={"state": "compact"})

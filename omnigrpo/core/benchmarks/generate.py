@@ -68,7 +68,7 @@ def _time_ours(
 
 def _time_peer(processor: Processor, workload: Sequence[Group], steps: int) -> dict[str, Any]:
     release_memory()
-    with fast_kernels(compute_device()), torch.no_grad():
+    with fast_kernels(processor.family, compute_device()), torch.no_grad():
         peer = TransformersPeer(processor.family, compute_device())
         peer.model.eval()
         banned = processor.banned_token_ids

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 from unittest.mock import patch
@@ -14,19 +14,24 @@ from transformers import GenerationMixin
 from transformers.models.nemotron_h import modeling_nemotron_h
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.family import Family
+from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
+from omnigrpo.core.layers.mamba.spec import MambaSpec
 
 
 @contextmanager
-def fast_kernels(device: torch.device) -> Iterator[None]:
+def fast_kernels(family: Family, device: torch.device) -> Iterator[None]:
     """Patch in mamba_ssm's Triton scan and state update, and keep grouped expert matmuls in decoding."""
     if device.type != "cuda":
         yield
         return
-    kernels = _mamba_kernels()
-    if not find_spec("causal_conv1d"):  # without it, mamba_ssm's fused convolution and scan cannot run
-        kernels["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
-    decoding = patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding)
-    with patch.multiple(modeling_nemotron_h, **kernels), decoding:
+    if DeltaNetSpec.symbol in (pattern := family.language.pattern) and not find_spec("fla"):
+        raise UserError(
+            "The peer needs its delta rule. Install it with `uv pip install flash-linear-attention`."
+        )
+    has_mamba = MambaSpec.symbol in pattern
+    scans = patch.multiple(modeling_nemotron_h, **_mamba_kernels()) if has_mamba else nullcontext()
+    with scans, patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding):
         yield
 
 
@@ -46,10 +51,13 @@ def _mamba_kernels() -> dict[str, Any]:
     from mamba_ssm.ops.triton.selective_state_update import selective_state_update
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
-    return {
+    kernels = {
         "mamba2_chunk_scan": _ignoring_extras(mamba_chunk_scan_combined),
         "mamba2_selective_state_update": _ignoring_extras(selective_state_update),
     }
+    if not find_spec("causal_conv1d"):  # without it, mamba_ssm's fused convolution and scan cannot run
+        kernels["mamba2_split_conv1d_scan_combined"] = lambda *_, **__: None
+    return kernels
 
 
 def _ignoring_extras(kernel: Any) -> Any:

@@ -45,7 +45,7 @@ def run(
     new_tokens: PositiveInt = 2048,
     max_staleness: NonNegativeInt = 4,
     steps: PositiveInt = 2,
-    peer_prefix_cache: bool = False,
+    peer_prefix_cache: bool | None = None,
     traces: Path | None = None,
 ) -> dict[str, Any]:
     """`steps` are timed with carry-over, after one that fills the batch, unless `max_staleness` is 0."""
@@ -78,7 +78,7 @@ def _speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
 
 
 def _time_side(
-    recipe: Recipe, max_staleness: int, steps: int, prefix_cache: bool, trace: Path | None
+    recipe: Recipe, max_staleness: int, steps: int, prefix_cache: bool | None, trace: Path | None
 ) -> dict[str, Any]:
     engine = _start(recipe, prefix_cache)
     family = engine.processor.family
@@ -97,14 +97,15 @@ def _time_side(
     return result
 
 
-def _start(recipe: Recipe, prefix_cache: bool) -> EngineRank:
+def _start(recipe: Recipe, prefix_cache: bool | None) -> EngineRank:
     folder = resolve_model(recipe.model).metadata_folder()
     if recipe.generation.engine != "vllm":
         return start_engine(folder, recipe, load_weights=False)
     from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
 
     settings = recipe.model, changed(recipe.generation, {"colocated": False}), recipe.train.precision
-    return VllmEngine(folder, *settings, False, overrides={"enable_prefix_caching": prefix_cache})
+    overrides = {} if prefix_cache is None else {"enable_prefix_caching": prefix_cache}
+    return VllmEngine(folder, *settings, False, overrides=overrides)
 
 
 def _sample(engine: EngineRank, recipe: Recipe, steps: int) -> list[dict[str, float]]:

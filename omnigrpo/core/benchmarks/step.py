@@ -41,6 +41,7 @@ def run(
     peer_recompute: bool = False,
     peer_micro_batch: PositiveInt | None = None,
     optimizer_state: OptimizerState = "fp32",
+    peer_vllm: bool = False,
 ) -> dict[str, Any]:
     """Time both sides. Each trains every weight, and by default has one group in a micro-batch."""
     if find_spec("trl") is None:
@@ -65,7 +66,7 @@ def run(
         convert(source, Path(scratch) / "model")
         ours, our_peak = run_isolated(_time_ours, workload, Path(scratch))
         theirs, their_peak = run_isolated(
-            _time_trl, workload, Path(scratch), peer_recompute, peer_micro_batch or group_size
+            _time_trl, workload, Path(scratch), peer_recompute, peer_micro_batch or group_size, peer_vllm
         )
     sides: dict[str, dict[str, Any]] = {
         "omnigrpo": ours | {"peak_memory_gib": our_peak},
@@ -135,8 +136,8 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     }
 
 
-def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool, micro_batch: int) -> dict[str, Any]:
+def _time_trl(workload: StepWorkload, scratch: Path, *options: Any) -> dict[str, Any]:
     from omnigrpo.core.benchmarks.trl_peer import time_trl
 
     torch.set_num_threads(workload.threads)
-    return time_trl(workload, scratch / "trl", recompute, micro_batch)
+    return time_trl(workload, scratch / "trl", *options)

@@ -23,15 +23,18 @@ from omnigrpo.core.training.objectives import GrpoObjective
 from omnigrpo.core.training.packing import Update
 from omnigrpo.core.training.trainer import Trainer
 
-MODELS = ("random:omni-slice", "random:tiny-omni", "random:omni-30b")
+MODELS = ("random:omni-slice", "random:omni-30b", "random:qwen3-vl-2b", "random:qwen3.5-4b")
+TINY_MODELS = ("random:tiny-omni", "random:tiny-qwen3-vl", "random:tiny-qwen3.5")
 GroupSize = Annotated[int, Field(ge=2)]
 
 
 def check_model(model: str) -> None:
-    if model not in MODELS:
-        raise UserError(f"This benchmark runs on {' or '.join(MODELS)}, not {model}. Choose one of those.")
-    if model != MODELS[1] and not torch.cuda.is_available():
-        raise UserError(f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={MODELS[1]}.")
+    if model not in (known := MODELS + TINY_MODELS):
+        raise UserError(f"This benchmark runs on {', '.join(known)}, not {model}. Choose one of those.")
+    if model in MODELS and not torch.cuda.is_available():
+        raise UserError(
+            f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={TINY_MODELS[0]}."
+        )
 
 
 def load_processor(model: str) -> Processor:

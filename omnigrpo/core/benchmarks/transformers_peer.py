@@ -18,7 +18,7 @@ from omnigrpo.core.benchmarks.measuring import GpuMemory, release_memory, second
 from omnigrpo.core.checkpoints.random_models import random_tensors
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.families.reference import model_inputs
+from omnigrpo.core.families.reference import model_inputs, with_token_ids
 from omnigrpo.core.groups import Completion, Group, Prompt
 
 _PADDING = -100
@@ -50,9 +50,9 @@ class TransformersPeer:
             device_map=device,
             attn_implementation="sdpa",
         ).train()
-        self.model.language_model.set_experts_implementation(
-            "grouped_mm" if dtype == torch.bfloat16 else "eager"
-        )
+        if family.language.has_experts:
+            language = getattr(self.model, "language_model", self.model)
+            language.set_experts_implementation("grouped_mm" if dtype == torch.bfloat16 else "eager")
 
     def set_recompute(self, recompute: bool) -> None:
         if recompute:
@@ -142,7 +142,7 @@ class TransformersPeer:
             torch.cat([torch.tensor(p.token_ids), own[:-1]]) for p, own in zip(prompts, labels, strict=True)
         ]
         return PeerBatch(
-            self._inputs(prompts) | {"input_ids": pad_sequence(ids, batch_first=True).to(self.device)},
+            with_token_ids(self._inputs(prompts), pad_sequence(ids, batch_first=True), self.model),
             pad_sequence(labels, batch_first=True, padding_value=_PADDING).to(self.device),
             torch.tensor([index % 2 - 0.5 for _, index in samples], device=self.device),
         )

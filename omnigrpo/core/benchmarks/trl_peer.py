@@ -1,7 +1,6 @@
-"""Runs TRL's GRPOTrainer on the step benchmark's workload. It samples with transformers."""
+"""Runs TRL's GRPOTrainer on the step benchmark's workload. It samples with transformers or vLLM."""
 
 import time
-from contextlib import nullcontext
 from functools import wraps
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +15,6 @@ from trl import GRPOConfig, GRPOTrainer
 from omnigrpo.core.benchmarks.peer_kernels import fast_kernels
 from omnigrpo.core.benchmarks.step_workload import QUESTION, StepWorkload, scattered_reward
 from omnigrpo.core.devices import compute_device
-from omnigrpo.core.layers.mamba.spec import MambaSpec
 
 
 def adapt_omni(model: Any, processor: Any, grid: Tensor) -> None:
@@ -69,7 +67,9 @@ class _Clock(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int) -> dict[str, Any]:
+def time_trl(
+    workload: StepWorkload, out: Path, recompute: bool, micro_batch: int, vllm: bool
+) -> dict[str, Any]:
     clock = _Clock()
     rows = [
         {"prompt": [{"role": "user", "content": QUESTION}], "image": image} for image in workload.images()
@@ -78,13 +78,12 @@ def time_trl(workload: StepWorkload, out: Path, recompute: bool, micro_batch: in
     trainer = GRPOTrainer(
         model=model,
         reward_funcs=_rewards,
-        args=_config(workload, out, recompute, micro_batch),
+        args=_config(workload, out, recompute, micro_batch, vllm),
         train_dataset=Dataset.from_list(rows),
         processing_class=processor,
         callbacks=[clock],
     )
-    has_mamba = MambaSpec.symbol in workload.processor().family.language.pattern
-    with fast_kernels(compute_device()) if has_mamba else nullcontext():
+    with fast_kernels(workload.processor().family, compute_device()):
         trainer.train()
     return {
         "seconds": [end - start for start, end in pairwise(clock.marks)],
@@ -100,15 +99,18 @@ def _load(workload: StepWorkload) -> tuple[Any, Any]:
         workload.folder, torch.bfloat16 if grouped else torch.float32, device_map=device
     )
     if grouped:
-        model.language_model.set_experts_implementation("grouped_mm")
+        getattr(model, "language_model", model).set_experts_implementation("grouped_mm")
     processor = AutoProcessor.from_pretrained(workload.folder, do_image_splitting=False)
     if (grid := ours.encode(workload.examples()[0]).media[0].pixels.get("image_grid_hw")) is not None:
         adapt_omni(model, processor, grid)
     return model, processor
 
 
-def _config(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int) -> Any:
+def _config(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int, vllm: bool) -> Any:
     banned = list(workload.processor().banned_token_ids)
+    sampling: dict[str, Any] = {"min_new_tokens": workload.new_tokens, "suppress_tokens": banned}
+    if vllm:
+        sampling = {"ignore_eos": True, "logit_bias": dict.fromkeys(banned, -100)}
     return GRPOConfig(
         output_dir=str(out),
         max_steps=workload.steps,
@@ -116,7 +118,10 @@ def _config(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens, "suppress_tokens": banned},
+        generation_kwargs=sampling,
+        use_vllm=vllm,
+        vllm_mode="colocate",
+        vllm_max_model_length=workload.processor().context,
         bf16=workload.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=recompute,

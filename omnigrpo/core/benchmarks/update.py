@@ -131,7 +131,7 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
 def _time_peer(family: Family, cases: dict[str, _Case]) -> dict[str, dict[str, Any]]:
     results: dict[tuple[int, int, bool], dict[str, Any]] = {}
     release_memory()
-    with fast_kernels(compute_device()):
+    with fast_kernels(family, compute_device()):
         peer = TransformersPeer(family, compute_device())
         for case in cases.values():
             if _peers_view(case) not in results:

@@ -40,5 +40,4 @@ def _prompt(processor: Processor, name: str, random: np.random.Generator, allowe
     prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (file,)))
     missing = prompt.media[0].token_count + TEXT_TOKENS - len(prompt.token_ids)
     token_ids = (*prompt.token_ids, *random.choice(allowed, missing).tolist())
-    positions = (*prompt.positions, *range(prompt.next_position, prompt.next_position + missing))
-    return replace(prompt, token_ids=token_ids, positions=positions)
+    return replace(prompt, token_ids=token_ids, positions=processor.family.positions(token_ids, prompt.media))

@@ -237,6 +237,8 @@ class Family(ABC):
     def load_reference(self, folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
         """Load transformers' model, the independent route to our logprobs. None needs a `state_dict`."""
         model_class = resolve_name(f"transformers:{self.reference_class}")
+        # With no folder and no config, it would ask the hub for a model called None.
+        options = options if folder else {"config": deepcopy(self.config)} | options
         return model_class.from_pretrained(folder, dtype=dtype, **options)
 
     @property

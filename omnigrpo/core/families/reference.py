@@ -21,7 +21,11 @@ def model_inputs(prompt: Prompt, model: Any, then: Sequence[int] = ()) -> dict[s
     inputs = {name: torch.cat([image.pixels[name] for image in prompt.media]).to(device) for name in names}
     # Tiles come as [tiles, channels, height, width], and the model wants a batch of such stacks.
     images = {name: value[None] if value.ndim == 4 else value for name, value in inputs.items()}
-    ids = torch.tensor([[*prompt.token_ids, *then]], device=device)
+    return with_token_ids(images, torch.tensor([[*prompt.token_ids, *then]]), model)
+
+
+def with_token_ids(images: dict[str, Tensor], ids: Tensor, model: Any) -> dict[str, Tensor]:
+    inputs = images | {"input_ids": ids.to(model.device)}
     if "image_grid_thw" in images:  # without these, it would silently give an image the positions of text
-        images["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
-    return images | {"input_ids": ids}
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).int()
+    return inputs

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from omnigrpo.core.benchmarks.registry import run_benchmark
+from omnigrpo.core.benchmarks.subject import TINY_MODELS
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
@@ -36,8 +37,9 @@ def test_the_peer_trains_on_every_token_once():
     assert len(batches[0].labels) == 4 < len(batches[1].labels)  # shorter completions make larger batches
 
 
-def test_accuracy_compares_the_same_tokens_of_the_same_model():
-    result = run_benchmark("accuracy", TINY | {"tokens": "16"})
+@pytest.mark.parametrize("model", TINY_MODELS)
+def test_accuracy_compares_the_same_tokens_of_the_same_model(model):
+    result = run_benchmark("accuracy", TINY | {"model": model, "tokens": "16"})
     assert 0 < result["ours"]["median"] < 0.05
     assert 0 < result["peer"]["median"] < 0.05
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.segments import ROOT, Segments
 from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention import kernels as attention
+from omnigrpo.core.layers.delta_net.kernels import plain_delta_scan
+from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
 from omnigrpo.core.layers.mamba import kernels as mamba
 from omnigrpo.core.layers.moe import kernels as experts
 from tests.support.kernels import (
@@ -67,6 +70,36 @@ def test_mamba_scan(sizes):
         mamba_inputs(ROW.total, *sizes),
         2 * TOLERANCE,  # the gradient of `a` is a few sums of thousands of terms that nearly cancel
     )
+
+
+@in_triton
+@pytest.mark.parametrize("sizes", [(2, 4, 24, 72)] if INTERPRETED else [(16, 32, 128, 128), (2, 6, 32, 16)])
+@pytest.mark.parametrize("likeness", [0, 3], ids=["unlike-keys", "like-keys"])
+def test_delta_scan(sizes, likeness):
+    from omnigrpo.core.layers.delta_net.cuda.scan import fast_delta_scan
+
+    key_heads, heads, key_dim, value_dim = sizes
+    spec = DeltaNetSpec(
+        hidden=8, key_heads=key_heads, value_heads=heads, key_dim=key_dim, value_dim=value_dim
+    )
+    qkv = randn(ROW.total, spec.channels) + likeness * randn(spec.channels)
+    # Slow decay, so that a state lost between chunks shows.
+    log_decay = -randn(ROW.total, heads).abs() * torch.logspace(-2.5, 0, heads)
+    inputs = [
+        qkv,
+        (randn(ROW.total, heads) + likeness).sigmoid(),
+        log_decay,
+        randn(spec.channels, 4, scale=0.5),
+    ]
+    ends = []
+
+    def output(scan, qkv, beta, log_decay, weight):
+        out, end = scan(qkv, beta.float(), log_decay.float(), weight, spec, ROW)
+        ends.append(end)
+        return out
+
+    assert_twins(partial(output, fast_delta_scan), partial(output, plain_delta_scan), inputs, 2 * TOLERANCE)
+    assert (ends[0] - ends[1]).norm() < TOLERANCE * ends[1].norm()
 
 
 @in_triton

@@ -29,9 +29,19 @@ def delta_scan(
     qkv: Tensor, b: Tensor, a: Tensor, weights: DeltaWeights, spec: DeltaNetSpec, segments: Segments
 ) -> tuple[Tensor, Tensor]:
     """Return the output [tokens, value heads, width], and the state that each run of the row leaves."""
-    convolved = silu(causal_conv(qkv.float(), weights.conv_weight.float(), segments))
-    plan = segments.plan(_plan, qkv.device)
-    inputs = (*_heads(convolved, spec), *_gates(b, a, weights))
+    inputs = qkv, *_gates(b, a, weights), weights.conv_weight, spec, segments
+    if is_fast(qkv):
+        from omnigrpo.core.layers.delta_net.cuda.scan import fast_delta_scan
+
+        return fast_delta_scan(*inputs)
+    return plain_delta_scan(*inputs)
+
+
+def plain_delta_scan(
+    qkv: Tensor, beta: Tensor, log_decay: Tensor, conv_weight: Tensor, spec: DeltaNetSpec, segments: Segments
+) -> tuple[Tensor, Tensor]:
+    convolved = silu(causal_conv(qkv.float(), conv_weight.float(), segments))
+    plan, inputs = segments.plan(_plan, qkv.device), (*_heads(convolved, spec), beta, log_decay)
     q, k, v, beta, log_decay = (to_chunks(it, plan.slots, CHUNK).transpose(1, 2) for it in inputs)
     decayed = log_decay.cumsum(-1)  # [chunks, heads, positions], from the chunk's start
     causal = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=q.device).tril()

@@ -6,11 +6,11 @@ import torch
 import triton
 from torch import Tensor
 
+from omnigrpo.core.kernels.cuda.chunks import CHUNK, Chunks
+from omnigrpo.core.kernels.cuda.conv import conv_backward, conv_forward
 from omnigrpo.core.kernels.cuda.tiles import block_for
 from omnigrpo.core.kernels.segments import Segments
 from omnigrpo.core.layers.mamba.cuda import scan, scan_backward
-from omnigrpo.core.layers.mamba.cuda.chunks import CHUNK, Chunks
-from omnigrpo.core.layers.mamba.cuda.conv import conv_backward, conv_forward
 
 HEAD_BLOCK = 16
 GATE_BLOCK = 1024

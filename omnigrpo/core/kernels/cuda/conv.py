@@ -1,4 +1,4 @@
-"""Mamba's causal convolution with SiLU. A branch's window reaches back into its root."""
+"""The recurrent layers' causal convolution with SiLU. A branch's window reaches back into its root."""
 
 import torch
 import triton
@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from omnigrpo.core.kernels.cuda.chunks import CHUNK, Chunks, read_run, read_span
 from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
-from omnigrpo.core.layers.mamba.cuda.chunks import CHUNK, Chunks, read_run, read_span
 
 BLOCK = 32
 WARPS = 2

@@ -1,4 +1,4 @@
-"""A row as tables that the Mamba kernels can read: its runs, and their chunks of at most CHUNK tokens."""
+"""A row as tables that the recurrent kernels read: its runs, and their chunks of at most CHUNK tokens."""
 
 from dataclasses import dataclass
 
