@@ -20,6 +20,7 @@ from omnigrpo.core.planning.parameters import rank_blocks
 from omnigrpo.core.recipes.train import ParallelSettings
 from omnigrpo.core.verification.parity import check_parity
 from tests.support.gradients import assert_same_gradients, gradients, transformers_gradients
+from tests.support.layouts import doubled
 from tests.support.models import (
     EVERY_FAMILY,
     converted,
@@ -75,7 +76,7 @@ def test_the_plan_counts_the_parameters_that_are_stored(name):
 
 def test_a_config_is_written_from_the_keys_that_it_is_read_from(name):
     family = processor(name).family
-    wider = replace(family.language, vocab=576, layers=family.language.layers * 2)
+    wider = replace(family.language, vocab=576, layers=doubled(family.language))
     written = family_of(family.shrunken_config(wider, keep_widths=True, engine_tp=1))
     assert written.language == wider
     assert family_of(written.config.to_dict()).language == wider
@@ -112,7 +113,7 @@ def test_the_flops_are_what_torch_counts_in_transformers(name):
             linears = (*(f"in_proj_{it}" for it in ("qkv", "z", "b", "a")), "out_proj")
             theirs += counted(*(f"layers.{block}.linear_attn.{it}" for it in linears))
             continue
-        ours += layer.pair_flops * tokens * (tokens - 1) // 2  # torch counts the masked half too
+        ours += layer.pair_flops * (tokens**2 - layer.pairs(tokens))  # torch counts the masked ones too
         if isinstance(layer, MambaSpec):  # the scan is counted by convention; its projections are not
             ours -= tokens * SCAN_FLOPS * layer.inner * layer.state_dim
             theirs += counted(f"{mixer}.in_proj", f"{mixer}.out_proj")

@@ -8,12 +8,13 @@ import pytest
 
 from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hardware import GPUS
+from omnigrpo.core.planning.released import MODELS
 from omnigrpo.core.planning.tiny_recipe import shrunken_config
-from omnigrpo.core.recipes.loading import SHIPPED, load_recipe
+from omnigrpo.core.recipes.loading import SHIPPED, load_recipe, shipped_recipes
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
-from tests.support.plans import CLEVR, MMPR, plan, without_probes  # noqa: F401
+from tests.support.plans import CLEVR, MMPR, as_shipped, plan, without_probes  # noqa: F401
 from tests.support.released import OMNI_30B
 
 RECIPES = {CLEVR: 8, MMPR: 32, "omni-mmpr-32k-4n8g": 32}
@@ -35,6 +36,32 @@ def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
         assert {len(devices) for devices in found["nodes"].values()} == {GPUS[gpu].gpus_per_node}
         if "train.recompute=false" in found["preset"]:
             assert found["warnings"] == []  # not even for rows of large images
+
+
+@pytest.mark.parametrize("name", [it for it in shipped_recipes() if it.endswith(("-math", "-geo3k"))])
+def test_the_other_recipes_fit_each_gpu_in_each_precision_that_it_has(name, monkeypatch):
+    model = MODELS[load_recipe(name).model.source]
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=model))
+    for precision, native in NATIVE.items():
+        for gpu in native:
+            found = as_shipped(name, f"cluster.gpu={gpu} train.precision={precision}")
+            assert found["problems"] == [], (gpu, precision)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "stages"),
+    [
+        ("cluster.gpu=H200", 128, 8),
+        ("cluster.gpu=B200", 64, 4),
+        ("cluster.gpu=B200 train.precision=mxfp8", 128, 8),
+        ("cluster.gpu=GB300 train.precision=nvfp4", 64, 4),
+        ("cluster.gpu=B200 cluster.nodes=16", 128, 8),
+        ("cluster.gpu=B200 train.parallel.ep=8", 128, 8),
+    ],
+)
+def test_larger_gpus_get_fewer_nodes_unless_the_layout_is_the_users(overrides, gpus, stages):
+    recipe = load_recipe("qwen3-235b-a22b-math", overrides.split())
+    assert (recipe.trainer_ranks, recipe.train.parallel.pp) == (gpus, stages)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ def new_engine(name, precision="fp32", load_weights=True, model=None, **generati
     generation = {"engine": "vllm", "cpu_cache_gib": 0.1} | generation
     settings = model_settings(name).model_copy(update=model)
     recipe = Recipe(model=settings, generation=generation, train={"precision": precision})
+    if rope := sys.modules.get("vllm.model_executor.layers.rotary_embedding"):
+        rope._ROPE_DICT.clear()  # engines would share a table, which a bf16 one rounds in place
     _kept_alive.append(start_engine(folder, recipe, load_weights))
     if groups := sys.modules.get("vllm.distributed.parallel_state"):
         groups._EP = groups._EP or groups._TP  # a dense model makes none, and later engines reuse its groups

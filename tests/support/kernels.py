@@ -10,9 +10,9 @@ _generator = torch.Generator().manual_seed(0)
 ACTIVATIONS = [("squared_relu", 1), ("swiglu", 2)]  # with how many products the first weight fuses
 
 
-def moe_spec(experts, top_k, scores, normalise=True):
+def moe_spec(experts, top_k, scores, normalise=True, **more):
     sizes = {"hidden": 1, "width": 1, "experts": experts, "top_k": top_k}
-    return MoeSpec(**sizes, activation="swiglu", scores=scores, normalise=normalise, scale=2.5)
+    return MoeSpec(**sizes, activation="swiglu", scores=scores, normalise=normalise, scale=2.5, **more)
 
 
 def randn(*shape, scale=1.0):

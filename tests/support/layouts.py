@@ -3,6 +3,7 @@
 import functools
 import pickle
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import pytest
@@ -113,11 +114,18 @@ def widest_layout(name):
     return next(layout for layout in layouts if suits(name, *layout))
 
 
+def doubled(language):
+    """Its layers, with each block twice."""
+    return tuple(
+        layer for block in batched(language.layers, len(language.names.block)) for layer in 2 * block
+    )
+
+
 @functools.cache
 def deepened(name):
     """The model, or one twice as deep if it has no inner block for a low precision to act on."""
     family = processor(name).family
     if quantised_layers(family.language):
         return name
-    config = family.shrunken_config(replace(family.language, layers=family.language.layers * 2), True, 1)
+    config = family.shrunken_config(replace(family.language, layers=doubled(family.language)), True, 1)
     return str(write_random_model(config, scratch_folder()))

@@ -12,7 +12,7 @@ from tests.support.training import tiny_recipe, train_in_process
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
-STEPS = 80
+STEPS = 120
 
 
 def train(folder, staleness, seed, shuffled=False):
@@ -24,7 +24,8 @@ def train(folder, staleness, seed, shuffled=False):
     first, last = (fmean(it["reward"] for it in part) for part in (history[:5], history[-5:]))
     carried = fmean(it.get("carried_over_share", 0) for it in history)
     lengths = [f"{it['completion_length']:.1f} of {it['longest_completion']}" for it in history[:: STEPS - 1]]
-    print(f"staleness {staleness}, seed {seed}: {first:.3f} to {last:.3f}, {carried:.0%} stale, {lengths}")
+    curve = [round(fmean(it["reward"] for it in history[end - 5 : end]), 3) for end in (5, 40, 80, STEPS)]
+    print(f"staleness {staleness}, seed {seed}: {curve}, {carried:.0%} stale, {lengths}")
     assert first < 0.6 and (carried > 0.3 or not staleness)
     return last
 

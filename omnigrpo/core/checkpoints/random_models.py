@@ -82,6 +82,8 @@ def _distribution(tensor: HubTensor, family: Family) -> tuple[float, float]:
         return 0.0, tensor.shape[1] ** -0.5 if family.has_tied_head else 1.0
     if tensor.name.endswith("dt_bias"):
         return -4.0, 0.5
+    if tensor.name.endswith(("_proj_bias", "router.bias")):
+        return 0.0, 0.2
     if len(tensor.shape) > 1:
         fan_in = math.prod(tensor.shape[1:]) if tensor.name.endswith("weight") else tensor.shape[-1]
         fan_in = tensor.shape[-2] if Transpose() in tensor.transforms else fan_in

@@ -193,6 +193,18 @@ class Family(ABC):
     def layer_order(self, layers: Sequence[LayerSpec]) -> Config:
         """Return the keys from which `read_layers` would give these layers in this order."""
 
+    # Responses
+
+    @staticmethod
+    def read_response(response: str) -> str:
+        """Return a response with any thinking in a think block, as rewards expect it."""
+        return response
+
+    @staticmethod
+    def response_parts(response: str) -> list[tuple[str, str]] | None:
+        """Undo `read_response`, as pairs of control tokens and text. None leaves it to the chat template."""
+        return None
+
     # Images
 
     @property

@@ -75,13 +75,14 @@ class Processor:
         if "</think>" in text:  # the template's own, empty think block would be a second one
             lead = lead.partition("<think>")[0]
         stop_text = self.decode([stop], with_stops=True)
-        text = lead + text.removesuffix(stop_text).rstrip()
+        text, token_ids = text.removesuffix(stop_text).rstrip(), list[int]()
         controls = "|".join(map(re.escape, self._control_tokens))
-        cuts = [0, *(found.start() + 1 for found in re.finditer(f"(?={controls})", text)), len(text)]
-        token_ids: list[int] = []
-        for start, end in pairwise(cuts):
-            befores = [stop_text] if start else [prompt.text, stop_text]
-            token_ids += self._tokenize_after(befores, text[start:end])
+        for header, part in self.family.response_parts(text) or [("", lead + text)]:
+            token_ids += self.tokenize(header)
+            cuts = [0, *(found.start() + 1 for found in re.finditer(f"(?={controls})", part)), len(part)]
+            for start, end in pairwise(cuts):
+                befores = [stop_text] if start or header else [prompt.text, stop_text]
+                token_ids += self._tokenize_after(befores, part[start:end])
         return (*token_ids, stop)
 
     @cached_property
@@ -108,11 +109,12 @@ class Processor:
         return self.decode_all([token_ids], with_stops)[0]
 
     def decode_all(self, sequences: Sequence[Sequence[int]], with_stops: bool = False) -> list[str]:
-        """Decode side by side, while other threads run."""
+        """Decode side by side, while other threads run. With its stops, a text is just as it was written."""
         is_stop = frozenset(() if with_stops else self.stop_token_ids).__contains__
         kept = [list(filterfalse(is_stop, token_ids)) for token_ids in sequences]
         # Special tokens stay: `</think>` is one in some vocabularies, and rewards look for it.
-        return self._tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
+        texts = self._tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
+        return texts if with_stops else [*map(self.family.read_response, texts)]
 
     def render_chat(self, contents: Sequence[Any]) -> str:
         """Apply the chat template to turns of the user and the assistant, who alternate."""

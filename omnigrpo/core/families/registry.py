@@ -24,6 +24,8 @@ FAMILIES: list[type[Family]] = [
         "qwen3_vl.family:Qwen3VlMoe",
         "qwen3_5.family:Qwen35",
         "qwen3_5.family:Qwen35Moe",
+        "gpt_oss.family:GptOss",
+        "deepseek_v3.family:DeepSeekV3",
     )
 ]
 RANDOM_PREFIX = "random:"

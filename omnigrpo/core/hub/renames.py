@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 EXPERT = "<expert>"
 _SPLIT = re.compile(r"<(\w+(?:\|\w+)+)>")
 _SCALES, _FP8_BLOCK = "_scale_inv", 128
+_FP4_VALUES, _FP4_SCALES, _FP4_BLOCK = "_blocks", "_scales", 32
 
 type Renames = Sequence[tuple[str, str]]
 
@@ -53,10 +54,12 @@ class RenamedWeights:
         self._parts: dict[str, list[_Part]] = defaultdict(list)
         self._transposed: set[str] = set()
         scales = {name + _SCALES for name in weights.shapes if self._is_block_fp8(name)}
+        scales |= {_fp4_scales(name) for name in weights.shapes if self._is_mxfp4(name)}
         for name in sorted(
             weights.shapes.keys() - scales, key=lambda name: name.replace(".q_proj", ".a_proj")
         ):
-            for hub_name, part in self._parts_of(name, renamed(name, renames)):
+            plain = name.removesuffix(_FP4_VALUES) if self._is_mxfp4(name) else name
+            for hub_name, part in self._parts_of(name, renamed(plain, renames)):
                 self._parts[hub_name].append(part)
         self.shapes = {hub_name: self._shape(parts) for hub_name, parts in self._parts.items()}
 
@@ -84,6 +87,8 @@ class RenamedWeights:
 
     def _read(self, part: _Part) -> Tensor:
         tensor = self._weights.read(part.name, part.expert)
+        if self._is_mxfp4(part.name):
+            return _from_mxfp4(tensor, self._weights.read(_fp4_scales(part.name)))
         if self._is_block_fp8(part.name):
             scales = self._weights.read(part.name + _SCALES, part.expert).float()
             scales = scales.repeat_interleave(_FP8_BLOCK, -2).repeat_interleave(_FP8_BLOCK, -1)
@@ -96,8 +101,34 @@ class RenamedWeights:
         blocks = (*shape[:-2], *(-(-size // _FP8_BLOCK) for size in shape[-2:]))
         return len(shape) > 1 and self._weights.shapes.get(name + _SCALES) == blocks
 
+    def _is_mxfp4(self, name: str) -> bool:
+        """Whether it is [experts, outputs, blocks of inputs, bytes], with a scale for each block."""
+        shape = self._weights.shapes[name]
+        is_packed = name.endswith(_FP4_VALUES) and shape[3:] == (_FP4_BLOCK // 2,)
+        return is_packed and self._weights.shapes.get(_fp4_scales(name)) == shape[:3]
+
     def _shape(self, parts: Sequence[_Part]) -> Shape:
+        if self._is_mxfp4(parts[0].name):
+            experts, outputs, blocks, _ = self._weights.shapes[parts[0].name]
+            return experts, blocks * _FP4_BLOCK, outputs
         shape = self._weights.shapes[parts[0].name][parts[0].expert is not None :]
         if not shape:
             return shape
         return sum(self._weights.shapes[it.name][-len(shape)] // it.shares for it in parts), *shape[1:]
+
+
+def _fp4_scales(name: str) -> str:
+    return name.removesuffix(_FP4_VALUES) + _FP4_SCALES
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """Return [experts, inputs, outputs] in bf16. A byte is two E2M1 values, the first in its low half."""
+    import torch
+
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, codes = torch.cat([sizes, -sizes]), torch.arange(256)
+    pairs = torch.stack([values[codes % 16], values[codes // 16]], dim=1)
+    out = torch.empty(len(blocks), blocks.shape[2] * _FP4_BLOCK, blocks.shape[1], dtype=torch.bfloat16)
+    for expert, own, exponents in zip(out, blocks, scales, strict=True):  # one at a time, to bound the memory
+        expert.copy_(pairs[own.int()].flatten(2).ldexp(exponents.int()[..., None] - 127).flatten(1).T)
+    return out

@@ -2,4 +2,7 @@
 
 from typing import Literal
 
-type Activation = Literal["squared_relu", "swiglu"]  # here, as a layer's spec names one and loads no torch
+# These are here because a layer's spec names them, and loads no torch.
+type Activation = Literal["squared_relu", "swiglu", "clamped_swiglu"]
+# The last is (up + 1) * gate * sigmoid(GATE_SLOPE * gate), with the gate below CLAMP and `up` within it.
+CLAMP, GATE_SLOPE = 7.0, 1.702

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import silu
 
-from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels import CLAMP, GATE_SLOPE, Activation
 from omnigrpo.core.kernels.dispatch import is_fast
 
 
@@ -20,4 +20,7 @@ def plain_activate(x: Tensor, weights: Tensor, activation: Activation) -> Tensor
     if activation == "swiglu":
         gate, up = x.float().chunk(2, dim=-1)
         return (silu(gate) * up * weights).to(x.dtype)
+    if activation == "clamped_swiglu":
+        gate, up = x.float().clamp(max=CLAMP).chunk(2, dim=-1)
+        return (gate * (GATE_SLOPE * gate).sigmoid() * (up.clamp(min=-CLAMP) + 1) * weights).to(x.dtype)
     return (x.float().relu().square() * weights).to(x.dtype)

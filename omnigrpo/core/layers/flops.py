@@ -13,8 +13,12 @@ from omnigrpo.core.layers.tower import TowerSpec
 def language_flops(language: LanguageSpec, prompt_tokens: int, completion_tokens: Sequence[int]) -> int:
     """Count a group's forward pass. The prompt's last token starts each branch; only branches need logits."""
     shared, branches = prompt_tokens - 1, sum(completion_tokens)
-    pairs = sum(length * (length + 1) // 2 for length in (shared, *completion_tokens)) + shared * branches
-    layers = sum((shared + branches) * layer.flops + pairs * layer.pair_flops for layer in language.layers)
+    layers = 0
+    for layer, count in language.kind_counts.items():
+        own = (layer.pairs(shared + length) - layer.pairs(shared) for length in completion_tokens)
+        layers += count * (
+            (shared + branches) * layer.flops + (layer.pairs(shared) + sum(own)) * layer.pair_flops
+        )
     return layers + 2 * language.hidden * language.vocab * branches
 
 

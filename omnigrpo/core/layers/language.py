@@ -1,5 +1,6 @@
 """Describes a language model as a tuple of layers, with no torch."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,6 +53,10 @@ class LanguageSpec:
     def kinds(self) -> tuple[LayerSpec, ...]:
         """The distinct layers, in order."""
         return tuple(dict.fromkeys(self.layers))
+
+    @cached_property
+    def kind_counts(self) -> Counter[LayerSpec]:
+        return Counter(self.layers)
 
     @property
     def pattern(self) -> str:

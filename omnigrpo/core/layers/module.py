@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from omnigrpo.core.devices import compute_device
@@ -87,6 +88,13 @@ class Layer(LayerPart):
 
 def new_parameter(config: Any, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=compute_device()))
+
+
+def cut_by_heads(module: Any, prefix: str, sharded_offsets: Any, metadata: Any) -> dict[str, Any]:
+    """Describe a module's own parameters to Megatron's checkpoints, as cut along their first axis."""
+    own = dict(module.named_parameters(recurse=False))
+    groups = {"tp_group": module.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+    return make_sharded_tensors_for_checkpoint(own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups)
 
 
 class Norm(nn.Module):

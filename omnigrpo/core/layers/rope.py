@@ -1,5 +1,6 @@
 """Rotary position embeddings, from positions that the caller gives."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,13 +23,27 @@ class Rope:
         if spec is None:
             return heads
         if (key := (spec, width := int(heads.shape[-1] * spec.share))) not in self._tables:
-            exponents = torch.arange(0, width, 2, device=heads.device) / width
             positions = (
                 self._positions[:, None] if self._positions.ndim == 1 else self._positions[:, spec.axes]
             )
-            angles = positions[:, None] * (1.0 / spec.theta**exponents)
-            self._tables[key] = angles.cos(), angles.sin()
+            angles = positions[:, None] * _frequencies(spec, width, heads.device)
+            cos, sin = angles.cos(), angles.sin()
+            self._tables[key] = (cos * spec.yarn.gain, sin * spec.yarn.gain) if spec.yarn else (cos, sin)
         return rotated(heads, *self._tables[key])
+
+
+def _frequencies(spec: RopeSpec, width: int, device: torch.device) -> Tensor:
+    channels = torch.arange(0, width, 2, device=device)
+    frequencies = 1.0 / spec.theta ** (channels / width)
+    if not (yarn := spec.yarn):
+        return frequencies
+    turns = yarn.fast_turns, yarn.slow_turns
+    first, last = (width / 2 * math.log(yarn.context / (it * math.tau), spec.theta) for it in turns)
+    if yarn.rounds_bounds:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    slowed = ((channels / 2 - first) / (last - first or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / yarn.factor, slowed)
 
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

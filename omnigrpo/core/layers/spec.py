@@ -69,12 +69,24 @@ class Weight:
                 yield HubTensor(hub_name, (count, *tail), own, self.part, lora_target=self.lora_target)
 
 
+class Yarn(NamedTuple):
+    """Slows RoPE's slow frequencies by `factor`, keeps its fast ones, and blends those between."""
+
+    factor: float
+    context: int  # that the model first learnt
+    fast_turns: float  # a frequency that turns this often within that context is kept
+    slow_turns: float
+    rounds_bounds: bool
+    gain: float  # of queries and of keys
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     theta: float
     share: float = 1  # of a head's channels, from the first, that are rotated
     sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies go by a token's time, row and column
     interleaved: bool = False  # those three take turns, and time keeps what is left
+    yarn: Yarn | None = None
 
     @property
     def axes(self) -> list[int]:
@@ -136,6 +148,7 @@ class LayerSpec(ABC):
     module: ClassVar[str]  # the `Layer` that runs it
     norm_key: ClassVar[str]  # Megatron files the norm where Transformer Engine's fused layers keep it
     vllm_takes_fp32: ClassVar[bool] = True  # on a GPU
+    vllm_gpu_attention: ClassVar[str | None] = None  # a backend, if the usual one cannot run it
 
     hidden: int
 
@@ -177,6 +190,10 @@ class LayerSpec(ABC):
     def pair_flops(self) -> int:
         """The forward pass's cost for each token and each token that it attends to."""
         return 0
+
+    def pairs(self, tokens: int) -> int:
+        """Count each of a sequence's tokens once for each that it may attend to."""
+        return tokens * (tokens + 1) // 2
 
     @property
     def has_experts(self) -> bool:

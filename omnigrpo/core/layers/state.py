@@ -17,6 +17,17 @@ class KeyValues(NamedTuple):
     addresses: Tensor
 
 
+class Softmax(NamedTuple):
+    """How attention weighs its keys."""
+
+    scale: float | None = None  # None: 1 over the root of a head's width
+    window: int = 0  # a token sees this many positions, with its own; 0: all
+    sinks: Tensor | None = None  # for each head, the score of a key whose value is zero
+
+
+USUAL_SOFTMAX = Softmax()
+
+
 class Fp8Experts(NamedTuple):
     up: Tensor  # [experts, outputs, inputs]
     up_scales: Tensor  # [experts, outputs]

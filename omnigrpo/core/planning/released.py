@@ -6,6 +6,7 @@ MODELS = {name: family_of(config) for family in FAMILIES for name, config in fam
 TRAINING_ROWS = {  # about, where it is known
     "MMInstruction/Clevr_CoGenT_TrainA_70K_Complex": 70_000,
     "hiyouga/geometry3k": 2_100,
+    "agentica-org/DeepScaleR-Preview-Dataset": 40_000,
 }
 DATA_SETS = (
     *TRAINING_ROWS,

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Collection
+from typing import get_args
 
 from omnigrpo.core.hardware import GPUS, Gpu
 from omnigrpo.core.recipes.changes import Changes, changed, differing
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.demand import Demand
 from omnigrpo.core.recipes.recipe import Recipe
+from omnigrpo.core.recipes.train import LowPrecision
 
 ROOM_FOR_ACTIVATIONS = 1.5  # times the memory that a layout needed with recomputation
+ROOM_FOR_CASTS = 1.2  # the same in a low precision, which keeps two casts of each weight
 
 
 def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ()) -> Changes:
@@ -17,7 +20,13 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
     if not (recipe.cluster.gpu and recipe.cluster.gpus_per_node and written.gpu):
         return {}
     changes: Changes = {}
-    for rule in (_fit_the_nodes, _stay_on_nvlink, _use_the_memory):
+    has_own_layout = any(key.startswith(("train.parallel.", "cluster.nodes")) for key in kept)
+    for rule in (
+        _fit_the_nodes,
+        *[_shorten_the_pipeline] * (not has_own_layout),
+        _stay_on_nvlink,
+        _use_the_memory,
+    ):
         wanted = rule(changed(recipe, changes), GPUS[recipe.cluster.gpu], written)
         changes |= {key: value for key, value in wanted.items() if key not in kept}
     return differing(recipe, changes)
@@ -35,6 +44,15 @@ def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Change
     }
 
 
+def _shorten_the_pipeline(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
+    """Halve the stages and the nodes if each GPU has room for twice the layers."""
+    pp, nodes = recipe.train.parallel.pp, recipe.cluster.nodes
+    need = 2 * (ROOM_FOR_CASTS if recipe.train.precision in get_args(LowPrecision.__value__) else 1)
+    if pp % 2 or written.nodes % 2 or _room(recipe, gpu, written) < need:
+        return {}
+    return {"train.parallel.pp": pp // 2, "cluster.nodes": nodes // 2}
+
+
 def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
     """Keep ranks that exchange activations in every layer inside one NVLink rack."""
     demand, per_node = Demand(recipe), recipe.cluster.gpus_per_node
@@ -44,6 +62,12 @@ def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
 
 
 def _use_the_memory(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
-    gib = recipe.cluster.gpu_memory_gib or gpu.memory_gib
-    is_roomy = written.gpu and gib >= ROOM_FOR_ACTIVATIONS * GPUS[written.gpu].memory_gib
+    # A pipeline's first stage keeps the activations of a row for each stage.
+    is_roomy = _room(recipe, gpu, written) >= ROOM_FOR_ACTIVATIONS and recipe.train.parallel.pp == 1
     return {"train.recompute": False} if is_roomy else {}
+
+
+def _room(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> float:
+    """Return a GPU's memory, in GPUs of the kind that the recipe was written for."""
+    assert written.gpu
+    return (recipe.cluster.gpu_memory_gib or gpu.memory_gib) / GPUS[written.gpu].memory_gib

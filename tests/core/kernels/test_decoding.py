@@ -18,6 +18,7 @@ from omnigrpo.core.layers.state import (
     KeyValues,
     MambaState,
     ScanWeights,
+    Softmax,
 )
 from omnigrpo.core.precision.quantisers import to_fp8_rows
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
@@ -50,12 +51,8 @@ def assert_close(found, expected):
         assert (ours.float() - theirs.float()).norm() <= TOLERANCE * theirs.float().norm()
 
 
-@in_triton
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 32), (32, 2, 128), (2, 2, 64)])
-def test_attention_to_the_cache(heads, kv_heads, width):
-    from omnigrpo.core.layers.attention.cuda.decode import fast_attend_to_cache
-
-    # A group of six whose first has just ended, a group of two, a group of one, and a row that only pads.
+def ten_rows():
+    """A group of six whose first has just ended, a group of two, a group of one, and a row that only pads."""
     prompts = [(130, [7, 2, 9])] * 6 + [(1, [4])] * 2 + [(64, [0]), (0, [])]
     own_lengths, free = [5, 69, 0, 64, 63, 1, 128, 3, 9, 0], iter(range(40, 9, -1))
     tables = [
@@ -63,11 +60,34 @@ def test_attention_to_the_cache(heads, kv_heads, width):
         for (_, shared), own in zip(prompts, own_lengths, strict=True)
     ]
     rows = [IDLE, *range(8), IDLE], [length for length, _ in prompts], own_lengths, [*range(6), 0, 1, 0, 0]
-    cursors = Cursors(*(integers(*column) for column in (*rows, tables)))
+    return Cursors(*(integers(*column) for column in (*rows, tables)))
+
+
+@in_triton
+@pytest.mark.parametrize(("heads", "latent", "rotary"), [(20, 72, 8)] if INTERPRETED else [(20, 512, 64)])
+def test_attention_to_the_latent_cache(heads, latent, rotary):
+    from omnigrpo.core.layers.latent_attention.cuda.decode import fast_attend_to_latents
+
+    twin = copied(cache := cache_of(KeyValues, values(41, 64, 1, 1, width := latent + rotary)))
+    q, entry = values(10, heads, width), values(10, 1, width)
+    found = fast_attend_to_latents(q, entry, as_a_graph_remembers(cache), ten_rows(), latent, 0.1)
+    assert_close(found, plain_attend_to_cache(q, entry, entry, twin, ten_rows(), Softmax(0.1))[..., :latent])
+    assert torch.equal(cache.pages, twin.pages)
+
+
+@in_triton
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "window"),
+    [(9, 3, 32, None), (32, 2, 128, None), (2, 2, 256, None), (6, 2, 64, 0), (6, 2, 64, 7), (6, 2, 64, 128)],
+)
+def test_attention_to_the_cache(heads, kv_heads, width, window):
+    from omnigrpo.core.layers.attention.cuda.decode import fast_attend_to_cache
+
+    cursors, softmax = ten_rows(), Softmax() if window is None else Softmax(0.2, window, values(heads) + 3)
     twin = copied(cache := cache_of(KeyValues, values(41, 64, 2, kv_heads, width)))
     qkv = [values(10, count, width) for count in (heads, kv_heads, kv_heads)]
-    found = fast_attend_to_cache(*qkv, as_a_graph_remembers(cache), cursors)
-    assert_close(found, plain_attend_to_cache(*qkv, twin, cursors))
+    found = fast_attend_to_cache(*qkv, as_a_graph_remembers(cache), cursors, softmax)
+    assert_close(found, plain_attend_to_cache(*qkv, twin, cursors, softmax))
     assert torch.equal(cache.pages, twin.pages)
 
 
@@ -134,6 +154,16 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
 
 
 @in_triton
+def test_clamped_experts_with_biases():
+    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
+
+    probs, chosen = randn(70, 6).to(DEVICE).sigmoid().topk(3)
+    weights = values(3, 272, 72, scale=0.5), values(3, 72, 136, scale=0.1), "clamped_swiglu"
+    inputs = values(70, 72), chosen - 2, probs, *weights, None, None, values(3, 272)
+    assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
+
+
+@in_triton
 @pytest.mark.parametrize("sizes", [(70, 144, 80)] if INTERPRETED else [(70, 144, 80), (700, 2688, 1856)])
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
 @pytest.mark.parametrize("rank", [0, 16])
@@ -159,13 +189,16 @@ def test_fp8_experts_round_as_their_twin_does(sizes, activation, parts, rank, mo
 
 
 @in_triton
-@pytest.mark.parametrize(("experts", "top_k"), [(128, 6), (12, 2)])
+@pytest.mark.parametrize(("experts", "top_k", "groups"), [(128, 6, 1), (12, 2, 1), (24, 5, 6)])
 @pytest.mark.parametrize(("scores", "normalise"), [("sigmoid", True), ("softmax", True), ("softmax", False)])
-def test_the_sampler_chooses_the_trainers_experts(experts, top_k, scores, normalise):
+def test_the_sampler_chooses_the_trainers_experts(experts, top_k, groups, scores, normalise):
     from omnigrpo.core.layers.moe.cuda.decode import fast_route
 
-    logits, spec = randn(19, experts).to(DEVICE), moe_spec(experts, top_k, scores, normalise)
-    bias = randn(experts, scale=0.2).to(DEVICE) - 1 if scores == "sigmoid" else None
+    spec = moe_spec(experts, top_k, scores, normalise, groups=groups, top_groups=min(groups, 2))
+    logits, bias = (
+        randn(19, experts).to(DEVICE),
+        randn(experts, scale=0.2).to(DEVICE) - 1 if normalise else None,
+    )
     found, expected = (
         torch.zeros_like(logits).scatter_(1, *choices)
         for choices in (

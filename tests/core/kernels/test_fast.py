@@ -20,6 +20,7 @@ from omnigrpo.core.layers.delta_net.kernels import plain_delta_scan
 from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
 from omnigrpo.core.layers.mamba import kernels as mamba
 from omnigrpo.core.layers.moe import kernels as experts
+from omnigrpo.core.layers.state import Softmax
 from tests.support.kernels import (
     ACTIVATIONS,
     adam_slice,
@@ -145,6 +146,22 @@ def test_experts(sizes, activation, parts):
 
 
 @in_triton
+@pytest.mark.parametrize("sizes", [(50, 16, 24)] if INTERPRETED else [(1500, 2880, 2880)])
+def test_clamped_experts_with_biases(sizes):
+    from omnigrpo.core.layers.moe.cuda.experts import fast_experts
+
+    tokens, hidden, width = sizes
+    chosen = torch.tensor([1, 2, 4, 5])[randn(tokens, 4).argsort()[:, :3]].to(DEVICE)
+    up = randn(7, 2 * width, hidden, scale=4 * hidden**-0.5)  # one product in ten is beyond the clamp
+    assert_twins(
+        lambda x, *rest: fast_experts(x, chosen, *rest[:3], "clamped_swiglu", None, rest[3]),
+        lambda x, *rest: experts.plain_experts(x, chosen, *rest[:3], "clamped_swiglu", None, rest[3]),
+        [randn(tokens, hidden), randn(tokens, 3), up, randn(7, hidden, width), randn(7, 2 * width)],
+        TOLERANCE if INTERPRETED else 0.1,  # rounding moves a few products across the clamp, and its step
+    )
+
+
+@in_triton
 @pytest.mark.parametrize(
     "sizes",
     [(90, 16, 24, 5)] if INTERPRETED else [(1500, 2688, 1856, 16), (700, 128, 64, 6), (300, 256, 64, 256)],
@@ -226,6 +243,16 @@ def test_shared_prompt_attention(row, heads, kv_heads, width):
         lambda *qkv: attention.plain_attention(*qkv, row),
         [randn(row.total, count, width) for count in (heads, kv_heads, kv_heads)],
     )
+
+
+@on_gpu
+@pytest.mark.parametrize("window", [0, 7, 128])
+def test_attention_with_sinks_and_a_window(window):
+    def through(function):
+        return lambda q, k, v, sinks: function(q, k, v, LONG_ROW, Softmax(0.2, window, sinks))
+
+    inputs = [*(randn(LONG_ROW.total, count, 64) for count in (16, 2, 2)), randn(16) + 3]
+    assert_twins(through(attention.shared_prompt_attention), through(attention.plain_attention), inputs, 0.03)
 
 
 @on_gpu

@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels import Activation
+from omnigrpo.core.kernels import CLAMP, GATE_SLOPE, Activation
 from omnigrpo.core.kernels.cuda.tiles import silu_slope
 
 BLOCK = 2048
+GATING = {"squared_relu": 0, "swiglu": 1, "clamped_swiglu": 2}  # as the kernels' GATED
+_CLAMPED, _CLAMP, _SLOPE = (tl.constexpr(it) for it in (GATING["clamped_swiglu"], CLAMP, GATE_SLOPE))
 
 
 def fast_squared_relu(x: Tensor) -> Tensor:
@@ -19,8 +21,8 @@ def fast_squared_relu(x: Tensor) -> Tensor:
 
 
 def activate(x: Tensor, weights: Tensor | None, activation: Activation) -> Tensor:
-    gated = activation == "swiglu"
-    out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+    gated = GATING[activation]
+    out = x.new_empty(len(x), x.shape[1] // (2 if gated else 1))
     _forward[(len(x),)](x, weights, out, out.shape[1], gated, _block(out))
     return out
 
@@ -29,7 +31,7 @@ def activate_backward(
     grad: Tensor, x: Tensor, weights: Tensor, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return x's gradient, which may overwrite `grad`, the output once more, and the weights' gradient."""
-    gated = activation == "swiglu"
+    gated = GATING[activation]
     grad_x = torch.empty_like(x) if gated else grad
     out, grad_weights = torch.empty_like(grad), torch.empty_like(weights)
     _backward[(len(x),)](grad, x, weights, grad_x, out, grad_weights, out.shape[1], gated, _block(out))
@@ -57,9 +59,12 @@ class _SquaredRelu(torch.autograd.Function):
 @triton.jit
 def activated(first: tensor, up: tensor, GATED: constexpr) -> tensor:
     """`first` is SwiGLU's gate, or the only input of squared ReLU."""
-    if GATED:
+    if GATED == _CLAMPED:
+        gate = tl.minimum(first, _CLAMP, tl.PropagateNan.ALL)
+        return gate * tl.sigmoid(gate * _SLOPE) * (tl.clamp(up, -_CLAMP, _CLAMP, tl.PropagateNan.ALL) + 1)
+    elif GATED:  # noqa: RET505 (Triton compiles whatever follows a return)
         return first * tl.sigmoid(first) * up
-    else:  # noqa: RET505 (Triton compiles whatever follows a return)
+    else:
         positive = tl.maximum(first, 0.0, tl.PropagateNan.ALL)
         return positive * positive
 
@@ -91,7 +96,16 @@ def _backward(
         at, mask = row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
         first = tl.load(x + at, mask, 0.0).to(tl.float32)
         upstream = tl.load(grad + row * WIDTH + columns, mask, 0.0).to(tl.float32)
-        if GATED:
+        if GATED == _CLAMPED:
+            up, gate = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32), tl.minimum(first, _CLAMP)
+            opened, shifted = gate * tl.sigmoid(gate * _SLOPE), tl.clamp(up, -_CLAMP, _CLAMP) + 1
+            slope = tl.where(first <= _CLAMP, silu_slope(gate * _SLOPE), 0.0)
+            tl.store(grad_x + at, upstream * weight * shifted * slope, mask)
+            tl.store(
+                grad_x + at + WIDTH, tl.where(tl.abs(up) <= _CLAMP, upstream * weight * opened, 0.0), mask
+            )
+            active = opened * shifted
+        elif GATED:
             up, silu = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32), first * tl.sigmoid(first)
             tl.store(grad_x + at, upstream * weight * up * silu_slope(first), mask)
             tl.store(grad_x + at + WIDTH, upstream * weight * silu, mask)

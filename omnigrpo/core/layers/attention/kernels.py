@@ -2,22 +2,24 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from omnigrpo.core.kernels.dispatch import is_fast
-from omnigrpo.core.kernels.segments import IDLE, Cursors, Segments
-from omnigrpo.core.layers.state import KeyValues
+from omnigrpo.core.kernels.segments import IDLE, ROOT, Cursors, Segments
+from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
 BUNDLE_TOKENS = 256  # short branches go through one masked call together, up to this many tokens
 
 
-def shared_prompt_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+def shared_prompt_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, softmax: Softmax = USUAL_SOFTMAX
+) -> Tensor:
     """Takes q [T, Hq, D] and k, v [T, Hkv, D]; returns [T, Hq, D]."""
     if is_fast(q):
         from omnigrpo.core.layers.attention.cuda.attention import fast_attention
 
-        return fast_attention(q, k, v, segments, causal=True)
-    return plain_attention(q, k, v, segments)
+        return fast_attention(q, k, v, segments, True, softmax)
+    return plain_attention(q, k, v, segments, softmax)
 
 
 def image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> Tensor:
@@ -34,7 +36,13 @@ def plain_image_attention(q: Tensor, k: Tensor, v: Tensor, images: Segments) -> 
     return torch.cat([_attend(*image) for image in parts])
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, softmax: Softmax = USUAL_SOFTMAX
+) -> Tensor:
+    if softmax.scale:
+        q = q * (softmax.scale * q.shape[-1] ** 0.5)
+    if softmax.window or softmax.sinks is not None:
+        return _attend_run_by_run(q, k, v, segments, softmax)
     pieces = segments.plan(_pieces, q.dtype, q.device)
     sizes = [size for size, _, _ in pieces]
     outputs = []
@@ -48,6 +56,21 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tens
         # A mask for a long branch would be quadratic in memory; repeating the root's queries is not.
         queries = torch.cat([root[0], own[0]]) if mask is None else own[0]
         outputs.append(_attend(queries, keys, values, mask, is_causal=mask is None)[-size:])
+    return torch.cat(outputs)
+
+
+def _attend_run_by_run(q: Tensor, k: Tensor, v: Tensor, segments: Segments, softmax: Softmax) -> Tensor:
+    runs, outputs = [it.split(segments.lengths) for it in (q, k, v)], []
+    for run, (queries, parent) in enumerate(zip(runs[0], segments.parents, strict=True)):
+        keys, values = (it[run] if parent == ROOT else torch.cat([it[parent], it[run]]) for it in runs[1:])
+        positions = torch.arange(len(keys), device=q.device)
+        back = positions[-len(queries) :, None] - positions
+        mask = ((back >= 0) & (back < (softmax.window or len(keys)))).to(q.dtype).log()
+        if softmax.sinks is not None:
+            keys, values = (pad(it, (0, 0, 0, 0, 0, 1)) for it in (keys, values))
+            sinks = softmax.sinks[:, None, None].expand(-1, len(queries), 1)
+            mask = torch.cat([mask.expand(len(sinks), -1, -1), sinks], dim=2)
+        outputs.append(_attend(queries, keys, values, mask))
     return torch.cat(outputs)
 
 
@@ -103,16 +126,21 @@ def tile_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) 
     return torch.stack([(query @ key.T).softmax(-1) @ value for query, key, value in heads]).view(q.shape)
 
 
-def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors) -> Tensor:
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors, softmax: Softmax = USUAL_SOFTMAX
+) -> Tensor:
     """Takes q [rows, Hq, D] and k, v [rows, Hkv, D], which join the cache. An idle row gets zeros."""
     if is_fast(q):
         from omnigrpo.core.layers.attention.cuda.decode import fast_attend_to_cache
 
-        return fast_attend_to_cache(q, k, v, cache, cursors)
-    return plain_attend_to_cache(q, k, v, cache, cursors)
+        return fast_attend_to_cache(q, k, v, cache, cursors, softmax)
+    return plain_attend_to_cache(q, k, v, cache, cursors, softmax)
 
 
-def plain_attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors) -> Tensor:
+def plain_attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors, softmax: Softmax = USUAL_SOFTMAX
+) -> Tensor:
+    """A cache with one tensor for each token has keys that are also its values."""
     out, rows = torch.zeros_like(q), (cursors.slots != IDLE).nonzero()[:, 0]
     if len(rows):
         live, size = Cursors(*(tensor[rows] for tensor in cursors)), cache.pages.shape[1]
@@ -120,13 +148,17 @@ def plain_attend_to_cache(q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cur
         columns = columns - (-live.prompt_lengths // size)[:, None]  # after the prompt's
         own_pages = live.page_tables.gather(1, columns.clamp(max=live.page_tables.shape[1] - 1))
         newest = own_pages.gather(1, live.own_lengths[:, None] // size)[:, 0]
-        cache.pages[newest, live.own_lengths % size] = torch.stack([k, v], dim=1)[rows]
-        queries = q[rows].float().unflatten(1, (k.shape[1], -1)) * q.shape[-1] ** -0.5
-        out[rows] = _attend_to_pages(queries, cache.pages, own_pages, live).flatten(1, 2).to(q.dtype)
+        cache.pages[newest, live.own_lengths % size] = torch.stack([k, v][: cache.pages.shape[2]], dim=1)[
+            rows
+        ]
+        queries = q[rows].float().unflatten(1, (k.shape[1], -1)) * (softmax.scale or q.shape[-1] ** -0.5)
+        out[rows] = _attend_to_pages(queries, cache.pages, own_pages, live, softmax).flatten(1, 2).to(q.dtype)
     return out
 
 
-def _attend_to_pages(queries: Tensor, pages: Tensor, own_pages: Tensor, at: Cursors) -> Tensor:
+def _attend_to_pages(
+    queries: Tensor, pages: Tensor, own_pages: Tensor, at: Cursors, softmax: Softmax
+) -> Tensor:
     """Axes: prompt p, its samples s, row r, KV head h, its queries q, token t, width d."""
     longest = int(at.prompt_lengths.max())
     _, prompts, sizes = at.page_tables[:, 0].unique_consecutive(return_inverse=True, return_counts=True)
@@ -140,15 +172,23 @@ def _attend_to_pages(queries: Tensor, pages: Tensor, own_pages: Tensor, at: Curs
         by_prompt[prompts, at.places] = by_row
         return torch.einsum(formula, by_prompt, of_prompts)[prompts, at.places]
 
-    scores = (
-        _within(with_prompts("pshqd,pthd->pshqt", queries, shared[:, :, 0]), at.prompt_lengths),
-        _within(torch.einsum("rhqd,rthd->rhqt", queries, own[:, :, 0]), at.own_lengths + 1),
+    own_end = at.own_lengths + 1
+    first = own_end - softmax.window if softmax.window else -at.prompt_lengths  # from the prompt's end
+    to_prompt = with_prompts("pshqd,pthd->pshqt", queries, shared[:, :, 0])
+    scores = [
+        _within(to_prompt, first + at.prompt_lengths, at.prompt_lengths),
+        _within(torch.einsum("rhqd,rthd->rhqt", queries, own[:, :, 0]), first, own_end),
+    ]
+    if softmax.sinks is not None:
+        scores.append(softmax.sinks.view(*queries.shape[1:3], 1).expand(len(queries), -1, -1, -1))
+    to_prompt, to_own, *_ = (
+        torch.cat(scores, dim=-1).softmax(-1).split([it.shape[-1] for it in scores], dim=-1)
     )
-    to_prompt, to_own = torch.cat(scores, dim=-1).softmax(-1).split([shared.shape[1], own.shape[1]], dim=-1)
-    from_own = torch.einsum("rhqt,rthd->rhqd", to_own, own[:, :, 1])
-    return with_prompts("pshqt,pthd->pshqd", to_prompt, shared[:, :, 1]) + from_own
+    from_own = torch.einsum("rhqt,rthd->rhqd", to_own, own[:, :, -1])
+    return with_prompts("pshqt,pthd->pshqd", to_prompt, shared[:, :, -1]) + from_own
 
 
-def _within(scores: Tensor, lengths: Tensor) -> Tensor:
-    beyond = torch.arange(scores.shape[-1], device=scores.device) >= lengths[:, None, None, None]
-    return scores.masked_fill(beyond, -torch.inf)
+def _within(scores: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    places = torch.arange(scores.shape[-1], device=scores.device)
+    outside = (places < starts[:, None]) | (places >= ends[:, None])
+    return scores.masked_fill(outside[:, None, None], -torch.inf)

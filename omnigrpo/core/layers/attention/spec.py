@@ -8,6 +8,7 @@ from omnigrpo.core.layers.spec import (
     Activations,
     CacheLayout,
     CacheTensor,
+    Count,
     Division,
     LayerSpec,
     RopeSpec,
@@ -30,6 +31,9 @@ class AttentionSpec(LayerSpec):
     qk_norm: bool = False  # an RMS norm on each head's queries and keys, before RoPE
     qkv_bias: bool = False
     output_gate: bool = False  # a sigmoid gate on each head's output, projected beside its query
+    out_bias: bool = False
+    window: Count = 0  # a token sees this many positions, with its own; 0: all
+    sinks: bool = False  # each head learns a score that takes attention away from all keys
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -46,6 +50,8 @@ class AttentionSpec(LayerSpec):
             linear(f"{own}.linear_qkv.weight", qkv, fused, label=label("in"), **by_head),
             *[Weight(f"{own}.linear_qkv.bias", qkv[:1], biases, **by_head)] * self.qkv_bias,
             linear(f"{own}.linear_proj.weight", out, "o_proj.weight", shard_axis=1, label=label("out")),
+            *[Weight(f"{own}.linear_proj.bias", out[:1], "o_proj.bias", shard_axis=None)] * self.out_bias,
+            *[Weight(f"{own}.core_attention.softmax_offset", (self.heads,), "sinks")] * self.sinks,
             *(
                 Weight(f"{own}.{of}_layernorm.weight", (self.head_dim,), f"{of}_norm.weight", shard_axis=None)
                 for of in "qk" * self.qk_norm
@@ -99,6 +105,14 @@ class AttentionSpec(LayerSpec):
     @property
     def pair_flops(self) -> int:
         return 4 * self.heads * self.head_dim
+
+    def pairs(self, tokens: int) -> int:
+        return super().pairs(tokens) - (super().pairs(max(tokens - self.window, 0)) if self.window else 0)
+
+    @property
+    def vllm_gpu_attention(self) -> str | None:  # type: ignore[override]
+        """FlashAttention has sinks only on Hopper and later."""
+        return "TRITON_ATTN" if self.sinks else None
 
     def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
         heads = max(self.kv_heads // layout.tp, 1)

@@ -8,7 +8,6 @@ from megatron.core.tensor_parallel import all_to_all, set_tensor_model_parallel_
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
@@ -25,6 +24,7 @@ from omnigrpo.core.layers.module import (
     Norm,
     Prefill,
     RowParams,
+    cut_by_heads,
     new_parameter,
 )
 from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache
@@ -105,9 +105,5 @@ class DeltaNet(LayerPart, MegatronModule):
         return self.gated(delta_scan(qkv, b, a, own, self.spec, segments)[0], z)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
-        own = dict(self.named_parameters(recurse=False))
-        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        cut = make_sharded_tensors_for_checkpoint(
-            own, prefix, dict.fromkeys(own, 0), sharded_offsets, **groups
-        )
+        cut = cut_by_heads(self, prefix, sharded_offsets, metadata)
         return super().sharded_state_dict(prefix, sharded_offsets, metadata) | cut

@@ -20,7 +20,7 @@ class MlpSpec(LayerSpec):
 
     @property
     def is_gated(self) -> bool:
-        return {"squared_relu": False, "swiglu": True}[self.activation]
+        return {"squared_relu": False, "swiglu": True, "clamped_swiglu": True}[self.activation]
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

@@ -21,10 +21,23 @@ type Choose = Callable[[Tensor], Tensor]  # from the router's choices to those t
 def route(
     x: Tensor, weight: Tensor, bias: Tensor | None, spec: MoeSpec, choose: Choose | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return each token's experts and their fp32 weights, both [T, top_k]."""
+    """Return each token's experts and their fp32 weights, both [T, top_k].
+
+    A sigmoid router's bias sways only its choice. A softmax router's is added to its logits.
+    """
     logits = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
-    scores = logits.sigmoid() if spec.scores == "sigmoid" else logits.softmax(dim=1)
-    swayed = scores.detach() if bias is None else scores.detach() + bias
+    if spec.scores == "sigmoid":
+        scores = logits.sigmoid()
+        swayed = scores.detach() if bias is None else scores.detach() + bias
+    else:
+        scores = (logits if bias is None else logits + bias).softmax(dim=1)
+        swayed = scores.detach()
+    if spec.top_groups < spec.groups:
+        by_group = swayed.unflatten(1, (spec.groups, -1))
+        worst = by_group.topk(2).values.sum(2).topk(spec.groups - spec.top_groups, largest=False).indices
+        swayed = by_group.scatter(1, worst[..., None].expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(
+            1
+        )
     chosen = swayed.topk(spec.top_k, dim=1, sorted=False).indices
     chosen = choose(chosen) if choose else chosen
     probs = scores.gather(1, chosen)
@@ -48,13 +61,14 @@ def routed_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     """Return the weighted sum of each token's experts, all here: up [E, F or 2F, H], down [E, H, F]."""
     if is_fast(x) and len(x):
         from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
-        return fast_experts(x, chosen, probs, up, down, activation, adapters)
-    return plain_experts(x, chosen, probs, up, down, activation, adapters)
+        return fast_experts(x, chosen, probs, up, down, activation, adapters, up_bias)
+    return plain_experts(x, chosen, probs, up, down, activation, adapters, up_bias)
 
 
 def plain_experts(
@@ -65,12 +79,13 @@ def plain_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(up)).tolist()
     copies, weights = embedding(order // chosen.shape[1], x), probs.flatten()[order, None]
     experts = enumerate(zip(copies.split(counts), weights.split(counts), up, down, strict=True))
-    outputs = [_one_expert(expert, *own, activation, adapters) for expert, own in experts]
+    outputs = [_one_expert(expert, *own, activation, adapters, up_bias) for expert, own in experts]
     return torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(dim=1)
 
 
@@ -83,6 +98,7 @@ def decode_experts(
     activation: Activation,
     adapters: ExpertAdapters = None,
     fp8: Fp8Experts | None = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     """Return this rank's experts' share. `chosen` counts from its first; one that it lacks adds nothing.
 
@@ -91,8 +107,8 @@ def decode_experts(
     if is_fast(x):
         from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
-        return fast_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8)
-    return plain_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8)
+        return fast_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8, up_bias)
+    return plain_decode_experts(x, chosen, probs, up, down, activation, adapters, fp8, up_bias)
 
 
 def plain_decode_experts(
@@ -104,6 +120,7 @@ def plain_decode_experts(
     activation: Activation,
     adapters: ExpertAdapters = None,
     fp8: Fp8Experts | None = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     outputs, rounded = x.new_zeros(*chosen.shape, x.shape[1]), _rounded_to_fp8 if fp8 else _unrounded
     if fp8:
@@ -112,7 +129,7 @@ def plain_decode_experts(
     for expert, (w_up, w_down) in enumerate(zip(up, down, strict=True)):
         tokens, choices = torch.where(chosen == expert)
         own = x[tokens], probs[tokens, choices, None], w_up, w_down
-        outputs[tokens, choices] = _one_expert(expert, *own, activation, adapters, rounded)
+        outputs[tokens, choices] = _one_expert(expert, *own, activation, adapters, up_bias, rounded)
     return outputs.sum(dim=1)
 
 
@@ -132,12 +149,19 @@ def _one_expert(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters,
+    up_bias: Tensor | None,
     rounded: Callable[[Tensor], Tensor] = _unrounded,
 ) -> Tensor:
-    if not adapters:
-        return rounded(plain_activate(rounded(x) @ up.T, probs, activation)) @ down.T
-    active = plain_activate(rounded(x) @ up.T + adapters[0].of_expert(expert, x), probs, activation)
-    return rounded(active) @ down.T + adapters[1].of_expert(expert, active)
+    hidden = rounded(x) @ up.T + adapters[0].of_expert(expert, x) if adapters else rounded(x) @ up.T
+    active = plain_activate(hidden if up_bias is None else hidden + up_bias[expert], probs, activation)
+    out = rounded(active) @ down.T
+    return out + adapters[1].of_expert(expert, active) if adapters else out
+
+
+def weighted_biases(chosen: Tensor, probs: Tensor, biases: Tensor) -> Tensor:
+    """Return the weighted sum of the chosen experts' output biases. Another rank's expert adds nothing."""
+    is_chosen = chosen[..., None] == torch.arange(len(biases), device=chosen.device)
+    return (is_chosen * probs[..., None]).sum(dim=1).to(biases.dtype) @ biases
 
 
 class _RouterLogits(torch.autograd.Function):

@@ -15,13 +15,22 @@ from omnigrpo.core.layers.adapter import Adapter, ExpertAdapters
 from omnigrpo.core.layers.mlp.module import LINEARS, infer_mlp
 from omnigrpo.core.layers.module import Batch, Layer, LayerPart, RowParams, new_parameter
 from omnigrpo.core.layers.moe.dispatchers import through_experts
-from omnigrpo.core.layers.moe.kernels import Choose, decode_experts, decode_route, route, routed_experts
+from omnigrpo.core.layers.moe.kernels import (
+    Choose,
+    decode_experts,
+    decode_route,
+    route,
+    routed_experts,
+    weighted_biases,
+)
 from omnigrpo.core.layers.moe.quantised import quantised_experts
 from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.layers.state import Fp8Experts, LayerCache
 from omnigrpo.core.precision.quantisers import to_fp8_rows
 
 _EXPERTS_CAST_AT_ONCE = 16  # bounds the scratch memory
+_MEGATRON_KEYS = {"up": "linear_fc1.weight", "down": "linear_fc2.weight"}
+_MEGATRON_KEYS |= {"up_bias": "linear_fc1.bias", "down_bias": "linear_fc2.bias"}
 
 
 class MoeLayer(Layer, MoETransformerLayer):
@@ -31,10 +40,10 @@ class MoeLayer(Layer, MoETransformerLayer):
 
     @staticmethod
     def megatron_submodules(spec: MoeSpec, norm: type) -> Any:
-        parts = MoESubmodules(experts=Experts, shared_experts=partial(SharedExpertMLP, submodules=LINEARS))
-        return TransformerLayerSubmodules(
-            pre_mlp_layernorm=norm, mlp=partial(Mixture, submodules=parts), mlp_bda=get_bias_dropout_add
-        )
+        experts, shared = partial(Experts, biased=spec.biased), partial(SharedExpertMLP, submodules=LINEARS)
+        parts = MoESubmodules(experts=experts, shared_experts=shared)
+        mixture = partial(Mixture, submodules=parts, biased=spec.biased)
+        return TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mixture, mlp_bda=get_bias_dropout_add)
 
     def forward(self, hidden_states: Tensor, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, None]:
         """Megatron's own forward would not pass the row on to the router."""
@@ -70,8 +79,8 @@ class MoeLayer(Layer, MoETransformerLayer):
 
     def _own_experts(self, fp8: Fp8Experts | None, record: Tensor | None, first: int, x: Tensor) -> Tensor:
         """Run this rank's experts. `record` takes the choices of x's tokens from `first` on."""
-        router = self.mlp.router
-        chosen, probs = decode_route(x, router.weight, router.expert_bias, self.spec)
+        weight, bias = self.mlp.router_weights
+        chosen, probs = decode_route(x, weight, bias, self.spec)
         if record is not None:
             record.copy_(chosen[first : first + len(record)])
         return self.mlp.experts.infer(x, chosen, probs, fp8)
@@ -84,9 +93,19 @@ class Mixture(LayerPart, MoELayer):
     change, and sums the experts' outputs with bf16 atomics.
     """
 
+    def __init__(self, *args: Any, biased: bool, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if biased:  # Megatron has one switch for this bias and for those of every MLP
+            self.router.bias = new_parameter(self.config, self.config.num_moe_experts)
+            vars(self.router.bias)["sequence_parallel"] = self.config.sequence_parallel
+
+    @property
+    def router_weights(self) -> tuple[Tensor, Tensor | None]:
+        return self.router.weight, self.router.bias if self.spec.biased else self.router.expert_bias
+
     def forward(self, hidden: Tensor, choose: Choose | None) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        chosen, probs = route(tokens, self.router.weight, self.router.expert_bias, self.spec, choose)
+        chosen, probs = route(tokens, *self.router_weights, self.spec, choose)
         routed = through_experts(self, tokens, chosen, probs).view_as(hidden)
         return routed + self.shared_experts(hidden) if self.spec.shared else routed
 
@@ -94,12 +113,15 @@ class Mixture(LayerPart, MoELayer):
 class Experts(LayerPart, nn.Module):
     """This rank's routed experts, stacked, so that they run as one grouped product."""
 
-    def __init__(self, count: int, config: Any, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, count: int, config: Any, pg_collection: Any, biased: bool, **_: Any) -> None:
         super().__init__()
         self.groups, width = pg_collection, config.moe_ffn_hidden_size
         self.up = new_parameter(config, count, (1 + config.gated_linear_unit) * width, config.hidden_size)
         self.down = new_parameter(config, count, config.hidden_size, width)
-        for weight in (self.up, self.down):
+        self.up_bias, self.down_bias = (
+            new_parameter(config, *weight.shape[:2]) if biased else None for weight in (self.up, self.down)
+        )
+        for weight in self.parameters():
             # Their gradients are reduced over the ranks that hold the same experts, not over all replicas.
             vars(weight)["allreduce"] = False
         self.up_adapter: Adapter | None = None
@@ -111,27 +133,34 @@ class Experts(LayerPart, nn.Module):
         return (up.factors, down.factors) if up and down else None
 
     def forward(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
+        return self._with_biases(self._products(tokens, chosen, probs), chosen, probs)
+
+    def _with_biases(self, out: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
+        return out if self.down_bias is None else out + weighted_biases(chosen, probs, self.down_bias)
+
+    def _products(self, tokens: Tensor, chosen: Tensor, probs: Tensor) -> Tensor:
         inputs = (tokens, chosen, probs, self.up, self.down, self.spec.activation)
         if self.arithmetic is None:
-            return routed_experts(*inputs, self._adapters)
-        # The fused FP8 path never holds the bf16 activations that adapters take.
-        if self.arithmetic.has_grouped_products and not self._adapters:
+            return routed_experts(*inputs, self._adapters, self.up_bias)
+        # The fused FP8 path never holds the bf16 activations that adapters take, and has no bias or clamp.
+        is_plain = not (self._adapters or self.spec.biased or self.spec.activation == "clamped_swiglu")
+        if self.arithmetic.has_grouped_products and is_plain:
             from omnigrpo.core.layers.moe.cuda.fp8 import fp8_experts
 
             return fp8_experts(*inputs, self.arithmetic)
-        return quantised_experts(*inputs, self.arithmetic, self._adapters)
+        return quantised_experts(*inputs, self.arithmetic, self._adapters, self.up_bias)
 
     def infer(self, tokens: Tensor, chosen: Tensor, probs: Tensor, fp8: Fp8Experts | None) -> Tensor:
-        first = self.groups.ep.rank() * len(self.up)
-        weights = (self.up, self.down, self.spec.activation, self._adapters)
-        return decode_experts(tokens, chosen - first, probs, *weights, fp8)
+        own = chosen - self.groups.ep.rank() * len(self.up)
+        weights = (self.up, self.down, self.spec.activation, self._adapters, fp8, self.up_bias)
+        return self._with_biases(decode_experts(tokens, own, probs, *weights), own, probs)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         share = (0, self.groups.ep.rank(), self.groups.ep.size())
         replica = (0, 0, self.groups.expt_dp.rank())
         return {
             prefix + name: ShardedTensor.from_rank_offsets(
-                f"{prefix}experts.{key}.weight", weight, share, replica_id=replica
+                f"{prefix}experts.{_MEGATRON_KEYS[name]}", weight, share, replica_id=replica
             )
-            for name, key, weight in (("up", "linear_fc1", self.up), ("down", "linear_fc2", self.down))
+            for name, weight in self.named_parameters(recurse=False)
         }

@@ -27,6 +27,7 @@ def quantised_experts(
     activation: Activation,
     arithmetic: Arithmetic,
     adapters: ExpertAdapters = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     """Run experts as `plain_experts` does. Padding keeps two experts' tokens out of one block."""
     copies = place_copies(chosen, len(up), arithmetic.format.token_alignment)
@@ -39,6 +40,8 @@ def quantised_experts(
 
     of_up, of_down = adapters or (None, None)
     hidden = multiply(embedding(copies.sources + 1, with_padding), up, of_up)
+    if up_bias is not None:
+        hidden = hidden + embedding(copies.in_rows(chosen), up_bias)
     outputs = multiply(plain_activate(hidden, copies.in_rows(probs)[:, None], activation), down, of_down)
     return outputs.index_select(0, copies.slots.flatten()).unflatten(0, chosen.shape).sum(dim=1)
 

@@ -36,6 +36,16 @@ class MoeSpec(LayerSpec):
     shared_width: Count = 0  # of an expert that every token passes through
     shared_name: str = "shared_experts"  # on the hub
     gates_shared: bool = False  # a sigmoid of the token scales the shared expert's output
+    groups: int = 1  # of experts; a token chooses within the `top_groups` whose two best scores are highest
+    top_groups: int = 1
+    biased: bool = False  # the router's logits and both of an expert's products have a bias
+    router_name: str = "gate"  # on the hub
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size, rest = divmod(self.experts, self.groups)
+        if self.groups > 1 and (rest or size < 2 or size * min(self.top_groups, self.groups) < self.top_k):
+            raise ValueError(f"{self.top_groups} of {self.groups} groups cannot give {self.top_k} experts")
 
     @cached_property
     def expert(self) -> MlpSpec:
@@ -47,14 +57,19 @@ class MoeSpec(LayerSpec):
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
-        router = [Weight("mlp.router.weight", (self.experts, self.hidden), "gate.weight", "router", None)]
+        name = self.router_name
+        router = [Weight("mlp.router.weight", (self.experts, self.hidden), f"{name}.weight", "router", None)]
+        router += [Weight("mlp.router.bias", (self.experts,), f"{name}.bias", "router", None)] * self.biased
         if self.scores == "sigmoid":
-            bias = "gate.e_score_correction_bias"
+            bias = f"{name}.e_score_correction_bias"
             router.append(Weight("mlp.router.expert_bias", (self.experts,), bias, "router", None))
         shared = self.shared and self.shared.products(
             "mlp.shared_experts.", f"{self.shared_name}.", "The shared expert's", "shared_experts"
         )
-        routed = self.expert.products("mlp.experts.experts.", "experts.{expert}.", "An expert's", "experts")
+        routed = [
+            *self.expert.products("mlp.experts.experts.", "experts.{expert}.", "An expert's", "experts")
+        ]
+        routed += [_bias_of(weight) for weight in routed if self.biased]
         stacked = (replace(it, shard_axis=None, experts=self.experts, uses=self.top_k) for it in routed)
         gate = Weight(
             "mlp.shared_experts.gate_weight",
@@ -107,7 +122,11 @@ class MoeSpec(LayerSpec):
 
     def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
         """With FP8 experts: each of the two projections, and a scale for each of its outputs."""
-        shapes = [(self.experts // layout.ep, *it.shape) for it in self.weights if it.experts]
+        shapes = [
+            (self.experts // layout.ep, *it.shape)
+            for it in self.weights
+            if it.experts and it.role == "linear"
+        ]
         pairs = (
             (CacheTensor("rank", shape, "float8_e4m3fn"), CacheTensor("rank", shape[:2], "float32"))
             for shape in shapes
@@ -120,6 +139,14 @@ class MoeSpec(LayerSpec):
             self,
             experts=experts * math.ceil(2 * top_k / experts),  # the router must have a choice
             top_k=top_k,
+            groups=4 if self.groups > 1 else 1,
+            top_groups=2 if self.groups > 1 else 1,
             width=to.width(self.width, 64),
             shared_width=self.shared_width and to.width(self.shared_width, 128),
         )
+
+
+def _bias_of(weight: Weight) -> Weight:
+    rows = {weight.hub: weight.shape[0]} if isinstance(weight.hub, str) else weight.hub
+    hub = {name.replace(".weight", ".bias"): count for name, count in rows.items()}
+    return Weight(weight.key.replace(".weight", ".bias"), weight.shape[:1], hub)

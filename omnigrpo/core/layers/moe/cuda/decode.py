@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels import Activation
-from omnigrpo.core.kernels.cuda.activations import activated
+from omnigrpo.core.kernels.cuda.activations import GATING, activated
 from omnigrpo.core.kernels.cuda.tiles import located
 from omnigrpo.core.layers.adapter import ExpertAdapters
 from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK, for_rank
@@ -28,7 +28,8 @@ def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tens
     chosen, probs = logits.new_empty(tokens, top_k, dtype=torch.long), logits.new_empty(tokens, top_k)
     _route[(tokens,)](
         logits, bias, chosen, probs, float(spec.scale), spec.scores == "softmax", spec.normalise,
-        experts, top_k, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
+        experts, top_k, spec.groups, spec.top_groups, *map(triton.next_power_of_2, (experts, top_k)),
+        num_warps=1,
     )  # fmt: skip
     return chosen, probs
 
@@ -42,13 +43,14 @@ def fast_decode_experts(
     activation: Activation,
     adapters: ExpertAdapters = None,
     fp8: Fp8Experts | None = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     (tokens, top_k), experts = chosen.shape, len(up)
     lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
     _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
 
     def product(inputs: Tensor, out: Tensor, is_up: bool) -> Tensor:
-        which, gated = 1 - is_up, is_up and activation == "swiglu"
+        which, gated = 1 - is_up, is_up * GATING[activation]
         weight, adapter = (up, down)[which], adapters[which] if adapters else None
         (a, b, scale), rank = (adapter, adapter.b.shape[2]) if adapter else ((None, None, 0.0), 0)
         fp8_scales: tuple[Tensor | None, ...] = None, None, None
@@ -56,13 +58,13 @@ def fast_decode_experts(
             weight, weight_scales = fp8[2 * which : 2 * which + 2]
             fp8_scales = row_scales(inputs), weight_scales, fp8.addresses[2 * which :]
         tile = dict(FP8_PRODUCT if fp8 else PRODUCT)
-        tile["BN"] //= 1 + gated  # a gated program has two tiles of weights
+        tile["BN"] //= 2 if gated else 1  # a gated program has two tiles of weights
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
         grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
         _product[grid](
-            inputs, weight, *fp8_scales, a, b, float(scale), probs.contiguous() if is_up else None, out,
-            lists, counts, *sizes, gated, **for_rank(tile, rank),
+            inputs, weight, *fp8_scales, a, b, float(scale), probs.contiguous() if is_up else None,
+            up_bias if is_up else None, out, lists, counts, *sizes, gated, **for_rank(tile, rank),
         )  # fmt: skip
         return out
 
@@ -73,18 +75,23 @@ def fast_decode_experts(
 @triton.jit
 def _route(
     logits: tensor, bias: tensor, chosen: tensor, probs: tensor, scale: tensor, SOFTMAX: constexpr,
-    NORMALISE: constexpr, E: constexpr, TOP_K: constexpr, BE: constexpr, BK: constexpr,
+    NORMALISE: constexpr, E: constexpr, TOP_K: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr,
+    BE: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     token, experts, places = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
     scores = tl.load(logits + token * E + experts, experts < E, float("-inf"))
+    added = 0.0 if bias is None else tl.load(bias + experts, experts < E, 0.0)
     if SOFTMAX:
-        scores = tl.exp(scores - tl.max(scores))
+        scores = tl.exp(scores + added - tl.max(scores + added))
         scores /= tl.sum(scores)
+        swayed = scores
     else:
         scores = tl.sigmoid(scores)
-    swayed = scores if bias is None else scores + tl.load(bias + experts, experts < E, 0.0)
+        swayed = scores + added
     swayed = tl.where(swayed == swayed, swayed, float("inf"))  # NaN wins, as in `topk`, and so shows
     swayed = tl.where(experts < E, swayed, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        swayed = _in_best_groups(swayed, experts, E // GROUPS, GROUPS, TOP_GROUPS)
     winners, weights = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
     for place in tl.static_range(TOP_K):
         best = tl.argmax(swayed, 0)
@@ -95,6 +102,20 @@ def _route(
         scale = scale / (tl.sum(weights) + 1e-20)
     tl.store(chosen + token * TOP_K + places, winners, places < TOP_K)
     tl.store(probs + token * TOP_K + places, weights * scale, places < TOP_K)
+
+
+@triton.jit
+def _in_best_groups(
+    swayed: tensor, experts: tensor, SIZE: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr
+) -> tensor:
+    of_group, kept = tl.full(swayed.shape, float("-inf"), tl.float32), experts < 0
+    for group in tl.static_range(GROUPS):
+        own = tl.where(experts // SIZE == group, swayed, float("-inf"))
+        two_best = tl.max(own) + tl.max(tl.where(experts == tl.argmax(own, 0), float("-inf"), own))
+        of_group = tl.where(experts // SIZE == group, two_best, of_group)
+    for _ in tl.static_range(TOP_GROUPS):
+        kept |= experts // SIZE == tl.argmax(tl.where(kept, float("-inf"), of_group), 0) // SIZE
+    return tl.where(kept, swayed, float("-inf"))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -111,10 +132,19 @@ def _list_choices(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _as_trained(product: tensor, bias: tensor, columns: tensor, mask: tensor, like: tensor) -> tensor:
+    """Round a product and add any bias, as the trainer does."""
+    rounded = product.to(like.dtype.element_ty)
+    if bias is not None:
+        rounded += tl.load(bias + columns, mask, 0.0)
+    return rounded.to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     inputs: tensor, weight: tensor, input_scales: tensor, weight_scales: tensor, addresses: tensor,
-    a: tensor, b: tensor, lora_scale: tensor, scales: tensor, out: tensor,
+    a: tensor, b: tensor, lora_scale: tensor, scales: tensor, bias: tensor, out: tensor,
     lists: tensor, counts: tensor, tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr,
     R: constexpr, BR: constexpr, GATED: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
@@ -160,7 +190,8 @@ def _product(
         if GATED:
             up = tl.dot(shrunk, tl.load(b + N * R, is_inside, 0.0), up.to(kind).to(tl.float32))
     if scales is not None:
-        # Rounded, as the trainer's product is.
-        total, up = total.to(out.dtype.element_ty).to(tl.float32), up.to(out.dtype.element_ty).to(tl.float32)
+        columns, has_column = expert * (2 * N if GATED else N) + n[None, :], (n < N)[None, :]
+        total = _as_trained(total, bias, columns, has_column, out)
+        up = _as_trained(up, bias, columns + (N if GATED else 0), has_column, out)
         total = activated(total, up, GATED) * tl.load(scales + choices)[:, None]
     tl.store(out + choices[:, None] * N + n[None, :], total, (m < count)[:, None] & (n < N)[None, :])

@@ -27,8 +27,9 @@ def fast_experts(
     down: Tensor,
     activation: Activation,
     adapters: ExpertAdapters = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
-    return _Experts.apply(x, chosen, probs.float(), up, down, activation, *chain(*adapters or ()))
+    return _Experts.apply(x, chosen, probs.float(), up, down, activation, up_bias, *chain(*adapters or ()))
 
 
 class _Experts(torch.autograd.Function):
@@ -43,6 +44,7 @@ class _Experts(torch.autograd.Function):
         up: Tensor,
         down: Tensor,
         activation: Activation,
+        up_bias: Tensor | None,
         *factors: Any,
     ) -> Tensor:
         """`factors` are the fields of both adapters, as autograd does not look into tuples."""
@@ -55,14 +57,16 @@ class _Experts(torch.autograd.Function):
         ctx.up, ctx.down, ctx.activation = up, down, activation
         ctx.adapters = (Factors(*factors[:3]), Factors(*factors[3:])) if factors else (None, None)
         hidden, shrunk_x = _multiply(_spread(x, slots), up, ctx.adapters[0], ends)
+        if up_bias is not None:
+            hidden += up_bias[experts.int()]
         outputs, shrunk_active = _multiply(activate(hidden, weights, activation), down, ctx.adapters[1], ends)
-        ctx.save_for_backward(x, hidden, weights, slots, ends, shrunk_x, shrunk_active)
+        ctx.save_for_backward(x, hidden, weights, slots, experts, ends, shrunk_x, shrunk_active)
         return sum_slots(outputs, slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, weights, slots, ends, shrunk_x, shrunk_active = ctx.saved_tensors
-        (of_up, of_down), grad_up, grad_down = ctx.adapters, None, None
+        x, hidden, weights, slots, experts, ends, shrunk_x, shrunk_active = ctx.saved_tensors
+        (of_up, of_down), grad_up, grad_down, grad_bias = ctx.adapters, None, None, None
         grad = _spread(grad, slots)
         grad_factors: list[Tensor | None] = []
         grad_hidden, grad_shrunk = _multiply(grad, ctx.down.mT, of_down and of_down.transposed, ends)
@@ -72,6 +76,9 @@ class _Experts(torch.autograd.Function):
         if of_down:
             grad_factors = factor_gradients(of_down, grad, grad_shrunk, active, shrunk_active, ends)
         del grad, active
+        if ctx.needs_input_grad[6]:
+            is_own = experts == torch.arange(len(ends), device=x.device)[:, None]
+            grad_bias = is_own.to(x.dtype) @ grad_hidden
         if ctx.needs_input_grad[3]:
             grad_up = weight_gradient(ctx.up, grad_hidden, _spread(x, slots), ends)
         grad_copies, grad_shrunk = _multiply(grad_hidden, ctx.up.mT, of_up and of_up.transposed, ends)
@@ -81,7 +88,7 @@ class _Experts(torch.autograd.Function):
             grad_factors[:0] = factor_gradients(
                 of_up, grad_hidden, grad_shrunk, _spread(x, slots), shrunk_x, ends
             )
-        return grad_x, None, grad_weights[slots], grad_up, grad_down, None, *grad_factors
+        return grad_x, None, grad_weights[slots], grad_up, grad_down, None, grad_bias, *grad_factors
 
 
 def _multiply(rows: Tensor, weight: Tensor, adapter: Factors | None, ends: Tensor) -> tuple[Tensor, Any]:

@@ -16,7 +16,9 @@ class LoadTracker(TorchDispatchMode):
         super().__init__()
         self.arrived: set[str] = set()  # hub names
         self.written: set[str] = set()  # the model's own names
-        self._parameters = {p.untyped_storage().data_ptr(): name for name, p in model.named_parameters()}
+        # Of parameters that share their memory, the first is loaded, and the others are views of it.
+        named = reversed([*model.named_parameters()])
+        self._parameters = {parameter.untyped_storage().data_ptr(): name for name, parameter in named}
         self._origins = {tensor.data_ptr(): name for name, tensor in sent}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

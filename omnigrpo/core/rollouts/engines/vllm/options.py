@@ -92,6 +92,9 @@ def engine_options(
             "skip_mm_profiling": True,
         }
     device = gpu_options(generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
+    if torch.cuda.is_available():
+        backends = filter(None, (layer.vllm_gpu_attention for layer in family.language.kinds))
+        device["attention_backend"] = next(backends, device["attention_backend"])
     return options | device | family.engine_options(folder, model)
 
 

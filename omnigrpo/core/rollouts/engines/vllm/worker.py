@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention import MLAAttention
 
 from omnigrpo.core.rollouts.engines.vllm.load_tracker import LoadTracker
 from omnigrpo.core.rollouts.engines.vllm.patches import patch_vllm, reset_layer_scales, sleep_unchecked
@@ -13,6 +14,7 @@ from omnigrpo.core.rollouts.engines.vllm.patches import patch_vllm, reset_layer_
 patch_vllm()
 
 _NEVER_RUN = re.compile(r"sound_encoder\.|.*\.video_embedder\.")
+_DERIVED = (".W_UV", ".W_UK_T")  # latent attention makes them from `kv_b_proj`
 
 
 class RefitExtension:
@@ -24,7 +26,9 @@ class RefitExtension:
             self.sleep: Callable[..., None] = functools.partial(sleep_unchecked, self.sleep)
         model = self.get_model()
         waiting = () if has_weights else (name for name, _ in model.named_parameters())
-        self._unwritten = {name for name in waiting if not _NEVER_RUN.match(name)}
+        self._unwritten = {
+            name for name in waiting if not (_NEVER_RUN.match(name) or name.endswith(_DERIVED))
+        }
         self._unwritten -= set(reset_layer_scales(model))
 
     def omnigrpo_load(self, tensors: Sequence[tuple[str, Tensor]]) -> list[str]:
@@ -35,6 +39,11 @@ class RefitExtension:
         model = self.get_model()
         with LoadTracker(model, tensors) as tracker:
             model.load_weights(iter(tensors))  # type: ignore[operator]
+        for name, _ in tensors:
+            if name.endswith(".kv_b_proj.weight"):
+                for layer in model.get_submodule(name.rsplit(".", 2)[0]).modules():
+                    if isinstance(layer, MLAAttention):
+                        layer.process_weights_after_loading(layer.kv_b_proj.weight.dtype)
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # NCCL's own streams reuse the tensors' memory as soon as it is freed
         self._unwritten -= tracker.written

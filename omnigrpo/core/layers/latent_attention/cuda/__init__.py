@@ -1,0 +1,1 @@
+"""Latent attention's Triton kernels."""

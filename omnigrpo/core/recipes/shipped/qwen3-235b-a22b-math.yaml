@@ -1,0 +1,34 @@
+# Qwen3-235B-A22B on DeepScaleR's maths problems, on 16 nodes of eight H100s.
+# docs/recipes.md says how it adapts to other GPUs, and what has not run.
+name: qwen3-235b-a22b-math
+model:
+  source: Qwen/Qwen3-235B-A22B
+  context: 9216
+  check_parity: false  # it would hold the whole model in one process
+data:
+  source: agentica-org/DeepScaleR-Preview-Dataset
+  text_only_rows: true
+  held_out_share: 0.01
+  max_prompt_tokens: 1024
+rewards:
+  answer_format: boxed
+  weights: {math: 1}
+generation:
+  max_new_tokens: 8192
+  tp: 8
+  gpu_memory_fraction: 0.85
+train:
+  prompts_per_step: 128
+  group_size: 16
+  loss: {clip_high: 0.28, importance_cap: 2, mask_truncated: true}
+  optimizer: {lr: 1.0e-6, warmup_steps: 10, state: compact}
+  row_tokens: 16384
+  recompute: true
+  parallel: {tp: 2, pp: 8, ep: 16}
+  validation: {every: 10}
+cluster:
+  runtime: slurm
+  nodes: 16
+  gpus_per_node: 8
+  gpu: H100
+  rdma: true

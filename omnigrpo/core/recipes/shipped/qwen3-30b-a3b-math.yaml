@@ -1,0 +1,33 @@
+# Qwen3-30B-A3B on DeepScaleR's maths problems, on 2 nodes of eight H100s.
+# docs/recipes.md says how it adapts to other GPUs, and what has not run.
+name: qwen3-30b-a3b-math
+model:
+  source: Qwen/Qwen3-30B-A3B
+  context: 9216
+data:
+  source: agentica-org/DeepScaleR-Preview-Dataset
+  text_only_rows: true
+  held_out_share: 0.01
+  max_prompt_tokens: 1024
+rewards:
+  answer_format: boxed
+  weights: {math: 1}
+generation:
+  max_new_tokens: 8192
+  tp: 2
+  gpu_memory_fraction: 0.7
+train:
+  prompts_per_step: 128
+  group_size: 16
+  loss: {clip_high: 0.28, importance_cap: 2, mask_truncated: true}
+  optimizer: {lr: 1.0e-6, warmup_steps: 10, state: compact}
+  row_tokens: 16384
+  recompute: true
+  parallel: {ep: 8, pp: 2}
+  validation: {every: 10}
+cluster:
+  runtime: slurm
+  nodes: 2
+  gpus_per_node: 8
+  gpu: H100
+  rdma: true
