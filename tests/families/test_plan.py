@@ -5,8 +5,9 @@ import json
 import pytest
 
 from omnigrpo.core.families.registry import family_of
-from omnigrpo.core.planning.tiny_recipe import shrunken_config
-from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.planning.released import MODELS
+from omnigrpo.core.planning.tiny_recipe import on_this_machines_cpus, shrunken_config
+from omnigrpo.core.recipes.loading import load_recipe, shipped_recipes
 from tests.support.command import imported_by
 from tests.support.layouts import widest_layout
 from tests.support.models import EVERY_FAMILY, processor
@@ -28,3 +29,12 @@ def test_the_shrunken_model_has_every_kind_of_layer_and_suits_the_layout(name, c
     small = family_of(shrunken_config(recipe, real))
     assert type(small) is type(real) and set(small.language.pattern) == set(real.language.pattern)
     assert small.language.layout_problems(recipe.train.parallel, ranks) == []
+
+
+@pytest.mark.parametrize("name", [it for it in shipped_recipes() if load_recipe(it).model.source in MODELS])
+def test_a_rehearsal_on_cpus_keeps_each_kind_of_parallelism_on_eight_ranks_at_most(name):
+    small = on_this_machines_cpus(real := load_recipe(name))
+    assert small.trainer_ranks <= 8
+    assert [it > 1 for _, it in small.train.parallel] == [it > 1 for _, it in real.train.parallel]
+    model = family_of(shrunken_config(small, MODELS[real.model.source]))
+    assert model.language.layout_problems(small.train.parallel, small.trainer_ranks) == []

@@ -16,6 +16,7 @@ _ALIGNMENT = 32  # of each rank's part of a width, which GPU kernels want
 _VOCAB_ALIGNMENT = 128  # the most that Megatron or vLLM pads each rank's part of the vocabulary to
 _LEAST_VOCAB = 4096
 _MOST_FOR_TWO_REPLICAS = 4  # ranks in a replica, on one machine
+_MOST_CPU_RANKS = 8
 
 
 def shrunken_config(recipe: Recipe, model: Family) -> Config:
@@ -73,7 +74,9 @@ def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
 
 
 def on_this_machines_cpus(recipe: Recipe) -> Recipe:
-    """Move a recipe to CPUs. Training keeps tp, pp, cp and ep; dp and the engine's fall to two at most."""
+    """Move a recipe to CPUs. Training keeps each kind of parallelism; dp and the engine's fall to two."""
+    while _fewest_ranks(recipe) > _MOST_CPU_RANKS and (fewer := _with_a_degree_halved(recipe)):
+        recipe = fewer
     generation = recipe.generation
     changes: Changes = {
         "cluster": ClusterSettings(cpu_ranks=_fewest_ranks(recipe), wait_seconds=recipe.cluster.wait_seconds),
@@ -97,6 +100,12 @@ def on_one_gpu(recipe: Recipe) -> Recipe:
     return changed(
         recipe, {"cluster": ClusterSettings(gpus_per_node=gpus, share_gpus=True, wait_seconds=wait)}
     )
+
+
+def _with_a_degree_halved(recipe: Recipe) -> Recipe | None:
+    degrees = {name: it for name, it in recipe.train.parallel if it > 2 and it % 2 == 0}
+    largest = max(degrees, key=degrees.__getitem__, default=None)
+    return changed(recipe, {f"train.parallel.{largest}": degrees[largest] // 2}) if largest else None
 
 
 def _fewest_ranks(recipe: Recipe) -> int:

@@ -115,8 +115,8 @@ setups:
     hardware: GB200
     recipe: omni-clevr-1n8g
     overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false]
-    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, for which we
-      have no lock file or image.
+    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, so build
+      the image on one.
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
@@ -130,8 +130,8 @@ setups:
     hardware: GB200
     recipe: omni-mmpr-32k-4n8g
     overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false]
-    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, for which we
-      have no lock file or image.
+    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, so build
+      the image on one.
     items:
       long_context: {status: unverified}
   hybridep:
@@ -139,7 +139,7 @@ setups:
     hardware: GB200
     recipe: omni-clevr-1n8g
     overrides: [train.steps=12, cluster.gpu=GB200, train.dispatcher=hybridep, 'cluster.image=omnigrpo:cuda-deepep']
-    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, for which we
-      have no lock file or image.
+    note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, so build
+      the image on one.
     items:
       train: {status: unverified}
