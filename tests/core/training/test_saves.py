@@ -5,7 +5,7 @@ import pytest
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.rollouts.buffer import BufferState
-from omnigrpo.core.training.checkpointing import Saves, TrainingState
+from omnigrpo.core.training.checkpointing import CARRY_OVER_FORMAT_VERSION, Saves, TrainingState
 
 
 def commit_each(folder, scores, patience=1, **keys):
@@ -49,7 +49,9 @@ def test_the_buffers_state_is_saved_in_the_first_format(tmp_path):
 
 def test_a_save_of_a_newer_format_is_refused_rather_than_trained_over(tmp_path):
     saves, _ = commit_each(tmp_path, [None])
-    (saves.path(1) / "progress.json").write_text(json.dumps({"format_version": 2}))
+    (saves.path(1) / "progress.json").write_text(
+        json.dumps({"format_version": CARRY_OVER_FORMAT_VERSION + 1})
+    )
     (saves.path(1) / "checksums.json").unlink()
     with pytest.raises(UserError, match="newer omnigrpo"):
         saves.newest()
