@@ -30,8 +30,8 @@ from tests.support.released import OMNI_30B
     ("name", "overrides", "model", "cpu_ranks"),
     [
         ("omni-clevr-1n8g", "", OMNI_30B, 8),
-        ("omni-mmpr-4n8g", "", OMNI_30B, 16),
-        ("omni-mmpr-4n8g", "train.parallel={tp: 2, cp: 2, pp: 8, ep: 4}", OMNI_30B, 32),
+        ("omni-mmpr-4n8g", "", OMNI_30B, 8),
+        ("omni-mmpr-4n8g", "train.parallel={tp: 2, cp: 2, pp: 8, ep: 4}", OMNI_30B, 8),
         ("omni-mmpr-4n8g", "train.parallel={tp: 2, ep: 2}", OMNI_30B, 4),
         (
             "omni-clevr-1n8g",
@@ -48,7 +48,9 @@ def test_the_shrunken_model_takes_the_recipes_layout(name, overrides, model, cpu
         small = family_of(shrunken_config(recipe, model))
         assert fit_problems(shrunken_recipe(recipe), small, None) == []
         assert small.name == model.name
-        assert shrunken_recipe(recipe).train.parallel == real.train.parallel
+        assert shrunken_recipe(recipe).train.parallel == recipe.train.parallel
+        is_cut = not recipe.cluster.gpus_per_node and on_one_gpu(real).trainer_ranks > cpu_ranks
+        assert (recipe.train.parallel != real.train.parallel) == is_cut
     assert (recipe.cluster.runtime, recipe.trainer_ranks) == ("local", cpu_ranks)
     assert whole_model(small) < 10e6
 
