@@ -7,7 +7,7 @@ from itertools import groupby
 from omnigrpo.core.families.family import Config
 from omnigrpo.core.families.llama import LlamaLike
 from omnigrpo.core.hub.renames import UNSTACK_EXPERTS, Renames
-from omnigrpo.core.hub.tensors import HubTensor, Transpose
+from omnigrpo.core.hub.tensors import HubTensor, Interleave, Transpose
 from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.layers.spec import LayerSpec
 
@@ -37,22 +37,30 @@ class WithExperts(LlamaLike):
         return UNSTACK_EXPERTS
 
 
-def stacked_and_transposed(tensors: Iterable[HubTensor]) -> Iterator[HubTensor]:
-    """Join each layer's experts into `gate_up_proj` and `down_proj`, both [experts, inputs, outputs]."""
+def stacked_and_transposed(tensors: Iterable[HubTensor], interleaved: bool = False) -> Iterator[HubTensor]:
+    """Join each layer's experts into `gate_up_proj` and `down_proj`, both [experts, inputs, outputs].
 
-    def stack_of(tensor: HubTensor) -> str:
-        if tensor.lora_target != "experts":
-            return tensor.name
-        return tensor.name.rsplit(".", 3)[0] + (
-            ".down_proj" if ".down_proj" in tensor.name else ".gate_up_proj"
-        )
-
-    for name, (first, *rest) in groupby(tensors, stack_of):
+    Any biases are stacked beside them. With `interleaved`, the channels of gate and up alternate.
+    """
+    for name, (first, *rest) in groupby(tensors, _stacked_name):
         if name == first.name:
             yield first
             continue
-        experts, outputs, inputs = first.regions[0].stored_shape
-        regions = tuple(region for tensor in (first, *rest) for region in tensor.regions)
+        shape, is_bias = first.regions[0].stored_shape, name.endswith("_bias")
+        turn = () if is_bias else (Transpose(),)
+        alternate = (Interleave(axis=1),) if interleaved and "gate_up" in name else ()
         yield replace(
-            first, name=name, shape=(experts, inputs, outputs), regions=regions, transforms=(Transpose(),)
+            first,
+            name=name,
+            shape=shape if is_bias else Transpose().stored_shape(shape),
+            regions=tuple(region for tensor in (first, *rest) for region in tensor.regions),
+            transforms=(*turn, *alternate),
         )
+
+
+def _stacked_name(tensor: HubTensor) -> str:
+    if ".experts." not in tensor.name:
+        return tensor.name
+    experts, _, projection, kind = tensor.name.rsplit(".", 3)
+    stack = "down_proj" if projection == "down_proj" else "gate_up_proj"
+    return f"{experts}.{stack}_bias" if kind == "bias" else f"{experts}.{stack}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Config, Family, require_settings
 from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.layers.language import LanguageNames
@@ -47,6 +48,15 @@ class LlamaLike(Family):
 
     def layer_order(self, layers: Sequence[LayerSpec]) -> Config:
         return {"num_hidden_layers": len(layers) // 2}
+
+    def layer_type(self, block: int, default: str, supported: Sequence[str]) -> str:
+        """Return a block's entry in `layer_types`, or the default if the config has no such list."""
+        kind = types[block] if (types := self.text.get("layer_types")) else default
+        if kind not in supported:
+            raise UserError(
+                f"The model's layer_types has {kind!r}. Only {' and '.join(supported)} are supported."
+            )
+        return kind
 
     def derive_head_dim(self) -> None:
         """Take the default that transformers' model has, where its config class has none."""

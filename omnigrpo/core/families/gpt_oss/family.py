@@ -1,15 +1,13 @@
 """GPT-OSS's config, tensor names and channels."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 
-from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.experts import stacked_and_transposed
 from omnigrpo.core.families.family import TINY_TOKEN_IDS, TINY_VOCAB, Config
 from omnigrpo.core.families.gpt_oss import harmony
 from omnigrpo.core.families.llama import ATTENTION_KEYS, LlamaLike, llama_names
-from omnigrpo.core.hub.tensors import HubTensor, Interleave, Transpose
+from omnigrpo.core.hub.tensors import HubTensor
 from omnigrpo.core.kernels import CLAMP, GATE_SLOPE
 from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.layers.moe.spec import MoeSpec
@@ -72,11 +70,7 @@ class GptOss(LlamaLike):
     read_response, response_parts = staticmethod(harmony.from_channels), staticmethod(harmony.to_channels)
 
     def mixer(self, block: int) -> LayerSpec:
-        kind = types[block] if (types := self.text.get("layer_types")) else (_SLIDING, _FULL)[block % 2]
-        if kind not in (_SLIDING, _FULL):
-            raise UserError(
-                f"The model's layer_types has {kind!r}. Only {_SLIDING} and {_FULL} are supported."
-            )
+        kind = self.layer_type(block, (_SLIDING, _FULL)[block % 2], (_SLIDING, _FULL))
         window = self.setting("sliding_window") if kind == _SLIDING else 0
         return self.layer(
             AttentionSpec, rope=self.rope(), window=window, sinks=True, qkv_bias=True, out_bias=True
@@ -101,29 +95,4 @@ class GptOss(LlamaLike):
 
     @cached_property
     def language_tensors(self) -> list[HubTensor]:
-        return list(_with_fused_experts(self.language.hub_tensors()))
-
-
-def _with_fused_experts(tensors: Sequence[HubTensor]) -> Iterator[HubTensor]:
-    """The hub stacks experts, with their inputs first, and alternates the channels of gate and up."""
-
-    def stack_of(tensor: HubTensor) -> str:
-        if ".experts." not in tensor.name:
-            return tensor.name
-        experts, _, projection, kind = tensor.name.rsplit(".", 3)
-        return f"{experts}.{'down' if projection == 'down_proj' else 'gate_up'}_proj" + "_bias" * (
-            kind == "bias"
-        )
-
-    for name, (first, *rest) in groupby(tensors, stack_of):
-        if name == first.name:
-            yield first
-            continue
-        shape, turned = first.regions[0].stored_shape, [Transpose()] * (not name.endswith("_bias"))
-        yield replace(
-            first,
-            name=name,
-            shape=Transpose().stored_shape(shape) if turned else shape,
-            regions=tuple(region for tensor in (first, *rest) for region in tensor.regions),
-            transforms=(*turned, *[Interleave(axis=1)] * ("gate_up" in name)),
-        )
+        return list(stacked_and_transposed(self.language.hub_tensors(), interleaved=True))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.experts import MOE_KEYS, TINY_EXPERTS
 from omnigrpo.core.families.family import TINY_TOKEN_IDS, TINY_VOCAB, Config, require_settings
 from omnigrpo.core.families.llama import llama_names
@@ -94,12 +93,7 @@ class Qwen35(QwenVl):
     def mixer(self, block: int) -> LayerSpec:
         require_settings(self.text, {"linear_conv_kernel_dim": CONV_WIDTH, "attn_output_gate": True})
         interval = self.text.get("full_attention_interval", 4)
-        by_interval = _LINEAR if (block + 1) % interval else _FULL
-        kind = types[block] if (types := self.text.get("layer_types")) else by_interval
-        if kind not in (_LINEAR, _FULL):
-            raise UserError(
-                f"The model's layer_types has {kind!r}. Only {_LINEAR} and {_FULL} are supported."
-            )
+        kind = self.layer_type(block, _LINEAR if (block + 1) % interval else _FULL, (_LINEAR, _FULL))
         return self.layer(DeltaNetSpec) if kind == _LINEAR else super().mixer(block)
 
     def layer_order(self, layers: Sequence[LayerSpec]) -> Config:
