@@ -38,7 +38,9 @@ ALONE = "train.parallel={tp: 1, ep: 1}"
         pytest.param(1, [ALONE], id="bf16"),
         pytest.param(1, [ALONE, "generation.precision=fp8"], id="fp8"),
         pytest.param(4, ["train.parallel={tp: 2, ep: 4}"], id="tp2-ep4"),
-        pytest.param(1, [ALONE, "generation.engine=vllm"], id="vllm", marks=needs_cuda_vllm),
+        pytest.param(
+            1, [ALONE, "generation.engine=vllm", "cluster.share_gpus=true"], id="vllm", marks=needs_cuda_vllm
+        ),
     ],
 )
 def test_tokens_that_were_sampled_across_steps_agree_with_the_trainer(gpus, overrides, tmp_path):

@@ -10,7 +10,7 @@ from omnigrpo.core.training.checkpointing import Saves
 from omnigrpo.core.training.loop import run_grpo
 from omnigrpo.pipelines.workers.launch import start_workers
 from omnigrpo.pipelines.workers.worker_group import results
-from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
+from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni, with_heads_for_vllm
 from tests.support.layouts import suits
 from tests.support.models import EVERY_FAMILY, converted, examples, processor
 
@@ -113,6 +113,8 @@ def test_each_family_follows_its_refits(name, tmp_path, monkeypatch):
     ]
     own.append("rewards.weights={'tests.support.rewards:scattered': 1}")
     recipe = load_recipe("smoke", [*on_gpus(2), *SETTINGS, *own])
-    states = states_through_refits(recipe, name, tmp_path, monkeypatch)
-    for (_, first), (_, last) in zip(states[0], states[-1], strict=True):
-        assert first and [matrix for matrix in first if first[matrix] == last[matrix]] == []
+    states = states_through_refits(recipe, with_heads_for_vllm(name), tmp_path, monkeypatch)
+    for rank, ((_, first), (_, last)) in enumerate(zip(states[0], states[-1], strict=True)):
+        # Only the first rank adds the experts' last bias, and the others keep zeros.
+        used = [matrix for matrix in first if not (rank and matrix.endswith("w2_bias"))]
+        assert used and [matrix for matrix in used if first[matrix] == last[matrix]] == []

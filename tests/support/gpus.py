@@ -51,3 +51,16 @@ def wide_omni(real_tower=True):
     if not real_tower:
         config = random_config("tiny-omni") | {"text_config": config["text_config"]}
     return str(write_random_model(config, scratch_folder()))
+
+
+def with_heads_for_vllm(name):
+    """The tiny model, with wider value heads if vLLM's GPU kernels refuse its own, as no released model's."""
+    config = random_config(name.removeprefix("random:"))
+    text = config.get("text_config", config)
+    if "linear_key_head_dim" in text:
+        text["linear_value_head_dim"] = text["linear_key_head_dim"]
+    elif "kv_lora_rank" in text:
+        text["v_head_dim"] = 128
+    else:
+        return name
+    return str(write_random_model(config, scratch_folder()))

@@ -18,7 +18,7 @@ from tests.support.servers import runs_of, steps_told
 ONE_RANK = ["cluster.cpu_ranks=1", "train.parallel.tp=1", "train.parallel.ep=1"]
 PROGRAMS = "omnigrpo.pipelines."
 TITLES = {
-    "trainer": ["ray::RankActor"],
+    "trainer": ["ray::TrainerActor"],
     "engine": ["ray::EngineActor"],
     "node": ["raylet/raylet ", "gcs/gcs_server ", "-m omnigrpo.infra.ray_node"],
 }

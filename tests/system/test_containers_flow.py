@@ -32,7 +32,7 @@ def omnigrpo(home, *arguments, **variables):
     def look():
         for process in psutil.process_iter(["name"]):
             with contextlib.suppress(OSError):
-                if process.info["name"].startswith("ray::RankActor"):
+                if process.info["name"].startswith("ray::TrainerActor"):
                     groups = Path(f"/proc/{process.pid}/cgroup").read_text()
                     command.trained_in.update(re.findall(r"libpod-(\w+)", groups))
 

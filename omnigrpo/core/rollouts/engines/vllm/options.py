@@ -36,7 +36,13 @@ def import_vllm() -> Any:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     for name, value in (WITHOUT_NVCC | {"VLLM_LOGGING_LEVEL": "ERROR"}).items():
         os.environ.setdefault(name, value)
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        import triton
+
+        # Inductor would move it into a folder for this replica and these options. Each evaluation and
+        # training would then compile and tune the same Mamba kernels again.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    else:
         # Even an eager engine compiles its sampler, which on a CPU takes a C++ compiler and minutes.
         torch.compiler.set_stance("force_eager")
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -91,10 +97,7 @@ def engine_options(
             "hf_overrides": {"dtype": dtype, "text_config": {"dtype": dtype}},
             "skip_mm_profiling": True,
         }
-    device = gpu_options(generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
-    if torch.cuda.is_available():
-        backends = filter(None, (layer.vllm_gpu_attention for layer in family.language.kinds))
-        device["attention_backend"] = next(backends, device["attention_backend"])
+    device = gpu_options(family, generation, dtype) if torch.cuda.is_available() else _cpu_options(generation)
     return options | device | family.engine_options(folder, model)
 
 
@@ -104,17 +107,18 @@ def _executor(tp: int) -> str:
     return "external_launcher" if dist.is_initialized() else "mp"  # `mp` starts the other ranks itself
 
 
-def gpu_options(generation: GenerationSettings, dtype: torch.dtype) -> dict[str, Any]:
+def gpu_options(family: Family, generation: GenerationSettings, dtype: torch.dtype) -> dict[str, Any]:
     # vLLM compiles a model in pieces, and each takes its inputs' strides on trust. Inductor may pad a
     # product whose width is no multiple of 8, and return a slice with the padded stride: the next piece
     # then reads Mamba's gate from the wrong places. So nothing is padded, and strides are checked.
     inductor = {"shape_padding": False, "size_asserts": True}
+    own_backends = filter(None, (layer.vllm_gpu_attention for layer in family.language.kinds))
     return {
         "gpu_memory_utilization": generation.gpu_memory_fraction,
         "enable_sleep_mode": generation.colocated,
         "moe_backend": "triton",  # the others reorder expert weights, which a refit in place would undo
         # These three keep FlashInfer out, which Blackwell would otherwise take for attention.
-        "attention_backend": "TRITON_ATTN" if dtype == torch.float32 else "FLASH_ATTN",
+        "attention_backend": next(own_backends, "TRITON_ATTN" if dtype == torch.float32 else "FLASH_ATTN"),
         "enable_flashinfer_autotune": False,
         "compilation_config": {
             "pass_config": {"fuse_allreduce_rms": False},
