@@ -67,6 +67,7 @@ format: install
 
 docs: install
 	$(BIN)/python -m omnigrpo.core.recipes.reference > docs/recipe-keys.md
+	$(BIN)/python -m omnigrpo.core.recipes.layout_table > docs/layouts.md
 
 wheel: install
 	scripts/check-wheel $(UV)

@@ -19,7 +19,6 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.slot import Result
 from omnigrpo.infra.host.home import home
-from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import AskSpec, Summary
 from omnigrpo.infra.mlflow.model_uris import REGISTRY_SCHEME
 from omnigrpo.infra.storage.in_use_locks import hold
@@ -63,14 +62,16 @@ def ask(
         open_runner(recipe.cluster) as runner,
         tempfile.TemporaryDirectory(prefix=".ask-", dir=home()) as scratch,
     ):
-        weights, gpus = _servable(runner, recipe, source), keys.evaluation_gpus(recipe)
+        weights = _servable(runner, recipe, source)
         fields: dict[str, Any] = {
             "recipe": weights.put_into(with_runtime_engine(recipe)),
             "pinned_model": weights.pin,
         }
         fields |= {"history": history, "question": text, "images": images}
         inputs = {"model": weights.identity}
-        job = StageJob("ask", inputs, "omnigrpo.pipelines.ask", AskSpec, fields, gpus, Resources(1, gpus))
+        job = StageJob(
+            "ask", inputs, "omnigrpo.pipelines.ask", AskSpec, fields, **keys.evaluator_needs(recipe)
+        )
         return runner.build_into(job, Path(scratch) / "answer").summary | {"model": model}
 
 

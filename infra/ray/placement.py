@@ -8,7 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,8 +19,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.planning.placement import Instance, Layout, Node, NoRoomError, Place, lay_out
+from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.demand import Demand
+from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.ray.topology import DOMAIN_PREFIX, RANK, labelled_domain, node_resources
 
@@ -103,10 +105,30 @@ def reserve(recipe: Recipe) -> Iterator[Reservation]:
         time.sleep(_POLL_SECONDS)
 
 
-def local_placements(count: int) -> list[ActorPlacement]:
-    """Return placements for `count` ranks on this job's own node, on the GPUs that the job holds."""
+@contextmanager
+def reserve_evaluator(recipe: Recipe) -> Iterator[list[ActorPlacement]]:
+    """Place evaluation's replica on this job's own GPUs, or reserve the nodes that it spans."""
     if not ray.is_initialized():
         ray.init()
+    size = recipe.generation.replica_size
+    if recipe.evaluation_nodes == 1:
+        yield _local_placements(size)
+        return
+    # It is placed as a trainer would be that had the replica's layout, and nothing beside it.
+    alone = {
+        "cluster.nodes": recipe.evaluation_nodes,
+        "cluster.cpu_ranks": size,
+        "cluster.segment_size": None,
+        "train.parallel": recipe.generation.parallel,
+        "generation": GenerationSettings(engine="megatron"),
+    }
+    with reserve(changed(recipe, alone)) as reservation:
+        ranks = replace(reservation.layout.trainer, places=reservation.layout.trainer.places[:size])
+        yield reservation.placements(ranks, [ranks])
+
+
+def _local_placements(count: int) -> list[ActorPlacement]:
+    """Return placements for `count` ranks on this job's own node, on the GPUs that the job holds."""
     node = Node(ray.get_runtime_context().get_node_id(), socket.gethostname(), count)
     gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
     instance = Instance(tuple(Place(node, device) for device in range(count)), count)
@@ -252,7 +274,7 @@ def _refusal(demand: Demand, obstacle: str, survey: ClusterSurvey) -> str:
     each = f"{devices} GPUs and {devices} CPUs" if cluster.gpus_per_node else f"{devices} CPUs"
     return "\n".join(
         [
-            f"Training cannot be placed after {cluster.wait_seconds:g} s: {obstacle}.",
+            f"The workers cannot be placed after {cluster.wait_seconds:g} s: {obstacle}.",
             f"Needed: {cluster.nodes} x ({each} on one node). Free:",
             *(f"  {line}" for line in survey.free_lines()),
             "Nothing stays reserved. Add nodes, raise cluster.wait_seconds to wait for other jobs, "

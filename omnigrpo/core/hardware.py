@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 GIB = 2**30
+DEEPEP_NODE = 8  # between nodes, DeepEP takes every run of this many ranks to be one node
 
 _FORMATS = {"Ampere": (), "Hopper": ("fp8",), "Blackwell": ("fp8", "mxfp8", "nvfp4")}
 # The number format whose rate bounds each `train.precision`.

@@ -11,7 +11,7 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Engine
 from omnigrpo.core.rollouts.engines.start import start_engine
-from omnigrpo.infra.ray.placement import local_placements, reserve
+from omnigrpo.infra.ray.placement import reserve, reserve_evaluator
 from omnigrpo.pipelines.workers.engine import EngineWorkers, SharedWeightsEngine
 from omnigrpo.pipelines.workers.trainer import TrainerWorkers
 from omnigrpo.pipelines.workers.worker_group import results
@@ -72,19 +72,19 @@ def start_sft_workers(recipe: Recipe, checkpoint: Checkpoint, save: Path | None)
 
 @contextmanager
 def start_evaluator(folder: Path, recipe: Recipe) -> Iterator[Engine]:
-    """Start an engine with the folder's weights on this node. Several ranks are actors, as in training."""
-    generation = recipe.generation
-    if generation.replica_size == 1:
+    """Start an engine with the folder's weights. Several ranks are actors, as in training."""
+    if recipe.generation.replica_size == 1:
         with closing(start_engine(folder, recipe)) as engine:
             yield engine
         return
-    workers = EngineWorkers([local_placements(generation.replica_size)], recipe)
-    try:
-        results(workers.begin_start(folder, load_weights=True))
-        workers.finish_start()
-        yield workers
-    finally:
-        workers.stop()
+    with reserve_evaluator(recipe) as placements:
+        workers = EngineWorkers([placements], recipe)
+        try:
+            results(workers.begin_start(folder, load_weights=True))
+            workers.finish_start()
+            yield workers
+        finally:
+            workers.stop()
 
 
 def _for_trainer(recipe: Recipe) -> dict[str, str]:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,13 +20,14 @@ from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.custom import custom_names
 from omnigrpo.infra.host.home import home
+from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import TRAINING_STAGES
 from omnigrpo.infra.runtimes import choice, local
 from omnigrpo.infra.runtimes.mounts import names_devices
 from omnigrpo.tasks.preflight.findings import Findings, Probe
 from omnigrpo.tasks.preflight.sources import data_sources
 from omnigrpo.tasks.stages.inputs import Inputs, is_local
-from omnigrpo.tasks.stages.keys import convert_job, evaluation_gpus, sft_job, train_job
+from omnigrpo.tasks.stages.keys import convert_job, evaluation_resources, sft_job, train_job
 
 OVER_TCP = "NCCL may cross nodes over TCP, which is many times slower than InfiniBand or RoCE"
 _OWN_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs"}
@@ -40,7 +42,7 @@ def cluster_for(recipe: Recipe, stages: Collection[str]) -> ClusterSettings:
     cluster = recipe.cluster
     if trains(stages):
         return cluster
-    part = {"nodes": 1, "gpus_per_node": evaluation_gpus(recipe) if "evaluate" in stages else 0}
+    part = asdict(evaluation_resources(recipe) if "evaluate" in stages else Resources())
     if cluster.runtime == "container":
         from omnigrpo.infra.runtimes.container.runtime import image_name
 

@@ -256,8 +256,7 @@ def evaluate_job(inputs: Inputs, weights: Weights, anew: str | None = None) -> S
         "reward_code": inputs.reward_code,
         "pinned_model": weights.pin,
     }
-    gpus = evaluation_gpus(recipe)
-    return _stage_job("evaluate", depends_on, EvaluateSpec, fields, gpus=gpus, resources=Resources(1, gpus))
+    return _stage_job("evaluate", depends_on, EvaluateSpec, fields, **evaluator_needs(recipe))
 
 
 def publish_job(
@@ -297,6 +296,17 @@ def publish_root(recipe: Recipe) -> str:
 def evaluation_gpus(recipe: Recipe) -> int:
     generation = with_runtime_engine(recipe).for_evaluation().generation
     return min(generation.replica_size, recipe.cluster.gpus_per_node)
+
+
+def evaluation_resources(recipe: Recipe) -> Resources:
+    return Resources(with_runtime_engine(recipe).evaluation_nodes, evaluation_gpus(recipe))
+
+
+def evaluator_needs(recipe: Recipe) -> dict[str, Any]:
+    """Return `gpus` and `resources` for a job that samples as evaluation does."""
+    resources = evaluation_resources(recipe)
+    # Across nodes, the replica's actors reserve the GPUs, as training's do.
+    return {"gpus": resources.gpus if resources.nodes == 1 else 0, "resources": resources}
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:

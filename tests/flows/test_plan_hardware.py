@@ -65,6 +65,29 @@ def test_larger_gpus_get_fewer_nodes_unless_the_layout_is_the_users(overrides, g
 
 
 @pytest.mark.parametrize(
+    ("name", "overrides", "dispatcher"),
+    [
+        ("qwen3-30b-a3b", "cluster.gpu=B200", "hybridep"),
+        ("qwen3-30b-a3b", "train.parallel.ep=16 train.parallel.pp=1", "deepep"),
+        ("qwen3-30b-a3b", "train.precision=fp32", "alltoall"),
+        ("deepseek-v3", "cluster.gpu=B200", "deepep"),
+        ("deepseek-v3", "cluster.gpu=GB200", "hybridep"),
+        ("deepseek-v3", "cluster.gpu=GB200 train.parallel.ep=128 train.parallel.pp=4", "alltoall"),
+        ("deepseek-v3", "cluster.gpu=GB200 train.dispatcher=alltoall", "alltoall"),
+        ("gpt-oss-120b", "cluster.gpu=GB200", "alltoall"),
+    ],
+)
+def test_a_recipe_with_a_flex_dispatcher_gets_one_that_reaches_its_experts(name, overrides, dispatcher):
+    assert load_recipe(f"{name}-math", overrides.split()).train.dispatcher == dispatcher
+
+
+def test_deepseek_cannot_be_evaluated_on_one_node(monkeypatch):
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=MODELS["deepseek-ai/DeepSeek-V3"]))
+    (problem,) = as_shipped("deepseek-v3-math", "evaluate.across_nodes=false")["problems"]
+    assert "unless you set evaluate.across_nodes" in problem
+
+
+@pytest.mark.parametrize(
     ("overrides", "cause"),
     [
         ("cluster.gpu=GB200 train.dispatcher=deepep", "deepep does not run on GB200"),

@@ -140,6 +140,16 @@ def test_evaluation_reserves_the_gpus_that_its_own_engine_uses(engine, gpus):
     assert job.gpus == job.fields["recipe"].for_evaluation().generation.replica_size == gpus
 
 
+def test_an_evaluation_across_nodes_asks_for_them_and_leaves_the_gpus_to_its_actors():
+    layout = ["cluster.nodes=8", "cluster.gpus_per_node=4", "generation.tp=8"]
+    alone, across = (all_jobs(*layout, f"evaluate.across_nodes={it}")[3] for it in (False, True))
+    assert [(it.gpus, it.resources.nodes, it.resources.gpus) for it in (alone, across)] == [
+        (4, 1, 4),
+        (0, 2, 8),
+    ]
+    assert alone.key == across.key
+
+
 @pytest.mark.parametrize(
     ("model", "released", "reused"),
     [

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from omnigrpo.core.families.family import Family
-from omnigrpo.core.hardware import Gpu
+from omnigrpo.core.hardware import DEEPEP_NODE, Gpu
 from omnigrpo.core.layers.coverage import precision_notes, quantised_layers
 from omnigrpo.core.planning.placement import lay_out
 from omnigrpo.core.precision.formats import FORMATS
@@ -12,8 +12,6 @@ from omnigrpo.core.recipes.changes import as_flags, as_overrides, changed
 from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.presets import preset
 from omnigrpo.core.recipes.recipe import Recipe
-
-DEEPEP_NODE = 8  # between nodes, DeepEP takes every run of this many ranks to be one node
 
 
 def hardware_problems(recipe: Recipe, gpu: Gpu | None) -> list[str]:
@@ -28,7 +26,8 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
     degrees = {"train.parallel.tp": train.parallel.tp}
-    degrees |= {} if recipe.generation.shares_weights else {"generation.tp": recipe.generation.tp}
+    if not (recipe.generation.shares_weights or recipe.evaluate.across_nodes):  # no node holds that model
+        degrees["generation.tp"] = recipe.generation.tp
     spread = [f"{key} ({tp})" for key, tp in degrees.items() if tp_crosses_nodes(recipe, tp)]
     if spread and not (gpu and gpu.is_in_rack):
         yield (

@@ -44,7 +44,7 @@ def engine_memory(recipe: Recipe, model: Family, gpu_gib: float | None) -> Engin
 
 
 def as_evaluated(recipe: Recipe) -> Recipe:
-    """Return the recipe as evaluation samples: on one node, with a row's samples as its group."""
+    """Return the recipe as evaluation samples: on one replica, with a row's samples as its group."""
     recipe = recipe.for_evaluation()
     prompts = recipe.evaluate.prompts_per_batch(recipe.generation.max_new_tokens)
     batch = {"train.group_size": recipe.evaluate.samples, "train.prompts_per_step": prompts}
@@ -136,7 +136,8 @@ def evaluation_problems(recipe: Recipe, model: Family, gpu_gib: float | None) ->
     if (engine := evaluated.generation.chosen_engine) != generation.chosen_engine:
         why = f"Evaluation uses {engine} (evaluate.engine), with a tp of {tp}. "
     elif evaluated.generation.replica_size < generation.replica_size:
-        why = f"Evaluation has one node, and so a tp of {tp}{f' and an ep of {ep}' * (ep > 1)}. "
+        degrees = f"a tp of {tp}{f' and an ep of {ep}' * (ep > 1)}"
+        why = f"Evaluation has one node unless you set evaluate.across_nodes, and so {degrees}. "
     else:
         why = "Evaluation loads a model of its own. " * generation.shares_weights
     return [why + text for text in engine_problems(evaluated, model, gpu_gib)]

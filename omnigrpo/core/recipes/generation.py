@@ -122,7 +122,7 @@ class GenerationSettings(Section):
         return 0 if self.colocated else self.replicas * self.replica_size
 
     def for_evaluation(self, gpus_per_node: int, engine: str | None = None) -> Self:
-        """Return the settings of one replica on one node, of `engine` if that is given."""
+        """Return the settings of one replica on at most so many GPUs, of `engine` if that is given."""
         tp, ep = (min(degree, gpus_per_node or 1) for degree in (self.tp, self.ep))
         alone = {
             "tp": tp,
@@ -143,6 +143,11 @@ class EvaluateSettings(Section):
         None,
         "The engine for evaluation. Unset uses `generation.engine`. Each engine's results are stored "
         "separately.",
+    )
+    across_nodes: bool = execution(
+        False,
+        "Let evaluation's replica span nodes, for a model that one node cannot hold. Otherwise "
+        "`generation.tp` and `generation.ep` are cut to one node's GPUs.",
     )
     metric: str = convergence(
         "accuracy",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import get_args
 
-from omnigrpo.core.hardware import GPUS, Gpu
+from omnigrpo.core.hardware import DEEPEP_NODE, GPUS, Gpu
 from omnigrpo.core.recipes.changes import Changes, changed, differing
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.demand import Demand
@@ -25,6 +25,7 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
         _fit_the_nodes,
         *[_shorten_the_pipeline] * (not has_own_layout),
         _stay_on_nvlink,
+        _choose_the_dispatcher,
         _use_the_memory,
     ):
         wanted = rule(changed(recipe, changes), GPUS[recipe.cluster.gpu], written)
@@ -36,11 +37,12 @@ def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Change
     """Use more nodes if each has fewer GPUs, and keep tensor parallelism inside one node."""
     if written.gpus_per_node <= (most := gpu.gpus_per_node):
         return {}
+    engine_tp = recipe.generation.tp
     return {
         "cluster.nodes": math.ceil(written.nodes * written.gpus_per_node / most),
         "cluster.gpus_per_node": most,
         "train.parallel.tp": min(recipe.train.parallel.tp, most),
-        "generation.tp": min(recipe.generation.tp, most),
+        "generation.tp": engine_tp if _spans_nodes(recipe, written) else min(engine_tp, most),
     }
 
 
@@ -50,21 +52,40 @@ def _shorten_the_pipeline(recipe: Recipe, gpu: Gpu, written: ClusterSettings) ->
     need = 2 * (ROOM_FOR_CASTS if recipe.train.precision in get_args(LowPrecision.__value__) else 1)
     if pp % 2 or written.nodes % 2 or _room(recipe, gpu, written) < need:
         return {}
-    return {"train.parallel.pp": pp // 2, "cluster.nodes": nodes // 2}
+    engine = {"generation.tp": recipe.generation.tp // 2} if _spans_nodes(recipe, written) else {}
+    return {"train.parallel.pp": pp // 2, "cluster.nodes": nodes // 2, **engine}
 
 
 def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
     """Keep ranks that exchange activations in every layer inside one NVLink rack."""
     demand, per_node = Demand(recipe), recipe.cluster.gpus_per_node
-    nodes = math.ceil(demand.trainer_span / per_node)
-    fits = gpu.is_in_rack and per_node < demand.trainer_span <= gpu.nvlink_domain
+    span = max(demand.trainer_span, demand.replica_span * recipe.generation.colocated)
+    nodes, fits = math.ceil(span / per_node), gpu.is_in_rack and per_node < span <= gpu.nvlink_domain
     return {"cluster.segment_size": nodes} if fits and demand.trainer_nodes % nodes == 0 else {}
+
+
+def _choose_the_dispatcher(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
+    """Give a recipe that has a flex dispatcher the one that reaches its experts on this GPU."""
+    train, cluster = recipe.train, recipe.cluster
+    if train.dispatcher == "alltoall":
+        return {}
+    reaches = {
+        "hybridep": train.parallel.ep <= cluster.gpus_per_node * (cluster.segment_size or 1),
+        "deepep": cluster.gpus_per_node == DEEPEP_NODE,
+    }
+    usable = (it for it in reaches if reaches[it] and it in gpu.dispatchers and train.precision != "fp32")
+    return {"train.dispatcher": next(usable, "alltoall")}
 
 
 def _use_the_memory(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
     # A pipeline's first stage keeps the activations of a row for each stage.
     is_roomy = _room(recipe, gpu, written) >= ROOM_FOR_ACTIVATIONS and recipe.train.parallel.pp == 1
     return {"train.recompute": False} if is_roomy else {}
+
+
+def _spans_nodes(recipe: Recipe, written: ClusterSettings) -> bool:
+    """Whether the engine's replica is larger than a node, which only the weights' size can justify."""
+    return recipe.generation.tp > written.gpus_per_node
 
 
 def _room(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> float:

@@ -86,10 +86,17 @@ class Recipe(Section):
 
     def for_evaluation(self) -> Self:
         """Return the recipe that evaluation runs: its `generation` is one replica of evaluation's engine."""
-        generation = self.generation.for_evaluation(self.cluster.gpus_per_node, self.evaluate.engine)
+        nodes = self.cluster.nodes if self.evaluate.across_nodes else 1
+        devices = nodes * (self.cluster.gpus_per_node or 1)
+        generation = self.generation.for_evaluation(devices, self.evaluate.engine)
         batch_size = self.evaluate.batch_size or (None if self.cluster.gpus_per_node else CPU_BATCH_SIZE)
         evaluate = self.evaluate.model_copy(update={"batch_size": batch_size})
         return self.model_copy(update={"generation": generation, "evaluate": evaluate})
+
+    @property
+    def evaluation_nodes(self) -> int:
+        """The nodes that evaluation's replica spans. Without GPUs, each has one rank."""
+        return -(-self.for_evaluation().generation.replica_size // (self.cluster.gpus_per_node or 1))
 
     def for_sft(self) -> Self:
         """Return the recipe that the warm-up runs: on training's ranks, with no engine placed among them."""

@@ -79,7 +79,7 @@ def test_the_released_omni_is_what_its_config_says():
 def test_the_known_hub_ids_are_those_of_the_shipped_recipes():
     recipes = [load_recipe(name) for name in shipped_recipes()]
     recipes = [it for it in recipes if it.cluster.gpus_per_node > 1]
-    assert {recipe.model.source for recipe in recipes} == set(MODELS) - {"deepseek-ai/DeepSeek-V3"}
+    assert {recipe.model.source for recipe in recipes} == set(MODELS)
     assert {source for r in recipes for source in (r.data.source, *r.data.held_out.values())} == set(
         DATA_SETS
     )

@@ -2,6 +2,7 @@ import ast
 from pathlib import Path
 
 from omnigrpo.core.recipes.keys import recipe_keys
+from omnigrpo.core.recipes.layout_table import layout_table
 from omnigrpo.core.recipes.reference import reference
 from omnigrpo.core.recipes.section import Section
 
@@ -40,3 +41,7 @@ def attributes_read(node):
 
 def test_the_manual_lists_the_keys_as_they_are():
     assert (ROOT / "docs/recipe-keys.md").read_text() == reference(), "run `make docs`"
+
+
+def test_the_table_of_layouts_is_current():
+    assert (ROOT / "docs/layouts.md").read_text() == layout_table(), "run `make docs`"

@@ -12,6 +12,7 @@ from omnigrpo.pipelines.workers.launch import start_evaluator
 from omnigrpo.pipelines.workers.worker_group import ActorError
 from tests.support.engines import unchanged_engine
 from tests.support.models import OMNI, hub_folder
+from tests.support.nodes import added_nodes
 from tests.support.workers import SAMPLING, check_refits, requests, workers
 
 
@@ -44,10 +45,14 @@ def test_a_refit_from_tp2_with_ep2_into_a_megatron_replica_with_ep4(ray_driver):
         check_refits(engine, trainer, "megatron")
 
 
-def test_an_evaluation_on_two_megatron_ranks_samples_as_one_process(ray_driver):
-    recipe = load_recipe("smoke", ["generation.engine=megatron", "generation.tp=2"])
-    with start_evaluator(hub_folder(OMNI), recipe) as engine:
-        assert len(engine.actors) == 2
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.system), 2])
+def test_an_evaluation_on_two_megatron_ranks_samples_as_one_process(nodes, ray_driver):
+    overrides = ["generation.engine=megatron", "generation.tp=2", f"cluster.nodes={nodes}"]
+    recipe = load_recipe("smoke", [*overrides, "evaluate.across_nodes=true"])
+    more = {"second": {"num_cpus": 1}} if nodes > 1 else {}
+    with added_nodes(**more), start_evaluator(hub_folder(OMNI), recipe) as engine:
+        places = engine.on_ranks(lambda: ray.get_runtime_context().get_node_id())
+        assert (len(places), len(set(places))) == (2, nodes)
         groups = engine.generate(requests(), SAMPLING)
     for ours, alone in zip(groups, unchanged_engine("megatron").generate(requests(), SAMPLING), strict=True):
         assert [c.token_ids for c in ours.completions] == [c.token_ids for c in alone.completions]

@@ -20,11 +20,13 @@ generation:
 train:
   prompts_per_step: 128
   group_size: 16
+  router_replay: auto
   loss: {clip_high: 0.28, importance_cap: 2, mask_truncated: true}
   optimizer: {lr: 1.0e-6, warmup_steps: 10, state: compact}
   row_tokens: 16384
   recompute: true
   parallel: {tp: 2, pp: 8, ep: 16}
+  dispatcher: deepep
   validation: {every: 10}
 cluster:
   runtime: slurm

@@ -19,6 +19,7 @@ train:
   steps: 975
   prompts_per_step: 32
   group_size: 5
+  router_replay: auto
   loss: {kl: 0.01, dual_clip: 3}
   optimizer: {lr: 1.0e-6, weight_decay: 0.01}
   recompute: true

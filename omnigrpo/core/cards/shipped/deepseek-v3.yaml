@@ -1,0 +1,34 @@
+# `omnigrpo cards fill` rewrites this file from a real run. docs/development.md has the format.
+format_version: 1
+title: DeepSeek-V3
+model: deepseek-ai/DeepSeek-V3
+summary: Only a tiny random model of this family has run.
+setups:
+  h100:
+    title: bf16
+    hardware: H100
+    recipe: deepseek-v3-math
+    overrides: [train.steps=12]
+    items:
+      convert: {status: unverified}
+      round_trip: {status: unverified}
+      forward_parity: {status: unverified}
+      train: {status: unverified}
+      resume: {status: unverified}
+      long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
+      evaluate: {status: unverified}
+      serve: {status: unsupported, reason: That check asks about an image.}
+  b200:
+    title: MXFP8
+    hardware: B200
+    recipe: deepseek-v3-math
+    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8]
+    items:
+      convert: {status: unverified}
+      round_trip: {status: unverified}
+      forward_parity: {status: unverified}
+      train: {status: unverified}
+      resume: {status: unverified}
+      long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
+      evaluate: {status: unverified}
+      serve: {status: unsupported, reason: That check asks about an image.}
