@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from omnigrpo.core.precision.formats import FORMATS
+from tests.support.layouts import deepened
 from tests.support.models import HYBRID, OMNI, converted, new_trainer, recorded_groups
 from tests.support.precision import assert_exact_but_for_rounding, in_fp32, two_steps
 
@@ -16,24 +17,29 @@ BANDS = {"fp8": 0.15, "mxfp8": 0.15, "nvfp4": 0.4}
 
 
 @functools.cache
-def losses(precision, emulate):
+def losses(model, precision, emulate):
     # On-policy, the plain loss is a constant. The importance weight makes it follow what has been learnt.
     keys = {"loss": {"importance_cap": 5}, "optimizer": {"lr": 1e-5}, "freeze": ["tower", "router"]}
-    trainer = new_trainer(converted(OMNI), precision=precision, emulate_precision=emulate, **keys)
-    return np.array([trainer.train(recorded_groups(OMNI), step)["loss"] for step in range(1, 51)])
+    trainer = new_trainer(converted(model), precision=precision, emulate_precision=emulate, **keys)
+    return np.array([trainer.train(recorded_groups(model), step)["loss"] for step in range(1, 51)])
 
 
 @pytest.mark.parametrize(
     "emulate", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["emulated", "native"]
 )
 @pytest.mark.parametrize("precision", FORMATS)
-def test_the_loss_tracks_bf16s_and_differs_from_it(precision, emulate):
+@pytest.mark.parametrize(
+    "name", [OMNI, "random:tiny-qwen3-moe", "random:tiny-gpt-oss", "random:tiny-deepseek-v3"]
+)
+def test_the_loss_tracks_bf16s_and_differs_from_it(name, precision, emulate):
     if not emulate and torch.cuda.get_device_capability()[0] < FORMATS[precision].first_capability:
         pytest.skip(f"needs {FORMATS[precision].first_generation}")
-    bf16 = losses("bf16", False)
+    bf16 = losses(model := deepened(name), "bf16", False)
     fall = bf16[0] - bf16[-1]
-    gaps = abs(losses(precision, emulate) - bf16) / fall
-    print(f"{precision}: bf16 falls {fall:.3f}; gaps {gaps.mean():.1%} on average, {gaps.max():.1%} at most")
+    gaps = abs(losses(model, precision, emulate) - bf16) / fall
+    print(
+        f"{name}, {precision}: bf16 falls {fall:.3f}; gaps {gaps.mean():.1%} on average, {gaps.max():.1%} at most"
+    )
     assert fall > 0.5
     assert gaps.max() < BANDS[precision]
     assert gaps.mean() > 0.005
