@@ -2,20 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
 
 import ray
 
 from omnigrpo.core.data import prepare as library
 from omnigrpo.core.data.source import Remote, prepare_inputs
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.parallel import ParallelMap, bounded_map
+from omnigrpo.core.parallel import ParallelMap
 from omnigrpo.infra.jobs.journal import Journal
 from omnigrpo.infra.jobs.specs import PrepareSpec, Summary
 from omnigrpo.infra.storage.offline import data_remote
 from omnigrpo.pipelines.harness import run_job
+from omnigrpo.pipelines.ray_map import ray_map
 
 # One process reads the rows, and it cannot keep more workers than this busy.
 _MOST_WORKERS = 64
@@ -58,16 +56,7 @@ def _ray_map() -> ParallelMap:
     # A single machine may declare more CPUs to Ray than it has.
     nodes = sum(node["Alive"] for node in ray.nodes())
     cores = min(int(ray.cluster_resources()["CPU"]), nodes * len(os.sched_getaffinity(0)))
-    call = ray.remote(_call)
-
-    def submit(function: Callable[[Any], Any], item: Any) -> Future[Any]:
-        return call.remote(function, item).future()
-
-    return bounded_map(submit, window=min(cores, _MOST_WORKERS) + 1)
-
-
-def _call(function: Callable[[Any], Any], item: Any) -> Any:
-    return function(item)
+    return ray_map(window=min(cores, _MOST_WORKERS) + 1)
 
 
 if __name__ == "__main__":

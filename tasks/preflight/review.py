@@ -8,7 +8,7 @@ from omnigrpo.core.data.source import HUB_ID
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import LARGEST_GPU, Gpu
-from omnigrpo.core.planning import capabilities, memory, problems, storage
+from omnigrpo.core.planning import capabilities, conversion, memory, problems, storage
 from omnigrpo.core.planning.engines import evaluation_problems, temperature_problems
 from omnigrpo.core.planning.memory import Phases, gpu_phases, total
 from omnigrpo.core.planning.placement import Device, devices_by_node, lay_out
@@ -93,7 +93,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
     if "prepare" in stages:
         found.problems += problems.context_problems(recipe, model)
     if "convert" in stages:
-        result.host_gib["convert"] = storage.parity_memory(recipe, model)
+        result.host_gib["convert"] = conversion.conversion_memory(recipe, model)
     if "train" in stages:
         _review_training(result, model)
         if seconds is not None and result.nodes:  # a run has no use for it

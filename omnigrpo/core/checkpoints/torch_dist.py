@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import stat
+import sys
 import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -55,9 +56,10 @@ class TorchDistReader:
             if chunk.box == region.box:
                 return self._load(chunk)
             if overlap := chunk.box.overlap(region.box):
-                if self._last is None or self._last[0] != chunk:
-                    self._last = (chunk, self._load(chunk))
-                out[overlap.within(region.box)] = self._last[1][overlap.within(chunk.box)]
+                last = self._last  # another thread may replace it
+                if last is None or last[0] != chunk:
+                    last = self._last = (chunk, self._load(chunk))
+                out[overlap.within(region.box)] = last[1][overlap.within(chunk.box)]
                 filled += overlap.size
         if filled != region.box.size:
             raise self._damaged(f"a part of {region.key} is missing")
@@ -97,10 +99,14 @@ def _check_records(archive: zipfile.ZipFile) -> None:
         raise ValueError("a record is marked as a directory")
 
 
+def data_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
 def write_regions(regions: Iterable[tuple[Region, Tensor]], folder: Path, rank: int = 0) -> Index:
     """Write one rank's file. The folder is a checkpoint once `write_index` has every rank's result."""
     folder.mkdir(parents=True, exist_ok=True)
-    name = f"__{rank}_0.distcp"
+    name = data_file(rank)
     index: Index = {}
     with (folder / name).open("wb") as file:
         for region, tensor in regions:
@@ -108,8 +114,7 @@ def write_regions(regions: Iterable[tuple[Region, Tensor]], folder: Path, rank: 
             torch.save(_alone(tensor).view(region.box.shape), file)
             dtype = str(tensor.dtype).removeprefix("torch.")
             stored = index.setdefault(region.key, StoredTensor(region.stored_shape, dtype, []))
-            if stored.dtype != dtype:
-                raise UserError(f"The tensors fused into {region.key} differ in dtype. Save them in one.")
+            _require_one_dtype(region.key, stored.dtype, dtype)
             stored.chunks.append(Chunk(region.box, name, start, file.tell() - start))
         file.flush()
         os.fsync(file.fileno())
@@ -123,16 +128,24 @@ def write_index(indexes: Iterable[Index], folder: Path) -> None:
         for key, stored in index.items():
             properties = dcp.TensorProperties(getattr(torch, stored.dtype))
             entry = tensors.setdefault(
-                key, dcp.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
+                sys.intern(key), dcp.TensorStorageMetadata(properties, torch.Size(stored.shape), [])
             )
             assert isinstance(entry, dcp.TensorStorageMetadata)
+            _require_one_dtype(key, entry.properties.dtype, properties.dtype)
             for chunk in stored.chunks:
                 offset = torch.Size(chunk.box.offset)
                 entry.chunks.append(dcp.ChunkStorageMetadata(offset, torch.Size(chunk.box.shape)))
-                places[dcp.MetadataIndex(key, offset)] = _StorageInfo(chunk.file, chunk.start, chunk.length)
+                # A pickle's bytes depend on which equal strings are one object.
+                place = _StorageInfo(sys.intern(chunk.file), chunk.start, chunk.length)
+                places[dcp.MetadataIndex(sys.intern(key), offset)] = place
     torch.save({}, folder / "common.pt")
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
     (folder / INDEX_FILE).write_bytes(pickle.dumps(dcp.Metadata(tensors, storage_data=places)))
+
+
+def _require_one_dtype[T](key: str, first: T, second: T) -> None:
+    if first != second:
+        raise UserError(f"The tensors fused into {key} differ in dtype. Save them in one.")
 
 
 def _alone(tensor: Tensor) -> Tensor:

@@ -43,13 +43,6 @@ def host_memory(recipe: Recipe, model: Family, workload: Workload, layout: Layou
     return max(nodes.values())
 
 
-def parity_memory(recipe: Recipe, model: Family) -> float:
-    """Return what conversion's comparison with transformers needs, in bf16."""
-    return (
-        recipe.model.check_parity * 1.1 * STORED_BYTES * (whole_model(model) + model.unused_parameters) / GIB
-    )
-
-
 def _engine_on_host(recipe: Recipe, model: Family) -> float:
     generation, weights = recipe.generation, engine_memory(recipe, model, None).weights
     if not recipe.cluster.gpus_per_node:

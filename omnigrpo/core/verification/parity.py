@@ -1,8 +1,5 @@
 """A converted checkpoint must give the logprobs that transformers gives on the source's weights."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +8,39 @@ import torch
 from PIL import Image
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
-from omnigrpo.core.checkpoints.convert import export
+from omnigrpo.core.checkpoints.convert import HubReader, open_source
 from omnigrpo.core.checkpoints.source import ModelSource
 from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
-from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
+from omnigrpo.core.families.blockwise import load_blockwise
+from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.reference import reference_logprobs
-from omnigrpo.core.families.registry import read_config
+from omnigrpo.core.families.registry import load_family, read_config
 from omnigrpo.core.groups import Completion
-from omnigrpo.core.hub.folder import QUANTISATION_KEY
+from omnigrpo.core.hardware import GIB
+from omnigrpo.core.hub.folder import QUANTISATION_KEY, HubWeights
 from omnigrpo.core.images import png_file
-from omnigrpo.core.model.policy import Distribution, Policy
+from omnigrpo.core.model.layerwise import load_layerwise
 from omnigrpo.core.model.process_groups import arrange_ranks, join_world
+from omnigrpo.core.planning.conversion import parity_memory
 from omnigrpo.core.recipes.train import TrainSettings
 from omnigrpo.core.training.objectives import Sample
 from omnigrpo.core.training.packing import GroupChunk, Packer
 
-# The mean gap allowed. bf16 is for models too large for fp32, and catches only gross faults.
+# The mean gap allowed. bf16 is for blocks too large for fp32, and catches only gross faults.
 _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 _ANSWERS = ("The picture shows a smooth blend of red, green and blue.", "There are no objects to count.")
 
 
 def check_parity(source: ModelSource, checkpoint: Path) -> float:
-    """The largest gap between the two routes' logprobs, on an image and a shared prompt."""
+    """Return the largest gap between the two routes' logprobs, on an image and a shared prompt.
+
+    The two models run one after the other, and each holds one block's weights at a time.
+    """
     converted = Checkpoint(checkpoint)
-    dtype = _widest_dtype_that_fits(converted)
+    dtype = _widest_dtype_that_fits(converted.family)
     piece = _probe(Processor(converted.metadata_folder, source.settings))
     with torch.no_grad():
         gaps = (
@@ -52,15 +55,13 @@ def check_parity(source: ModelSource, checkpoint: Path) -> float:
     return float(gaps.max())
 
 
-def _widest_dtype_that_fits(checkpoint: Checkpoint) -> torch.dtype:
-    """The two models are in memory one after the other."""
-    values = sum(region.box.size for tensor in checkpoint.tensors for region in tensor.regions)
+def _widest_dtype_that_fits(family: Family) -> torch.dtype:
     free = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else psutil.virtual_memory().available
     for dtype in _LIMITS:
-        if 1.1 * values * dtype.itemsize < free:
+        if (needed := parity_memory(family, dtype.itemsize)) < free / GIB:
             return dtype
     raise UserError(
-        f"The parity check needs {2.2 * values / 2**30:.0f} GiB, and {free / 2**30:.0f} GiB are free. "
+        f"The parity check needs {needed:.0f} GiB, and {free / GIB:.0f} GiB are free. "
         "Convert on a larger machine, or set model.check_parity to false."
     )
 
@@ -80,8 +81,7 @@ def _our_logprobs(checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype)
     settings = TrainSettings(precision="fp32" if dtype == torch.float32 else "bf16")
     join_world()
     arrange_ranks(settings.parallel)
-    policy = Policy(checkpoint.family, settings, Distribution())
-    policy.weight_shards.load(TorchDistReader(checkpoint.folder))
+    policy = load_layerwise(checkpoint.family, settings, TorchDistReader(checkpoint.folder))
     logprobs = policy(Packer.of(settings, checkpoint.family).row([piece])).cpu()
     for parameter in policy.parameters():
         parameter.data = parameter.new_empty(0)  # at once, whatever still refers to the model
@@ -91,17 +91,14 @@ def _our_logprobs(checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype)
 def _their_logprobs(
     source: ModelSource, checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype
 ) -> torch.Tensor:
-    with _hub_folder(source, checkpoint) as folder:
-        model = checkpoint.family.load_reference(folder, dtype).to(compute_device())
-        return torch.cat([reference_logprobs(model, piece.prompt, s.completion) for s in piece.samples]).cpu()
+    family, weights = _their_weights(source, checkpoint)
+    model = load_blockwise(family, weights.shapes, weights.read, dtype)
+    return torch.cat([reference_logprobs(model, piece.prompt, s.completion) for s in piece.samples]).cpu()
 
 
-@contextmanager
-def _hub_folder(source: ModelSource, checkpoint: Checkpoint) -> Iterator[Path]:
-    """Yield what transformers loads: the source, or the export of a Megatron or quantised one."""
-    if source.is_hugging_face and QUANTISATION_KEY not in read_config(source.weights_folder()):
-        yield source.weights_folder()
-        return
-    with tempfile.TemporaryDirectory(dir=checkpoint.folder.parent) as scratch:
-        export(checkpoint.folder, Path(scratch))
-        yield Path(scratch)
+def _their_weights(source: ModelSource, checkpoint: Checkpoint) -> tuple[Family, HubWeights | HubReader]:
+    """Return what transformers loads: the source as it is, or our reading of a Megatron or quantised one."""
+    folder = source.weights_folder()
+    if source.is_hugging_face and QUANTISATION_KEY not in read_config(folder):
+        return load_family(folder), HubWeights(folder)
+    return checkpoint.family, open_source(source.layout, folder, checkpoint.family)
