@@ -12,7 +12,7 @@ setups:
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
-      forward_parity: {status: unsupported, reason: The check would hold the whole model in one process.}
+      forward_parity: {status: unverified}
       train: {status: unverified}
       resume: {status: unverified}
       long_context: {status: unverified}
@@ -26,7 +26,7 @@ setups:
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
-      forward_parity: {status: unsupported, reason: The check would hold the whole model in one process.}
+      forward_parity: {status: unverified}
       train: {status: unverified}
       resume: {status: unverified}
       long_context: {status: unverified}

@@ -4,7 +4,6 @@ name: gpt-oss-120b-math
 model:
   source: openai/gpt-oss-120b
   context: 9216
-  check_parity: false  # it would hold the whole model in one process
 data:
   source: agentica-org/DeepScaleR-Preview-Dataset
   text_only_rows: true

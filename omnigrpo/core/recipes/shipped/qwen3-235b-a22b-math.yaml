@@ -4,7 +4,6 @@ name: qwen3-235b-a22b-math
 model:
   source: Qwen/Qwen3-235B-A22B
   context: 9216
-  check_parity: false  # it would hold the whole model in one process
 data:
   source: agentica-org/DeepScaleR-Preview-Dataset
   text_only_rows: true
