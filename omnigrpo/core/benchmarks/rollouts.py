@@ -8,9 +8,12 @@ what a pause costs: the Megatron engine's cache goes to the host and back, and v
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from omnigrpo.core.benchmarks.measuring import device_name, run_isolated, write_trace
@@ -20,6 +23,8 @@ from omnigrpo.core.checkpoints.random_models import random_tensors
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.families.registry import load_family
+from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
@@ -37,6 +42,12 @@ _WHOLE_GPU = 0.92  # vLLM's share holds its weights too; ours is bounded by what
 _ENDLESS = 10**6
 
 
+@dataclass(frozen=True)
+class _Peer:
+    prefix_cache: bool | None
+    tuning: Path
+
+
 def run(
     model: str = "random:omni-30b",
     sides: str = "bf16,fp8,vllm",
@@ -47,8 +58,12 @@ def run(
     steps: PositiveInt = 2,
     peer_prefix_cache: bool | None = None,
     traces: Path | None = None,
+    peer_tuning: Path | None = None,
 ) -> dict[str, Any]:
-    """`steps` are timed with carry-over, after one that fills the batch, unless `max_staleness` is 0."""
+    """`steps` are timed with carry-over, after one that fills the batch, unless `max_staleness` is 0.
+
+    vLLM's expert kernel is tuned first. The folder `peer_tuning` keeps the result for another run.
+    """
     check_model(model)
     if unknown := sorted({*sides.split(",")} - {*SIDES}):
         raise UserError(f"{unknown[0]!r} is not a side. Choose among {', '.join(SIDES)}.")
@@ -57,8 +72,10 @@ def run(
     recipe, timed = ragged_recipe(model, prompts, new_tokens, overrides), {}
     for side in sides.split(","):
         trace = traces and traces / f"{side}.json"
-        arguments = changed(recipe, SIDES[side]), max_staleness, steps, peer_prefix_cache, trace
-        timed[side], _ = run_isolated(_time_side, *arguments)
+        with TemporaryDirectory() as scratch:
+            peer = _Peer(peer_prefix_cache, peer_tuning or Path(scratch))
+            arguments = changed(recipe, SIDES[side]), max_staleness, steps, peer, trace
+            timed[side], _ = run_isolated(_time_side, *arguments)
     return {"device": device_name(), "model": model, **timed, "speedups": _speedups(timed)}
 
 
@@ -78,9 +95,9 @@ def _speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
 
 
 def _time_side(
-    recipe: Recipe, max_staleness: int, steps: int, prefix_cache: bool | None, trace: Path | None
+    recipe: Recipe, max_staleness: int, steps: int, peer: _Peer, trace: Path | None
 ) -> dict[str, Any]:
-    engine = _start(recipe, prefix_cache)
+    engine = _start(recipe, peer)
     family = engine.processor.family
     names = {tensor.name for tensor in family.model_tensors}
     engine.refit((it for it in random_tensors(family, device=str(compute_device())) if it[0] in names), 0)
@@ -97,14 +114,18 @@ def _time_side(
     return result
 
 
-def _start(recipe: Recipe, prefix_cache: bool | None) -> EngineRank:
+def _start(recipe: Recipe, peer: _Peer) -> EngineRank:
     folder = resolve_model(recipe.model).metadata_folder()
     if recipe.generation.engine != "vllm":
         return start_engine(folder, recipe, load_weights=False)
     from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
+    from omnigrpo.core.rollouts.engines.vllm.expert_tuning import tune_experts
 
+    for layer in load_family(folder).language.kinds:
+        if isinstance(layer, MoeSpec) and torch.cuda.is_available():
+            tune_experts(layer, peer.tuning)
     settings = recipe.model, changed(recipe.generation, {"colocated": False}), recipe.train.precision
-    overrides = {} if prefix_cache is None else {"enable_prefix_caching": prefix_cache}
+    overrides = {} if peer.prefix_cache is None else {"enable_prefix_caching": peer.prefix_cache}
     return VllmEngine(folder, *settings, False, overrides=overrides)
 
 

@@ -14,6 +14,7 @@ from omnigrpo.core.devices import compute_device
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.families.registry import RANDOM_PREFIX, random_config
 from omnigrpo.core.groups import Group, RewardedGroup
 from omnigrpo.core.model.process_groups import join_world
 from omnigrpo.core.model.shards import ModelShards
@@ -23,17 +24,16 @@ from omnigrpo.core.training.objectives import GrpoObjective
 from omnigrpo.core.training.packing import Update
 from omnigrpo.core.training.trainer import Trainer
 
-MODELS = ("random:omni-slice", "random:omni-30b", "random:qwen3-vl-2b", "random:qwen3.5-4b")
-TINY_MODELS = ("random:tiny-omni", "random:tiny-qwen3-vl", "random:tiny-qwen3.5")
 GroupSize = Annotated[int, Field(ge=2)]
 
 
 def check_model(model: str) -> None:
-    if model not in (known := MODELS + TINY_MODELS):
-        raise UserError(f"This benchmark runs on {', '.join(known)}, not {model}. Choose one of those.")
-    if model in MODELS and not torch.cuda.is_available():
+    if not model.startswith(RANDOM_PREFIX):
+        raise UserError(f"This benchmark runs on random:omni-slice or another random model, not {model}.")
+    random_config(name := model.removeprefix(RANDOM_PREFIX))  # refuses an unknown one
+    if not (name.startswith("tiny-") or torch.cuda.is_available()):
         raise UserError(
-            f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model={TINY_MODELS[0]}."
+            f"{model} needs an 80 GB GPU. To rehearse on a CPU, add --set model=random:tiny-omni."
         )
 
 

@@ -41,14 +41,21 @@ class Trial:
 
 
 class TransformersPeer:
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(
+        self,
+        family: Family,
+        device: torch.device,
+        dtype: torch.dtype = torch.bfloat16,
+        attention: str | None = None,
+    ) -> None:
+        """Without an `attention`, transformers takes SDPA, or its eager code for a model that has sinks."""
         self.device = device
         self.model = family.load_reference(
             None,
             dtype,
             state_dict=dict(random_tensors(family, device=str(device))),
             device_map=device,
-            attn_implementation="sdpa",
+            attn_implementation=attention,
         ).train()
         if family.language.has_experts:
             language = getattr(self.model, "language_model", self.model)

@@ -56,11 +56,13 @@ def run(
     traces: Path | None = None,
     precision: LowPrecision | None = None,
     emulate: bool = False,
+    peer_attention: str | None = None,
 ) -> dict[str, Any]:
     """Time each comma-separated case: a completion length, then any of -unshared, -ragged and -recompute.
 
     `speedup` is the smallest of all cases. `traces` is a folder for a profiler trace of each.
     With `precision`, each case is also timed in that precision, and that `speedup` is over our bf16.
+    `peer_attention` is an `attn_implementation` of transformers, such as `flex_attention`.
     """
     variants = {name: _parse_case(name) for name in cases.split(",")}
     processor = load_processor(model)
@@ -74,7 +76,7 @@ def run(
         )
         for name, (tokens, flags) in variants.items()
     }
-    peers = _time_peer(processor.family, workloads) if peer else {}
+    peers = _time_peer(processor.family, workloads, peer_attention) if peer else {}
     results = {}
     for name, case in workloads.items():
         settings = {
@@ -128,11 +130,11 @@ def _time_ours(family: Family, case: _Case, settings: dict[str, Any], trace: Pat
     return result
 
 
-def _time_peer(family: Family, cases: dict[str, _Case]) -> dict[str, dict[str, Any]]:
+def _time_peer(family: Family, cases: dict[str, _Case], attention: str | None) -> dict[str, dict[str, Any]]:
     results: dict[tuple[int, int, bool], dict[str, Any]] = {}
     release_memory()
     with fast_kernels(family, compute_device()):
-        peer = TransformersPeer(family, compute_device())
+        peer = TransformersPeer(family, compute_device(), attention=attention)
         for case in cases.values():
             if _peers_view(case) not in results:
                 results[_peers_view(case)] = _time_peer_case(peer, case)

@@ -1,4 +1,4 @@
-"""Makes seeded groups for the GPU benchmarks: one image in a prompt, and completions of random tokens."""
+"""Makes seeded groups for the GPU benchmarks: a prompt, with an image if it may, and random completions."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from omnigrpo.core.images import png_file
 
 IMAGE_SHAPE = (320, 480, 3)  # 280 tokens for Omni
 TEXT_TOKENS = 80
+TEXT_ONLY_TOKENS = 360  # as long as Omni's prompt with its image
 SHORTEST_RAGGED = 32
 
 
@@ -37,7 +38,11 @@ def make_groups(
 
 def _prompt(processor: Processor, name: str, random: np.random.Generator, allowed: np.ndarray) -> Prompt:
     file = png_file(Image.fromarray(random.integers(0, 256, IMAGE_SHAPE, dtype=np.uint8)), name)
-    prompt = processor.encode(Example(name, IMAGE_PLACEHOLDER, "", (file,)))
-    missing = prompt.media[0].token_count + TEXT_TOKENS - len(prompt.token_ids)
+    shown = (
+        Example(name, IMAGE_PLACEHOLDER, "", (file,)) if processor.family.tower else Example(name, "?", "")
+    )
+    prompt = processor.encode(shown)
+    length = prompt.media[0].token_count + TEXT_TOKENS if prompt.media else TEXT_ONLY_TOKENS
+    missing = length - len(prompt.token_ids)
     token_ids = (*prompt.token_ids, *random.choice(allowed, missing).tolist())
     return replace(prompt, token_ids=token_ids, positions=processor.family.positions(token_ids, prompt.media))

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from omnigrpo.core.benchmarks.registry import run_benchmark
-from omnigrpo.core.benchmarks.subject import TINY_MODELS
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
 from omnigrpo.core.benchmarks.workload import make_groups
 from omnigrpo.core.devices import compute_device
@@ -29,6 +28,14 @@ def test_update_times_both_sides_and_counts_only_needed_work(tmp_path):
     assert json.loads((tmp_path / "4.json").read_bytes())["traceEvents"]
 
 
+@pytest.mark.parametrize("model", ["random:tiny-qwen3-moe", "random:tiny-gpt-oss", "random:tiny-deepseek-v3"])
+def test_a_model_without_images_gets_a_prompt_of_text_on_both_sides(model):
+    (group,) = make_groups(processor(model), 1, 2, 8)
+    assert (len(group.prompt.token_ids), group.prompt.media) == (360, ())
+    result = run_benchmark("accuracy", TINY | {"model": model, "tokens": "16"})
+    assert 0 < result["ours"]["median"] < 0.05 and 0 < result["peer"]["median"] < 0.05
+
+
 def test_the_peer_trains_on_every_token_once():
     groups = make_groups(processor(OMNI), 3, 4, 300, ragged=True)
     batches = TransformersPeer(processor(OMNI).family, compute_device()).batches(groups, micro_batch=4)
@@ -37,7 +44,7 @@ def test_the_peer_trains_on_every_token_once():
     assert len(batches[0].labels) == 4 < len(batches[1].labels)  # shorter completions make larger batches
 
 
-@pytest.mark.parametrize("model", TINY_MODELS)
+@pytest.mark.parametrize("model", [OMNI, "random:tiny-qwen3-vl", "random:tiny-qwen3.5"])
 def test_accuracy_compares_the_same_tokens_of_the_same_model(model):
     result = run_benchmark("accuracy", TINY | {"model": model, "tokens": "16"})
     assert 0 < result["ours"]["median"] < 0.05

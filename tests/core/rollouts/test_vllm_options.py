@@ -5,7 +5,9 @@ import os
 import pytest
 import torch
 
+from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.rollouts.engines.vllm.expert_tuning import tune_experts
 from omnigrpo.core.rollouts.engines.vllm.options import WITHOUT_NVCC, gpu_options, import_vllm
 from tests.support.released import OMNI_30B
 
@@ -50,3 +52,21 @@ def test_inductor_knows_the_settings_that_keep_strides_whole():
     options = gpu_options(OMNI_30B, GenerationSettings(), torch.bfloat16)
     with config.patch(options["compilation_config"]["inductor_compile_config"]):
         assert (config.shape_padding, config.size_asserts) == (False, True)
+
+
+def test_vllm_takes_the_tiles_that_tuning_found_fastest(monkeypatch, tmp_path):
+    import_vllm()
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs, try_get_optimal_moe_config
+
+    def seconds(batch, tiles):
+        return abs(tiles["BLOCK_SIZE_M"] - batch / 8) + abs(tiles["BLOCK_SIZE_K"] - 256)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    layer = next(it for it in OMNI_30B.language.kinds if isinstance(it, MoeSpec))
+    tune_experts(layer, tmp_path, seconds)
+    tune_experts(layer, tmp_path, lambda *_: pytest.fail("tuned twice"))
+    get_moe_configs.cache_clear()
+    shapes = (128, layer.width, layer.hidden), (128, layer.hidden, layer.width)
+    chosen = [try_get_optimal_moe_config(*shapes, layer.top_k, None, batch) for batch in (250, 500)]
+    assert [(it["BLOCK_SIZE_M"], it["BLOCK_SIZE_K"]) for it in chosen] == [(32, 256), (64, 256)]
+    get_moe_configs.cache_clear()

@@ -41,6 +41,8 @@ _671B = _TINY | {
     **{"qk_nope_head_dim": 128, "first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1},
     **{"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4},
 }
+_SLICE = _671B | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 16, "n_group": 4}
+_SLICE |= {"topk_group": 3}
 
 
 class DeepSeekV3(LlamaLike):
@@ -48,7 +50,7 @@ class DeepSeekV3(LlamaLike):
     model_types = ("deepseek_v3",)
     names = llama_names("model.")
     reference_class, config_class = "DeepseekV3ForCausalLM", "DeepseekV3Config"
-    random_configs = {"tiny-deepseek-v3": _TINY}
+    random_configs = {"tiny-deepseek-v3": _TINY, "deepseek-v3-slice": _SLICE}
     released_configs = {"deepseek-ai/DeepSeek-V3": _671B}
     key_aliases = {"num_local_experts": "n_routed_experts"}
     takes_yarn = True

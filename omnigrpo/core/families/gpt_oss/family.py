@@ -49,7 +49,10 @@ class GptOss(LlamaLike):
     model_types = ("gpt_oss",)
     names = llama_names("model.")
     reference_class, config_class = "GptOssForCausalLM", "GptOssConfig"
-    random_configs = {"tiny-gpt-oss": _TINY}
+    random_configs = {
+        "tiny-gpt-oss": _TINY,
+        "gpt-oss-slice": _120B | {"num_hidden_layers": 4, "num_local_experts": 32},
+    }
     released_configs = {"openai/gpt-oss-120b": _120B}
     key_aliases = {"num_experts": "num_local_experts"}
     takes_yarn = True

@@ -24,6 +24,6 @@ class Qwen3Moe(WithExperts, Qwen3):
     name = "Qwen3-MoE"
     model_types = ("qwen3_moe",)
     reference_class, config_class = "Qwen3MoeForCausalLM", "Qwen3MoeConfig"
-    random_configs = {"tiny-qwen3-moe": _TINY}
+    random_configs = {"tiny-qwen3-moe": _TINY, "qwen3-moe-slice": _30B | {"num_hidden_layers": 6}}
     released_configs = {"Qwen/Qwen3-30B-A3B": _30B, "Qwen/Qwen3-235B-A22B": _235B}
     layer_keys = {**Qwen3.layer_keys, MoeSpec: MOE_KEYS | {"normalise": "norm_topk_prob"}}
