@@ -37,6 +37,7 @@ def main(spec: Spec, journal: Journal) -> Summary:
         shutil.rmtree(spec.work, ignore_errors=True)  # a refused model would only take up the disk
         raise
     built.replace(spec.out)
+    shutil.rmtree(receipts)
     return summary
 
 

@@ -19,9 +19,10 @@ import torch
 
 from omnigrpo.core.checkpoints.convert import differing_tensors, hub_weights
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
-from omnigrpo.core.devices import compute_device, resolve_dtype
+from omnigrpo.core.devices import resolve_dtype
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
+from omnigrpo.core.families.blockwise import load_blockwise
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import load_family
@@ -68,7 +69,8 @@ def check_serving(folder: Path, recipe: Recipe) -> Metrics:
         raise UserError("`vllm serve` makes other tokens of a prompt than the trainer does.")
     [choice] = reply.json()["choices"]
     logprobs = tuple(token["logprob"] for token in choice["logprobs"]["content"])
-    model = processor.family.load_reference(folder, dtype).to(compute_device())
+    weights = HubWeights(folder)
+    model = load_blockwise(processor.family, weights.shapes, weights.read, dtype)
     with torch.no_grad():
         wanted = reference_logprobs(model, prompt, Completion(tuple(choice["token_ids"]), logprobs, "stop"))
     tmpe = float((wanted.cpu() - torch.tensor(logprobs)).abs().exp().mean())
