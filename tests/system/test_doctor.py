@@ -9,6 +9,7 @@ import pytest
 import ray
 
 from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.recipes.loading import shipped_recipes
 from omnigrpo.pipelines.doctor.checks import DoctorChecks
 from omnigrpo.pipelines.doctor.main import shrunken_checkpoint
 from omnigrpo.pipelines.doctor.report import Fault
@@ -39,6 +40,7 @@ STEPS = {
     [
         ("smoke", "2 trainer and 1 engine"),
         ("omni-clevr-1n8g --cpu --set generation.engine=vllm", "8 trainer and 2 engine"),
+        *((f"{name} --cpu", "8 trainer and") for name in shipped_recipes() if name.endswith("-math")),
     ],
 )
 def test_a_healthy_machine_passes_every_step(tmp_path, arguments, processes):

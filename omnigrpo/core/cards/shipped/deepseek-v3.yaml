@@ -32,3 +32,18 @@ setups:
       long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
       evaluate: {status: unverified}
       serve: {status: unsupported, reason: That check asks about an image.}
+  gb200:
+    title: NVFP4
+    hardware: GB200
+    recipe: deepseek-v3-math
+    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4]
+    note: These hosts are Arm, so build the image on one.
+    items:
+      convert: {status: unverified}
+      round_trip: {status: unverified}
+      forward_parity: {status: unverified}
+      train: {status: unverified}
+      resume: {status: unverified}
+      long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
+      evaluate: {status: unverified}
+      serve: {status: unsupported, reason: That check asks about an image.}
