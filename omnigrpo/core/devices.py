@@ -1,5 +1,7 @@
 """Chooses the device that this process computes on, and the dtype for a precision setting."""
 
+import ctypes
+
 import torch
 
 from omnigrpo.core.recipes.train import Precision, weight_precision
@@ -9,6 +11,11 @@ def compute_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def trim_host_memory() -> None:
+    """Give freed memory back to the system. glibc would keep it, in a heap for each thread."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def resolve_dtype(precision: Precision) -> torch.dtype:

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
-from omnigrpo.core.devices import compute_device
+from omnigrpo.core.devices import compute_device, trim_host_memory
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hub.renames import renamed
 from omnigrpo.core.hub.tensors import Shape
@@ -77,6 +77,7 @@ def _load(model: Any, tensors: Any, loading: LoadStateDictConfig, block: nn.Modu
 
 def _drop(on_meta: Mapping[str, Tensor], block: nn.Module, _args: Any, _output: Any) -> None:
     block.load_state_dict(on_meta, assign=True)
+    trim_host_memory()
 
 
 def _lacks_weights(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from omnigrpo.core.devices import compute_device
+from omnigrpo.core.devices import compute_device, trim_host_memory
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hub.tensors import StoredTensors
 from omnigrpo.core.layers.module import Layer
@@ -33,6 +33,7 @@ def load_layerwise(family: Family, settings: TrainSettings, stored: StoredTensor
 
 
 def _load(shards: Sequence[Shard], stored: StoredTensors, *_: Any) -> None:
+    trim_host_memory()
     for shard in shards:
         empty = torch.empty(shard.tensor.shape, dtype=shard.tensor.dtype, device=compute_device())
         shard.tensor.data = shard.fill(empty, stored)
