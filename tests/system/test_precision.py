@@ -37,9 +37,7 @@ def test_the_loss_tracks_bf16s_and_differs_from_it(name, precision, emulate):
     bf16 = losses(model := deepened(name), "bf16", False)
     fall = bf16[0] - bf16[-1]
     gaps = abs(losses(model, precision, emulate) - bf16) / fall
-    print(
-        f"{name}, {precision}: bf16 falls {fall:.3f}; gaps {gaps.mean():.1%} on average, {gaps.max():.1%} at most"
-    )
+    print(f"{name}, {precision}: bf16 falls {fall:.3f}; gaps {gaps.mean():.1%}, and {gaps.max():.1%} at most")
     assert fall > 0.5
     assert gaps.max() < BANDS[precision]
     assert gaps.mean() > 0.005
