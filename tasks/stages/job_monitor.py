@@ -125,17 +125,19 @@ def saving_at_ctrl_c(
     job: StageJob, folder: JobFolder, callbacks: JobCallbacks, say: Callable[[str], None]
 ) -> Iterator[JobCallbacks]:
     """Yield callbacks under which the first Ctrl-C saves a training, if it has unsaved steps."""
-    has_unsaved_steps = False
+    is_running = False
     notices: list[str] = []
 
     def running(folder: JobFolder, seconds: float) -> None:
-        nonlocal has_unsaved_steps
-        has_unsaved_steps = folder.journal.read_progress().done > job.saved_step()
+        nonlocal is_running
+        is_running = True
         if notices:  # shown here, because the signal's handler may interrupt a write to the terminal
             say(notices.pop())
         callbacks.running(folder, seconds)
 
     def pause() -> bool:
+        # Read now, as a step may have ended since the last poll.
+        has_unsaved_steps = is_running and folder.journal.read_progress().done > job.saved_step()
         if has_unsaved_steps:
             folder.request_pause("Ctrl-C was pressed")
             notices.append(SAVING)

@@ -7,7 +7,8 @@ import pytest
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli.output import guard
-from omnigrpo.tasks.stages.job_monitor import SAVING, JobCallbacks
+from omnigrpo.infra.jobs.folder import JobFolder
+from omnigrpo.tasks.stages.job_monitor import SAVING, JobCallbacks, saving_at_ctrl_c
 from omnigrpo.tasks.stages.keys import StageJob
 from omnigrpo.tasks.stages.runner import open_runner
 from tests.support.scripted_training import HELD_STEP, CountingSpec
@@ -64,3 +65,17 @@ def test_the_first_ctrl_c_saves_the_step(interrupted):
 def test_the_second_stops_at_once_and_names_the_last_save(interrupted):
     shown = interrupted(presses=2)
     assert SAVING in shown and "Training is saved at step 2." in shown
+
+
+def test_a_step_that_ended_since_the_last_poll_is_saved_too(tmp_path):
+    job = StageJob("train", {}, "", CountingSpec, {"recipe": load_recipe(None)}, history=tmp_path)
+    (folder := JobFolder(tmp_path / "job")).continue_journal(tmp_path / "journal")
+    usual = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        with saving_at_ctrl_c(job, folder, JobCallbacks(), print) as callbacks:
+            callbacks.running(folder, 0)
+            folder.journal.progress(1)
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert folder.pause_reason() == "Ctrl-C was pressed"
