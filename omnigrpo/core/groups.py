@@ -71,7 +71,8 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     loss_mask: tuple[bool, ...] | None = None  # False where a token was given, not sampled; None is all True
     policy_versions: Sequence[int] | None = None  # the training steps behind the weights that sampled it
-    # [tokens, MoE layers, top-k], chosen in the forward pass that predicted each token
+    # [tokens, MoE layers, top-k], chosen in the forward pass that predicted each token. From Ray's
+    # workers it is a reference, which `numpy.asarray` fetches.
     routed_experts: ndarray | None = field(default=None, compare=False)
     # The same for all of the prompt's tokens but its last. A group's completions share one array.
     prompt_experts: ndarray | None = field(default=None, compare=False)

@@ -3,15 +3,18 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from omnigrpo.core.errors import UserError
+from omnigrpo.core.rollouts.stream import Progress
 from omnigrpo.core.rollouts.weight_sync import Address, Rendezvous
 from omnigrpo.infra.ray.placement import ActorPlacement
 from omnigrpo.infra.ray.topology import address_environment
+from omnigrpo.pipelines.workers.routes import share_routes
 
 _BLAME_SECONDS = 2
 
@@ -53,7 +56,10 @@ class SamplingWorker(Worker):
         return self._engine.replica
 
     def call_engine(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self._engine, method)(*arguments)
+        result = getattr(self._engine, method)(*arguments)
+        if isinstance(result, Progress):
+            return replace(result, finished={key: share_routes(it) for key, it in result.finished.items()})
+        return result
 
 
 class WorkerGroup:

@@ -1,7 +1,8 @@
 """Times the work on the hosts that the GPUs wait for, in a step of `omni-mmpr-4n8g`. It needs no GPU.
 
 The buffer, processor, grader and packer are the real ones. In the engine's place, random completions arrive
-at a GPU's pace, and in Ray's place, whatever crosses between processes is pickled.
+at a GPU's pace, and in Ray's place, whatever crosses between processes is pickled. Pixels and routes cross
+as references, as they do on Ray, and the network is not timed.
 """
 
 import pickle
@@ -9,7 +10,7 @@ import resource
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,17 @@ def _hand_over(recipe: Recipe, processor: Processor, groups: Sequence[RewardedGr
     }
 
 
+@dataclass(frozen=True)
+class _StoredRoutes:
+    shape: tuple[int, int, int]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.ones(self.shape, np.uint8)  # writes each byte, as fetching it would
+
+
 class _PacedEngine(ReplicatedEngine):
     """Runs every group at once. Its own work, like a GPU's, counts as the engine's time."""
 
@@ -116,7 +128,7 @@ class _PacedEngine(ReplicatedEngine):
         self._endings = [PerToken("i", processor.tokenize(f"</think> \\boxed{{{n}}}")) for n in range(2)]
         language = processor.family.language
         top_k = next(layer.top_k for layer in language.kinds if isinstance(layer, MoeSpec))
-        self._routes = np.zeros((self.context, len(language.moe_layers), top_k), np.uint8)
+        self._choices = len(language.moe_layers), top_k
         self._running: dict[int, tuple[int, list[int]]] = {}  # with the step at which each ends
         self._steps = 0
 
@@ -137,9 +149,6 @@ class _PacedEngine(ReplicatedEngine):
         sent = pickle.dumps({key: self._completions(self._running.pop(key)[1]) for key in ended})
         time.sleep(max(start + _ROUND_STEPS * self._pace - time.perf_counter(), 0))
         seconds, finished = time.perf_counter() - start, pickle.loads(sent)
-        if self._recipe.replays_routes:  # Ray hands arrays over without a copy
-            for completion in (it for group in finished.values() for it in group):
-                vars(completion)["routed_experts"] = self._routes[: len(completion.token_ids)]
         return Progress(finished, len(self._running), seconds)
 
     def _completions(self, lengths: Sequence[int]) -> tuple[Completion, ...]:
@@ -149,4 +158,10 @@ class _PacedEngine(ReplicatedEngine):
             for index, (start, length) in enumerate(zip(starts, lengths, strict=True))
         ]
         logprob, version = PerToken("f", [-1]), PerToken("i", [self.version])
-        return tuple(Completion(it, logprob * len(it), "stop", None, version * len(it)) for it in ids)
+        return tuple(
+            Completion(it, logprob * len(it), "stop", None, version * len(it), self._routes(len(it)))
+            for it in ids
+        )
+
+    def _routes(self, tokens: int) -> Any:
+        return _StoredRoutes((tokens, *self._choices)) if self._recipe.replays_routes else None

@@ -209,7 +209,7 @@ class _RowBuilder:
             self.target_indices.append(targets if mask is None else targets.compress(mask))
             self.samples.append(sample)
             if sample.completion.routed_experts is not None:
-                self.routes[self.tokens - len(ids)] = sample.completion.routed_experts
+                self.routes[self.tokens - len(ids)] = np.asarray(sample.completion.routed_experts)
 
     def finish(self, multiple: int) -> Row:
         if padding := -self.tokens % multiple if self.tokens else multiple:

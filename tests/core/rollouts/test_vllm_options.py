@@ -55,7 +55,7 @@ def test_inductor_knows_the_settings_that_keep_strides_whole():
 
 
 def test_vllm_takes_the_tiles_that_tuning_found_fastest(monkeypatch, tmp_path):
-    import_vllm()
+    import_vllm().envs.disable_envs_cache()  # an earlier test's engine has frozen vLLM's variables
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs, try_get_optimal_moe_config
 
     def seconds(batch, tiles):

@@ -30,7 +30,7 @@ _SHAPES = (
 
 
 def tune_experts(layer: MoeSpec, folder: Path, timer: Callable[[int, Tiles], float] | None = None) -> None:
-    """Make this process's engines use the fastest tiles, which are found once and kept in `folder`."""
+    """Find the fastest tiles, unless `folder` has them. Call it before this process starts an engine."""
     import_vllm()
     from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name
 
