@@ -28,8 +28,9 @@ os.environ.update(
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give each of `make test`'s two processes its own folders, so that no engine or server starts twice."""
+    folders = [ROOT / "tests" / it for it in ("flows", "upgrade", "tasks", "infra", "pipelines/workers")]
     for item in items:
-        starts_commands = item.path.relative_to(ROOT).parts[1] in ("flows", "upgrade", "tasks", "infra")
+        starts_commands = any(map(item.path.is_relative_to, folders))
         item.add_marker(pytest.mark.xdist_group("commands" if starts_commands else "library"))
 
 
