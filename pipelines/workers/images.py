@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import ray
 import torch
@@ -11,29 +9,20 @@ from torch import Tensor
 
 from omnigrpo.core.groups import Media
 from omnigrpo.core.recipes.train import Precision, weight_precision
+from omnigrpo.pipelines.workers.stored import Stored
 
 
-class StoredPixels(Mapping[str, Tensor]):
-    """Travels as a reference. A rank fetches it on first use, so never if it has the image's features."""
-
-    def __init__(self, reference: Any) -> None:
-        self._reference = reference
-
-    @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        return ray.get(self._reference)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoredPixels, (self._reference,)
+class StoredPixels(Stored[dict[str, Tensor]], Mapping[str, Tensor]):
+    """A rank fetches them on first use, so never if it has the image's features."""
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[name]
+        return self.value[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self.value)
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self.value)
 
 
 def share_image(precision: Precision, image: Media) -> Media:
