@@ -84,6 +84,7 @@ class TransformersPeer:
     def generate(self, groups: Sequence[Group], banned: Sequence[int], with_logprobs: bool) -> list[Group]:
         """Sample as many completions as `groups` have, equally long, in one batch with no stop token."""
         size, tokens = len(groups[0].completions), len(groups[0].completions[0].token_ids)
+        torch.manual_seed(0)  # `generate` takes no generator
         output = self.model.generate(
             **self._inputs([group.prompt for group in groups for _ in range(size)]),
             max_new_tokens=tokens,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from omnigrpo.core.benchmarks.registry import run_benchmark
 from omnigrpo.core.benchmarks.transformers_peer import TransformersPeer
@@ -14,6 +15,7 @@ from omnigrpo.core.errors import UserError
 from tests.support.models import OMNI, processor
 
 TINY = {"model": OMNI, "group_size": "2"}
+FEW_SAMPLES = {"groups": "2", "tokens": "5", "steps": "1"}
 
 
 def test_update_times_both_sides_and_counts_only_needed_work(tmp_path):
@@ -51,11 +53,28 @@ def test_accuracy_compares_the_same_tokens_of_the_same_model(model):
     assert 0 < result["peer"]["median"] < 0.05
 
 
-def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_own_forward_pass():
-    result = run_benchmark("generate", TINY | {"groups": "2", "tokens": "5", "steps": "1"})
+def test_generate_samples_as_many_tokens_on_both_sides():
+    result = run_benchmark("generate", TINY | FEW_SAMPLES)
     assert result["ours"]["tokens"] == result["peer"]["tokens"] == 2 * 2 * 5
-    assert 1 <= result["ours"]["tmpe"] < 1.1 and 1 <= result["peer"]["tmpe"] < 1.1
-    assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1
+    assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1 < 0.1
+
+
+def test_each_side_of_generate_agrees_with_its_own_forward_pass():
+    # The model is dense, as in bf16 one flipped choice of experts would outweigh the other 19 tokens.
+    result = run_benchmark("generate", TINY | FEW_SAMPLES | {"model": "random:tiny-qwen3-vl"})
+    assert 1 <= result["ours"]["tmpe"] < 1.03 and 1 <= result["peer"]["tmpe"] < 1.03
+
+
+def test_the_peer_samples_the_same_tokens_each_time_and_in_fp32_its_forward_pass_agrees():
+    peer = TransformersPeer(processor(OMNI).family, compute_device(), torch.float32)
+    peer.model.eval()
+    workload, banned = make_groups(processor(OMNI), 2, 2, 5), processor(OMNI).banned_token_ids
+    with torch.no_grad():
+        first, second = (peer.generate(workload, banned, with_logprobs=True) for _ in range(2))
+        scored = peer.logprobs(first)
+    completions = [completion for group in first for completion in group.completions]
+    assert [c.token_ids for c in completions] == [c.token_ids for g in second for c in g.completions]
+    torch.testing.assert_close(scored, torch.tensor([c.logprobs for c in completions]), atol=1e-4, rtol=0)
 
 
 def test_rollouts_counts_each_sampled_token_once_with_and_without_carry_over():
