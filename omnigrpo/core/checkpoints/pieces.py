@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 from torch import Tensor
@@ -36,6 +37,7 @@ class Piece:
 
 
 class Receipt(BaseModel):
+    format_version: Literal[1] = 1  # a piece whose receipt has another is converted again
     key: str
     files: dict[str, str]  # SHA-256 by name
     index: Index
