@@ -91,7 +91,7 @@ def test_a_wheel_writes_only_a_record_which_a_clone_takes_in(clone, tmp_path, mo
 
 def test_a_model_is_published_though_its_verification_card_is_unreadable(clone, tmp_path):
     clone.card_file("tiny-omni").write_text("{")
-    arguments = ("publish", "smoke", "--model", "random:tiny-omni", "--json")
+    arguments = ("publish", "smoke", "random:tiny-omni", "--json")
     command = omnigrpo(tmp_path / "home", *arguments, PYTHONPATH=str(clone.root))
     assert "without the verification card tiny-omni" in command.stderr
     published = file_names(Path(command.json["published_uri"]))
