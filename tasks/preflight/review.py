@@ -87,6 +87,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
     result = Review(recipe, _run_probes(recipe, stages, seconds), *machine.judged_gpu(recipe.cluster))
     found, model = result.found, result.found.model
     _review_hardware(result, stages)
+    found.warnings += problems.rate_warnings(recipe) if trains(stages) else ()
     if model is None:
         found.problems += placement_problems(recipe) if trains(stages) else []
         return result

@@ -27,6 +27,14 @@ def plan(*overrides):
     return checks.plan("smoke", overrides)[0]
 
 
+@pytest.mark.parametrize("key", ["train.optimizer.lr", "sft.lr"])
+@pytest.mark.parametrize(("rate", "warns"), [("15", True), ("0.05", True), ("1e-3", False)])
+def test_a_mistyped_learning_rate_gets_a_warning(key, rate, warns):
+    found = plan("sft.steps=1", f"{key}={rate}")
+    named = [text.partition(" is high enough")[0] for text in found["warnings"] if "ruin" in text]
+    assert found["ok"] and named == [f"{key} ({rate})"] * warns
+
+
 @pytest.mark.parametrize(("name", "gpus"), [("omni-clevr-1n8g", 8), ("omni-mmpr-4n8g", 32)])
 def test_the_omni_recipes_are_ok_offline(tmp_path, name, gpus):
     found = offline(tmp_path, "plan", name).json

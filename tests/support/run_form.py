@@ -2,6 +2,8 @@
 
 import re
 
+from playwright.sync_api import expect
+
 
 def open_form(page, served, recipe):
     page.goto(f"{served['prefect_url']}/deployments/deployment/{served['deployments']['run']}/run")
@@ -30,4 +32,8 @@ def type_into(page, key, text):
     """Key by key: a box that drops a character shows that only so."""
     box = field(page, key).locator("input, textarea")
     box.fill("")
-    box.press_sequentially(str(text), delay=30)
+    # Prefect writes each value back into its box after a few timers, over any key that came meanwhile.
+    for character in str(text):
+        page.wait_for_timeout(400)
+        box.press_sequentially(character)
+    expect(box).to_have_value(str(text))

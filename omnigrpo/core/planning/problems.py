@@ -12,6 +12,15 @@ from omnigrpo.core.planning.workload import limited_tower, usual_workload
 from omnigrpo.core.recipes.demand import placement_problems
 from omnigrpo.core.recipes.recipe import Recipe
 
+_HIGHEST_RATE = 0.01  # AdamW's first step moves each weight by the rate, and most weights are about this size
+
+
+def rate_warnings(recipe: Recipe) -> Iterator[str]:
+    """Warn of a learning rate that is more likely a typing error than a choice."""
+    for key, rate in (("train.optimizer.lr", recipe.train.optimizer.lr), ("sft.lr", recipe.sft.lr)):
+        if rate and rate > _HIGHEST_RATE:
+            yield f"{key} ({rate:g}) is high enough to ruin a model at once. Usual rates are 1e-6 to 1e-4."
+
 
 def context_problems(recipe: Recipe, model: Family) -> Iterator[str]:
     context, data, longest = recipe.model.context, recipe.data, model.language.longest_context
