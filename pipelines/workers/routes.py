@@ -26,7 +26,7 @@ class StoredRoutes:
 
 
 def share_routes(completions: tuple[Completion, ...]) -> tuple[Completion, ...]:
-    """Store one group's routes, if it has any, so that the driver never copies them."""
+    """Store the routes of a group's completions, if any, so that the driver copies only the prompt's."""
     if completions[0].routed_experts is None:
         return completions
     group: Stored[list[ndarray]] = Stored(ray.put([it.routed_experts for it in completions]))

@@ -53,14 +53,15 @@ def test_accuracy_compares_the_same_tokens_of_the_same_model(model):
     assert 0 < result["peer"]["median"] < 0.05
 
 
-def test_generate_samples_as_many_tokens_on_both_sides():
+def test_generate_samples_as_many_tokens_on_both_sides_and_each_agrees_with_its_own_forward_pass():
     result = run_benchmark("generate", TINY | FEW_SAMPLES)
     assert result["ours"]["tokens"] == result["peer"]["tokens"] == 2 * 2 * 5
-    assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1 < 0.1
+    assert 1 <= result["ours"]["tmpe"] < 1.1 and 1 <= result["peer"]["tmpe"] < 1.1
+    assert 0 < result["ours"]["tmpe_standard_error"] < result["ours"]["tmpe"] - 1
 
 
-def test_each_side_of_generate_agrees_with_its_own_forward_pass():
-    # The model is dense, as in bf16 one flipped choice of experts would outweigh the other 19 tokens.
+def test_both_sides_of_generate_agree_more_closely_without_routers():
+    # In bf16, one flipped choice of experts would outweigh the other 19 tokens.
     result = run_benchmark("generate", TINY | FEW_SAMPLES | {"model": "random:tiny-qwen3-vl"})
     assert 1 <= result["ours"]["tmpe"] < 1.03 and 1 <= result["peer"]["tmpe"] < 1.03
 
