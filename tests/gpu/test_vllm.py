@@ -3,18 +3,28 @@
 import pytest
 import torch
 
+from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
+from omnigrpo.core.verification.probes import check_serving
 from omnigrpo.infra.ray.placement import reserve
 from omnigrpo.pipelines.workers.engine import EngineWorkers
 from omnigrpo.pipelines.workers.worker_group import results
-from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for
-from tests.support.models import examples, processor, reference_model
+from tests.support.gpus import TMPE_LIMIT, needs_cuda_vllm, on_gpus, ray_for, wide_omni
+from tests.support.models import converted, examples, processor, reference_model
 
 pytestmark = [pytest.mark.gpu, needs_cuda_vllm]
+
+
+@pytest.mark.timeout(900)
+def test_plain_vllm_serves_an_exported_omni(tmp_path):
+    export(converted(wide_omni()).folder, tmp_path)
+    recipe = load_recipe("smoke", [*on_gpus(1), "train.parallel={}", "cluster.share_gpus=true"])
+    print(served := check_serving(tmp_path, recipe))
+    assert served["tokens"] > 0 and served["tmpe"] < TMPE_LIMIT
 
 
 def test_a_width_that_inductor_would_pad_is_read_rightly(tmp_path):

@@ -7,12 +7,20 @@ from omnigrpo.core.kernels import CLAMP, GATE_SLOPE, Activation
 from omnigrpo.core.kernels.dispatch import is_fast
 
 
-def squared_relu(x: Tensor) -> Tensor:
+def mlp_activation(x: Tensor, is_gated: bool) -> Tensor:
+    """Apply SwiGLU, to rows that hold the gate and then `up`, or else squared ReLU."""
     if is_fast(x):
-        from omnigrpo.core.kernels.cuda.activations import fast_squared_relu
+        from omnigrpo.core.kernels.cuda.activations import fast_activation
 
-        return fast_squared_relu(x)
+        return fast_activation(x, "swiglu" if is_gated else "squared_relu")
+    if is_gated:
+        gate, up = x.chunk(2, dim=-1)
+        return silu(gate) * up
     return x.relu().square()
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return mlp_activation(x, is_gated=False)
 
 
 def plain_activate(x: Tensor, weights: Tensor, activation: Activation) -> Tensor:

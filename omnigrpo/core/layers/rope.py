@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from omnigrpo.core.kernels.rope import rotated
 from omnigrpo.core.layers.spec import RopeSpec
 
 
@@ -44,14 +45,6 @@ def _frequencies(spec: RopeSpec, width: int, device: torch.device) -> Tensor:
     first, last = max(first, 0), min(last, width - 1)
     slowed = ((channels / 2 - first) / (last - first or 1e-3)).clamp(0, 1)
     return torch.lerp(frequencies, frequencies / yarn.factor, slowed)
-
-
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate two runs of a head's channels against each other. Any channels after those stay as they are."""
-    half = cos.shape[-1]
-    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    parts = [first * cos - second * sin, second * cos + first * sin, *[rest] * bool(rest.shape[-1])]
-    return torch.cat(parts, dim=-1).to(heads.dtype)
 
 
 def joined_positions(pieces: Sequence[ArrayLike]) -> Tensor:

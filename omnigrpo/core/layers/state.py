@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -46,20 +47,27 @@ class ScanWeights(NamedTuple):
 
 class MambaState(NamedTuple):
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
-    states: Tensor  # [slots, heads, head width, state width], in fp32: a bf16 state drifts
+    states: Tensor  # [slots, 2, heads, head width, state width]: rounded, and the rest, or bf16 would drift
     recent: Tensor  # [slots, tokens, channels + heads]: inputs that the fast twin has yet to add to `states`
     addresses: Tensor
 
     @property
     def inner(self) -> int:
-        return self.states.shape[1] * self.states.shape[2]
+        return self.states.shape[2] * self.states.shape[3]
 
     @property
     def groups(self) -> int:
-        return (self.windows.shape[2] - self.inner) // (2 * self.states.shape[3])
+        return (self.windows.shape[2] - self.inner) // (2 * self.states.shape[4])
 
     def split(self, zxbcdt: Tensor) -> tuple[Tensor, ...]:
-        return zxbcdt.split([self.inner, self.windows.shape[2], self.states.shape[1]], dim=1)
+        return zxbcdt.split([self.inner, self.windows.shape[2], self.states.shape[2]], dim=1)
+
+    def read(self, slots: Tensor) -> Tensor:
+        return self.states[slots].float().sum(dim=1)
+
+    def write(self, slots: Tensor, states: Tensor) -> None:
+        rounded = states.to(self.states.dtype)
+        self.states[slots] = torch.stack([rounded, (states - rounded).to(rounded.dtype)], dim=-4)
 
 
 class DeltaWeights(NamedTuple):

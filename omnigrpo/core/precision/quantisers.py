@@ -51,13 +51,8 @@ def to_fp8(x: Tensor, element: torch.dtype) -> Quantised:
     return Quantised((x.float() / scale).to(element), scale)
 
 
-def row_scales(x: Tensor) -> Tensor:
-    """Return the scale that brings each row into E4M3's range."""
-    return _scale_for(torch.linalg.vector_norm(x, torch.inf, dim=-1).float(), E4M3)
-
-
 def to_fp8_rows(x: Tensor) -> Quantised:
-    scales = row_scales(x)[..., None]
+    scales = _scale_for(torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True).float(), E4M3)
     return Quantised((x / scales.to(x.dtype)).to(E4M3), scales)  # exact in bf16, as they are powers of two
 
 

@@ -1,5 +1,7 @@
 """The decoding kernels against their plain twins: in bf16 on a GPU, and otherwise in Triton's interpreter."""
 
+import math
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
 from omnigrpo.core.layers.delta_net.kernels import plain_delta_step
 from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
-from omnigrpo.core.layers.mamba.decode_kernels import plain_mamba_step
+from omnigrpo.core.layers.mamba.decode_kernels import mamba_step, plain_mamba_step
 from omnigrpo.core.layers.moe.kernels import plain_decode_experts, route
 from omnigrpo.core.layers.state import (
     DeltaState,
@@ -100,17 +102,35 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
     channels = heads * width + 2 * groups * state_width
     weights = ScanWeights(values(channels, 4, scale=0.5), values(channels), *values(3, heads))
     weights.a_log.sub_(3)  # so that a state remembers all of these tokens
-    leftovers = values(5, 4, channels + heads).fill_(torch.nan)
-    state = cache_of(
-        MambaState, values(5, 3, channels), values(5, heads, width, state_width).float(), leftovers
+    leftovers, states = (
+        values(5, 16, channels + heads).fill_(torch.nan),
+        values(5, 2, heads, width, state_width),
     )
+    state = cache_of(MambaState, values(5, 3, channels), states, leftovers)
+    state.write(every := integers(*range(5)), state.read(every))
     twin = copied(state)
-    for step, zxbcdt in enumerate(values(9, 3, heads * width + channels + heads)):
-        slots = integers(3 if step < 8 else IDLE, IDLE, 0 if step else IDLE)
+    for step, zxbcdt in enumerate(values(33, 3, heads * width + channels + heads)):
+        slots = integers(3 if step < 32 else IDLE, IDLE, 0 if step else IDLE)
         cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
         found = fast_mamba_step(zxbcdt, weights, as_a_graph_remembers(state), cursors)
         assert_close([found], [plain_mamba_step(zxbcdt, weights, twin, slots)])
-    assert_close([state.windows, *state.states], [twin.windows, *twin.states])
+    assert_close([state.windows, *state.read(every)], [twin.windows, *twin.read(every)])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_bf16_mamba_state_follows_a_decay_that_rounding_would_stop(device):
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+
+    weights = ScanWeights(zeros(192, 4), zeros(192), zeros(1), zeros(1) - 9, zeros(1))
+    tensors = zeros(1, 3, 192), zeros(1, 2, 1, 64, 64), zeros(1, 16, 193)
+    state = MambaState(*tensors, torch.tensor([it.data_ptr() for it in tensors], device=device))
+    state.write(slots := zeros(1).long(), zeros(1, 1, 64, 64).float() + 1)
+    for step in range(320):
+        mamba_step(zeros(1, 257), weights, state, Cursors(slots, slots, slots + step, slots, slots))
+    assert 1 - state.read(slots).mean().item() == pytest.approx(
+        -math.expm1(-320 * math.log(2) / math.e**9), rel=0.02
+    )
 
 
 @in_triton

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from omnigrpo.core.kernels import liger, logprobs, norms
+from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.adam_state import AdamStep
 from omnigrpo.core.kernels.adamw import plain_adamw_step
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
+from omnigrpo.core.kernels.rope import plain_rotated
 from omnigrpo.core.kernels.segments import ROOT, Segments
 from omnigrpo.core.layers.adapter import Factors
 from omnigrpo.core.layers.attention import kernels as attention
@@ -116,10 +118,28 @@ def test_rms_norm(width, group_size):
 
 
 @in_triton
-def test_squared_relu():
-    from omnigrpo.core.kernels.cuda.activations import fast_squared_relu
+@pytest.mark.parametrize("activation", ["squared_relu", "swiglu"])
+def test_an_mlps_activation(activation):
+    from omnigrpo.core.kernels.cuda.activations import fast_activation
 
-    assert_twins(fast_squared_relu, lambda x: x.relu().square(), [randn(9, 1, 3712)])
+    assert_twins(
+        lambda x: fast_activation(x, activation),
+        lambda x: plain_activate(x, 1, activation),
+        [randn(9, 1, 3712)],
+    )
+
+
+@in_triton
+@pytest.mark.parametrize(("heads", "width", "half"), [(20, 80, 40), (3, 256, 32), (1, 128, 64)])
+def test_rope_on_a_part_of_a_fused_projection(heads, width, half):
+    from omnigrpo.core.kernels.cuda.rope import fast_rotated
+
+    angles = randn(7, 1, half, scale=3).to(DEVICE)
+    assert_twins(
+        lambda fused: fast_rotated(fused[:, :, 1], angles.cos(), angles.sin()),
+        lambda fused: plain_rotated(fused[:, :, 1], angles.cos(), angles.sin()),
+        [randn(7, heads, 3, width)],
+    )
 
 
 @in_triton
@@ -241,6 +261,24 @@ def test_shared_prompt_attention(row, heads, kv_heads, width):
     assert_twins(
         lambda *qkv: attention.shared_prompt_attention(*qkv, row),
         lambda *qkv: attention.plain_attention(*qkv, row),
+        [randn(row.total, count, width) for count in (heads, kv_heads, kv_heads)],
+    )
+
+
+@in_triton
+@pytest.mark.parametrize("sizes", [(4, 2, 16)] if INTERPRETED else [(32, 2, 128), (9, 3, 64), (4, 4, 64)])
+@pytest.mark.parametrize("causal", [True, False])
+def test_hoppers_attention_where_runs_end_inside_tiles_and_at_their_edges(sizes, causal):
+    from omnigrpo.core.layers.attention.cuda.hopper import hopper_attention
+
+    if not INTERPRETED and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    lengths, (heads, kv_heads, width) = (150, 270, 1, 128, 128, 3, 2), sizes
+    row = Segments(lengths, (ROOT, 0, 0, 0, ROOT, 4, ROOT) if causal else (ROOT,) * 7)
+    plain = attention.plain_attention if causal else attention.plain_image_attention
+    assert_twins(
+        lambda *qkv: hopper_attention(*qkv, row, causal),
+        lambda *qkv: plain(*qkv, row),
         [randn(row.total, count, width) for count in (heads, kv_heads, kv_heads)],
     )
 

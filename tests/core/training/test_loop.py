@@ -10,16 +10,25 @@ from tests.support.models import OMNI, examples
 from tests.support.rewards import names_the_colour, only_with_an_image, takes_a_while
 from tests.support.training import ListSink, tiny_recipe, train_in_process
 
+QWENS = "random:tiny-qwen3-vl", "random:tiny-qwen3.5"
+
 
 def rewarded_by(function):
     return {"answer_format": "bare", "weights": {f"{function.__module__}:{function.__name__}": 1}}
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["own-images", "shuffled-images"])
-@pytest.mark.parametrize("name", [OMNI, "random:tiny-qwen3-vl", "random:tiny-qwen3.5"])
-def test_reward_rises_only_when_the_image_tells_the_answer(name, shuffled, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, "fp32") for name in (OMNI, *QWENS)),
+        *(pytest.param(name, "bf16", marks=pytest.mark.gpu) for name in QWENS),
+    ],
+)
+def test_reward_rises_only_when_the_image_tells_the_answer(name, precision, shuffled, tmp_path):
     recipe = tiny_recipe(
         name,
+        precision=precision,
         rewards=rewarded_by(names_the_colour),
         generation={"max_new_tokens": 1, "engine": "vllm" if name == OMNI else "megatron"},
         steps=20,

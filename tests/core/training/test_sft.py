@@ -81,6 +81,17 @@ def test_a_paused_and_an_extended_warm_up_end_with_the_bits_of_an_unbroken_one(t
         assert any(remark in note for note in summary["notes"])
 
 
+@pytest.mark.gpu
+def test_the_fast_kernels_warm_up_as_fp32_does(tmp_path):
+    def losses(precision):
+        recipe = recipe_with(NAMED, f"train.precision={precision}")
+        return [it["loss"] for it in warm_up_in_process(recipe, rows, tmp_path / precision).history]
+
+    rows = with_responses(examples(OMNI), RESPONSES)
+    print(exact := losses("fp32"), fast := losses("bf16"))
+    assert fast == pytest.approx(exact, abs=(exact[0] - exact[-1]) / 10) and exact[-1] < exact[0]
+
+
 def test_grpo_goes_on_from_the_adapters_of_a_lora_warm_up(tmp_path):
     def loss_at(checkpoint):
         trainer = start_sft_trainer(recipe.for_sft(), checkpoint)

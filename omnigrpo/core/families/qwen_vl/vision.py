@@ -10,9 +10,9 @@ from torch.nn.functional import linear
 from transformers import vision_utils
 
 from omnigrpo.core.families.vision import Pixels, VisionEncoder
+from omnigrpo.core.kernels.rope import rotated
 from omnigrpo.core.kernels.segments import ROOT, Segments, to_device
 from omnigrpo.core.layers.attention.kernels import image_attention
-from omnigrpo.core.layers.rope import rotated
 
 _DEEPSTACK = "deepstack_merger_list"
 

@@ -16,8 +16,8 @@ GATING = {"squared_relu": 0, "swiglu": 1, "clamped_swiglu": 2}  # as the kernels
 _CLAMPED, _CLAMP, _SLOPE = (tl.constexpr(it) for it in (GATING["clamped_swiglu"], CLAMP, GATE_SLOPE))
 
 
-def fast_squared_relu(x: Tensor) -> Tensor:
-    return _SquaredRelu.apply(x.reshape(-1, x.shape[-1]).contiguous()).view(x.shape)
+def fast_activation(x: Tensor, activation: Activation) -> Tensor:
+    return _Activation.apply(x.flatten(0, -2).contiguous(), activation).unflatten(0, x.shape[:-1])
 
 
 def activate(x: Tensor, weights: Tensor | None, activation: Activation) -> Tensor:
@@ -42,18 +42,28 @@ def _block(out: Tensor) -> int:
     return min(BLOCK, triton.next_power_of_2(out.shape[1]))
 
 
-class _SquaredRelu(torch.autograd.Function):
+class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(x)
-        return activate(x, None, "squared_relu")
+        ctx.gated = GATING[activation]
+        return activate(x, None, activation)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        grad_x = torch.empty_like(x)
-        _backward[(len(x),)](grad.contiguous(), x, None, grad_x, None, None, x.shape[1], False, _block(x))
-        return grad_x
+        grad_x, sizes = torch.empty_like(x), (grad.shape[1], ctx.gated, _block(grad))
+        _backward[(len(x),)](grad.contiguous(), x, None, grad_x, None, None, *sizes)
+        return grad_x, None
+
+
+@triton.jit
+def as_trained(product: tensor, bias: tensor, columns: tensor, mask: tensor, like: tensor) -> tensor:
+    """Round a product and add any bias, as a linear layer does before its activation."""
+    rounded = product.to(like.dtype.element_ty)
+    if bias is not None:
+        rounded += tl.load(bias + columns, mask, 0.0)
+    return rounded.to(tl.float32)
 
 
 @triton.jit
@@ -67,6 +77,22 @@ def activated(first: tensor, up: tensor, GATED: constexpr) -> tensor:
     else:
         positive = tl.maximum(first, 0.0, tl.PropagateNan.ALL)
         return positive * positive
+
+
+@triton.jit
+def activation_slopes(first: tensor, up: tensor, GATED: constexpr) -> tuple[tensor, ...]:
+    """The activation, and its slopes along both inputs."""
+    if GATED == _CLAMPED:
+        gate = tl.minimum(first, _CLAMP)
+        opened, shifted = gate * tl.sigmoid(gate * _SLOPE), tl.clamp(up, -_CLAMP, _CLAMP) + 1
+        slope = tl.where(first <= _CLAMP, silu_slope(gate * _SLOPE), 0.0)
+        return opened * shifted, shifted * slope, tl.where(tl.abs(up) <= _CLAMP, opened, 0.0)
+    elif GATED:  # noqa: RET505
+        silu = first * tl.sigmoid(first)
+        return silu * up, up * silu_slope(first), silu
+    else:
+        positive = tl.maximum(first, 0.0)
+        return positive * positive, 2 * positive, up
 
 
 @triton.jit
@@ -96,24 +122,11 @@ def _backward(
         at, mask = row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
         first = tl.load(x + at, mask, 0.0).to(tl.float32)
         upstream = tl.load(grad + row * WIDTH + columns, mask, 0.0).to(tl.float32)
-        if GATED == _CLAMPED:
-            up, gate = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32), tl.minimum(first, _CLAMP)
-            opened, shifted = gate * tl.sigmoid(gate * _SLOPE), tl.clamp(up, -_CLAMP, _CLAMP) + 1
-            slope = tl.where(first <= _CLAMP, silu_slope(gate * _SLOPE), 0.0)
-            tl.store(grad_x + at, upstream * weight * shifted * slope, mask)
-            tl.store(
-                grad_x + at + WIDTH, tl.where(tl.abs(up) <= _CLAMP, upstream * weight * opened, 0.0), mask
-            )
-            active = opened * shifted
-        elif GATED:
-            up, silu = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32), first * tl.sigmoid(first)
-            tl.store(grad_x + at, upstream * weight * up * silu_slope(first), mask)
-            tl.store(grad_x + at + WIDTH, upstream * weight * silu, mask)
-            active = silu * up
-        else:
-            positive = tl.maximum(first, 0.0)
-            tl.store(grad_x + at, 2 * upstream * positive * weight, mask)
-            active = positive * positive
+        up = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32) if GATED else first
+        active, first_slope, up_slope = activation_slopes(first, up, GATED)
+        tl.store(grad_x + at, upstream * weight * first_slope, mask)
+        if GATED:
+            tl.store(grad_x + at + WIDTH, upstream * weight * up_slope, mask)
         if weights is not None:
             tl.store(out + row * WIDTH + columns, active * weight, mask)
             grad_weight += upstream * active

@@ -17,7 +17,7 @@ def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: 
     x, b, _ = _convolve(inputs.unfold(0, taps, 1), weights, state)
     dt, log_decay = _steps(raw_dt, weights, state)
     decay_to_end = (log_decay.flip(0).cumsum(0).flip(0) - log_decay).exp()
-    state.states[slots] = torch.einsum("tghp,tgn->ghpn", x * (dt * decay_to_end)[..., None], b).flatten(0, 1)
+    state.write(slots, torch.einsum("tghp,tgn->ghpn", x * (dt * decay_to_end)[..., None], b).flatten(0, 1))
     state.windows[slots] = inputs[1 - taps :]
 
 
@@ -36,9 +36,10 @@ def plain_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, sl
     inputs = torch.cat([state.windows[slots], raw_xbc[:, None]], dim=1)
     x, b, c = _convolve(inputs.mT, weights, state)
     dt, log_decay = _steps(raw_dt, weights, state)
-    states = state.states[slots].unflatten(1, (state.groups, -1)) * log_decay.exp()[..., None, None]
+    states = state.read(slots).unflatten(1, (state.groups, -1)) * log_decay.exp()[..., None, None]
     states += (x * dt[..., None])[..., None] * b[:, :, None, None]
-    state.states[slots], state.windows[slots] = states.flatten(1, 2), inputs[:, 1:]
+    state.write(slots, states.flatten(1, 2))
+    state.windows[slots] = inputs[:, 1:]
     y = torch.einsum("tghpn,tgn->tghp", states, c) + x * weights.d.view(state.groups, -1, 1)
     return out.index_copy_(0, rows, (y.flatten(1) * silu(z.float())).to(out.dtype))
 
@@ -46,7 +47,7 @@ def plain_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, sl
 def _convolve(windows: Tensor, weights: ScanWeights, state: MambaState) -> tuple[Tensor, ...]:
     """From [tokens, channels, taps] to x [tokens, group, head, width] and B, C [tokens, group, state]."""
     xbc = silu((windows * weights.conv_weight.float()).sum(-1) + weights.conv_bias)
-    head_dim, state_dim = state.states.shape[2:]
+    head_dim, state_dim = state.states.shape[3:]
     x = xbc[:, : state.inner].unflatten(1, (state.groups, -1, head_dim))
     return x, *xbc[:, state.inner :].unflatten(1, (2, state.groups, state_dim)).unbind(1)
 

@@ -19,7 +19,7 @@ from omnigrpo.core.recipes.train import ParallelSettings
 CONV_WIDTH = 4
 SCAN_FLOPS = 7  # for each element of the state, as Megatron counts it
 SCAN_CHUNK = 64  # tokens between the states that the scan's backward pass makes
-TOKENS_PER_STATE_WRITE = 4  # in decoding on a GPU, where a step costs what it reads and writes
+TOKENS_PER_STATE_WRITE = 16  # in decoding on a GPU, where a step costs what it reads and writes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +96,7 @@ class MambaSpec(LayerSpec):
         channels, heads = self.channels // layout.tp, self.heads // layout.tp
         return (
             CacheTensor("slot", (CONV_WIDTH - 1, channels)),
-            CacheTensor("slot", (heads, self.head_dim, self.state_dim), "float32"),
+            CacheTensor("slot", (2, heads, self.head_dim, self.state_dim)),
             CacheTensor("slot", (TOKENS_PER_STATE_WRITE, channels + heads)),
         )
 

@@ -9,6 +9,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor
 
+from omnigrpo.core.kernels.activations import mlp_activation
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.mlp.spec import MlpSpec
 from omnigrpo.core.layers.module import Batch, Layer
@@ -24,19 +25,22 @@ class MlpLayer(Layer, MLPLayer):
     def megatron_submodules(spec: MlpSpec, norm: type) -> Any:
         return TransformerLayerSubmodules(
             pre_mlp_layernorm=norm,
-            mlp=partial(MLP.as_mlp_submodule, submodules=LINEARS),
+            mlp=partial(Mlp.as_mlp_submodule, submodules=LINEARS),
             mlp_bda=get_bias_dropout_add,
             sharded_state_dict_keys_map={"pre_mlp_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
     def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return infer_mlp(self.mlp, self.pre_mlp_layernorm.infer(hidden))
+        return self.mlp.infer(self.pre_mlp_layernorm.infer(hidden))
 
 
-def infer_mlp(mlp: Any, x: Tensor) -> Tensor:
-    """Run one of Megatron's MLPs, with the activation function that it trains with."""
-    hidden = mlp.linear_fc1.infer(x)
-    if not mlp.config.gated_linear_unit:
-        return mlp.linear_fc2.infer(mlp.config.activation_func(hidden))
-    gate, up = hidden.chunk(2, dim=1)
-    return mlp.linear_fc2.infer(mlp.config.activation_func(gate) * up)
+class Mlp(MLP):
+    """Megatron's weights, with an activation that takes one pass."""
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor | None]:
+        return self.linear_fc2(
+            mlp_activation(self.linear_fc1(hidden_states)[0], self.config.gated_linear_unit)
+        )
+
+    def infer(self, x: Tensor) -> Tensor:
+        return self.linear_fc2.infer(mlp_activation(self.linear_fc1.infer(x), self.config.gated_linear_unit))

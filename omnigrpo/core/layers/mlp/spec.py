@@ -48,7 +48,7 @@ class MlpSpec(LayerSpec):
         return {"the MLP's width": self.width}
 
     def activations(self, parallel: ParallelSettings) -> Activations:
-        kept = (4 if self.is_gated else 2) * self.width
+        kept = (2 + self.is_gated) * self.width
         return Activations(kept, 2 * kept)
 
     def shrunken(self, to: Shrinking) -> Self:

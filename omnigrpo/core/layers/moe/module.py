@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from omnigrpo.core.layers.adapter import Adapter, ExpertAdapters
-from omnigrpo.core.layers.mlp.module import LINEARS, infer_mlp
+from omnigrpo.core.layers.mlp.module import LINEARS, Mlp
 from omnigrpo.core.layers.module import Batch, Layer, LayerPart, RowParams, new_parameter
 from omnigrpo.core.layers.moe.dispatchers import through_experts
 from omnigrpo.core.layers.moe.kernels import (
@@ -40,7 +40,7 @@ class MoeLayer(Layer, MoETransformerLayer):
 
     @staticmethod
     def megatron_submodules(spec: MoeSpec, norm: type) -> Any:
-        experts, shared = partial(Experts, biased=spec.biased), partial(SharedExpertMLP, submodules=LINEARS)
+        experts, shared = partial(Experts, biased=spec.biased), partial(SharedExpert, submodules=LINEARS)
         parts = MoESubmodules(experts=experts, shared_experts=shared)
         mixture = partial(Mixture, submodules=parts, biased=spec.biased)
         return TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mixture, mlp_bda=get_bias_dropout_add)
@@ -55,7 +55,7 @@ class MoeLayer(Layer, MoETransformerLayer):
         x, tp, ep = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp, batch.groups.ep
         record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
         fp8 = Fp8Experts._make([*cache.tensors, cache.addresses]) if cache.tensors else None
-        shared = infer_mlp(self.mlp.shared_experts, x) if self.spec.shared else None
+        shared = self.mlp.shared_experts.infer(x) if self.spec.shared else None
         if shared is not None and self.spec.gates_shared:
             shared = shared * linear(x, self.mlp.shared_experts.gate_weight).sigmoid()
         if tp.size() == ep.size():  # the experts' ranks have these tokens already
@@ -108,6 +108,10 @@ class Mixture(LayerPart, MoELayer):
         chosen, probs = route(tokens, *self.router_weights, self.spec, choose)
         routed = through_experts(self, tokens, chosen, probs).view_as(hidden)
         return routed + self.shared_experts(hidden) if self.spec.shared else routed
+
+
+class SharedExpert(SharedExpertMLP, Mlp):
+    """Megatron's gate around our MLP."""
 
 
 class Experts(LayerPart, nn.Module):

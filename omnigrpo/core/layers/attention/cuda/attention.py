@@ -14,10 +14,22 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
+from omnigrpo.core.layers.attention.cuda.hopper import WIDTHS, hopper_attention
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, Softmax
+
+HOPPER = 9
 
 
 def fast_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, softmax: Softmax = USUAL_SOFTMAX
+) -> Tensor:
+    is_hopper = torch.cuda.get_device_properties(q.device).major == HOPPER
+    if is_hopper and q.shape[2] in WIDTHS and not softmax.window and softmax.sinks is None:
+        return hopper_attention(q, k, v, segments, causal, softmax.scale)
+    return flash_attention(q, k, v, segments, causal, softmax)
+
+
+def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, softmax: Softmax = USUAL_SOFTMAX
 ) -> Tensor:
     if softmax.window:

@@ -62,23 +62,30 @@ class _Adapters(torch.autograd.Function):
 
 
 @triton.jit
+def expert_tile(ends: tensor, tile: tensor, E: constexpr, BE: constexpr, BM: constexpr) -> tuple[tensor, ...]:
+    """A tile's expert, or at least E after the last; its rows; and which of them are that expert's."""
+    every = tl.arange(0, BE)
+    stops = tl.load(ends + every, every < E, 0)
+    starts = tl.load(ends + every - 1, (every > 0) & (every < E), 0)
+    tiles = (stops - starts + BM - 1) // BM
+    tiles_so_far = tl.cumsum(tiles, 0)
+    expert = tl.sum((tiles_so_far <= tile).to(tl.int32))
+    first = tl.sum(tl.where(every == expert, starts + (tile - tiles_so_far + tiles) * BM, 0))
+    m = first.to(tl.int64) + tl.arange(0, BM)
+    return expert, m, m < tl.sum(tl.where(every == expert, stops, 0))
+
+
+@triton.jit
 def _add_adapters(
     out: tensor, shrunk: tensor, rows: tensor, a: tensor, b: tensor, ends: tensor, scale: tensor,
     A_R: constexpr, A_K: constexpr, B_N: constexpr, B_R: constexpr, E: constexpr, K: constexpr, R: constexpr,
     N: constexpr, BE: constexpr, BR: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """One program takes a tile of one expert's rows through both factors. A_R to B_R are their strides."""
-    every = tl.arange(0, BE)
-    stops = tl.load(ends + every, every < E, 0)
-    starts = tl.load(ends + every - 1, (every > 0) & (every < E), 0)
-    tiles = (stops - starts + BM - 1) // BM
-    tiles_so_far = tl.cumsum(tiles, 0)
-    expert = tl.sum((tiles_so_far <= tl.program_id(0)).to(tl.int32))
+    expert, m, is_row = expert_tile(ends, tl.program_id(0), E, BE, BM)
     if expert >= E:
         return
-    first = tl.sum(tl.where(every == expert, starts + (tl.program_id(0) - tiles_so_far + tiles) * BM, 0))
-    m = first.to(tl.int64) + tl.arange(0, BM)[:, None]
-    is_row, r = m < tl.sum(tl.where(every == expert, stops, 0)), tl.arange(0, BR)
+    m, is_row, r = m[:, None], is_row[:, None], tl.arange(0, BR)
     a += expert.to(tl.int64) * R * K
     b += expert.to(tl.int64) * N * R
     low = tl.zeros((BM, BR), tl.float32)

@@ -9,14 +9,15 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels import Activation
-from omnigrpo.core.kernels.cuda.activations import GATING, activated
+from omnigrpo.core.kernels.cuda.activations import GATING, activated, as_trained
 from omnigrpo.core.kernels.cuda.tiles import located
 from omnigrpo.core.layers.adapter import ExpertAdapters
 from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK, for_rank
 from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size
 from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.layers.state import Fp8Experts
-from omnigrpo.core.precision.quantisers import row_scales
+from omnigrpo.core.precision.cuda.casts import scale_for
+from omnigrpo.core.precision.quantisers import E4M3
 
 LIST_BLOCK = 1024
 PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
@@ -47,29 +48,42 @@ def fast_decode_experts(
 ) -> Tensor:
     (tokens, top_k), experts = chosen.shape, len(up)
     lists, counts = x.new_empty((experts, tokens), dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
-    _list_choices[(experts,)](chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
+    _list_choices[(experts,)](chosen := chosen.contiguous(), lists, counts, tokens, top_k, LIST_BLOCK)
 
     def product(inputs: Tensor, out: Tensor, is_up: bool) -> Tensor:
         which, gated = 1 - is_up, is_up * GATING[activation]
         weight, adapter = (up, down)[which], adapters[which] if adapters else None
         (a, b, scale), rank = (adapter, adapter.b.shape[2]) if adapter else ((None, None, 0.0), 0)
-        fp8_scales: tuple[Tensor | None, ...] = None, None, None
+        quantised: tuple[Tensor | None, ...] = None, None, None, None
         if fp8:
             weight, weight_scales = fp8[2 * which : 2 * which + 2]
-            fp8_scales = row_scales(inputs), weight_scales, fp8.addresses[2 * which :]
+            quantised = *_fp8_rows(inputs.flatten(0, -2)), weight_scales, fp8.addresses[2 * which :]
         tile = dict(FP8_PRODUCT if fp8 else PRODUCT)
         tile["BN"] //= 2 if gated else 1  # a gated program has two tiles of weights
-        # The programs that read one tile of weights are neighbours, and find it in the L2 cache.
-        grid = (triton.cdiv(tokens, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
+        # Programs that find no rows are not free, so an expert with more than the usual takes turns.
+        grid = (
+            triton.cdiv(tokens * top_k, experts * tile["BM"]),
+            triton.cdiv(out.shape[2], tile["BN"]),
+            experts,
+        )
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
         _product[grid](
-            inputs, weight, *fp8_scales, a, b, float(scale), probs.contiguous() if is_up else None,
+            inputs, weight, *quantised, a, b, float(scale), probs.contiguous() if is_up else None,
             up_bias if is_up else None, out, lists, counts, *sizes, gated, **for_rank(tile, rank),
         )  # fmt: skip
         return out
 
     active = product(x.contiguous(), x.new_empty(tokens, top_k, down.shape[2]), is_up=True)
-    return product(active, x.new_zeros(tokens, top_k, x.shape[1]), is_up=False).sum(dim=1)
+    outputs, out = product(active, x.new_empty(tokens, top_k, x.shape[1]), is_up=False), x.new_empty(x.shape)
+    grid = tokens, triton.cdiv(x.shape[1], LIST_BLOCK)
+    _sum_choices[grid](outputs, chosen, out, experts, top_k, x.shape[1], LIST_BLOCK)
+    return out
+
+
+def _fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = torch.empty_like(x, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32)
+    _to_fp8_rows[(len(x),)](x, values, scales, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return values, scales
 
 
 @triton.jit
@@ -133,18 +147,33 @@ def _list_choices(
 
 
 @triton.jit
-def _as_trained(product: tensor, bias: tensor, columns: tensor, mask: tensor, like: tensor) -> tensor:
-    """Round a product and add any bias, as the trainer does."""
-    rounded = product.to(like.dtype.element_ty)
-    if bias is not None:
-        rounded += tl.load(bias + columns, mask, 0.0)
-    return rounded.to(tl.float32)
+def _to_fp8_rows(x: tensor, values: tensor, scales: tensor, K: constexpr, BK: constexpr) -> None:
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BK)
+    own = tl.load(x + row * K + k, k < K, 0.0).to(tl.float32)
+    scale, inverse = scale_for(tl.max(own.to(tl.int32, bitcast=True) & 0x7FFFFFFF), 8)
+    tl.store(values + row * K + k, (own * inverse).to(values.dtype.element_ty), k < K)
+    tl.store(scales + row, scale)
+
+
+@triton.jit
+def _sum_choices(
+    outputs: tensor, chosen: tensor, out: tensor, E: constexpr, TOP_K: constexpr, N: constexpr, BN: constexpr
+) -> None:
+    """Another rank's experts have left their rows unwritten."""
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    total = tl.zeros((BN,), tl.float32)
+    for place in tl.static_range(TOP_K):
+        expert = tl.load(chosen + token * TOP_K + place)
+        total += tl.load(
+            outputs + (token * TOP_K + place) * N + n, (n < N) & (expert >= 0) & (expert < E), 0.0
+        )
+    tl.store(out + token * N + n, total, n < N)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    inputs: tensor, weight: tensor, input_scales: tensor, weight_scales: tensor, addresses: tensor,
-    a: tensor, b: tensor, lora_scale: tensor, scales: tensor, bias: tensor, out: tensor,
+    inputs: tensor, weight: tensor, rounded: tensor, input_scales: tensor, weight_scales: tensor,
+    addresses: tensor, a: tensor, b: tensor, lora_scale: tensor, scales: tensor, bias: tensor, out: tensor,
     lists: tensor, counts: tensor, tokens: tensor, TOP_K: constexpr, N: constexpr, K: constexpr,
     R: constexpr, BR: constexpr, GATED: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
@@ -153,45 +182,40 @@ def _product(
     With adapters of rank R, each program multiplies by A again, which it finds in the L2 cache.
     """
     expert, count = tl.program_id(2), tl.load(counts + tl.program_id(2))
-    if tl.program_id(0) * BM >= count:
-        return
-    m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-    k = tl.arange(0, BK)
-    choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)
-    rows = choices if scales is None else choices // TOP_K
-    inputs += rows[:, None] * K + k[None, :]
+    n, k, r = tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, BK), tl.arange(0, BR)
+    columns, has_column = expert * (2 * N if GATED else N) + n[None, :], (n < N)[None, :]
     if addresses is not None:  # the weight is FP8
-        weight, row_scale = located(weight, addresses), tl.load(input_scales + rows)[:, None]
-        inverse = 1 / row_scale
-    weight += expert.to(tl.int64) * (2 * N * K if GATED else N * K) + n[None, :] * K + k[:, None]
-    total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    r, low = tl.arange(0, BR), tl.zeros((BM, BR), tl.float32)
+        weight, weight_scales = located(weight, addresses), located(weight_scales, addresses + 1)
+    weight += columns.to(tl.int64) * K + k[:, None]
     factor = (expert.to(tl.int64) * R + r[None, :]) * K + k[:, None]
-    for done in range(0, K, BK):
-        left = tl.load(inputs + done, (m < count)[:, None] & (k < K - done)[None, :], 0.0)
-        mask = (n < N)[None, :] & (k < K - done)[:, None]
-        rounded = left if addresses is None else (left * inverse).to(weight.dtype.element_ty)
-        total = tl.dot(rounded, tl.load(weight + done, mask, 0.0), total)
-        if GATED:
-            up = tl.dot(rounded, tl.load(weight + N * K + done, mask, 0.0), up)
+    for first in range(tl.program_id(0) * BM, count, tl.num_programs(0) * BM):
+        m = first + tl.arange(0, BM)
+        choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)
+        rows, is_row = choices if scales is None else choices // TOP_K, (m < count)[:, None]
+        total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        low, places = tl.zeros((BM, BR), tl.float32), rows[:, None] * K + k[None, :]
+        for done in range(0, K, BK):
+            has_input, mask = is_row & (k < K - done)[None, :], has_column & (k < K - done)[:, None]
+            left = tl.load((inputs if rounded is None else rounded) + places + done, has_input, 0.0)
+            total = tl.dot(left, tl.load(weight + done, mask, 0.0), total)
+            if GATED:
+                up = tl.dot(left, tl.load(weight + N * K + done, mask, 0.0), up)
+            if R > 0:
+                exact = left if rounded is None else tl.load(inputs + places + done, has_input, 0.0)
+                has_factor = (r < R)[None, :] & (k < K - done)[:, None]
+                low = tl.dot(exact, tl.load(a + factor + done, has_factor, 0.0), low)
+        if addresses is not None:
+            row_scale = tl.load(input_scales + rows)[:, None]
+            total *= row_scale * tl.load(weight_scales + columns, has_column, 0.0)
+            up *= row_scale * tl.load(weight_scales + columns + (N if GATED else 0), has_column, 0.0)
         if R > 0:
-            low = tl.dot(
-                left, tl.load(a + factor + done, (r < R)[None, :] & (k < K - done)[:, None], 0.0), low
-            )
-    if addresses is not None:
-        weight_scales = located(weight_scales, addresses + 1) + expert * (2 * N if GATED else N) + n[None, :]
-        total *= row_scale * tl.load(weight_scales, (n < N)[None, :], 0.0)
-        up *= row_scale * tl.load(weight_scales + (N if GATED else 0), (n < N)[None, :], 0.0)
-    if R > 0:
-        kind: constexpr = out.dtype.element_ty
-        shrunk, is_inside = (low * lora_scale).to(kind), (r < R)[:, None] & (n < N)[None, :]
-        b += (expert.to(tl.int64) * (2 * N if GATED else N) + n[None, :]) * R + r[:, None]
-        total = tl.dot(shrunk, tl.load(b, is_inside, 0.0), total.to(kind).to(tl.float32))
-        if GATED:
-            up = tl.dot(shrunk, tl.load(b + N * R, is_inside, 0.0), up.to(kind).to(tl.float32))
-    if scales is not None:
-        columns, has_column = expert * (2 * N if GATED else N) + n[None, :], (n < N)[None, :]
-        total = _as_trained(total, bias, columns, has_column, out)
-        up = _as_trained(up, bias, columns + (N if GATED else 0), has_column, out)
-        total = activated(total, up, GATED) * tl.load(scales + choices)[:, None]
-    tl.store(out + choices[:, None] * N + n[None, :], total, (m < count)[:, None] & (n < N)[None, :])
+            shrunk, is_inside = (low * lora_scale).to(out.dtype.element_ty), (r < R)[:, None] & has_column
+            wide = b + columns.to(tl.int64) * R + r[:, None]
+            total = tl.dot(shrunk, tl.load(wide, is_inside, 0.0), total.to(shrunk.dtype).to(tl.float32))
+            if GATED:
+                up = tl.dot(shrunk, tl.load(wide + N * R, is_inside, 0.0), up.to(shrunk.dtype).to(tl.float32))
+        if scales is not None:
+            total = as_trained(total, bias, columns, has_column, out)
+            up = as_trained(up, bias, columns + (N if GATED else 0), has_column, out)
+            total = activated(total, up, GATED) * tl.load(scales + choices)[:, None]
+        tl.store(out + choices[:, None] * N + n[None, :], total, is_row & has_column)
