@@ -17,7 +17,6 @@ from omnigrpo.core.devices import compute_device
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group
 from omnigrpo.core.hardware import find_gpu
-from omnigrpo.core.layers.mamba.spec import TOKENS_PER_STATE_WRITE
 from omnigrpo.core.layers.spec import CacheLayout
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engine import Request, Sampling
@@ -100,15 +99,11 @@ def _our_gaps(trainer: Trainer, groups: Sequence[Group]) -> torch.Tensor:
 
 
 def _needed_bytes(trainer: Trainer, workload: Sequence[Group], sampling: Sampling) -> float:
-    """Count the bytes that decoding must move: each step's weights and cache, and Mamba state writes."""
+    """Count the bytes that decoding must move: each step's weights and cache."""
     language, shape = trainer.policy.language, trainer.policy.family.language
     table = language.embedding.word_embeddings.weight  # as large as the output layer, which may be tied to it
     weights = sum(weight.nbytes for weight in language.decoder.parameters()) + table.nbytes
     costs = CacheCosts.of(shape.layers, CacheLayout(), table.itemsize)
     halfway = len(workload[0].prompt.token_ids) + sampling.samples * (sampling.max_new_tokens // 2)
-    states = sum(
-        it.size(table.itemsize) for layer in shape.layers for it in layer.cache(CacheLayout()) if it.dtype
-    )
-    slots = sampling.samples * (costs.slot + states / TOKENS_PER_STATE_WRITE)
-    cache = slots + halfway * costs.page / costs.page_tokens
+    cache = sampling.samples * costs.slot_traffic + halfway * costs.page / costs.page_tokens
     return (sampling.max_new_tokens - 1) * (weights + len(workload) * cache)

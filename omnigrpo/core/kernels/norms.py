@@ -19,6 +19,15 @@ def grouped_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> 
     return plain_rms_norm(x, weight, group_size, eps)
 
 
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalises, and then multiplies by the SiLU of `gate`."""
+    if is_fast(x):
+        from omnigrpo.core.kernels.cuda.norms import fast_rms_norm
+
+        return fast_rms_norm(x, weight, x.shape[-1], eps, gate)
+    return (rms_norm(x, weight, eps) * functional.silu(gate.float())).to(x.dtype)
+
+
 def plain_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:
     groups = functional.rms_norm(x.float().unflatten(-1, (-1, group_size)), (group_size,), eps=eps)
     return (groups.flatten(-2) * weight).to(x.dtype)

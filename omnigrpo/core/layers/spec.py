@@ -11,6 +11,7 @@ from omnigrpo.core.hub.tensors import HubTensor, Shape, in_turn, interleaved_reg
 from omnigrpo.core.recipes.train import LoraTarget, ParallelSettings, Part
 
 FP32 = 4
+TOKENS_PER_STATE_WRITE = 16  # of a recurrent layer, in decoding on a GPU
 type Count = int  # unlike a size, it may be zero
 type Division = tuple[str, int, str, int]  # a degree's name and value, and those of what it must divide
 type CacheUnit = Literal["page", "slot", "rank"]  # some tokens, one running sequence, or once in all
@@ -123,9 +124,19 @@ class CacheTensor(NamedTuple):
     per: CacheUnit  # the cache has a first axis of these
     shape: Shape
     dtype: Literal["float32", "float8_e4m3fn"] | None = None  # None: the weights' own
+    passes: float = 1  # how often a decoding step on a GPU reads or writes it, on average
 
     def size(self, value_bytes: int) -> int:
         return math.prod(self.shape) * {"float32": FP32, "float8_e4m3fn": 1, None: value_bytes}[self.dtype]
+
+
+def recurrent_cache(taps: int, channels: int, state: Shape) -> tuple[CacheTensor, ...]:
+    """Return a slot's inputs to the convolution, its heads' states in two halves, and its recent tokens."""
+    return (
+        CacheTensor("slot", (taps - 1, channels), passes=2),
+        CacheTensor("slot", (2, *state), passes=1 / 2 + 2 / TOKENS_PER_STATE_WRITE),
+        CacheTensor("slot", (TOKENS_PER_STATE_WRITE, channels + state[0]), passes=1 / 2),
+    )
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,16 @@ class Fp8Experts(NamedTuple):
     addresses: Tensor
 
 
+def read_states(states: Tensor, slots: Tensor) -> Tensor:
+    return states[slots].float().sum(dim=1)
+
+
+def write_states(states: Tensor, slots: Tensor, values: Tensor) -> None:
+    """Keep recurrent states rounded, and beside them what that loses. In bf16 alone they would drift."""
+    rounded = values.to(states.dtype)
+    states[slots] = torch.stack([rounded, (values - rounded).to(states.dtype)], dim=-4)
+
+
 class ScanWeights(NamedTuple):
     conv_weight: Tensor  # [channels, taps]
     conv_bias: Tensor
@@ -47,7 +57,7 @@ class ScanWeights(NamedTuple):
 
 class MambaState(NamedTuple):
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
-    states: Tensor  # [slots, 2, heads, head width, state width]: rounded, and the rest, or bf16 would drift
+    states: Tensor  # [slots, 2, heads, head width, state width]: see `write_states`
     recent: Tensor  # [slots, tokens, channels + heads]: inputs that the fast twin has yet to add to `states`
     addresses: Tensor
 
@@ -62,13 +72,6 @@ class MambaState(NamedTuple):
     def split(self, zxbcdt: Tensor) -> tuple[Tensor, ...]:
         return zxbcdt.split([self.inner, self.windows.shape[2], self.states.shape[2]], dim=1)
 
-    def read(self, slots: Tensor) -> Tensor:
-        return self.states[slots].float().sum(dim=1)
-
-    def write(self, slots: Tensor, states: Tensor) -> None:
-        rounded = states.to(self.states.dtype)
-        self.states[slots] = torch.stack([rounded, (states - rounded).to(rounded.dtype)], dim=-4)
-
 
 class DeltaWeights(NamedTuple):
     conv_weight: Tensor  # [channels, taps]
@@ -78,6 +81,6 @@ class DeltaWeights(NamedTuple):
 
 class DeltaState(NamedTuple):
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
-    states: Tensor  # [slots, value heads, key width, value width], in fp32
-    recent: Tensor  # [slots, 1, channels]: where the fast twin's convolution leaves its output
+    states: Tensor  # [slots, 2, value heads, key width, value width]
+    recent: Tensor  # [slots, tokens, channels + value heads]
     addresses: Tensor

@@ -6,7 +6,6 @@ from omnigrpo.core.families.family import Family
 from omnigrpo.core.groups import Media, Prompt
 from omnigrpo.core.hardware import GIB, GPUS, Gpu
 from omnigrpo.core.layers.flops import group_flops, language_flops
-from omnigrpo.core.layers.mamba.spec import TOKENS_PER_STATE_WRITE
 from omnigrpo.core.planning.engines import engine_memory, engine_ranks, rank_cache_costs
 from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.recipe import Recipe
@@ -50,7 +49,7 @@ def sampling_seconds(recipe: Recipe, model: Family, lengths: Lengths, gpu: Gpu) 
     # FP8 experts are read in place of weights that are twice their size.
     weights = memory.weights * GIB - costs.fixed
     context = lengths.prompt / train.group_size + lengths.completion
-    cached = costs.slot * (1 + 1 / TOKENS_PER_STATE_WRITE) + context * costs.page / costs.page_tokens
+    cached = costs.slot_traffic + context * costs.page / costs.page_tokens
     reading = (
         parallel.pp * (steps * weights + tokens * cached) / (BANDWIDTH_SHARE * gpu.memory_gb_per_s * 1e9)
     )

@@ -21,6 +21,8 @@ from omnigrpo.core.layers.state import (
     MambaState,
     ScanWeights,
     Softmax,
+    read_states,
+    write_states,
 )
 from omnigrpo.core.precision.quantisers import to_fp8_rows
 from tests.core.kernels.test_fast import DEVICE, DTYPE, INTERPRETED, TOLERANCE, in_triton
@@ -51,6 +53,16 @@ def as_a_graph_remembers(cache):
 def assert_close(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.float() - theirs.float()).norm() <= TOLERANCE * theirs.float().norm()
+
+
+def five_slots(kind, channels, *shape):
+    leftovers, states = values(5, 16, channels + shape[0]).fill_(torch.nan), values(5, 2, *shape)
+    write_states(states, integers(*range(5)), randn(5, *shape).to(DEVICE))
+    return cache_of(kind, values(5, 3, channels), states, leftovers)
+
+
+def assert_same_slots(*twins):
+    assert_close(*([it.windows, *read_states(it.states, integers(*range(5)))] for it in twins))
 
 
 def ten_rows():
@@ -102,19 +114,13 @@ def test_mamba_steps_of_slots_that_write_their_states_at_different_times(sizes):
     channels = heads * width + 2 * groups * state_width
     weights = ScanWeights(values(channels, 4, scale=0.5), values(channels), *values(3, heads))
     weights.a_log.sub_(3)  # so that a state remembers all of these tokens
-    leftovers, states = (
-        values(5, 16, channels + heads).fill_(torch.nan),
-        values(5, 2, heads, width, state_width),
-    )
-    state = cache_of(MambaState, values(5, 3, channels), states, leftovers)
-    state.write(every := integers(*range(5)), state.read(every))
-    twin = copied(state)
+    twin = copied(state := five_slots(MambaState, channels, heads, width, state_width))
     for step, zxbcdt in enumerate(values(33, 3, heads * width + channels + heads)):
         slots = integers(3 if step < 32 else IDLE, IDLE, 0 if step else IDLE)
         cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
         found = fast_mamba_step(zxbcdt, weights, as_a_graph_remembers(state), cursors)
         assert_close([found], [plain_mamba_step(zxbcdt, weights, twin, slots)])
-    assert_close([state.windows, *state.read(every)], [twin.windows, *twin.read(every)])
+    assert_same_slots(state, twin)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -125,10 +131,10 @@ def test_a_bf16_mamba_state_follows_a_decay_that_rounding_would_stop(device):
     weights = ScanWeights(zeros(192, 4), zeros(192), zeros(1), zeros(1) - 9, zeros(1))
     tensors = zeros(1, 3, 192), zeros(1, 2, 1, 64, 64), zeros(1, 16, 193)
     state = MambaState(*tensors, torch.tensor([it.data_ptr() for it in tensors], device=device))
-    state.write(slots := zeros(1).long(), zeros(1, 1, 64, 64).float() + 1)
+    write_states(state.states, slots := zeros(1).long(), zeros(1, 1, 64, 64).float() + 1)
     for step in range(320):
         mamba_step(zeros(1, 257), weights, state, Cursors(slots, slots, slots + step, slots, slots))
-    assert 1 - state.read(slots).mean().item() == pytest.approx(
+    assert 1 - read_states(state.states, slots).mean().item() == pytest.approx(
         -math.expm1(-320 * math.log(2) / math.e**9), rel=0.02
     )
 
@@ -143,16 +149,14 @@ def test_steps_of_the_delta_rule(sizes):
         hidden=8, key_heads=key_heads, value_heads=heads, key_dim=key_dim, value_dim=value_dim
     )
     weights = DeltaWeights(values(spec.channels, 4, scale=0.5), values(heads) - 3, values(heads))
-    leftovers = values(5, 1, spec.channels).fill_(torch.nan)
-    states = values(5, heads, key_dim, value_dim).float()
-    twin = copied(state := cache_of(DeltaState, values(5, 3, spec.channels), states, leftovers))
-    for step, fused in enumerate(values(5, 3, spec.channels + 2 * heads)):
-        slots = integers(3 if step < 4 else IDLE, IDLE, 0 if step else IDLE)
+    twin = copied(state := five_slots(DeltaState, spec.channels, heads, key_dim, value_dim))
+    for step, fused in enumerate(values(33, 3, spec.channels + 2 * heads)):
+        slots = integers(3 if step < 32 else IDLE, IDLE, 0 if step else IDLE)
         cursors = Cursors(slots, slots, integers(step, -1, step - 1), slots, slots)
         inputs = (*fused.split([spec.channels, heads, heads], dim=1), weights, spec)
         found = fast_delta_step(*inputs, as_a_graph_remembers(state), cursors)
         assert_close([found], [plain_delta_step(*inputs, twin, cursors)])
-    assert_close([state.windows, *state.states], [twin.windows, *twin.states])
+    assert_same_slots(state, twin)
 
 
 @in_triton

@@ -118,6 +118,17 @@ def test_rms_norm(width, group_size):
 
 
 @in_triton
+def test_a_gated_rms_norm():
+    from omnigrpo.core.kernels.cuda.norms import fast_rms_norm
+
+    assert_twins(
+        lambda x, gate, weight: fast_rms_norm(x, weight, 128, 0.1, gate),
+        lambda *inputs: norms.gated_rms_norm(*inputs, 0.1),
+        [randn(19, 3, 128), randn(19, 3, 128), randn(128)],
+    )
+
+
+@in_triton
 @pytest.mark.parametrize("activation", ["squared_relu", "swiglu"])
 def test_an_mlps_activation(activation):
     from omnigrpo.core.kernels.cuda.activations import fast_activation

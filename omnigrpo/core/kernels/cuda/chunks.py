@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
 
@@ -53,3 +53,14 @@ def read_run(runs: tensor, run: tensor) -> tuple[tensor, ...]:
         tl.load(entry + 3),
         tl.load(entry + 4),
     )
+
+
+@triton.jit
+def decay_between(s: tensor, LATER_FIRST: constexpr) -> tensor:
+    """exp(s[i] - s[j]) where j <= i, else 0; indexed [i, j], or [j, i]."""
+    rows = tl.arange(0, CHUNK)
+    if LATER_FIRST:
+        gap = tl.where(rows[:, None] >= rows[None, :], s[:, None] - s[None, :], float("-inf"))
+    else:
+        gap = tl.where(rows[:, None] <= rows[None, :], s[None, :] - s[:, None], float("-inf"))
+    return tl.exp(gap)

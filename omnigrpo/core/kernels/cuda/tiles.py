@@ -35,3 +35,10 @@ def store_tile(corner: tensor, tile: tensor, rows: tensor, stride: constexpr, wi
 def silu_slope(x: tensor) -> tensor:
     gate = tl.sigmoid(x)
     return gate * (1 + x * (1 - gate))
+
+
+@triton.jit
+def softplus(raw: tensor) -> tensor:
+    """Far below zero, 1 + exp(raw) would round away most of exp(raw)."""
+    grown = tl.exp(raw)
+    return tl.where(raw > 20, raw, tl.where(raw < -7, grown * (1 - grown / 2), tl.log(1 + grown)))

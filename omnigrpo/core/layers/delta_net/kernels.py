@@ -15,7 +15,7 @@ from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.recurrence import causal_conv, chunk_table, to_chunks
 from omnigrpo.core.kernels.segments import IDLE, ROOT, Cursors, Segments, index_tensor
 from omnigrpo.core.layers.delta_net.spec import CHUNK, NORM_EPS, DeltaNetSpec
-from omnigrpo.core.layers.state import DeltaState, DeltaWeights
+from omnigrpo.core.layers.state import DeltaState, DeltaWeights, read_states, write_states
 
 
 def split_projection(fused: Tensor, spec: DeltaNetSpec) -> tuple[Tensor, ...]:
@@ -139,9 +139,10 @@ def plain_delta_step(
     inputs = torch.cat([state.windows[slots], qkv[rows, None]], dim=1)
     q, k, v = _heads(silu((inputs.mT * weights.conv_weight.float()).sum(-1)), spec)
     beta, log_decay = _gates(b[rows], a[rows], weights)
-    states = state.states[slots] * log_decay.exp()[..., None, None]
+    states = read_states(state.states, slots) * log_decay.exp()[..., None, None]
     states += k[..., None] * (beta[..., None] * (v - (k[..., None] * states).sum(-2)))[..., None, :]
-    state.states[slots], state.windows[slots] = states, inputs[:, 1:]
+    write_states(state.states, slots, states)
+    state.windows[slots] = inputs[:, 1:]
     return out.index_copy_(0, rows, (q[..., None] * states).sum(-2).to(out.dtype))
 
 

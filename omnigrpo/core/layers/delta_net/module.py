@@ -9,9 +9,9 @@ from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
-from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
+from omnigrpo.core.kernels.norms import gated_rms_norm
 from omnigrpo.core.kernels.segments import Segments
 from omnigrpo.core.layers.delta_net.kernels import delta_scan, delta_step, last_inputs, split_projection
 from omnigrpo.core.layers.delta_net.spec import CONV_WIDTH, DeltaNetSpec
@@ -27,7 +27,7 @@ from omnigrpo.core.layers.module import (
     cut_by_heads,
     new_parameter,
 )
-from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache
+from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache, write_states
 
 
 class DeltaNetLayer(Layer, TransformerLayer):
@@ -52,7 +52,8 @@ class DeltaNetLayer(Layer, TransformerLayer):
             assert isinstance(batch, Prefill)
             out, ends = delta_scan(qkv, b, a, own.weights, self.spec, batch.segments)
             for slots, end, inputs in zip(batch.slots, ends, qkv.split(batch.segments.lengths), strict=True):
-                state.states[slots], state.windows[slots] = end, last_inputs(inputs, CONV_WIDTH)
+                write_states(state.states, slots, end)
+                state.windows[slots] = last_inputs(inputs, CONV_WIDTH)
         return own.out_proj.infer(own.gated(out, z))
 
 
@@ -76,8 +77,7 @@ class DeltaNet(LayerPart, MegatronModule):
         self.A_log, self.dt_bias = (new_parameter(config, spec.value_heads // tp) for _ in range(2))
         for parameter in self.parameters(recurse=False):
             set_tensor_model_parallel_attributes(parameter, True, 0, 1)
-        self.norm = Norm(config, spec.value_dim)
-        self.norm.is_zero_centred = False  # whatever the model's other norms are
+        self.norm = Norm(config, spec.value_dim)  # never zero-centred, whatever the model's others are
 
     @property
     def weights(self) -> DeltaWeights:
@@ -97,7 +97,7 @@ class DeltaNet(LayerPart, MegatronModule):
         return self.out_proj(out.unsqueeze(1))
 
     def gated(self, out: Tensor, z: Tensor) -> Tensor:
-        return (self.norm(out).flatten(1) * silu(z.float())).to(z.dtype)
+        return gated_rms_norm(out, z.view_as(out), self.norm.weight, self.norm.eps).flatten(1)
 
     def _mix(self, fused: Tensor, segments: Segments) -> Tensor:
         qkv, z, b, a = split_projection(fused, self.spec)

@@ -13,6 +13,7 @@ from omnigrpo.core.layers.spec import (
     LayerSpec,
     Shrinking,
     Weight,
+    recurrent_cache,
 )
 from omnigrpo.core.recipes.train import ParallelSettings
 
@@ -106,11 +107,7 @@ class DeltaNetSpec(LayerSpec):
 
     def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
         channels, heads = self.channels // layout.tp, self.value_heads // layout.tp
-        return (
-            CacheTensor("slot", (CONV_WIDTH - 1, channels)),
-            CacheTensor("slot", (heads, self.key_dim, self.value_dim), "float32"),
-            CacheTensor("slot", (1, channels)),
-        )
+        return recurrent_cache(CONV_WIDTH, channels, (heads, self.key_dim, self.value_dim))
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:
         return 0, (FP32 * self.inner * self.key_dim + value_bytes * self.channels * (CONV_WIDTH - 1)) / tp

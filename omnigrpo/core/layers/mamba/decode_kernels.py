@@ -6,7 +6,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.segments import IDLE, Cursors
-from omnigrpo.core.layers.state import MambaState, ScanWeights
+from omnigrpo.core.layers.state import MambaState, ScanWeights, read_states, write_states
 
 
 def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> None:
@@ -17,7 +17,11 @@ def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: 
     x, b, _ = _convolve(inputs.unfold(0, taps, 1), weights, state)
     dt, log_decay = _steps(raw_dt, weights, state)
     decay_to_end = (log_decay.flip(0).cumsum(0).flip(0) - log_decay).exp()
-    state.write(slots, torch.einsum("tghp,tgn->ghpn", x * (dt * decay_to_end)[..., None], b).flatten(0, 1))
+    write_states(
+        state.states,
+        slots,
+        torch.einsum("tghp,tgn->ghpn", x * (dt * decay_to_end)[..., None], b).flatten(0, 1),
+    )
     state.windows[slots] = inputs[1 - taps :]
 
 
@@ -36,9 +40,11 @@ def plain_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, sl
     inputs = torch.cat([state.windows[slots], raw_xbc[:, None]], dim=1)
     x, b, c = _convolve(inputs.mT, weights, state)
     dt, log_decay = _steps(raw_dt, weights, state)
-    states = state.read(slots).unflatten(1, (state.groups, -1)) * log_decay.exp()[..., None, None]
+    states = (
+        read_states(state.states, slots).unflatten(1, (state.groups, -1)) * log_decay.exp()[..., None, None]
+    )
     states += (x * dt[..., None])[..., None] * b[:, :, None, None]
-    state.write(slots, states.flatten(1, 2))
+    write_states(state.states, slots, states.flatten(1, 2))
     state.windows[slots] = inputs[:, 1:]
     y = torch.einsum("tghpn,tgn->tghp", states, c) + x * weights.d.view(state.groups, -1, 1)
     return out.index_copy_(0, rows, (y.flatten(1) * silu(z.float())).to(out.dtype))

@@ -13,13 +13,13 @@ from omnigrpo.core.layers.spec import (
     LayerSpec,
     Shrinking,
     Weight,
+    recurrent_cache,
 )
 from omnigrpo.core.recipes.train import ParallelSettings
 
 CONV_WIDTH = 4
 SCAN_FLOPS = 7  # for each element of the state, as Megatron counts it
 SCAN_CHUNK = 64  # tokens between the states that the scan's backward pass makes
-TOKENS_PER_STATE_WRITE = 16  # in decoding on a GPU, where a step costs what it reads and writes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +94,7 @@ class MambaSpec(LayerSpec):
 
     def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
         channels, heads = self.channels // layout.tp, self.heads // layout.tp
-        return (
-            CacheTensor("slot", (CONV_WIDTH - 1, channels)),
-            CacheTensor("slot", (2, heads, self.head_dim, self.state_dim)),
-            CacheTensor("slot", (TOKENS_PER_STATE_WRITE, channels + heads)),
-        )
+        return recurrent_cache(CONV_WIDTH, channels, (heads, self.head_dim, self.state_dim))
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:
         window = (self.inner + 2 * max(self.groups, tp) * self.state_dim) * (CONV_WIDTH - 1)

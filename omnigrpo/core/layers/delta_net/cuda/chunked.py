@@ -16,9 +16,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_run, read_span
+from omnigrpo.core.kernels.cuda.chunks import CHUNK, decay_between, read_run, read_span
 from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
-from omnigrpo.core.layers.mamba.cuda.scan import decay_between
 
 
 @triton.jit

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_run, read_span
-from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
+from omnigrpo.core.kernels.cuda.chunks import CHUNK, decay_between, read_run, read_span
+from omnigrpo.core.kernels.cuda.tiles import load_tile, softplus, store_tile
 
 
 @triton.jit
@@ -36,24 +36,6 @@ def load_xbc(
     b = load_tile(xbc + H * P + head // (H // G) * N, count, STRIDE, N, CHUNK, BN)
     c = load_tile(xbc + H * P + (G + head // (H // G)) * N, count, STRIDE, N, CHUNK, BN)
     return x, b, c
-
-
-@triton.jit
-def decay_between(s: tensor, LATER_FIRST: constexpr) -> tensor:
-    """exp(s[i] - s[j]) where j <= i, else 0; indexed [i, j], or [j, i]."""
-    rows = tl.arange(0, CHUNK)
-    if LATER_FIRST:
-        gap = tl.where(rows[:, None] >= rows[None, :], s[:, None] - s[None, :], float("-inf"))
-    else:
-        gap = tl.where(rows[:, None] <= rows[None, :], s[None, :] - s[:, None], float("-inf"))
-    return tl.exp(gap)
-
-
-@triton.jit
-def softplus(raw: tensor) -> tensor:
-    """Far below zero, 1 + exp(raw) would round away most of exp(raw)."""
-    grown = tl.exp(raw)
-    return tl.where(raw > 20, raw, tl.where(raw < -7, grown * (1 - grown / 2), tl.log(1 + grown)))
 
 
 @triton.jit

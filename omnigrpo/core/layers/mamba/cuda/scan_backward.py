@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.chunks import CHUNK, read_span
+from omnigrpo.core.kernels.cuda.chunks import CHUNK, decay_between, read_span
 from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
-from omnigrpo.core.layers.mamba.cuda.scan import decay_between, load_xbc, read_steps
+from omnigrpo.core.layers.mamba.cuda.scan import load_xbc, read_steps
 
 
 @triton.jit

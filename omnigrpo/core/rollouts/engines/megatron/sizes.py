@@ -37,14 +37,16 @@ class CacheCosts:
     page: int
     slot: int
     fixed: int
+    slot_traffic: float = 0  # the bytes of a slot that a decoding step reads and writes
 
     @classmethod
     def of(cls, layers: Iterable[LayerSpec], layout: CacheLayout, value_bytes: int) -> Self:
         tensors = [tensor for layer in layers for tensor in layer.cache(layout)]
-        sizes = (
+        page, slot, fixed = (
             sum(it.size(value_bytes) for it in tensors if it.per == per) for per in ("page", "slot", "rank")
         )
-        return cls(layout.page_tokens, *sizes)
+        traffic = sum(it.size(value_bytes) * it.passes for it in tensors if it.per == "slot")
+        return cls(layout.page_tokens, page, slot, fixed, traffic)
 
     def size(self, capacity: Capacity) -> int:
         return self.fixed + capacity.slots * self.slot + capacity.pages * self.page
