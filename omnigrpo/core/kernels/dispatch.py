@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-AMPERE = 8
+AMPERE, HOPPER = 8, 9
 
 
 def is_fast(tensor: Tensor) -> bool:
@@ -13,3 +13,8 @@ def is_fast(tensor: Tensor) -> bool:
         and tensor.dtype == torch.bfloat16
         and torch.cuda.get_device_properties(tensor.device).major >= AMPERE
     )
+
+
+def is_hopper(tensor: Tensor) -> bool:
+    """Some Triton kernels replace PyTorch's only where they were measured to be faster."""
+    return tensor.is_cuda and torch.cuda.get_device_properties(tensor.device).major == HOPPER

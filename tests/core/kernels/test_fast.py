@@ -13,6 +13,7 @@ from omnigrpo.core.kernels import liger, logprobs, norms
 from omnigrpo.core.kernels.activations import plain_activate
 from omnigrpo.core.kernels.adam_state import AdamStep
 from omnigrpo.core.kernels.adamw import plain_adamw_step
+from omnigrpo.core.kernels.dispatch import HOPPER
 from omnigrpo.core.kernels.gradients import AccumulatingLinear
 from omnigrpo.core.kernels.rope import plain_rotated
 from omnigrpo.core.kernels.segments import ROOT, Segments
@@ -153,12 +154,19 @@ def test_rope_on_a_part_of_a_fused_projection(heads, width, half):
     )
 
 
+@pytest.fixture(params=[True, False], ids=["fused", "unfused"])
+def either_up_projection(request, monkeypatch):
+    if request.param and not INTERPRETED and torch.cuda.get_device_capability()[0] != HOPPER:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr("omnigrpo.core.layers.moe.cuda.experts.is_hopper", lambda _: request.param)
+
+
 @in_triton
 @pytest.mark.parametrize(
     "sizes", [(50, 3, 16, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
 )
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
-def test_experts(sizes, activation, parts):
+def test_experts(sizes, activation, parts, either_up_projection):
     from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
     tokens, top_k, hidden, width = sizes
@@ -178,7 +186,7 @@ def test_experts(sizes, activation, parts):
 
 @in_triton
 @pytest.mark.parametrize("sizes", [(50, 16, 24)] if INTERPRETED else [(1500, 2880, 2880)])
-def test_clamped_experts_with_biases(sizes):
+def test_clamped_experts_with_biases(sizes, either_up_projection):
     from omnigrpo.core.layers.moe.cuda.experts import fast_experts
 
     tokens, hidden, width = sizes
@@ -278,18 +286,16 @@ def test_shared_prompt_attention(row, heads, kv_heads, width):
 
 @in_triton
 @pytest.mark.parametrize("sizes", [(4, 2, 16)] if INTERPRETED else [(32, 2, 128), (9, 3, 64), (4, 4, 64)])
-@pytest.mark.parametrize("causal", [True, False])
-def test_hoppers_attention_where_runs_end_inside_tiles_and_at_their_edges(sizes, causal):
+def test_hoppers_attention_where_runs_end_inside_tiles_and_at_their_edges(sizes):
     from omnigrpo.core.layers.attention.cuda.hopper import hopper_attention
 
-    if not INTERPRETED and torch.cuda.get_device_capability()[0] != 9:
+    if not INTERPRETED and torch.cuda.get_device_capability()[0] != HOPPER:
         pytest.skip("needs Hopper")
-    lengths, (heads, kv_heads, width) = (150, 270, 1, 128, 128, 3, 2), sizes
-    row = Segments(lengths, (ROOT, 0, 0, 0, ROOT, 4, ROOT) if causal else (ROOT,) * 7)
-    plain = attention.plain_attention if causal else attention.plain_image_attention
+    row = Segments((150, 170, 1, 64, 64, 3, 2), (ROOT, 0, 0, 0, ROOT, 4, ROOT))
+    heads, kv_heads, width = sizes
     assert_twins(
-        lambda *qkv: hopper_attention(*qkv, row, causal),
-        lambda *qkv: plain(*qkv, row),
+        lambda *qkv: hopper_attention(*qkv, row),
+        lambda *qkv: attention.plain_attention(*qkv, row),
         [randn(row.total, count, width) for count in (heads, kv_heads, kv_heads)],
     )
 

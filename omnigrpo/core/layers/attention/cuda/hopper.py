@@ -1,4 +1,4 @@
-"""Packed attention for Hopper, whose asynchronous products PyTorch's flash kernel does not use.
+"""Causal packed attention for Hopper, whose asynchronous products PyTorch's flash kernel does not use.
 
 A tile of a branch's queries walks its root's keys and then its own, so a shared prompt needs no second pass.
 A tile that is read may reach into the next run. Only the tiles where that can happen are masked.
@@ -18,17 +18,17 @@ from omnigrpo.core.kernels.cuda.tiles import load_tile, store_tile
 from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
 
 WIDTHS = (64, 128)
-FORWARD = {"BQ": 128, "BK": 128, "num_warps": 8, "num_stages": 3}
-TO_QUERIES = {"BQ": 128, "BK": 64, "num_warps": 8, "num_stages": 3}
-TO_KEYS = {"BQ": 64, "BK": 128, "num_warps": 8, "num_stages": 3}
+FORWARD = {"BQ": 64, "BK": 64, "num_warps": 4, "num_stages": 3}
+TO_QUERIES = {"BQ": 64, "BK": 32, "num_warps": 4, "num_stages": 3}
+TO_KEYS = {"BQ": 32, "BK": 64, "num_warps": 4, "num_stages": 3}
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def hopper_attention(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, scale: float | None = None
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float | None = None
 ) -> Tensor:
     heads = (it.contiguous() for it in (q, k, v))
-    return _Attention.apply(*heads, segments, causal, scale or q.shape[2] ** -0.5)
+    return _Attention.apply(*heads, segments, scale or q.shape[2] ** -0.5)
 
 
 def _query_tiles(segments: Segments, size: int, device: torch.device) -> Tensor:
@@ -40,14 +40,14 @@ def _query_tiles(segments: Segments, size: int, device: torch.device) -> Tensor:
     return index_tensor(sorted(tiles, key=lambda it: it[1] - it[0] - it[4]), device, torch.int32)
 
 
-def _key_tiles(segments: Segments, size: int, causal: bool, device: torch.device) -> Tensor:
+def _key_tiles(segments: Segments, size: int, device: torch.device) -> Tensor:
     """Return the bounds of a tile of keys and of queries that see it. A root's has one for each branch."""
     ends = [start + length for start, length in zip(segments.starts, segments.lengths, strict=True)]
     tiles = []
     for run, (start, end) in enumerate(zip(segments.starts, ends, strict=True)):
         branches = [(segments.starts[it], ends[it]) for it in segments.branches.get(run, ())]
         for first in range(start, end, size):
-            tiles += [(first, end, *seers) for seers in ((first if causal else start, end), *branches)]
+            tiles += [(first, end, *seers) for seers in ((first, end), *branches)]
     return index_tensor(sorted(tiles, key=lambda it: it[2] - it[3]), device, torch.int32)
 
 
@@ -57,11 +57,8 @@ def _by_tile(heads: Tensor, tokens: int) -> TensorDescriptor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, scale: float
-    ) -> Tensor:
-        ctx.segments, ctx.causal = segments, causal
-        ctx.sizes = scale, q.shape[1], k.shape[1], q.shape[2], causal
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+        ctx.segments, ctx.sizes = segments, (scale, q.shape[1], k.shape[1], q.shape[2])
         out, log_mass = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
         tiles = segments.plan(_query_tiles, FORWARD["BQ"], q.device)
         keys, values = (_by_tile(it, FORWARD["BK"]) for it in (k, v))
@@ -79,25 +76,24 @@ class _Attention(torch.autograd.Function):
             q, keys, values, out, grad, log_mass, along, grad_q, tiles, len(q), *ctx.sizes, **TO_QUERIES
         )
         sums = k.new_zeros(2, *k.shape, dtype=torch.float32)
-        tiles = ctx.segments.plan(_key_tiles, TO_KEYS["BK"], ctx.causal, q.device)
+        tiles = ctx.segments.plan(_key_tiles, TO_KEYS["BK"], q.device)
         queries, grads = (_by_tile(it, TO_KEYS["BQ"]) for it in (q, grad))
         _to_keys[k.shape[1], len(tiles)](
             queries, k, v, grads, log_mass, along, *sums, tiles, len(q), *ctx.sizes, **TO_KEYS
         )
-        return grad_q, *sums.to(k.dtype), None, None, None
+        return grad_q, *sums.to(k.dtype), None, None
 
 
 @triton.jit
-def _read_tile(tiles: tensor, CAUSAL: constexpr, BQ: constexpr, BK: constexpr) -> tuple[tensor, ...]:
+def _read_tile(tiles: tensor, BQ: constexpr, BK: constexpr) -> tuple[tensor, ...]:
     """This program's first query and their count, its walk, and how many steps are unmasked and masked."""
     tiles += tl.program_id(1) * 5
     first, start, end = tl.load(tiles), tl.load(tiles + 1), tl.load(tiles + 2)
     root, root_length = tl.load(tiles + 3), tl.load(tiles + 4)
-    rows = first + tl.arange(0, BQ)
-    limits = tl.minimum(rows + 1, end) if CAUSAL else tl.zeros_like(rows) + end
-    in_root, in_own = root_length // BK, ((first if CAUSAL else end) - start) // BK
+    limits = tl.minimum(first + tl.arange(0, BQ) + 1, end)
+    in_root, in_own = root_length // BK, (first - start) // BK
     rest_of_root = tl.cdiv(root_length, BK) - in_root
-    rest_of_own = tl.cdiv((tl.minimum(first + BQ, end) if CAUSAL else end) - start, BK) - in_own
+    rest_of_own = tl.cdiv(tl.minimum(first + BQ, end) - start, BK) - in_own
     unmasked = root, in_root, start, in_root + in_own
     masked = root + in_root * BK, rest_of_root, start + in_own * BK, rest_of_root + rest_of_own
     return first, end - first, (unmasked, masked), root + root_length, limits
@@ -122,9 +118,9 @@ def _scores(
 @triton.jit(do_not_specialize=["tokens"])
 def _forward(
     q: tensor, keys: tensor, values: tensor, out: tensor, log_mass: tensor, tiles: tensor, tokens: tensor,
-    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, CAUSAL: constexpr, BQ: constexpr, BK: constexpr,
+    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, BQ: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
-    first, count, walks, root_end, limits = _read_tile(tiles, CAUSAL, BQ, BK)
+    first, count, walks, root_end, limits = _read_tile(tiles, BQ, BK)
     head, rate = tl.program_id(0), scale * _LOG2_E
     corner, column = (first.to(tl.int64) * H + head) * D, head // (H // KV) * D
     queries = load_tile(q + corner, count, H * D, D, BQ, D)
@@ -146,10 +142,10 @@ def _forward(
 def _to_queries(
     q: tensor, keys: tensor, values: tensor, out: tensor, grad: tensor, log_mass: tensor, along: tensor,
     grad_q: tensor, tiles: tensor, tokens: tensor,
-    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, CAUSAL: constexpr, BQ: constexpr, BK: constexpr,
+    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, BQ: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """It also writes `along`, each output's product with its gradient."""
-    first, count, walks, root_end, limits = _read_tile(tiles, CAUSAL, BQ, BK)
+    first, count, walks, root_end, limits = _read_tile(tiles, BQ, BK)
     head, rate, rows = tl.program_id(0), scale * _LOG2_E, tl.arange(0, BQ)
     corner, column = (first.to(tl.int64) * H + head) * D, head // (H // KV) * D
     queries = load_tile(q + corner, count, H * D, D, BQ, D)
@@ -172,7 +168,7 @@ def _to_queries(
 def _to_keys(
     queries: tensor, k: tensor, v: tensor, grads: tensor, log_mass: tensor, along: tensor,
     grad_k: tensor, grad_v: tensor, tiles: tensor, tokens: tensor,
-    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, CAUSAL: constexpr, BQ: constexpr, BK: constexpr,
+    scale: tensor, H: constexpr, KV: constexpr, D: constexpr, BQ: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """Add the share of some queries, in every head that reads this KV head."""
     tiles += tl.program_id(1) * 4
@@ -182,8 +178,8 @@ def _to_keys(
     values = load_tile(v + corner, key_end - first, KV * D, D, BK, D)
     to_keys, to_values = tl.zeros((BK, D), tl.float32), tl.zeros((BK, D), tl.float32)
     steps, places = tl.cdiv(end - start, BQ), tl.arange(0, BK)[:, None]
-    on_diagonal = tl.minimum(steps, tl.cdiv(BK, BQ)) * (start == first) if CAUSAL else 0
-    for MASKED in tl.static_range(1 + CAUSAL):
+    on_diagonal = tl.minimum(steps, tl.cdiv(BK, BQ)) * (start == first)
+    for MASKED in tl.static_range(2):
         for step in range((on_diagonal if MASKED else steps - on_diagonal) * (H // KV)):
             head = tl.program_id(0) * (H // KV) + step % (H // KV)
             at = start + (step // (H // KV) + (0 if MASKED else on_diagonal)) * BQ

@@ -15,7 +15,7 @@ from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.delta_net.spec import NORM_EPS, DeltaNetSpec
 from omnigrpo.core.layers.state import DeltaState, DeltaWeights
 
-STEP = {"num_warps": 4}
+STEP = {"num_warps": 2}
 WRITE = {"num_warps": 8}
 _EPS = tl.constexpr(NORM_EPS)
 

@@ -12,7 +12,7 @@ from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, located
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import MambaState, ScanWeights
 
-STEP = {"HEADS": 8, "AHEAD": 3, "num_warps": 4}
+STEP = {"HEADS": 2, "num_warps": 4}
 WRITE = {"HEADS": 4, "num_warps": 8}
 
 
@@ -33,7 +33,6 @@ def _step(
     recent: tensor, addresses: tensor, slots: tensor, lengths: tensor,
     STRIDE: constexpr, KEPT: constexpr, WIDTH: constexpr,
     H: constexpr, G: constexpr, P: constexpr, N: constexpr, BP: constexpr, BN: constexpr, HEADS: constexpr,
-    AHEAD: constexpr,
 ) -> None:  # fmt: skip
     first, row = tl.program_id(0) * HEADS, tl.program_id(1)
     slot, count = tl.load(slots + row), (tl.load(lengths + row) % KEPT).to(tl.int32) + 1
@@ -54,7 +53,7 @@ def _step(
     y = tl.sum(
         tl.load(recent + tokens[:, :, None] * WIDTH + places[None], is_filed, 0.0) * weights[:, :, None], 0
     )
-    for head in tl.range(HEADS, num_stages=AHEAD):
+    for head in range(HEADS):
         read = tl.sum(load_tile(states + head * P * N, P, N, N, BP, BN) * c, 1)
         y += tl.where((heads == first + head)[:, None], read[None, :] * kept[:, None], 0.0)
     gate = tl.load(z + row * STRIDE + places, is_inside).to(tl.float32)

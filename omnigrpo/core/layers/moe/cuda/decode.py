@@ -20,8 +20,9 @@ from omnigrpo.core.precision.cuda.casts import scale_for
 from omnigrpo.core.precision.quantisers import E4M3
 
 LIST_BLOCK = 1024
+MOST_LOAD = 4  # times the mean
 PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
-FP8_PRODUCT = PRODUCT | {"BK": 128, "num_stages": 3}
+FP8_PRODUCT = PRODUCT | {"BK": 128}
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -60,12 +61,10 @@ def fast_decode_experts(
             quantised = *_fp8_rows(inputs.flatten(0, -2)), weight_scales, fp8.addresses[2 * which :]
         tile = dict(FP8_PRODUCT if fp8 else PRODUCT)
         tile["BN"] //= 2 if gated else 1  # a gated program has two tiles of weights
-        # Programs that find no rows are not free, so an expert with more than the usual takes turns.
-        grid = (
-            triton.cdiv(tokens * top_k, experts * tile["BM"]),
-            triton.cdiv(out.shape[2], tile["BN"]),
-            experts,
-        )
+        # The programs that read one tile of weights are neighbours, and find it in the L2 cache. An expert
+        # with more tokens than they cover is taken in turns.
+        covered = min(tokens, triton.cdiv(MOST_LOAD * tokens * top_k, experts))
+        grid = (triton.cdiv(covered, tile["BM"]), triton.cdiv(out.shape[2], tile["BN"]), experts)
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
         _product[grid](
             inputs, weight, *quantised, a, b, float(scale), probs.contiguous() if is_up else None,

@@ -12,9 +12,10 @@ from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels import Activation
 from omnigrpo.core.kernels.cuda.activations import activate, activate_backward
+from omnigrpo.core.kernels.dispatch import is_hopper
 from omnigrpo.core.layers.adapter import ExpertAdapters, Factors
-from omnigrpo.core.layers.moe.cuda.activated_products import back_through_activation, up_and_activate
 from omnigrpo.core.layers.moe.cuda.adapters import add_adapters, factor_gradients
+from omnigrpo.core.layers.moe.cuda.up_projection import up_and_activate
 from omnigrpo.core.layers.moe.cuda.weight_gradient import weight_gradient
 
 ROW_BLOCK = 1024
@@ -57,40 +58,32 @@ class _Experts(torch.autograd.Function):
         slots = slots.view(chosen.shape)
         ctx.up, ctx.down, ctx.activation = up, down, activation
         ctx.adapters = (Factors(*factors[:3]), Factors(*factors[3:])) if factors else (None, None)
-        tokens, shrunk_x = order // chosen.shape[1], None
-        if factors:  # an adapter's product must be added between the two
+        if is_hopper(x) and not factors:
+            tokens, shrunk_x = order // chosen.shape[1], None
+            hidden, active = up_and_activate(x, tokens, up, up_bias, weights, ends, activation)
+        else:
             hidden, shrunk_x = _multiply(_spread(x, slots), up, ctx.adapters[0], ends)
             if up_bias is not None:
                 hidden += up_bias[experts.int()]
             active = activate(hidden, weights, activation)
-        else:
-            hidden, active = up_and_activate(x, tokens, up, up_bias, weights, ends, activation)
         outputs, shrunk_active = _multiply(active, down, ctx.adapters[1], ends)
         del active
-        ctx.save_for_backward(x, hidden, weights, slots, tokens, experts, ends, shrunk_x, shrunk_active)
+        ctx.save_for_backward(x, hidden, weights, slots, experts, ends, shrunk_x, shrunk_active)
         return sum_slots(outputs, slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, weights, slots, tokens, experts, ends, shrunk_x, shrunk_active = ctx.saved_tensors
+        x, hidden, weights, slots, experts, ends, shrunk_x, shrunk_active = ctx.saved_tensors
         (of_up, of_down), grad_up, grad_down, grad_bias = ctx.adapters, None, None, None
+        grad = _spread(grad, slots)
         grad_factors: list[Tensor | None] = []
-        if of_down:
-            grad_hidden, grad_shrunk = _multiply(
-                rows := _spread(grad, slots), ctx.down.mT, of_down.transposed, ends
-            )
-            grad_hidden, active, grad_weights = activate_backward(
-                grad_hidden, hidden, weights, ctx.activation
-            )
-            grad_factors = factor_gradients(of_down, rows, grad_shrunk, active, shrunk_active, ends)
-            del rows
-        else:
-            grad_hidden, active, grad_weights = back_through_activation(
-                grad, tokens, ctx.down, hidden, weights, ends, ctx.activation
-            )
+        grad_hidden, grad_shrunk = _multiply(grad, ctx.down.mT, of_down and of_down.transposed, ends)
+        grad_hidden, active, grad_weights = activate_backward(grad_hidden, hidden, weights, ctx.activation)
         if ctx.needs_input_grad[4]:
-            grad_down = weight_gradient(ctx.down, _spread(grad, slots), active, ends)
-        del active
+            grad_down = weight_gradient(ctx.down, grad, active, ends)
+        if of_down:
+            grad_factors = factor_gradients(of_down, grad, grad_shrunk, active, shrunk_active, ends)
+        del grad, active
         if ctx.needs_input_grad[6]:
             is_own = experts == torch.arange(len(ends), device=x.device)[:, None]
             grad_bias = is_own.to(x.dtype) @ grad_hidden

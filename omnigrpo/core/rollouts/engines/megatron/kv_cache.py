@@ -13,6 +13,9 @@ from omnigrpo.core.layers.state import LayerCache
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.rollouts.engines.megatron.sizes import WORKING_BYTES, CacheCosts, Capacity, GroupSizes
 
+# Pinning host memory is slow, and PyTorch reuses it only for the same size, so it is taken in equal pieces.
+_SWAP_BYTES = 2**22
+
 
 class KvCache:
     """Holds memory only between `allocate` and `release`. Its tables of addresses never move."""
@@ -49,17 +52,26 @@ class KvCache:
     def swap_out(self, slots: Sequence[int], pages: Sequence[int]) -> list[Tensor]:
         """Copy these slots and pages to the host, and free them."""
         self.give_back(slots, pages)
-        return [tensor[own].to("cpu", non_blocking=True) for tensor, own in self._indexed(slots, pages)]
+        pieces = (piece for tensor, own in self._indexed(slots, pages) for piece in _pieces(tensor[own]))
+        return [piece.to("cpu", non_blocking=True) for piece in pieces]
 
     def swap_in(self, slots: Sequence[int], pages: Sequence[int], copies: Sequence[Tensor]) -> None:
-        for (tensor, own), copy in zip(self._indexed(slots, pages), copies, strict=True):
-            tensor[own] = copy.to(self.device, non_blocking=True)
+        remaining = iter(copies)
+        for tensor, own in self._indexed(slots, pages):
+            values = tensor.new_empty(len(own), *tensor.shape[1:])
+            for piece in _pieces(values):
+                piece.copy_(next(remaining), non_blocking=True)
+            tensor[own] = values
 
     def _indexed(self, slots: Sequence[int], pages: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         indices = {"slot": index_tensor(slots, self.device), "page": index_tensor(pages, self.device)}
         for specs, layer in zip(self._specs, self.by_layer, strict=True):
             pairs = zip(specs, layer.tensors, strict=True)
             yield from ((tensor, indices[spec.per]) for spec, tensor in pairs if spec.per != "rank")
+
+
+def _pieces(values: Tensor) -> tuple[Tensor, ...]:
+    return values.view(-1).split(_SWAP_BYTES // values.itemsize)
 
 
 def fitting_capacity(
