@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from omnigrpo.core.benchmarks.measuring import Enough, GpuMemory, device_name, seconds_of
-from omnigrpo.core.benchmarks.ragged_workload import ragged_recipe, ragged_rows, stop_at_random
+from omnigrpo.core.benchmarks.ragged_workload import FILLING_STEPS, ragged_recipe, ragged_rows, stop_at_random
 from omnigrpo.core.benchmarks.subject import load_processor
 from omnigrpo.core.checkpoints.random_models import RandomCheckpoint
 from omnigrpo.core.checkpoints.source import resolve_model
@@ -58,14 +58,14 @@ def run(
 ) -> dict[str, Any]:
     """`recompute` is by default what the recipe takes for this GPU, and `precision` is the sampler's.
 
-    With `max_staleness`, `steps` more are timed with carry-over, after one that fills the batch.
+    With `max_staleness`, `steps` more are timed with carry-over, after two that fill the batch.
     """
     # Without replay, random weights would lose most completions to the mismatch limit.
     overrides = ["train.steps=2", "train.mismatch.limit=1e30", f"generation.precision={precision}"]
     overrides += [f"train.recompute={recompute}"] * (recompute is not None)
     processor, recipe = load_processor(model), ragged_recipe(model, prompts, new_tokens, overrides)
     stop_at_random(processor)
-    rows = ragged_rows(prompts * (3 + steps + max_staleness if max_staleness else 2))
+    rows = ragged_rows(prompts * (2 + FILLING_STEPS + steps + max_staleness if max_staleness else 2))
     trainer = start_trainer(recipe, RandomCheckpoint(resolve_model(recipe.model).metadata_folder()))
     peaks = _Peaks(engine_on(trainer, processor, recipe.generation))
     timed: dict[str, list[dict[str, float]]] = {"replay": [], "no_replay": []}
@@ -79,7 +79,11 @@ def run(
             )
             return run_grpo(peaks, trainer, source, saves, peaks, state)
 
-        first = train({"train.steps": 1, "train.prompts_per_step": max(prompts // 8, 1)}, TrainingState())
+        short = {
+            "train.prompts_per_step": max(prompts // 8, 1),
+            "generation.max_new_tokens": min(new_tokens, 256),
+        }
+        first = train({"train.steps": 1, **short}, TrainingState())
         save = Saves(Path(scratch), recipe.train).path(1)
         save_gib = sum(file.stat().st_size for file in save.rglob("*")) / GIB
         for name in [*timed][: 1 + without_replay] * repeats:
@@ -87,7 +91,7 @@ def run(
             metrics = train({"train.router_replay": name == "replay"}, first).history[-1]
             timed[name].append(_report(metrics, prompts * recipe.train.group_size))
         if max_staleness:
-            peaks.stop_after = 2 + steps
+            peaks.stop_after = 1 + FILLING_STEPS + steps
             with suppress(Enough):  # before the run's end, where the batch would empty
                 train({"train.steps": 10**6, "generation.max_staleness": max_staleness}, first)
             timed["carried_over"] = [
@@ -106,7 +110,8 @@ def run(
 
 def _report(metrics: Mapping[str, float], completions: int) -> dict[str, float]:
     kept = {name: value for name, value in metrics.items() if name in _REPORTED or "seconds/" in name}
-    tokens = completions * metrics["completion_length"]
+    # A step that trains on more than it sampled has lived off earlier steps, which must not flatter it.
+    tokens = min(completions * metrics["completion_length"], metrics["sampled_tokens"])
     return {"completion_tokens_per_s": tokens / metrics["seconds/step"], **kept}
 
 

@@ -13,6 +13,8 @@ from omnigrpo.core.hardware import find_gpu
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.recipes.recipe import Recipe
 
+# With carry-over, the first step fills the batch, and the second finds its groups finished already.
+FILLING_STEPS = 2
 _STOP_SHARE = 1024  # one token in so many ends a completion, which gives a mean of about 870 within 2,048
 _FILLER = " Count with care."  # brings a prompt to about 360 tokens
 

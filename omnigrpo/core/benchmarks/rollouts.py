@@ -17,7 +17,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from omnigrpo.core.benchmarks.measuring import device_name, run_isolated, write_trace
-from omnigrpo.core.benchmarks.ragged_workload import ragged_recipe, ragged_rows, stop_at_random
+from omnigrpo.core.benchmarks.ragged_workload import FILLING_STEPS, ragged_recipe, ragged_rows, stop_at_random
 from omnigrpo.core.benchmarks.subject import GroupSize, check_model
 from omnigrpo.core.checkpoints.random_models import random_tensors
 from omnigrpo.core.checkpoints.source import resolve_model
@@ -60,7 +60,7 @@ def run(
     traces: Path | None = None,
     peer_tuning: Path | None = None,
 ) -> dict[str, Any]:
-    """`steps` are timed with carry-over, after one that fills the batch, unless `max_staleness` is 0.
+    """`steps` are timed with carry-over, after two that fill the batch, unless `max_staleness` is 0.
 
     vLLM's expert kernel is tuned first. The folder `peer_tuning` keeps the result for another run.
     """
@@ -107,7 +107,7 @@ def _time_side(
     result: dict[str, Any] = {"synchronous": _rate(_sample(engine, recipe, 1))}
     if max_staleness:
         carrying = changed(recipe, {"generation.max_staleness": max_staleness})
-        result["carried_over"] = _rate(_sample(engine, carrying, 1 + steps)[1:])
+        result["carried_over"] = _rate(_sample(engine, carrying, FILLING_STEPS + steps)[FILLING_STEPS:])
     if trace:
         full = changed(brief, {"train.prompts_per_step": 2 * recipe.train.prompts_per_step})
         result["kernel_seconds"] = write_trace(lambda: _sample(engine, full, 1), trace)
