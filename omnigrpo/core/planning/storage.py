@@ -74,7 +74,7 @@ def _swapped_cache(recipe: Recipe, model: Family) -> float:
         return 0
     gpu_gib = cluster.gpu_memory_gib or (GPUS[cluster.gpu].memory_gib if cluster.gpu else None)
     cache = engine_memory(recipe, model, gpu_gib).cache - rank_cache_costs(recipe, model).fixed / GIB
-    return 1.5 * cache  # torch rounds each pinned block up to a power of two
+    return 1.5 * cache  # torch rounds each tensor's last piece up to a power of two, and keeps freed ones
 
 
 def _save_in_waiting(recipe: Recipe, model: Family, rank: int) -> float:

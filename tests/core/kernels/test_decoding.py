@@ -178,6 +178,15 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
 
 
 @in_triton
+def test_an_expert_that_every_token_chooses():
+    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
+
+    weights = values(16, 24, 16, scale=0.3), values(16, 16, 24, scale=0.3), "squared_relu"
+    inputs = values(150, 16), integers(*[[5]] * 150), values(150, 1).float(), *weights
+    assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
+
+
+@in_triton
 def test_clamped_experts_with_biases():
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 

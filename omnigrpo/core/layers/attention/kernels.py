@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from omnigrpo.core.kernels.dispatch import is_fast
+from omnigrpo.core.kernels.dispatch import is_fast, is_hopper
 from omnigrpo.core.kernels.segments import IDLE, ROOT, Cursors, Segments
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
@@ -17,7 +17,10 @@ def shared_prompt_attention(
     """Takes q [T, Hq, D] and k, v [T, Hkv, D]; returns [T, Hq, D]."""
     if is_fast(q):
         from omnigrpo.core.layers.attention.cuda.attention import fast_attention
+        from omnigrpo.core.layers.attention.cuda.hopper import WIDTHS, hopper_attention
 
+        if is_hopper(q) and q.shape[2] in WIDTHS and not softmax.window and softmax.sinks is None:
+            return hopper_attention(q, k, v, segments, softmax.scale)
         return fast_attention(q, k, v, segments, True, softmax)
     return plain_attention(q, k, v, segments, softmax)
 

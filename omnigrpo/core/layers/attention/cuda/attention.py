@@ -13,17 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from omnigrpo.core.kernels.dispatch import is_hopper
 from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
-from omnigrpo.core.layers.attention.cuda.hopper import WIDTHS, hopper_attention
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, Softmax
 
 
 def fast_attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, softmax: Softmax = USUAL_SOFTMAX
 ) -> Tensor:
-    if causal and is_hopper(q) and q.shape[2] in WIDTHS and not softmax.window and softmax.sinks is None:
-        return hopper_attention(q, k, v, segments, softmax.scale)
     if softmax.window:
         own, tokens = segments.plan(_window_pass, softmax.window, q.device)
         # Unlike indexing, an embedding adds up its copies' gradients in fp32 and in a fixed order.
