@@ -63,9 +63,9 @@ def test_a_temperature_that_only_vllm_cannot_take_is_refused_for_it(asked):
 
 
 def test_the_cache_holds_the_steps_groups_within_its_share():
-    # At tp 8: one KV head in 6 layers, and in 23 layers 8 Mamba heads, their window and 4 recent inputs.
+    # At tp 8: one KV head in 6 layers, and in 23 layers 8 Mamba heads, their window and 16 recent inputs.
     # The prompt's 356 tokens take six pages.
-    group = 6 * (384 + 16 * 4096) * 2 * 128 * 2 + 23 * 16 * (8 * 64 * 128 * 4 + (3 * 768 + 4 * 776) * 2)
+    group = 6 * (384 + 16 * 4096) * 2 * 128 * 2 + 23 * 16 * (8 * 64 * 128 * 4 + (3 * 768 + 16 * 776) * 2)
     for fraction, size in ((0.5, 8 * group), (0.01, 0.01 * 79 * 2**30)):
         found = plan(CLEVR, f"{MEGATRON} generation.gpu_memory_fraction={fraction}")
         assert found["phases"]["generate"]["cache"] == pytest.approx(size / 2**30, abs=0.01)
