@@ -19,10 +19,6 @@ def mlp_activation(x: Tensor, is_gated: bool) -> Tensor:
     return x.relu().square()
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    return mlp_activation(x, is_gated=False)
-
-
 def plain_activate(x: Tensor, weights: Tensor, activation: Activation) -> Tensor:
     """Activate in fp32, and scale each row by its weight. SwiGLU's rows hold the gate, then `up`."""
     if activation == "swiglu":

@@ -8,10 +8,8 @@ from megatron.core import parallel_state
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
-from torch.nn import functional
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.kernels.activations import squared_relu
 from omnigrpo.core.layers.coverage import precision_problems, quantised_layers
 from omnigrpo.core.layers.language import LanguageSpec
 from omnigrpo.core.layers.module import LayerPart, LigerNorm, Norm
@@ -62,9 +60,8 @@ def _layer_config(language: LanguageSpec, tp: int) -> dict[str, Any]:
     for name, value in (item for layer in language.kinds for item in layer.megatron_config().items()):
         if merged.setdefault(name, value) != value:
             raise ValueError(f"The model's layers disagree on Megatron's {name}")
-    activation = functional.silu if merged.get("gated_linear_unit") else squared_relu
     # Megatron asks for heads even where no layer has any.
-    return {"num_attention_heads": tp, "activation_func": activation} | merged
+    return {"num_attention_heads": tp} | merged
 
 
 def _transformer_config(language: LanguageSpec, settings: TrainSettings, dtype: torch.dtype) -> Any:

@@ -80,7 +80,7 @@ def activated(first: tensor, up: tensor, GATED: constexpr) -> tensor:
 
 
 @triton.jit
-def activation_slopes(first: tensor, up: tensor, GATED: constexpr) -> tuple[tensor, ...]:
+def _with_slopes(first: tensor, up: tensor, GATED: constexpr) -> tuple[tensor, ...]:
     """The activation, and its slopes along both inputs."""
     if GATED == _CLAMPED:
         gate = tl.minimum(first, _CLAMP)
@@ -123,7 +123,7 @@ def _backward(
         first = tl.load(x + at, mask, 0.0).to(tl.float32)
         upstream = tl.load(grad + row * WIDTH + columns, mask, 0.0).to(tl.float32)
         up = tl.load(x + at + WIDTH, mask, 0.0).to(tl.float32) if GATED else first
-        active, first_slope, up_slope = activation_slopes(first, up, GATED)
+        active, first_slope, up_slope = _with_slopes(first, up, GATED)
         tl.store(grad_x + at, upstream * weight * first_slope, mask)
         if GATED:
             tl.store(grad_x + at + WIDTH, upstream * weight * up_slope, mask)

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.kernels.adam_state import HASH_FACTORS
-from omnigrpo.core.precision.cuda.casts import scale_for
+from omnigrpo.core.precision.cuda.casts import magnitude_bits, scale_for
 from omnigrpo.core.precision.quantisers import E4M3, MX_BLOCK, NV_BLOCK, Quantised, hadamard_matrix
 
 TILE = 64
@@ -75,17 +75,12 @@ def _places(padded: tensor, TILE: constexpr, SHARED_BY: constexpr) -> tuple[tens
 
 
 @triton.jit
-def _magnitude_bits(x: tensor) -> tensor:
-    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
 def _mxfp8(
     values: tensor, scales: tensor, x: tensor, strides: tensor, sizes: tensor, padded: tensor,
     TILE: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     blocks = _load(None, x, strides, sizes, TILE).reshape(TILE, TILE // BLOCK, BLOCK)
-    scale, inverse = scale_for(tl.max(_magnitude_bits(blocks), 2), 8)
+    scale, inverse = scale_for(tl.max(magnitude_bits(blocks), 2), 8)
     at, mask = _places(padded, TILE, 1)
     tl.store(values + at, (blocks * inverse[:, :, None]).reshape(TILE, TILE).to(tl.float8e4nv), mask)
     scale_at, scale_mask = _places(padded, TILE, BLOCK)
@@ -96,7 +91,7 @@ def _mxfp8(
 def _find_peak(
     peak: tensor, rotation: tensor, x: tensor, strides: tensor, sizes: tensor, padded: tensor, TILE: constexpr
 ) -> None:
-    tl.atomic_max(peak, tl.max(_magnitude_bits(_load(rotation, x, strides, sizes, TILE))), sem="relaxed")
+    tl.atomic_max(peak, tl.max(magnitude_bits(_load(rotation, x, strides, sizes, TILE))), sem="relaxed")
 
 
 @triton.jit
@@ -111,7 +106,7 @@ def _nvfp4(
     if SQUARE:
         squares = tl.max(peaks.reshape(COUNT, BLOCK, COUNT), 1, keep_dims=True)
         peaks = squares.broadcast_to(COUNT, BLOCK, COUNT).reshape(TILE, COUNT)
-    factor, inverse = scale_for(_magnitude_bits(tl.div_rn(bits.to(tl.float32, bitcast=True), 6.0)), 8)
+    factor, inverse = scale_for(magnitude_bits(tl.div_rn(bits.to(tl.float32, bitcast=True), 6.0)), 8)
     tl.store(scale, factor, tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0)
     block_scales = (tl.div_rn(peaks, 6.0) * inverse).to(tl.float8e4nv)
     scale_at, scale_mask = _places(padded, TILE, BLOCK)

@@ -122,9 +122,14 @@ def _find_peak(
     down, across = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
     row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
     values, terms = _make_tile(x, tokens, weights, upstream, GATED, row, column, rows, WIDTH)
-    tl.atomic_max(peak, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")
+    tl.atomic_max(peak, tl.max(magnitude_bits(values)), sem="relaxed")
     if sums is not None:
         tl.store(sums + across * rows + row, tl.sum(terms, 1), row < rows)
+
+
+@triton.jit
+def magnitude_bits(x: tensor) -> tensor:
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from omnigrpo.core.layers.moe.cuda.adapters import MOST_RANK, for_rank
 from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size
 from omnigrpo.core.layers.moe.spec import MoeSpec
 from omnigrpo.core.layers.state import Fp8Experts
-from omnigrpo.core.precision.cuda.casts import scale_for
+from omnigrpo.core.precision.cuda.casts import magnitude_bits, scale_for
 from omnigrpo.core.precision.quantisers import E4M3
 
 LIST_BLOCK = 1024
@@ -149,7 +149,7 @@ def _list_choices(
 def _to_fp8_rows(x: tensor, values: tensor, scales: tensor, K: constexpr, BK: constexpr) -> None:
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BK)
     own = tl.load(x + row * K + k, k < K, 0.0).to(tl.float32)
-    scale, inverse = scale_for(tl.max(own.to(tl.int32, bitcast=True) & 0x7FFFFFFF), 8)
+    scale, inverse = scale_for(tl.max(magnitude_bits(own)), 8)
     tl.store(values + row * K + k, (own * inverse).to(values.dtype.element_ty), k < K)
     tl.store(scales + row, scale)
 

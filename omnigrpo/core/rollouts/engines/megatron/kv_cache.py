@@ -62,6 +62,7 @@ class KvCache:
             for piece in _pieces(values):
                 piece.copy_(next(remaining), non_blocking=True)
             tensor[own] = values
+        assert next(remaining, None) is None
 
     def _indexed(self, slots: Sequence[int], pages: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         indices = {"slot": index_tensor(slots, self.device), "page": index_tensor(pages, self.device)}
