@@ -224,6 +224,7 @@ def _on_a_shared_gpu(gpu: str) -> dict[str, str]:
         "NCCL_MNNVL_ENABLE": "0",
         "NCCL_MAX_NCHANNELS": "2",  # each takes buffers for every peer
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else every rank starts a compiler for every core
+        "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # autotuning would time the other ranks' work, for minutes
     }
 
 
