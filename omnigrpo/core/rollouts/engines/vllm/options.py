@@ -117,7 +117,8 @@ def gpu_options(family: Family, generation: GenerationSettings, dtype: torch.dty
         "gpu_memory_utilization": generation.gpu_memory_fraction,
         "enable_sleep_mode": generation.colocated,
         "moe_backend": "triton",  # the others reorder expert weights, which a refit in place would undo
-        # These three keep FlashInfer out, which Blackwell would otherwise take for attention.
+        # These four keep FlashInfer out, which vLLM would otherwise take for attention and the delta net.
+        "gdn_prefill_backend": "triton",
         "attention_backend": next(own_backends, "TRITON_ATTN" if dtype == torch.float32 else "FLASH_ATTN"),
         "enable_flashinfer_autotune": False,
         "compilation_config": {
