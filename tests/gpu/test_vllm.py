@@ -7,6 +7,7 @@ from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import random_config
+from omnigrpo.core.publishing.defaults import write_defaults
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.verification.probes import check_serving
@@ -23,6 +24,7 @@ pytestmark = [pytest.mark.gpu, needs_cuda_vllm]
 def test_plain_vllm_serves_an_exported_omni(tmp_path):
     export(converted(wide_omni()).folder, tmp_path)
     recipe = load_recipe("smoke", [*on_gpus(1), "train.parallel={}", "cluster.share_gpus=true"])
+    write_defaults(tmp_path, recipe.model)
     print(served := check_serving(tmp_path, recipe))
     assert served["tokens"] > 0 and served["tmpe"] < TMPE_LIMIT
 

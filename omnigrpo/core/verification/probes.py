@@ -113,7 +113,7 @@ def _server(folder: Path, recipe: Recipe, dtype: torch.dtype) -> Iterator[httpx.
 def _launch(recipe: Recipe, scratch: Path) -> tuple[list[str], dict[str, str]]:
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     if torch.cuda.is_available():
-        return _gpu_flags(recipe), variables | WITHOUT_NVCC
+        return [*_gpu_flags(recipe), "--gdn-prefill-backend=triton"], variables | WITHOUT_NVCC
     # The CPU build is installed under another name, and its command looks its version up under this one.
     (alias := scratch / "vllm-0.dist-info").mkdir()
     (alias / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
