@@ -10,7 +10,8 @@ from omnigrpo.flows.cli import checks
 from tests.support.colours import squares
 from tests.support.plans import CLEVR, as_shipped, without_probes  # noqa: F401
 
-LORA = "omni-clevr-lora-1g", "omni-30b", "train.prompts_per_step=32 generation.max_new_tokens=2048"
+LORA = "omni-clevr-lora-1g", "omni-30b", "generation.max_new_tokens=2048"
+ON_H200 = "cluster.gpu=H200 train.recompute=false train.prompts_per_step=32"
 SLICE = (
     "omni-slice",
     "omni-slice",
@@ -19,18 +20,20 @@ SLICE = (
 
 
 @pytest.mark.parametrize(
-    ("setup", "gpu", "lengths", "measured"),
+    ("setup", "own", "lengths", "measured"),
     [
-        (LORA, "H200", Lengths(358, 803, 2048), 66.9),
-        (SLICE, "H200", Lengths(360, 256, 256), 1.72),
-        (SLICE, "H100", Lengths(360, 256, 256), 1.80),
+        (LORA, ON_H200, Lengths(358, 858, 2048), 61.5),
+        (LORA, f"{ON_H200} generation.max_staleness=4", Lengths(358, 840, 2048), 45.7),
+        (LORA, "cluster.gpu=H100", Lengths(358, 891, 2048), 50.8),
+        (SLICE, "cluster.gpu=H200 train.recompute=false", Lengths(360, 256, 256), 1.72),
+        (SLICE, "cluster.gpu=H100 train.recompute=false", Lengths(360, 256, 256), 1.80),
     ],
 )
-def test_a_step_is_within_30_percent_of_those_in_the_performance_page(setup, gpu, lengths, measured):
+def test_a_step_is_within_30_percent_of_those_in_the_performance_page(setup, own, lengths, measured):
     name, model, overrides = setup
-    recipe = load_recipe(name, [*overrides.split(), f"cluster.gpu={gpu}", "train.recompute=false"])
-    estimate = step_seconds(recipe, family_of(random_config(model)), lengths, GPUS[gpu])
-    print(f"{name} on an {gpu}: {estimate:.2f} s estimated, {measured} measured")
+    recipe = load_recipe(name, [*overrides.split(), *own.split()])
+    estimate = step_seconds(recipe, family_of(random_config(model)), lengths, GPUS[recipe.cluster.gpu])
+    print(f"{name} with {own}: {estimate:.2f} s estimated, {measured} measured")
     assert estimate == pytest.approx(measured, rel=0.3)
 
 

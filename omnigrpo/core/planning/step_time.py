@@ -1,4 +1,4 @@
-"""Estimates a training step's seconds: sampling by the bytes that it reads, and the update by its FLOPs."""
+"""Estimates a training step's seconds: sampling by its bytes and FLOPs, and the update by its FLOPs."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,9 @@ from omnigrpo.core.planning.workload import usual_workload
 from omnigrpo.core.recipes.recipe import Recipe
 
 # What the benchmarks in docs/performance.md reach, roughly, of a GPU's limits.
-BANDWIDTH_SHARE = 0.6
+BANDWIDTH_SHARE = 0.85
 FLOPS_SHARE = 0.42
+SWAP_BYTES_PER_S = 20e9  # between a GPU and pinned host memory
 ASSUMED_GPU = GPUS["H100"]
 
 
@@ -54,11 +55,14 @@ def sampling_seconds(recipe: Recipe, model: Family, lengths: Lengths, gpu: Gpu) 
         parallel.pp * (steps * weights + tokens * cached) / (BANDWIDTH_SHARE * gpu.memory_gb_per_s * 1e9)
     )
     rate = FLOPS_SHARE * gpu.peak_flops() * parallel.tp
-    prefill, whole = (
-        groups * language_flops(model.language, round(lengths.prompt), own) / rate
-        for own in ([], _completions(recipe, lengths))
-    )
-    return max(prefill + reading, whole)
+    flops = language_flops(model.language, round(lengths.prompt), _completions(recipe, lengths))
+    computing = groups * flops / rate
+    if not carried:
+        return reading + computing
+    if generation.chosen_engine == "vllm":  # it prefills the carried-over batches again, each half sampled
+        return reading + computing * (1 + carried / 2)
+    swapped = memory.cache * GIB - costs.fixed if generation.colocated else 0
+    return reading + computing + 2 * swapped / SWAP_BYTES_PER_S
 
 
 def update_seconds(recipe: Recipe, model: Family, lengths: Lengths, gpu: Gpu) -> float:
