@@ -42,6 +42,7 @@ _REPORTED = (
     "stale_steps",
     "stale_tmpe",
     "gpu_wait_share",
+    "allocator_retries",
 )
 
 
@@ -90,10 +91,14 @@ def run(
             resume_s = seconds_of(lambda: trainer.resume(save))
             metrics = train({"train.router_replay": name == "replay"}, first).history[-1]
             timed[name].append(_report(metrics, prompts * recipe.train.group_size))
+        memory = {"peak_gib": dict(peaks.gib), "planned_gib": _planned(recipe, processor.family)}
         if max_staleness:
+            carrying = {"train.steps": 10**6, "generation.max_staleness": max_staleness}
             peaks.stop_after = 1 + FILLING_STEPS + steps
             with suppress(Enough):  # before the run's end, where the batch would empty
-                train({"train.steps": 10**6, "generation.max_staleness": max_staleness}, first)
+                train(carrying, first)
+            memory["carried_over_peak_gib"] = peaks.gib
+            memory["carried_over_planned_gib"] = _planned(changed(recipe, carrying), processor.family)
             timed["carried_over"] = [
                 _report(it, prompts * recipe.train.group_size) for it in peaks.history[-steps:]
             ]
@@ -103,8 +108,7 @@ def run(
         "steps": timed,
         "save_gib": save_gib,
         "resume_s": resume_s,
-        "peak_gib": peaks.gib,
-        "planned_gib": _planned(recipe, processor.family),
+        **memory,
     }
 
 

@@ -41,6 +41,10 @@ def utilisation(flops: float, seconds: float, settings: TrainSettings | None = N
     return flops / seconds / gpu.peak_flops(precision) if gpu else None
 
 
+def _allocator_retries() -> int:
+    return torch.cuda.memory_stats().get("num_alloc_retries", 0)
+
+
 class Throughput:
     """Measures tokens, FLOPs and peak memory from its creation on."""
 
@@ -48,7 +52,7 @@ class Throughput:
         self._settings = settings
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        self._start = time.perf_counter()
+        self._start, self._retries = time.perf_counter(), _allocator_retries()
 
     def metrics(self, updates: Sequence[Update]) -> dict[str, float]:
         """Report over all ranks (collective). A CPU run has no rates, since its ranks share their cores."""
@@ -59,8 +63,8 @@ class Throughput:
             own_peak = torch.cuda.max_memory_allocated()
         else:
             own_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        ranks = gather_objects((time.perf_counter() - self._start, own_peak))
-        seconds, peak = map(max, zip(*ranks, strict=True))
+        own = time.perf_counter() - self._start, own_peak, _allocator_retries() - self._retries
+        seconds, peak, retries = map(max, zip(*gather_objects(own), strict=True))
         work = {"needed_tokens": tokens, "needed_tflop": flops / 1e12, "seconds/updates": seconds}
         if not on_gpus:
             return work | {"peak_host_memory_gib": peak / GIB}
@@ -69,6 +73,7 @@ class Throughput:
             "tokens_per_s_per_gpu": tokens / gpu_seconds,
             "tflops_per_gpu": flops / gpu_seconds / 1e12,
             "peak_memory_gib": peak / GIB,
+            "allocator_retries": retries,
         }
         mfu = utilisation(flops, gpu_seconds, self._settings)
         return metrics if mfu is None else metrics | {"mfu": mfu}

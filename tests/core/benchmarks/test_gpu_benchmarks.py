@@ -85,6 +85,13 @@ def test_rollouts_counts_each_sampled_token_once_with_and_without_carry_over():
     assert whole["tokens"] == 2 * 2 * whole["completion_length"] > timed["carried_over"]["tokens"] > 0
 
 
+def test_lora_samples_one_step_twice_and_credits_no_step_with_more_than_it_sampled():
+    options = {"model": OMNI, "prompts": "2", "new_tokens": "16", "max_staleness": "1", "steps": "1"}
+    [replay], [plain], [carried] = run_benchmark("lora", options)["steps"].values()
+    assert replay["sampled_tokens"] == plain["sampled_tokens"] and replay["tmpe"] <= plain["tmpe"]
+    assert carried["completion_tokens_per_s"] <= carried["sampled_tokens"] / carried["seconds/step"]
+
+
 def test_driver_adds_up_its_waits():
     result = run_benchmark("driver", {"prompts": "4", "tokens": "100", "token_ms": "0", "image_side": "64"})
     assert result["wait_s"] == sum(result["waits_s"].values()) and 50 < result["completion_length"] < 200

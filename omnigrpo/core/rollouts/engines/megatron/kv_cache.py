@@ -24,6 +24,7 @@ class KvCache:
         self.costs, self.device = CacheCosts.of(layers, layout, like.itemsize), like.device
         self._like, self._specs = like, [layer.cache(layout) for layer in layers]
         self._addresses = [like.new_zeros(len(own), dtype=torch.long) for own in self._specs]
+        self.by_layer: list[LayerCache] = []
         self.release()
 
     def allocate(self, capacity: Capacity) -> None:
@@ -39,8 +40,10 @@ class KvCache:
         self.free_slots, self.free_pages = (list(range(n))[::-1] for n in (capacity.slots, capacity.pages))
 
     def release(self) -> None:
-        self.capacity = Capacity(0, 0)
-        self.by_layer: list[LayerCache] = []
+        size = sum(tensor.nbytes for layer in self.by_layer for tensor in layer.tensors if tensor.is_cuda)
+        self.capacity, self.by_layer = Capacity(0, 0), []
+        if size and _free_bytes() < size:
+            torch.cuda.empty_cache()  # else the trainer would have to fit its tensors into the cache's blocks
 
     def take(self, slots: int, pages: int) -> tuple[list[int], list[int]]:
         return [self.free_slots.pop() for _ in range(slots)], [self.free_pages.pop() for _ in range(pages)]
