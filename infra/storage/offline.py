@@ -16,7 +16,7 @@ from omnigrpo.infra.storage.s3 import S3Remote
 OFFLINE = {"HF_HUB_OFFLINE": "1"}  # for the job
 MIRRORS = "mirrors.json"  # in the job's folder
 
-_READ_WEIGHTS = ("convert", "evaluate", "publish")
+_READ_WEIGHTS = ("ask", "convert", "evaluate", "probe", "publish")
 
 
 def fetch_inputs(stage: str, job_folder: Path) -> None:

@@ -159,7 +159,7 @@ def test_validation_takes_the_temperatures_of_the_rollouts_engine():
 
 def test_vllm_needs_a_mamba_block_for_each_sequence_that_it_may_run():
     (problem,) = plan(MMPR, "generation.gpu_memory_fraction=0.45")["problems"]
-    assert "a cache of 6.14 GiB (a Mamba block for each of 1024 sequences)" in problem
+    assert "a cache of 6.14 GiB (a state for each of 1024 sequences)" in problem
     assert plan(MMPR, "generation.gpu_memory_fraction=0.45 cluster.gpu=A100")["ok"]  # it runs 256 there
 
 

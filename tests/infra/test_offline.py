@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import boto3
 
+from omnigrpo import pipelines
 from omnigrpo.core.data.source import open_source, pin_sources
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.specs import PrepareSpec
+from omnigrpo.infra.storage import offline
 from omnigrpo.infra.storage.offline import data_remote, fetch_inputs
 from tests.core.data.test_source import hub  # noqa: F401
 from tests.support.data import facts, own_json_lines, recipe_for
@@ -23,3 +27,9 @@ def test_data_that_the_host_fetched_is_read_with_no_hub_and_no_bucket(hub, bucke
     sources = [data.source, data.held_out["shapes"]]
     layouts = [open_source(source, data, data_remote(job.path), tmp_path) for source in sources]
     assert [sum(1 for part in layout.parts for _ in part.read()) for layout in layouts] == [5, 6]
+
+
+def test_the_host_fetches_the_weights_for_every_job_that_reads_them():
+    jobs = Path(pipelines.__file__).parent.glob("*.py")
+    readers = {job.stem for job in jobs if ".weights_folder()" in job.read_text()}
+    assert "ask" in readers and readers <= set(offline._READ_WEIGHTS)

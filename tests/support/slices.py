@@ -30,6 +30,8 @@ def grpo_steps(model, engine_name, overrides):
     )
     folder = resolve_model(recipe.model).metadata_folder()
     engine = None if recipe.generation.shares_weights else start_engine(folder, recipe, load_weights=False)
+    if engine:
+        engine.sleep()
     trainer, processor = start_trainer(recipe, RandomCheckpoint(folder)), load_processor(model)
     engine = engine or engine_on(trainer, processor, recipe.generation)
     requests = [Request(group.prompt, 100 * n) for n, group in enumerate(make_groups(processor, 2, 1, 1))]

@@ -39,7 +39,7 @@ def _transformers_logprobs(family: Family, groups: Sequence[Group], dtype: torch
     release_memory()
     peer = TransformersPeer(family, compute_device(), dtype)
     logprobs = [
-        peer.logits(batch).log_softmax(dim=-1).gather(-1, batch.labels[..., None]).flatten()
+        peer.logits(batch).float().log_softmax(dim=-1).gather(-1, batch.labels[..., None]).flatten()
         for batch in peer.batches(groups, micro_batch=1)
     ]
     return torch.cat(logprobs)

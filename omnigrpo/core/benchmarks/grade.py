@@ -4,6 +4,8 @@ import os
 import time
 from typing import Any
 
+from pydantic import PositiveInt
+
 from omnigrpo.core.example import Example, ImageFile
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.grader import Grader, Responses
@@ -17,7 +19,9 @@ def waits(response: str, example: Example) -> float:
     return 1.0
 
 
-def run(responses: int = 8192, math_responses: int = 2048, image_kib: int = 200) -> dict[str, Any]:
+def run(
+    responses: PositiveInt = 8192, math_responses: PositiveInt = 2048, image_kib: PositiveInt = 200
+) -> dict[str, Any]:
     """Measure the first batch, which includes starting the workers. Each row carries an image's bytes."""
     waiting, _ = _timed(f"{__name__}:waits", _groups(responses, image_kib))
     cores, by_cores, groups = sorted(os.sched_getaffinity(0)), {}, _groups(math_responses, image_kib)

@@ -114,7 +114,7 @@ def run(
 
 def _report(metrics: Mapping[str, float], completions: int) -> dict[str, float]:
     kept = {name: value for name, value in metrics.items() if name in _REPORTED or "seconds/" in name}
-    # A step that trains on more than it sampled has lived off earlier steps, which must not flatter it.
+    # With carry-over, a step may train on more tokens than it sampled. Those do not count.
     tokens = min(completions * metrics["completion_length"], metrics["sampled_tokens"])
     return {"completion_tokens_per_s": tokens / metrics["seconds/step"], **kept}
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationMixin
 from transformers.models.nemotron_h import modeling_nemotron_h
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
@@ -21,18 +22,30 @@ from omnigrpo.core.layers.mamba.spec import MambaSpec
 
 @contextmanager
 def fast_kernels(family: Family, device: torch.device) -> Iterator[None]:
-    """Patch in mamba_ssm's Triton scan and state update, and keep grouped expert matmuls in decoding."""
+    """Patch in mamba_ssm's scan and fla's convolution, and keep grouped expert matmuls in decoding."""
     if device.type != "cuda":
         yield
         return
-    if DeltaNetSpec.symbol in (pattern := family.language.pattern) and not find_spec("fla"):
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding))
+        if MambaSpec.symbol in family.language.pattern:
+            patches.enter_context(patch.multiple(modeling_nemotron_h, **_mamba_kernels()))
+        if DeltaNetSpec.symbol in family.language.pattern:
+            patches.enter_context(patch.object(modeling_qwen3_5, "causal_conv1d_fn", _fla_convolution()))
+        yield
+
+
+def _fla_convolution() -> Any:
+    if not find_spec("fla"):
         raise UserError(
             "The peer needs its delta rule. Install it with `uv pip install flash-linear-attention`."
         )
-    has_mamba = MambaSpec.symbol in pattern
-    scans = patch.multiple(modeling_nemotron_h, **_mamba_kernels()) if has_mamba else nullcontext()
-    with scans, patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding):
-        yield
+    import fla.ops.gated_delta_rule  # noqa: F401  transformers would hide an error here, and run slowly
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    return lambda x, weight, bias, activation, **_: (
+        causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+    )
 
 
 def _while_decoding(_model: Any) -> Any:

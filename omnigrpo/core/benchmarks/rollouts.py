@@ -29,6 +29,8 @@ from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.buffer import BufferState, RolloutBuffer
+from omnigrpo.core.rollouts.engines.megatron.graphs import graph_width
+from omnigrpo.core.rollouts.engines.megatron.sizes import MOST_SEQUENCES
 from omnigrpo.core.rollouts.engines.start import EngineRank, start_engine
 from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.tracking import PhaseTimer
@@ -76,6 +78,7 @@ def run(
             peer = _Peer(peer_prefix_cache, peer_tuning or Path(scratch))
             arguments = changed(recipe, SIDES[side]), max_staleness, steps, peer, trace
             timed[side], _ = run_isolated(_time_side, *arguments)
+        print(f"{side}: {timed[side]}", file=sys.stderr, flush=True)
     return {"device": device_name(), "model": model, **timed, "speedups": _speedups(timed)}
 
 
@@ -97,35 +100,53 @@ def _speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
 def _time_side(
     recipe: Recipe, max_staleness: int, steps: int, peer: _Peer, trace: Path | None
 ) -> dict[str, Any]:
-    engine = _start(recipe, peer)
+    engine = _start(recipe, peer, max_staleness > 0)
     family = engine.processor.family
     names = {tensor.name for tensor in family.model_tensors}
     engine.refit((it for it in random_tensors(family, device=str(compute_device())) if it[0] in names), 0)
     stop_at_random(engine.processor)
-    brief = changed(recipe, {"generation.max_new_tokens": min(recipe.generation.max_new_tokens, 32)})
-    _sample(engine, brief, 1)  # compiles the kernels
+    _warm_up(engine, recipe, recipe.train.prompts_per_step * (max_staleness + 1))
     result: dict[str, Any] = {"synchronous": _rate(_sample(engine, recipe, 1))}
     if max_staleness:
         carrying = changed(recipe, {"generation.max_staleness": max_staleness})
         result["carried_over"] = _rate(_sample(engine, carrying, FILLING_STEPS + steps)[FILLING_STEPS:])
     if trace:
-        full = changed(brief, {"train.prompts_per_step": 2 * recipe.train.prompts_per_step})
+        full = _brief(recipe, 2 * recipe.train.prompts_per_step, 32)
         result["kernel_seconds"] = write_trace(lambda: _sample(engine, full, 1), trace)
     return result
 
 
-def _start(recipe: Recipe, peer: _Peer) -> EngineRank:
+def _warm_up(engine: EngineRank, recipe: Recipe, groups: int) -> None:
+    """Compile kernels and capture graphs for each size of batch, as vLLM does when it starts."""
+    size = recipe.train.group_size
+    counts = range(1, min(groups, MOST_SEQUENCES // size) + 1)
+    for count in {graph_width(count * size): count for count in counts}.values():
+        _sample(engine, _brief(recipe, count, 3), 1)
+    _sample(engine, _brief(recipe, recipe.train.prompts_per_step, 32), 1)
+
+
+def _brief(recipe: Recipe, prompts: int, tokens: int) -> Recipe:
+    tokens = min(recipe.generation.max_new_tokens, tokens)
+    return changed(recipe, {"train.prompts_per_step": prompts, "generation.max_new_tokens": tokens})
+
+
+def _start(recipe: Recipe, peer: _Peer, carries_over: bool) -> EngineRank:
     folder = resolve_model(recipe.model).metadata_folder()
     if recipe.generation.engine != "vllm":
         return start_engine(folder, recipe, load_weights=False)
     from omnigrpo.core.rollouts.engines.vllm.engine import VllmEngine
     from omnigrpo.core.rollouts.engines.vllm.expert_tuning import tune_experts
 
-    for layer in load_family(folder).language.kinds:
+    for layer in (family := load_family(folder)).language.kinds:
         if isinstance(layer, MoeSpec) and torch.cuda.is_available():
             tune_experts(layer, peer.tuning)
     settings = recipe.model, changed(recipe.generation, {"colocated": False}), recipe.train.precision
-    overrides = {} if peer.prefix_cache is None else {"enable_prefix_caching": peer.prefix_cache}
+    # By default its graphs stop at 512 sequences, and a hybrid's cache matches only blocks of thousands.
+    overrides: dict[str, Any] = {"max_cudagraph_capture_size": MOST_SEQUENCES} if carries_over else {}
+    if peer.prefix_cache is not None:
+        overrides["enable_prefix_caching"] = peer.prefix_cache
+    if peer.prefix_cache and not family.vllm_caches_prefixes:
+        overrides["prefix_match_unit"] = 16
     return VllmEngine(folder, *settings, False, overrides=overrides)
 
 

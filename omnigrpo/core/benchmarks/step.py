@@ -22,19 +22,22 @@ from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.engine import Engine, Sampling, Stream
 from omnigrpo.core.rollouts.engines.start import start_engine
+from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
 from omnigrpo.core.rollouts.in_flight import RolloutSource
-from omnigrpo.core.training.checkpoint_trainer import engine_on
+from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
+from omnigrpo.core.training.checkpointing import Saves, TrainingState
+from omnigrpo.core.training.loop import run_grpo
 
 _WARMUP_STEPS = 1
 
 
 def run(
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct",
-    prompts: int = 4,
-    group_size: int = 8,
-    new_tokens: int = 16,
-    steps: int = 3,
-    threads: int = 1,
+    prompts: PositiveInt = 4,
+    group_size: PositiveInt = 8,
+    new_tokens: PositiveInt = 16,
+    steps: PositiveInt = 3,
+    threads: PositiveInt = 1,
     precision: Literal["bf16", "fp32"] = "bf16",
     engine: Literal["auto", "vllm", "megatron"] = "auto",
     groups_per_row: PositiveInt = 1,
@@ -110,10 +113,6 @@ class _History:
 
 def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     """Time the train stage's own loop, trainer and engine, in one process."""
-    from omnigrpo.core.training.checkpoint_trainer import start_trainer
-    from omnigrpo.core.training.checkpointing import Saves, TrainingState
-    from omnigrpo.core.training.loop import run_grpo
-
     torch.set_num_threads(workload.threads)
     recipe, history = workload.recipe(), _History(workload.steps)
     own_engine = None if recipe.generation.shares_weights else start_engine(workload.folder, recipe, False)
@@ -136,8 +135,10 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     }
 
 
-def _time_trl(workload: StepWorkload, scratch: Path, *options: Any) -> dict[str, Any]:
+def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool, batch: int, vllm: bool) -> Any:
+    if vllm:
+        import_vllm()  # with the environment that keeps FlashInfer out
     from omnigrpo.core.benchmarks.trl_peer import time_trl
 
     torch.set_num_threads(workload.threads)
-    return time_trl(workload, scratch / "trl", *options)
+    return time_trl(workload, scratch / "trl", recompute, batch, vllm)

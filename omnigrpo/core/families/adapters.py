@@ -75,7 +75,7 @@ class Adapters:
         """The shape of each stored tensor, by its key."""
         return {region.key: region.stored_shape for it in self.linears for region in (it.a, *it.b)}
 
-    def change(self, tensor: HubTensor) -> bool:
+    def adapts(self, tensor: HubTensor) -> bool:
         return any(self.fused_in(region) for region in tensor.regions)
 
     def fused_in(self, region: Region) -> list[AdaptedLinear]:

@@ -15,6 +15,14 @@ from omnigrpo.core.seeds import derive_seed
 HASH_FACTORS = (0x9E3779B1, 0x85EBCA6B)
 
 
+def hashed(numbers: Tensor) -> Tensor:
+    """Return 32 random-looking bits for each int64."""
+    for factor in HASH_FACTORS:
+        numbers = numbers * factor & 0xFFFFFFFF
+        numbers ^= numbers >> 15
+    return numbers
+
+
 @dataclass(frozen=True)
 class AdamStep:
     number: int  # from 1

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from omnigrpo.core.kernels.adam_state import HASH_FACTORS, AdamSlice, AdamStep
+from omnigrpo.core.kernels.adam_state import AdamSlice, AdamStep, hashed
 
 
 def adamw_step(part: AdamSlice, step: AdamStep) -> None:
@@ -32,10 +32,7 @@ def plain_adamw_step(part: AdamSlice, step: AdamStep) -> None:
     )
     part.set_master(master)
     if part.exp_avg.dtype == torch.bfloat16:
-        noise = torch.arange(len(master), device=master.device) + part.start + step.seed
-        for factor in HASH_FACTORS:
-            noise = noise * factor & 0xFFFFFFFF
-            noise ^= noise >> 15
+        noise = hashed(torch.arange(len(master), device=master.device) + part.start + step.seed)
         part.exp_avg.copy_(_round_with(first, noise & 0xFFFF))
         part.exp_avg_sq.copy_(_round_with(second, noise >> 16))
 

@@ -7,7 +7,7 @@ AMPERE, HOPPER = 8, 9
 
 
 def is_fast(tensor: Tensor) -> bool:
-    """The fast twins are for bf16 on CUDA. fp32 is asked for to be exact, so it takes the plain ones."""
+    """Whether the fast kernels take this tensor: bf16, on Ampere or later. fp32 is meant to be exact."""
     return (
         tensor.is_cuda
         and tensor.dtype == torch.bfloat16
@@ -16,5 +16,5 @@ def is_fast(tensor: Tensor) -> bool:
 
 
 def is_hopper(tensor: Tensor) -> bool:
-    """Some Triton kernels replace PyTorch's only where they were measured to be faster."""
+    """Whether the tensor is on Hopper, where some Triton kernels were measured to beat PyTorch's."""
     return tensor.is_cuda and torch.cuda.get_device_properties(tensor.device).major == HOPPER

@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.gradients import add_product, gradient_sum
 from omnigrpo.core.kernels.segments import index_tensor, to_device
+from omnigrpo.core.kernels.sizes import CHUNK_LOGITS
 
 type PredictGrad = Callable[[slice, Tensor], Tensor]  # from some tokens and their logprobs
 
@@ -68,7 +69,7 @@ def plain_softmax() -> Softmax:
 def fast_softmax() -> Softmax:
     from omnigrpo.core.kernels.cuda.softmax import fast_normalisers, fast_slopes
 
-    return Softmax(2**29, fast_normalisers, fast_slopes)
+    return Softmax(CHUNK_LOGITS, fast_normalisers, fast_slopes)
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def _after_backward(correct: Callable[[Tensor], None], owed: Tensor) -> None:
-    """Asking now which tokens are owed something would leave a GPU idle, with none of the backward queued."""
+    """Call `correct` once the backward pass is queued. Reading `owed` now would leave the GPU idle."""
     on_host = owed.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream().record_event() if owed.is_cuda else None
 

@@ -1,4 +1,4 @@
-"""Who sees whom in a packed row."""
+"""Describes a packed row's runs and what each attends to, and the positions of a decoding batch."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -22,6 +22,10 @@ class Segments:
 
     lengths: tuple[int, ...]
     parents: tuple[int, ...]  # per run, the index of its root, or ROOT
+
+    @classmethod
+    def of_roots(cls, lengths: Sequence[int]) -> "Segments":
+        return cls(tuple(lengths), (ROOT,) * len(lengths))
 
     @cached_property
     def starts(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from omnigrpo.core.devices import compute_device
+from omnigrpo.core.kernels.collectives import gather_rows
 
 
 class DecodeGroups:
@@ -52,12 +53,6 @@ class DecodeGroups:
         """Take the maximum over replicas that use each other's experts: they must take the same passes."""
         share_experts = self.tp.size() % self.ep.size()
         return _reduced(list(numbers), dist.ReduceOp.MAX, self.dp) if share_experts else list(numbers)
-
-
-def gather_rows(rows: Tensor, group: Any) -> Tensor:
-    everyone = rows.new_empty(group.size() * len(rows), *rows.shape[1:])
-    dist.all_gather_into_tensor(everyone, rows.contiguous(), group=group)
-    return everyone
 
 
 def _reduced(numbers: list[int], operation: Any, group: Any) -> list[int]:

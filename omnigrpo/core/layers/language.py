@@ -40,7 +40,7 @@ class LanguageSpec:
     longest_context: int
     norm_eps: float
     tied_head: bool = False
-    has_mtp: bool = False  # multi-token-prediction heads are carried along, and never run
+    mtp_forbids_cp: bool = False  # its multi-token-prediction heads rule out context parallelism
     zero_centred_norms: bool = False  # a norm scales by 1 + its weight
     deepstack_blocks: Count = 0  # further image features are added after each of so many first blocks
 
@@ -104,7 +104,7 @@ class LanguageSpec:
             )
         elif parallel.ep > 1:
             problems.append(f"ep is {parallel.ep}, but the model has no experts")
-        if parallel.cp > 1 and self.has_mtp:
+        if parallel.cp > 1 and self.mtp_forbids_cp:
             problems.append(
                 "cp must be 1, as multi-token prediction (MTP) cannot cut a row that the caller packed"
             )

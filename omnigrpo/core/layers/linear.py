@@ -1,4 +1,4 @@
-"""The linear layers of every mixer. Training and decoding both multiply through these, and nowhere else."""
+"""The linear layers of every mixer, for both training and decoding."""
 
 from typing import Any
 

@@ -31,6 +31,10 @@ class TowerSpec:
     def __post_init__(self) -> None:
         require_sizes(self)
 
+    def batch_tokens(self, row_tokens: int) -> int:
+        """Count the image tokens that fit in a row's memory. A patch takes about twice a token's."""
+        return row_tokens // (2 * self.patches_per_token)
+
     @property
     def parameters(self) -> int:
         width = self.width

@@ -79,8 +79,7 @@ class Policy(MegatronModule):
         tower, settings = self.family.tower, self.settings
         if not (self.image_features and tower and _batches_images(self.device)) or "tower" in settings.frozen:
             return [None] * len(rows)
-        # A patch's activations take about twice a token's, and those of a row are gone by then.
-        most_tokens = settings.row_tokens // (2 * tower.patches_per_token)
+        most_tokens = tower.batch_tokens(settings.row_tokens)
         return plan_windows(
             [row.media for row in rows], self.image_features, most_tokens, settings.share_prompts
         )
@@ -155,7 +154,7 @@ class Policy(MegatronModule):
 
 
 def _batches_images(device: torch.device) -> bool:
-    """On a CPU nothing waits for the host, so a second pass through the tower would be pure loss."""
+    """Whether several rows' images go through the tower together. On a CPU, that would only add a pass."""
     return device.type == "cuda"
 
 

@@ -110,7 +110,7 @@ class ModelShards:
 
 
 class _ReadAhead:
-    """The hub has a tensor for each expert, and a broadcast for each would take longer than the bytes do."""
+    """Reads stacked experts with a broadcast for each bucket, as one for each expert would be slow."""
 
     def __init__(self, assemble: Callable[[Region, Fetch], Tensor], fetch: Fetch) -> None:
         self._assemble, self._fetch = assemble, fetch

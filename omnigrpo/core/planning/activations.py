@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from omnigrpo.core.families.family import Family
+from omnigrpo.core.kernels.sizes import CHUNK_LOGITS
 from omnigrpo.core.layers.language import LanguageSpec
 from omnigrpo.core.layers.spec import Activations, LayerSpec
 from omnigrpo.core.planning.parameters import value_bytes
 from omnigrpo.core.recipes.train import ParallelSettings, TrainSettings
-
-CHUNK_LOGITS = 2**29
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,6 @@ def _images(model: Family, settings: TrainSettings, row: RowLoad) -> tuple[float
     tower, sharers = model.tower, settings.parallel.tp * settings.parallel.cp
     kept, peak = tower.activations(row.image_tokens, settings.frozen, settings.recompute)
     # Rows with few images send them through the tower together, up to this many.
-    window = 0 if "tower" in settings.frozen else settings.row_tokens // (2 * tower.patches_per_token)
+    window = 0 if "tower" in settings.frozen else tower.batch_tokens(settings.row_tokens)
     together = max(row.images, window // row.image_tokens)
     return -(-row.images // sharers) * kept, -(-together // sharers) * peak

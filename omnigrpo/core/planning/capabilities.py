@@ -26,7 +26,8 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
     degrees = {"train.parallel.tp": train.parallel.tp}
-    if not (recipe.generation.shares_weights or recipe.evaluate.across_nodes):  # no node holds that model
+    # With across_nodes, the user has asked for a replica that crosses them.
+    if not (recipe.generation.shares_weights or recipe.evaluate.across_nodes):
         degrees["generation.tp"] = recipe.generation.tp
     spread = [f"{key} ({tp})" for key, tp in degrees.items() if tp_crosses_nodes(recipe, tp)]
     if spread and not (gpu and gpu.is_in_rack):

@@ -200,8 +200,7 @@ def _vllm_memory(recipe: Recipe, model: Family, gpu_gib: float) -> Iterator[str]
     memory = engine_memory(recipe, model, gpu_gib)
     if memory.least_cache > memory.allowed_cache:
         fixed, sequences = memory.weights + memory.working, vllm_limits(recipe, gpu_gib).sequences
-        has_state = any(layer.vllm_cache_bytes(1, 1)[1] for layer in model.language.kinds)
-        held = f"a Mamba block for each of {sequences} sequences" if has_state else "one sequence"
+        held = "one sequence" if model.vllm_caches_prefixes else f"a state for each of {sequences} sequences"
         yield (
             f"vLLM needs {fixed + memory.least_cache:.1f} GiB on each GPU for the weights and a cache of "
             f"{memory.least_cache:.3g} GiB ({held}), and its share is {fixed + memory.allowed_cache:.1f}. "

@@ -48,7 +48,7 @@ def gpu_phases(recipe: Recipe, model: Family, workload: Workload, gpu_gib: float
             generate = generate | state
     elif generation.colocated:
         phases["refit"]["engine"] = engine.weights  # its cache comes back later
-        processes = 2  # a sleeper keeps its CUDA context
+        processes = 2  # a sleeping engine keeps its CUDA context
     elif generation.chosen_engine == "vllm":  # the other's working memory is free during a refit
         generate["buckets"] = phases["refit"]["buckets"]
     phases["generate"] = generate

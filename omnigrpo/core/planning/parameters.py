@@ -109,5 +109,6 @@ def largest_saved(model: Family, settings: TrainSettings) -> float:
     language, parallel = model.language, settings.parallel
     weights = [weight for layer in language.kinds for weight in layer.weights]
     if lora := settings.lora:
-        return max(it.adapter_size(lora.rank, parallel) for it in weights if it.lora_target)
+        adapted = (it for it in weights if it.lora_target in lora.targets)
+        return max((it.adapter_size(lora.rank, parallel) for it in adapted), default=0)
     return max(language.vocab * language.hidden / parallel.tp, *(it.rank_size(parallel) for it in weights))

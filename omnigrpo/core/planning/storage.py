@@ -19,12 +19,11 @@ from omnigrpo.core.planning.parameters import (
 from omnigrpo.core.planning.placement import Layout
 from omnigrpo.core.planning.workload import Workload
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.recipes.train import NEWEST_SAVES, TrainSettings
 from omnigrpo.core.rollouts.engines.vllm.sizes import pinning_waste
 
 PROCESS_GIB = {"gpu": 3.0, "cpu": 0.5}  # an allowance for Python and the libraries
 STORED_BYTES = 2  # a parameter of a released model
-NEWEST_SAVES = 2
 
 
 def host_memory(recipe: Recipe, model: Family, workload: Workload, layout: Layout) -> float:

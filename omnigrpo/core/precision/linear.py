@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from omnigrpo.core.kernels.collectives import gather_rows, scatter_sums
 from omnigrpo.core.kernels.gradients import gradient_sum
 from omnigrpo.core.precision.arithmetic import Arithmetic
 from omnigrpo.core.precision.quantisers import Quantised
@@ -32,7 +33,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, arithmetic: Arithmetic, group: ProcessGroup | None, learns: bool
     ) -> Tensor:
         ctx.weight, ctx.arithmetic, ctx.group = weight, arithmetic, group
-        tokens = _gathered(x, group) if group else x
+        tokens = gather_rows(x, group) if group else x
         if learns and not group:
             rows, columns = arithmetic.cast_both(tokens, "input")
             ctx.save_for_backward(columns.values, columns.scale, columns.block_scales)
@@ -52,7 +53,7 @@ class _Linear(torch.autograd.Function):
             rows, columns = arithmetic.cast_both(grad, "gradient")
             saved = ctx.saved_tensors
             x = (
-                arithmetic.cast_transposed(_gathered(saved[0], group), "input")
+                arithmetic.cast_transposed(gather_rows(saved[0], group), "input")
                 if group
                 else Quantised(*saved)
             )
@@ -62,16 +63,4 @@ class _Linear(torch.autograd.Function):
             rows = arithmetic.cast(grad, "gradient")
         grad_x = arithmetic.multiply(rows, cast_weight(weight, arithmetic)[1])
         grad_x = unpadded(grad_x, len(grad), weight.shape[1])
-        return _scattered(grad_x, group) if group else grad_x, grad_weight, None, None, None
-
-
-def _gathered(x: Tensor, group: ProcessGroup) -> Tensor:
-    whole = x.new_empty((len(x) * group.size(), x.shape[1]))
-    distributed.all_gather_into_tensor(whole, x.contiguous(), group)
-    return whole
-
-
-def _scattered(whole: Tensor, group: ProcessGroup) -> Tensor:
-    own = whole.new_empty((len(whole) // group.size(), whole.shape[1]))
-    distributed.reduce_scatter_tensor(own, whole.contiguous(), group=group)
-    return own
+        return scatter_sums(grad_x, group) if group else grad_x, grad_weight, None, None, None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from omnigrpo.core.kernels.adam_state import HASH_FACTORS
+from omnigrpo.core.kernels.adam_state import hashed
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 TOP_EXPONENTS = {E4M3: 8, E5M2: 15}  # the largest value of each is 1.75 x 2 to this power
@@ -25,13 +25,13 @@ class Quantised:
     scale: Tensor | None = None  # of the whole tensor
     block_scales: Tensor | None = None
 
-    def part(self, index: int | slice) -> "Quantised":
-        """Along the first axis."""
+    def select_rows(self, index: int | slice) -> "Quantised":
+        """Index the first axis."""
         blocks = None if self.block_scales is None else self.block_scales[index]
         return replace(self, values=self.values[index], block_scales=blocks)
 
-    def stretch(self, span: slice) -> "Quantised":
-        """Whole blocks along the last axis."""
+    def select_columns(self, span: slice) -> "Quantised":
+        """Slice the last axis, in whole blocks."""
         packed = self.values.dtype == torch.uint8
         block, per_byte = (NV_BLOCK, 2) if packed else (MX_BLOCK, 1)
         values = self.values[:, span.start // per_byte : span.stop // per_byte]
@@ -57,7 +57,7 @@ def to_fp8_rows(x: Tensor) -> Quantised:
 
 
 def to_mxfp8(x: Tensor) -> Quantised:
-    """Scales are rounded up, as NVIDIA trains with them. Rounded down, they would clip a block's largest."""
+    """Quantise to MXFP8. Scales are rounded up, as NVIDIA's are, so that no block's largest is clipped."""
     blocks = x.float().unflatten(-1, (-1, MX_BLOCK))
     scales = _scale_for(blocks.abs().amax(dim=-1), E4M3)
     values = (blocks / scales[..., None]).to(E4M3).flatten(-2)
@@ -65,7 +65,7 @@ def to_mxfp8(x: Tensor) -> Quantised:
 
 
 def to_nvfp4(x: Tensor, *, square_blocks: bool = False, stochastic: bool = False) -> Quantised:
-    """Square blocks make a weight and its transpose round alike. Random rounding leaves no bias."""
+    """Quantise to NVFP4. Square blocks round a weight and its transpose alike; `stochastic` is unbiased."""
     blocks = x.float().unflatten(-1, (-1, NV_BLOCK))
     peaks = blocks.abs().amax(dim=-1)
     if square_blocks:
@@ -113,8 +113,5 @@ def _from_e2m1(packed: Tensor) -> Tensor:
 def _noise(like: Tensor, peak: Tensor) -> Tensor:
     """Uniform below 1. The data seed it, so a resumed run rounds as an unbroken one does."""
     seed = peak.view(torch.int32) & -0x10000  # the low bits depend on the order of a Hadamard sum
-    noise = torch.arange(like.numel(), device=like.device).view(like.shape) + seed
-    for factor in HASH_FACTORS:
-        noise = noise * factor & 0xFFFFFFFF
-        noise ^= noise >> 15
+    noise = hashed(torch.arange(like.numel(), device=like.device).view(like.shape) + seed)
     return ((noise >> 16) + 0.5) / 2**16

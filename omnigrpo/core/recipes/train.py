@@ -122,6 +122,9 @@ class MismatchSettings(Section):
     )
 
 
+NEWEST_SAVES = 2  # are always kept: the second stands in if the first is damaged
+
+
 class CheckpointSettings(Section):
     every: int = execution(10, "Steps between checkpoints. The last step is always saved.", ge=1)
     keep_best: int = execution(0, "Keep this many best-validated checkpoints, besides the two newest.", ge=0)

@@ -23,14 +23,13 @@ from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
 from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.rewards import ACCURACY
-from omnigrpo.core.recipes.train import TrainSettings
+from omnigrpo.core.recipes.train import NEWEST_SAVES, TrainSettings
 from omnigrpo.core.results.files import checksums, file_names
 from omnigrpo.core.rollouts.buffer import BufferState
 
 FORMAT_VERSION = 1
 CARRY_OVER_FORMAT_VERSION = 2  # it lists rows that are still to be trained, which an older release would skip
 _PROGRESS_FILE = "progress.json"
-_NEWEST_KEPT = 2  # the second stands in if the first is damaged
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +111,7 @@ class Saves:
         return step % settings.checkpoints.every == 0 or step == settings.steps or may_be_best
 
     def begin(self, step: int) -> Path:
+        """Return the folder that a save is written to until `commit`."""
         return self._folder / f"unfinished-{step:06}"
 
     def commit(self, state: TrainingState) -> None:
@@ -161,7 +161,7 @@ class Saves:
         steps = self._steps_up_to(state.step)
         # The watchdog may yet reject the recent steps. Keep a save from before them, and its successor.
         recent = sum(step > state.step - self.settings.watchdog.patience for step in steps)
-        kept = {*steps[:_NEWEST_KEPT], *steps[recent - 1 : recent + 1], *self.best_steps(state)}
+        kept = {*steps[:NEWEST_SAVES], *steps[recent - 1 : recent + 1], *self.best_steps(state)}
         for step in set(steps) - kept:
             self._remove(step)
 

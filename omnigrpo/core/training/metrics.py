@@ -34,9 +34,9 @@ def _combine(parts: Iterable[Mapping[str, float]]) -> defaultdict[str, float]:
     return total
 
 
-def utilisation(flops: float, seconds: float, settings: TrainSettings | None = None) -> float | None:
+def utilisation(flops: float, seconds: float, settings: TrainSettings) -> float | None:
     """Return one GPU's MFU, against its dense rate in the products' precision. None for an unknown GPU."""
-    precision = settings.precision if settings and not settings.emulate_precision else "bf16"
+    precision = "bf16" if settings.emulate_precision else settings.precision
     gpu = find_gpu(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
     return flops / seconds / gpu.peak_flops(precision) if gpu else None
 
@@ -48,7 +48,7 @@ def _allocator_retries() -> int:
 class Throughput:
     """Measures tokens, FLOPs and peak memory from its creation on."""
 
-    def __init__(self, settings: TrainSettings | None = None) -> None:
+    def __init__(self, settings: TrainSettings) -> None:
         self._settings = settings
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()

@@ -131,7 +131,8 @@ def _make_slices(
     slices = {}
     for parameter, span in spans.items():
         weight, grad = (t.view(-1)[span.start : span.end] for t in (parameter.detach(), parameter.main_grad))
-        decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+        expert_axes = 0 if vars(parameter).get("allreduce", True) else 1
+        decay = settings.weight_decay if parameter.ndim - expert_axes > 1 else 0.0
         state = (first[parameter], second[parameter], extensions.get(parameter))
         slices[parameter] = AdamSlice(weight, grad, *state, decay, span.start)
         if not compact:

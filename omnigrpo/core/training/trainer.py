@@ -150,7 +150,7 @@ class Trainer:
         if adapters:
             stored = MergedWeights(adapters, stored, self.trained_shards.reading_ahead())
         for tensor in self.policy.family.model_tensors:
-            if not trained_only or (adapters.change(tensor) if adapters else tensor.part not in frozen):
+            if not trained_only or (adapters.adapts(tensor) if adapters else tensor.part not in frozen):
                 yield tensor.name, tensor.assemble(stored)
 
     def unmerged_weights(self, trained_only: bool = True) -> Iterator[tuple[str, Tensor]]:

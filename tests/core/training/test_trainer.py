@@ -196,17 +196,21 @@ def test_a_nan_gradient_leaves_weights_and_optimizer_untouched():
     torch.testing.assert_close(weights(spared), expected, atol=0, rtol=0)
 
 
-def test_the_optimizer_is_adamw_on_the_clipped_gradient():
+@pytest.mark.parametrize("name", [SMOLVLM, "random:tiny-gpt-oss"])  # its experts' biases are stacked
+def test_the_optimizer_is_adamw_on_the_clipped_gradient(name):
     settings = {"lr": 1e-3, "eps": 1e-3, "clip_grad": 0.1, "weight_decay": 0.5}
-    _, gradient = gradients(new_trainer(converted(SMOLVLM)), recorded_groups(SMOLVLM))
-    trainer = new_trainer(converted(SMOLVLM), optimizer=settings)
+    _, gradient = gradients(new_trainer(converted(name)), recorded_groups(name))
+    trainer = new_trainer(converted(name), optimizer=settings)
     expected = weights(trainer)
-    for name, weight in expected.items():
-        weight.grad = gradient[name]
+    for key, weight in expected.items():
+        weight.grad = gradient.get(key)  # routers are frozen
     norm = torch.nn.utils.clip_grad_norm_(expected.values(), 0.1)
-    by_decay = [{"params": [w], "weight_decay": 0.5 if w.ndim > 1 else 0.0} for w in expected.values()]
+    by_decay = [
+        {"params": [w], "weight_decay": 0.5 * (w.ndim > 1 and "bias" not in key)}
+        for key, w in expected.items()
+    ]
     torch.optim.AdamW(by_decay, lr=1e-3, eps=1e-3).step()
-    assert trainer.train(recorded_groups(SMOLVLM), 1)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert trainer.train(recorded_groups(name), 1)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     torch.testing.assert_close(weights(trainer), expected, atol=1e-6, rtol=0)
 
 

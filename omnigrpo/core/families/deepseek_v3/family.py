@@ -74,7 +74,7 @@ class DeepSeekV3(LlamaLike):
     @cached_property
     def language(self) -> LanguageSpec:
         """Its MTP layer is never built, so it puts no limit on the layout."""
-        return replace(super().language, has_mtp=False)
+        return replace(super().language, mtp_forbids_cp=False)
 
     @property
     def optional_tensors(self) -> str:  # type: ignore[override]

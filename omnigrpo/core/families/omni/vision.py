@@ -13,7 +13,7 @@ from transformers.models.nemotron_h_omni.modeling_nemotron_h_omni import (
 
 from omnigrpo.core.families.omni.images import MERGE
 from omnigrpo.core.families.vision import Pixels, VisionEncoder
-from omnigrpo.core.kernels.segments import ROOT, Segments, to_device
+from omnigrpo.core.kernels.segments import Segments, to_device
 from omnigrpo.core.layers.attention.kernels import image_attention
 
 _RADIO = "vision_model.radio_model.model."
@@ -67,7 +67,7 @@ class RadioEncoder(VisionEncoder):
         # The tower's own forward would read the grids back from the device.
         pixels = torch.cat([to_device(own, weight.device) for own in patches]).to(weight.dtype)
         hidden = self.tower.embeddings(pixels, all_grids)
-        packed = Segments(tuple(lengths), (ROOT,) * len(lengths))
+        packed = Segments.of_roots(lengths)
         features = self.tower.encoder(hidden, images=packed).last_hidden_state.squeeze(0)
         merged = [
             rearrange(own[prefix:], "(h a w b) c -> (h w) (a b c)", a=MERGE, b=MERGE, w=columns // MERGE)

@@ -11,7 +11,7 @@ from transformers import vision_utils
 
 from omnigrpo.core.families.vision import Pixels, VisionEncoder
 from omnigrpo.core.kernels.rope import rotated
-from omnigrpo.core.kernels.segments import ROOT, Segments, to_device
+from omnigrpo.core.kernels.segments import Segments, to_device
 from omnigrpo.core.layers.attention.kernels import image_attention
 
 _DEEPSTACK = "deepstack_merger_list"
@@ -42,7 +42,7 @@ class QwenEncoder(VisionEncoder):
         if hasattr(self._config, "window_size"):
             return list(self._in_windows(hidden, angles, grids).split(lengths))
         hidden, rotation, tapped = hidden + self._learnt_positions(grids), (angles.cos(), angles.sin()), []
-        whole = _as_segments(lengths)
+        whole = Segments.of_roots(lengths)
         for index, block in enumerate(tower.blocks):
             hidden = block(hidden, whole, rotation)
             tapped += [hidden] * (index in self._taps)
@@ -87,15 +87,11 @@ class QwenEncoder(VisionEncoder):
         )
         order = (cells[:, None] * merge**2 + torch.arange(merge**2)).flatten()
         order, back = to_device(order, hidden.device), to_device(order.argsort(), hidden.device)
-        windows, whole = _as_segments(ends.diff().tolist()), _as_segments(grids.prod(-1).tolist())
+        windows, whole = Segments.of_roots(ends.diff().tolist()), Segments.of_roots(grids.prod(-1).tolist())
         hidden, rotation = hidden.index_select(0, order), (angles[order].cos(), angles[order].sin())
         for index, block in enumerate(self.tower.get_submodule("blocks").children()):
             hidden = block(hidden, whole if index in config.fullatt_block_indexes else windows, rotation)
         return hidden.index_select(0, back)
-
-
-def _as_segments(lengths: Sequence[int]) -> Segments:
-    return Segments(tuple(lengths), (ROOT,) * len(lengths))
 
 
 class _PackedAttention(nn.Module):

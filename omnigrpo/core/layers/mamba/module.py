@@ -7,7 +7,6 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.ssm import mamba_layer
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
 from megatron.core.transformer import ModuleSpec
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from omnigrpo.core.kernels.norms import grouped_rms_norm
@@ -15,7 +14,7 @@ from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.mamba.decode_kernels import fork_prompt, mamba_step
 from omnigrpo.core.layers.mamba.kernels import mamba_scan
 from omnigrpo.core.layers.mamba.spec import MambaSpec
-from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams
+from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams, cut_by_heads
 from omnigrpo.core.layers.state import LayerCache, MambaState, ScanWeights
 
 
@@ -87,6 +86,4 @@ class GroupedNorm(nn.Module):
         return grouped_rms_norm(hidden, self.weight, self.group_size, self.eps)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
-        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        state = self.state_dict(keep_vars=True)
-        return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)
+        return cut_by_heads(self, prefix, sharded_offsets, metadata)

@@ -23,6 +23,7 @@ class MlpLayer(Layer, MLPLayer):
 
     @staticmethod
     def megatron_submodules(spec: MlpSpec, norm: type) -> Any:
+        assert spec.activation != "clamped_swiglu", "only routed experts compute it"
         return TransformerLayerSubmodules(
             pre_mlp_layernorm=norm,
             mlp=partial(Mlp.as_mlp_submodule, submodules=LINEARS),

@@ -18,7 +18,7 @@ class Copies(NamedTuple):
 
 
 def place_copies(chosen: Tensor, experts: int, tile: int) -> Copies:
-    """There are rows enough for any routing, so the host need not wait to learn this one."""
+    """Give each (token, expert) pair a row, by expert. Any routing fits, so the host need not wait."""
     wanted, order = chosen.flatten().to(torch.int16).sort(stable=True)
     edges = torch.searchsorted(wanted, torch.arange(experts + 1, dtype=torch.int16, device=chosen.device))
     padding = -edges.diff() % tile

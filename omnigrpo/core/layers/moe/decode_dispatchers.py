@@ -6,11 +6,10 @@ Training's all-to-all moves less, but waits for its sizes on the host, which a C
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.layers.decode_groups import gather_rows
+from omnigrpo.core.kernels.collectives import gather_rows, scatter_sums
 from omnigrpo.core.recipes.generation import DispatcherName
 
 type Experts = Callable[[Tensor], Tensor]
@@ -34,9 +33,7 @@ class _Collectives:
         self._group = group
 
     def __call__(self, tokens: Tensor, experts: Experts) -> Tensor:
-        outputs = experts(gather_rows(tokens, self._group))
-        dist.reduce_scatter_tensor(own := tokens.new_empty(tokens.shape), outputs, group=self._group)
-        return own
+        return scatter_sums(experts(gather_rows(tokens, self._group)), self._group)
 
 
 class _Multicast(_Collectives):

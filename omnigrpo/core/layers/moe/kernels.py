@@ -23,22 +23,22 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their fp32 weights, both [T, top_k].
 
-    A sigmoid router's bias sways only its choice. A softmax router's is added to its logits.
+    A sigmoid router's bias affects only its choice. A softmax router's is added to its logits.
     """
     logits = _RouterLogits.apply(x, weight) if is_fast(x) else x.float() @ weight.float().T
     if spec.scores == "sigmoid":
         scores = logits.sigmoid()
-        swayed = scores.detach() if bias is None else scores.detach() + bias
+        biased = scores.detach() if bias is None else scores.detach() + bias
     else:
         scores = (logits if bias is None else logits + bias).softmax(dim=1)
-        swayed = scores.detach()
+        biased = scores.detach()
     if spec.top_groups < spec.groups:
-        by_group = swayed.unflatten(1, (spec.groups, -1))
+        by_group = biased.unflatten(1, (spec.groups, -1))
         worst = by_group.topk(2).values.sum(2).topk(spec.groups - spec.top_groups, largest=False).indices
-        swayed = by_group.scatter(1, worst[..., None].expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(
+        biased = by_group.scatter(1, worst[..., None].expand(-1, -1, by_group.shape[2]), -torch.inf).flatten(
             1
         )
-    chosen = swayed.topk(spec.top_k, dim=1, sorted=False).indices
+    chosen = biased.topk(spec.top_k, dim=1, sorted=False).indices
     chosen = choose(chosen) if choose else chosen
     probs = scores.gather(1, chosen)
     return chosen, probs * (spec.scale / (probs.sum(dim=1, keepdim=True) + 1e-20 if spec.normalise else 1))

@@ -46,7 +46,7 @@ class MoeLayer(Layer, MoETransformerLayer):
         return TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mixture, mlp_bda=get_bias_dropout_add)
 
     def forward(self, hidden_states: Tensor, packed_seq_params: RowParams, **_: Any) -> tuple[Tensor, None]:
-        """Megatron's own forward would not pass the row on to the router."""
+        """Add the experts' output to the residual. Megatron's forward would not pass replayed routes on."""
         replay = packed_seq_params.replay
         choose = replay and partial(replay.choose, self.moe_index)
         return hidden_states + self.mlp(self.pre_mlp_layernorm(hidden_states), choose), None

@@ -77,7 +77,7 @@ class _GroupedLinear(torch.autograd.Function):
             x = Quantised(*ctx.saved_tensors)
             for total, span in zip(totals, spans, strict=True):
                 if span.stop > span.start:
-                    arithmetic.add_product(total, columns.stretch(span), x.stretch(span))
+                    arithmetic.add_product(total, columns.select_columns(span), x.select_columns(span))
         grad_x = grad.new_zeros((len(grad), weight.shape[2]))
         _multiply_into(grad_x, rows, cast_weight(weight, arithmetic)[1], spans, arithmetic)
         return grad_x, grad_weight, None, None
@@ -88,5 +88,7 @@ def _multiply_into(
 ) -> Tensor:
     for expert, span in enumerate(spans):
         if span.stop > span.start:
-            out[span] = arithmetic.multiply(rows.part(span), weights.part(expert))[:, : out.shape[1]]
+            out[span] = arithmetic.multiply(rows.select_rows(span), weights.select_rows(expert))[
+                :, : out.shape[1]
+            ]
     return out

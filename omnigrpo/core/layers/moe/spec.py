@@ -30,7 +30,7 @@ class MoeSpec(LayerSpec):
     top_k: int
     width: int
     activation: Activation
-    scores: Literal["sigmoid", "softmax"]  # a sigmoid router has a bias, which sways only its choice
+    scores: Literal["sigmoid", "softmax"]  # a sigmoid router has a bias, which affects only its choice
     normalise: bool = True  # whether the chosen experts' weights add up to `scale`
     scale: float = 1.0
     shared_width: Count = 0  # of an expert that every token passes through
@@ -46,6 +46,8 @@ class MoeSpec(LayerSpec):
         size, rest = divmod(self.experts, self.groups)
         if self.groups > 1 and (rest or size < 2 or size * min(self.top_groups, self.groups) < self.top_k):
             raise ValueError(f"{self.top_groups} of {self.groups} groups cannot give {self.top_k} experts")
+        if self.shared_width and self.activation == "clamped_swiglu":
+            raise ValueError("a shared expert has no clamped activation")
 
     @cached_property
     def expert(self) -> MlpSpec:

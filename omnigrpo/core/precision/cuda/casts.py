@@ -28,8 +28,8 @@ class Source:
 
     x: Tensor
     tokens: Tensor | None = None  # take these rows of x; -1 is a row of zeros
-    weights: Tensor | None = None  # or else x's activation times these, and zeros where `tokens` is -1
-    upstream: Tensor | None = None  # or rather x's gradient, if this is the gradient of that
+    weights: Tensor | None = None  # if set, cast x's activation times these, with zeros where `tokens` is -1
+    upstream: Tensor | None = None  # if also set, cast x's gradient for this gradient of that product
     gated: bool = False  # the activation is SwiGLU, and not squared ReLU
 
     @property

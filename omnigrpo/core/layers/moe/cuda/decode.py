@@ -97,20 +97,20 @@ def _route(
     if SOFTMAX:
         scores = tl.exp(scores + added - tl.max(scores + added))
         scores /= tl.sum(scores)
-        swayed = scores
+        biased = scores
     else:
         scores = tl.sigmoid(scores)
-        swayed = scores + added
-    swayed = tl.where(swayed == swayed, swayed, float("inf"))  # NaN wins, as in `topk`, and so shows
-    swayed = tl.where(experts < E, swayed, float("-inf"))
+        biased = scores + added
+    biased = tl.where(biased == biased, biased, float("inf"))  # NaN wins, as in `topk`, and so shows
+    biased = tl.where(experts < E, biased, float("-inf"))
     if TOP_GROUPS < GROUPS:
-        swayed = _in_best_groups(swayed, experts, E // GROUPS, GROUPS, TOP_GROUPS)
+        biased = _in_best_groups(biased, experts, E // GROUPS, GROUPS, TOP_GROUPS)
     winners, weights = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
     for place in tl.static_range(TOP_K):
-        best = tl.argmax(swayed, 0)
+        best = tl.argmax(biased, 0)
         winners = tl.where(places == place, best, winners)
         weights = tl.where(places == place, tl.sum(tl.where(experts == best, scores, 0.0)), weights)
-        swayed = tl.where(experts == best, float("-inf"), swayed)
+        biased = tl.where(experts == best, float("-inf"), biased)
     if NORMALISE:
         scale = scale / (tl.sum(weights) + 1e-20)
     tl.store(chosen + token * TOP_K + places, winners, places < TOP_K)
@@ -119,16 +119,16 @@ def _route(
 
 @triton.jit
 def _in_best_groups(
-    swayed: tensor, experts: tensor, SIZE: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr
+    biased: tensor, experts: tensor, SIZE: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr
 ) -> tensor:
-    of_group, kept = tl.full(swayed.shape, float("-inf"), tl.float32), experts < 0
+    of_group, kept = tl.full(biased.shape, float("-inf"), tl.float32), experts < 0
     for group in tl.static_range(GROUPS):
-        own = tl.where(experts // SIZE == group, swayed, float("-inf"))
+        own = tl.where(experts // SIZE == group, biased, float("-inf"))
         two_best = tl.max(own) + tl.max(tl.where(experts == tl.argmax(own, 0), float("-inf"), own))
         of_group = tl.where(experts // SIZE == group, two_best, of_group)
     for _ in tl.static_range(TOP_GROUPS):
         kept |= experts // SIZE == tl.argmax(tl.where(kept, float("-inf"), of_group), 0) // SIZE
-    return tl.where(kept, swayed, float("-inf"))
+    return tl.where(kept, biased, float("-inf"))
 
 
 @triton.jit(do_not_specialize=["tokens"])

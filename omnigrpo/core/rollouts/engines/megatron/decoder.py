@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from omnigrpo.core.groups import Prompt
-from omnigrpo.core.kernels.segments import ROOT, Cursors, Segments, index_tensor
+from omnigrpo.core.kernels.segments import Cursors, Segments, index_tensor
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.module import Batch, Decode, Prefill
 from omnigrpo.core.layers.moe.decode_dispatchers import dispatcher
@@ -55,7 +55,7 @@ class Decoder:
         batch = Prefill(
             **self._common(width, index_tensor(joined_positions([it.positions for it in prompts]), device)),
             routed_experts=routes,
-            segments=Segments(lengths, (ROOT,) * len(lengths)),
+            segments=Segments.of_roots(lengths),
             slots=[index_tensor(group.slots, device) for group in groups],
             cache_indices=(
                 index_tensor(torch.cat(pages), device),

@@ -18,7 +18,7 @@ def prefill_tokens(row_tokens: int, tp: int, ep: int) -> int:
 
 @dataclass(frozen=True)
 class Capacity:
-    slots: int  # each holds one running sequence's Mamba states
+    slots: int  # each holds one running sequence's recurrent states
     pages: int  # each holds the keys and values of some tokens
 
 

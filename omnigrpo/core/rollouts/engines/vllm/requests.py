@@ -4,7 +4,7 @@ A pause takes the unfinished requests out of vLLM, whose cache a refit or sleep 
 with its tokens so far as part of its prompt, which vLLM then computes again under the new weights.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -27,9 +27,11 @@ class _Sequence:
     versions: PerToken = field(default_factory=lambda: PerToken("i"))
     last_output: Any = None  # vLLM's, once it has finished
 
-    def extend(self, token_ids: Sequence[int], logprobs: Iterable[Mapping[int, Any]], version: int) -> int:
+    def extend(self, token_ids: Sequence[int], logprobs: Any, version: int) -> int:
+        """Take tokens with their `FlatLogprobs`, which hold the sampled token's alone."""
+        assert logprobs.token_ids == list(token_ids)
         self.token_ids.extend(token_ids)
-        self.logprobs.extend(step[token].logprob for token, step in zip(token_ids, logprobs, strict=True))
+        self.logprobs.extend(logprobs.logprobs)
         self.versions.extend([version] * len(token_ids))
         return len(token_ids)
 
@@ -102,6 +104,7 @@ class VllmRequests:
                 ignore_eos=True,  # the processor's stop tokens are the only ones
                 stop_token_ids=[] if sampling.ignore_stop else list(processor.stop_token_ids),
                 logprobs=0,
+                flat_logprobs=True,  # else each token costs a dict and an object
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
