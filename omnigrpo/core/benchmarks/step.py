@@ -1,5 +1,6 @@
 """Times a whole GRPO step (prompts, sampling, rewards, update and weight sync) beside TRL's GRPOTrainer."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,7 +23,7 @@ from omnigrpo.core.recipes.train import OptimizerState
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.engine import Engine, Sampling, Stream
 from omnigrpo.core.rollouts.engines.start import start_engine
-from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
+from omnigrpo.core.rollouts.engines.vllm.options import WITHOUT_NVCC
 from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.training.checkpoint_trainer import engine_on, start_trainer
 from omnigrpo.core.training.checkpointing import Saves, TrainingState
@@ -136,8 +137,7 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
 
 
 def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool, batch: int, vllm: bool) -> Any:
-    if vllm:
-        import_vllm()  # with the environment that keeps FlashInfer out
+    os.environ.update(WITHOUT_NVCC)
     from omnigrpo.core.benchmarks.trl_peer import time_trl
 
     torch.set_num_threads(workload.threads)
