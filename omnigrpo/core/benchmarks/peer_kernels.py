@@ -28,6 +28,8 @@ def fast_kernels(family: Family, device: torch.device) -> Iterator[None]:
         return
     with ExitStack() as patches:
         patches.enter_context(patch.object(GenerationMixin, "_optimize_model_for_decode", _while_decoding))
+        # Past the usual limit, FlexAttention would run unfused for a new micro-batch size.
+        patches.enter_context(torch._dynamo.config.patch(recompile_limit=64))
         if MambaSpec.symbol in family.language.pattern:
             patches.enter_context(patch.multiple(modeling_nemotron_h, **_mamba_kernels()))
         if DeltaNetSpec.symbol in family.language.pattern:

@@ -117,10 +117,10 @@ def _time_side(
 
 
 def _warm_up(engine: EngineRank, recipe: Recipe, groups: int) -> None:
-    """Compile kernels and capture graphs for each size of batch, as vLLM does when it starts."""
+    """Compile the kernels, and capture a graph for each size of batch, which vLLM did when it started."""
     size = recipe.train.group_size
-    counts = range(1, min(groups, MOST_SEQUENCES // size) + 1)
-    for count in {graph_width(count * size): count for count in counts}.values():
+    most = 1 if recipe.generation.engine == "vllm" else min(groups, MOST_SEQUENCES // size)
+    for count in {graph_width(count * size): count for count in range(1, most + 1)}.values():
         _sample(engine, _brief(recipe, count, 3), 1)
     _sample(engine, _brief(recipe, recipe.train.prompts_per_step, 32), 1)
 
