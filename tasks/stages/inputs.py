@@ -132,7 +132,7 @@ def manifest_in(folder: Path) -> Manifest | None:
 
 def _published(model: ModelSource, manifest: Manifest, origin: str) -> PublishedSource:
     published = PublishedSource(**vars(model), manifest=manifest, origin=origin)
-    _ = published.identity  # taken now, while the files are known to be those of the manifest
+    _ = published.fingerprint  # taken now, while the files are known to be those of the manifest
     return published
 
 
@@ -148,7 +148,7 @@ class Inputs:
     def resolve(cls, recipe: Recipe) -> "Inputs":
         """Pin a recipe's model, data and rewards. Do it once a run: hashing data can take minutes."""
         code, model = reward_snapshot(recipe.rewards, recipe.metric.reward), _resolve(recipe, recipe.model)
-        _ = model.identity  # taken now, as hashing the data may be slow
+        _ = model.fingerprint  # taken now, as hashing the data may be slow
         pinned = recipe.model_copy(update={"model": model.settings, "data": pin_sources(recipe.data)})
         pinned = pin_coordinates(pinned)
         rewards = by_portable_name(recipe.rewards, {reward.name: reward.identity for reward in code.rewards})

@@ -53,8 +53,13 @@ class ModelSource:
     def name(self) -> str:
         return self._weights.path.name if isinstance(self._weights, _Folder) else self._asked.source
 
-    @cached_property
+    @property
     def identity(self) -> str:
+        """What results are keyed by. A published model has its manifest's, wherever its files are."""
+        return self.fingerprint
+
+    @cached_property
+    def fingerprint(self) -> str:
         """A hash of the model's files, as they were when this was first asked for."""
         if self.is_hugging_face:
             return self._weights.identity
@@ -88,7 +93,7 @@ class ModelSource:
     @property
     def pin(self) -> "ModelPin | None":
         """What a job checks the files against. None for a hub commit or a random model: those are fixed."""
-        return ModelPin(self.settings, self.identity) if isinstance(self._weights, _Folder) else None
+        return ModelPin(self.settings, self.fingerprint) if isinstance(self._weights, _Folder) else None
 
     def check_files(self) -> None:
         """Refuse a model whose tokenizer or processor is missing or unreadable."""
@@ -111,7 +116,7 @@ class ModelPin:
     fingerprint: str
 
     def check(self) -> None:
-        if resolve_model(self.settings).identity != self.fingerprint:
+        if resolve_model(self.settings).fingerprint != self.fingerprint:
             raise UserError(
                 f"The model in {self.settings.source} has changed since this run started. "
                 "Run the command again to use it as it is now."
