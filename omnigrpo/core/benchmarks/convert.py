@@ -9,6 +9,7 @@ from omnigrpo.core.benchmarks.measuring import run_isolated
 from omnigrpo.core.checkpoints.convert import convert, differing_tensors, export
 from omnigrpo.core.checkpoints.random_models import write_random_model
 from omnigrpo.core.checkpoints.source import resolve_model
+from omnigrpo.core.families.family import text_config
 from omnigrpo.core.families.registry import RANDOM_PREFIX, random_config
 from omnigrpo.core.hub.folder import HubWeights, weight_files
 from omnigrpo.core.recipes.model import ModelSettings
@@ -17,7 +18,7 @@ from omnigrpo.core.recipes.model import ModelSettings
 def run(model: str = "random:omni-slice", experts: int = 40, scratch: Path | None = None) -> dict[str, Any]:
     """Measure one round trip. It needs three times the model's size in `scratch`: 26 GB by default."""
     config = random_config(model.removeprefix(RANDOM_PREFIX))
-    config.get("text_config", config)["n_routed_experts"] = experts
+    text_config(config)["n_routed_experts"] = experts
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         source, converted, exported = (Path(name) / part for part in ("source", "converted", "exported"))
         files = weight_files(write_random_model(config, source))

@@ -136,9 +136,9 @@ def _time_ours(workload: StepWorkload, scratch: Path) -> dict[str, Any]:
     }
 
 
-def _time_trl(workload: StepWorkload, scratch: Path, recompute: bool, batch: int, vllm: bool) -> Any:
+def _time_trl(workload: StepWorkload, scratch: Path, *options: Any) -> dict[str, Any]:
     os.environ.update(WITHOUT_NVCC)
     from omnigrpo.core.benchmarks.trl_peer import time_trl
 
     torch.set_num_threads(workload.threads)
-    return time_trl(workload, scratch / "trl", recompute, batch, vllm)
+    return time_trl(workload, scratch / "trl", *options)

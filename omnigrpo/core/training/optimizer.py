@@ -131,8 +131,7 @@ def _make_slices(
     slices = {}
     for parameter, span in spans.items():
         weight, grad = (t.view(-1)[span.start : span.end] for t in (parameter.detach(), parameter.main_grad))
-        expert_axes = 0 if vars(parameter).get("allreduce", True) else 1
-        decay = settings.weight_decay if parameter.ndim - expert_axes > 1 else 0.0
+        decay = settings.weight_decay if parameter.ndim - _stacks_experts(parameter) > 1 else 0.0
         state = (first[parameter], second[parameter], extensions.get(parameter))
         slices[parameter] = AdamSlice(weight, grad, *state, decay, span.start)
         if not compact:
@@ -159,7 +158,12 @@ def _of_kind(shard: Shard, kind: str) -> Shard:
     )
 
 
+def _stacks_experts(parameter: Tensor) -> bool:
+    """Whether its first axis is the experts', by the mark that Megatron's gradient reduction reads."""
+    return not vars(parameter).get("allreduce", True)
+
+
 def _replicas_of(shard: Shard) -> Any:
-    if vars(shard.tensor).get("allreduce", True):
-        return parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return parallel_state.get_expert_data_parallel_group()
+    if _stacks_experts(shard.tensor):
+        return parallel_state.get_expert_data_parallel_group()
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -199,11 +199,11 @@ def test_a_nan_gradient_leaves_weights_and_optimizer_untouched():
 @pytest.mark.parametrize("name", [SMOLVLM, "random:tiny-gpt-oss"])  # its experts' biases are stacked
 def test_the_optimizer_is_adamw_on_the_clipped_gradient(name):
     settings = {"lr": 1e-3, "eps": 1e-3, "clip_grad": 0.1, "weight_decay": 0.5}
-    _, gradient = gradients(new_trainer(converted(name)), recorded_groups(name))
-    trainer = new_trainer(converted(name), optimizer=settings)
+    _, gradient = gradients(new_trainer(converted(name), freeze=()), recorded_groups(name))
+    trainer = new_trainer(converted(name), freeze=(), optimizer=settings)
     expected = weights(trainer)
     for key, weight in expected.items():
-        weight.grad = gradient.get(key)  # routers are frozen
+        weight.grad = gradient[key]
     norm = torch.nn.utils.clip_grad_norm_(expected.values(), 0.1)
     by_decay = [
         {"params": [w], "weight_decay": 0.5 * (w.ndim > 1 and "bias" not in key)}

@@ -88,7 +88,6 @@ def _multiply_into(
 ) -> Tensor:
     for expert, span in enumerate(spans):
         if span.stop > span.start:
-            out[span] = arithmetic.multiply(rows.select_rows(span), weights.select_rows(expert))[
-                :, : out.shape[1]
-            ]
+            product = arithmetic.multiply(rows.select_rows(span), weights.select_rows(expert))
+            out[span] = product[:, : out.shape[1]]
     return out
