@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from omnigrpo.core.kernels.segments import ROOT, Segments
+from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
 
 
 def causal_conv(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
@@ -24,6 +24,18 @@ def _previous_tokens(segments: Segments, device: torch.device) -> Tensor:
         [segments.total if parent == ROOT else last[parent] for parent in segments.parents]
     )
     return previous.to(device)
+
+
+def last_tokens(x: Tensor, count: int, roots: Segments) -> Tensor:
+    """Return [roots, count, channels], with zeros before a root that is shorter."""
+    starts, stops = roots.plan(_bounds, x.device)
+    tokens = stops + torch.arange(-count, 0, device=x.device)
+    return x[tokens.clamp(min=0)].where((tokens >= starts)[..., None], 0)
+
+
+def _bounds(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
+    starts = index_tensor(segments.starts, device)[:, None]
+    return starts, starts + index_tensor(segments.lengths, device)[:, None]
 
 
 def chunk_table(segments: Segments, size: int) -> tuple[Tensor, list[int], list[int]]:

@@ -4,7 +4,7 @@ Training cuts a row among the tensor-parallel ranks, which a batch of a few toke
 each rank has all the tokens, and returns its part of a sum.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.kernels.liger import liger_rms_norm
 from omnigrpo.core.kernels.norms import rms_norm
+from omnigrpo.core.kernels.recurrence import last_tokens
 from omnigrpo.core.kernels.segments import Cursors, Segments
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.replay import Replay
 from omnigrpo.core.layers.rope import Rope
-from omnigrpo.core.layers.state import LayerCache
+from omnigrpo.core.layers.state import DeltaState, LayerCache, MambaState, write_states
 from omnigrpo.core.precision.arithmetic import Arithmetic
 
 
@@ -51,8 +52,13 @@ class Prefill(Batch):
     """Whole prompts, end to end. They go through the trainer's own kernels."""
 
     segments: Segments
-    slots: Sequence[Tensor]  # of each prompt's completions
+    slots: Tensor  # [prompts, completions]
     cache_indices: tuple[Tensor, Tensor]  # each token's page, and its place within it
+
+    def fork_states(self, state: MambaState | DeltaState, ends: Tensor, conv_inputs: Tensor) -> None:
+        """Give each completion's slot the state that its prompt leaves, and the convolution's last inputs."""
+        write_states(state.states, self.slots, ends[:, None])
+        state.windows[self.slots] = last_tokens(conv_inputs, state.windows.shape[1], self.segments)[:, None]
 
 
 @dataclass(frozen=True, kw_only=True)

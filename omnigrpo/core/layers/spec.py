@@ -125,6 +125,7 @@ class CacheTensor(NamedTuple):
     shape: Shape
     dtype: Literal["float32", "float8_e4m3fn"] | None = None  # None: the weights' own
     passes: float = 1  # how often a decoding step on a GPU reads or writes it, on average
+    has_remainder: bool = False  # its second half is what rounding took from its first
 
     def size(self, value_bytes: int) -> int:
         return math.prod(self.shape) * {"float32": FP32, "float8_e4m3fn": 1, None: value_bytes}[self.dtype]
@@ -134,7 +135,7 @@ def recurrent_cache(taps: int, channels: int, state: Shape) -> tuple[CacheTensor
     """Return a slot's inputs to the convolution, its heads' states in two halves, and its recent tokens."""
     return (
         CacheTensor("slot", (taps - 1, channels), passes=2),
-        CacheTensor("slot", (2, *state), passes=1 / 2 + 2 / TOKENS_PER_STATE_WRITE),
+        CacheTensor("slot", (2, *state), passes=1 / 2 + 2 / TOKENS_PER_STATE_WRITE, has_remainder=True),
         CacheTensor("slot", (TOKENS_PER_STATE_WRITE, channels + state[0]), passes=1 / 2),
     )
 

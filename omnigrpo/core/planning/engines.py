@@ -32,6 +32,7 @@ class EngineMemory:
     allowed_cache: float  # what the recipe's share leaves for it
     cache: float  # what it takes
     sequences: int  # that it can run at once
+    swapped: float = 0  # what its whole cache takes on the host
 
     @property
     def parts(self) -> dict[str, float]:
@@ -96,7 +97,8 @@ def _megatron(recipe: Recipe, model: Family, gpu_gib: float | None) -> EngineMem
     in_flight = train.prompts_per_step * (generation.carry_over_steps + 1) + bool(generation.carry_over_steps)
     own = -(-in_flight // max(ranks // (parallel.tp * parallel.pp), 1))
     capacity = costs.divide(max(min(allowed, free), least) * GIB, group, own)
-    return EngineMemory(weights, working, least, allowed, costs.size(capacity) / GIB, capacity.slots)
+    cache, swapped = costs.size(capacity) / GIB, costs.swapped_size(capacity) / GIB
+    return EngineMemory(weights, working, least, allowed, cache, capacity.slots, swapped)
 
 
 def engine_ranks(recipe: Recipe) -> tuple[ParallelSettings, int]:

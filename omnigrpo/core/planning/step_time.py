@@ -61,7 +61,7 @@ def sampling_seconds(recipe: Recipe, model: Family, lengths: Lengths, gpu: Gpu) 
         return reading + computing
     if generation.chosen_engine == "vllm":  # it prefills the carried-over batches again, each half sampled
         return reading + computing * (1 + carried / 2)
-    swapped = memory.cache * GIB - costs.fixed if generation.colocated else 0
+    swapped = memory.swapped * GIB if generation.colocated else 0
     return reading + computing + 2 * swapped / SWAP_BYTES_PER_S
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB, GPUS
 from omnigrpo.core.layers.spec import FP32
-from omnigrpo.core.planning.engines import engine_memory, rank_cache_costs
+from omnigrpo.core.planning.engines import engine_memory
 from omnigrpo.core.planning.memory import trainer_phases
 from omnigrpo.core.planning.parameters import (
     Block,
@@ -72,8 +72,8 @@ def _swapped_cache(recipe: Recipe, model: Family) -> float:
     if not (generation.shares_weights and generation.carry_over_steps):
         return 0
     gpu_gib = cluster.gpu_memory_gib or (GPUS[cluster.gpu].memory_gib if cluster.gpu else None)
-    cache = engine_memory(recipe, model, gpu_gib).cache - rank_cache_costs(recipe, model).fixed / GIB
-    return 1.5 * cache  # torch rounds each tensor's last piece up to a power of two, and keeps freed ones
+    # Torch rounds each tensor's last piece up to a power of two, and keeps freed ones.
+    return 1.5 * engine_memory(recipe, model, gpu_gib).swapped
 
 
 def _save_in_waiting(recipe: Recipe, model: Family, rank: int) -> float:

@@ -68,12 +68,20 @@ def test_mamba_scan(sizes):
     from omnigrpo.core.layers.mamba.cuda.mamba import fast_mamba_scan
 
     named = dict(zip(("groups", "head_dim", "state_dim"), sizes[1:], strict=True))
+    ends = []
+
+    def output(scan, *inputs):
+        out, end = scan(*inputs, segments=ROW, **named)
+        ends.append(end)
+        return out
+
     assert_twins(
-        lambda *inputs: fast_mamba_scan(*inputs, segments=ROW, **named),
-        lambda *inputs: mamba.plain_mamba_scan(*inputs, segments=ROW, **named),
+        partial(output, fast_mamba_scan),
+        partial(output, mamba.plain_mamba_scan),
         mamba_inputs(ROW.total, *sizes),
         2 * TOLERANCE,  # the gradient of `a` is a few sums of thousands of terms that nearly cancel
     )
+    assert (ends[0] - ends[1]).norm() < TOLERANCE * ends[1].norm()
 
 
 @in_triton

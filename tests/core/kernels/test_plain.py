@@ -8,6 +8,7 @@ from torch.nn.functional import conv1d, scaled_dot_product_attention, silu, soft
 
 from omnigrpo.core.kernels import logprobs
 from omnigrpo.core.kernels.norms import grouped_rms_norm
+from omnigrpo.core.kernels.recurrence import last_tokens
 from omnigrpo.core.kernels.segments import ROOT, Segments
 from omnigrpo.core.layers.attention.kernels import shared_prompt_attention
 from omnigrpo.core.layers.mamba.kernels import mamba_scan
@@ -52,10 +53,15 @@ def test_a_branch_continues_its_prompts_window_and_state():
         return torch.stack(outputs).flatten(1) * silu(z)
 
     assert_same_function(
-        lambda *inputs: mamba_scan(*inputs, groups=2, head_dim=3, state_dim=5, segments=ROW),
+        lambda *inputs: mamba_scan(*inputs, groups=2, head_dim=3, state_dim=5, segments=ROW)[0],
         lambda zxbcdt, *weights: each_run_alone(lambda run: recurrence(run, *weights), zxbcdt),
         mamba_inputs(ROW.total, heads=4, groups=2, head_dim=3, state_dim=5),
     )
+
+
+def test_a_short_prompts_last_tokens_begin_with_zeros():
+    found = last_tokens(torch.arange(1.0, 8)[:, None], 3, Segments.of_roots((1, 4, 2)))
+    assert found[..., 0].tolist() == [[0, 0, 1], [3, 4, 5], [0, 6, 7]]
 
 
 def test_groups_are_normalised_apart():

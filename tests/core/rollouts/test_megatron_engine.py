@@ -133,6 +133,23 @@ def test_groups_that_are_swapped_out_for_want_of_pages_get_the_same_tokens_and_r
     assert swaps
 
 
+@pytest.mark.parametrize("model", [OMNI, "random:tiny-qwen3.5"])
+def test_a_swap_moves_all_but_the_states_remainders_and_takes_what_plan_counts(model):
+    cache = KvCache(processor(model).family.language.layers, CacheLayout(), torch.empty(0).bfloat16())
+    cache.allocate(Capacity(4, 4))
+    tensors = [tensor.normal_() for layer in cache.by_layer for tensor in layer.tensors]
+    copies = cache.swap_out([0, 3], [0, 3])
+    assert sum(it.nbytes for it in copies) == cache.costs.swapped_size(Capacity(2, 2))
+    cache.swap_in([2, 1], [2, 1], copies)
+    specs = [it for layer in processor(model).family.language.layers for it in layer.cache(CacheLayout())]
+    assert any(it.has_remainder for it in specs)
+    for spec, tensor in zip(specs, tensors, strict=True):
+        expected = tensor[[0, 3]]
+        if spec.has_remainder:
+            expected[:, 1] = 0
+        assert torch.equal(tensor[[2, 1]], expected)
+
+
 def test_a_slot_is_free_when_its_sequence_ends_though_its_group_goes_on(monkeypatch):
     monkeypatch.setattr(processor(OMNI), "stop_token_ids", EARLY_STOPS)
     engine, _ = with_capacity(monkeypatch, slots=4, pages=500)

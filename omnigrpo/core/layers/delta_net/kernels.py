@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.recurrence import causal_conv, chunk_table, to_chunks
@@ -101,11 +101,6 @@ def _across_chunks(fresh: Tensor, recall: Tensor, to_end: Tensor, kept: Tensor, 
         written = own_fresh - own_recall @ state
         found.append((state, written, state * own_kept[..., None, None] + own_to_end @ written))
     return [torch.cat(part) for part in zip(*found, strict=True)]
-
-
-def last_inputs(qkv: Tensor, taps: int) -> Tensor:
-    """Return what the convolution still needs of a prompt's inputs."""
-    return pad(qkv, (0, 0, taps - 1, 0))[1 - taps :]
 
 
 def delta_step(

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from omnigrpo.core.kernels.norms import gated_rms_norm
 from omnigrpo.core.kernels.segments import Segments
-from omnigrpo.core.layers.delta_net.kernels import delta_scan, delta_step, last_inputs, split_projection
+from omnigrpo.core.layers.delta_net.kernels import delta_scan, delta_step, split_projection
 from omnigrpo.core.layers.delta_net.spec import CONV_WIDTH, DeltaNetSpec
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
 from omnigrpo.core.layers.module import (
@@ -27,7 +27,7 @@ from omnigrpo.core.layers.module import (
     cut_by_heads,
     new_parameter,
 )
-from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache, write_states
+from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache
 
 
 class DeltaNetLayer(Layer, TransformerLayer):
@@ -51,9 +51,7 @@ class DeltaNetLayer(Layer, TransformerLayer):
         else:
             assert isinstance(batch, Prefill)
             out, ends = delta_scan(qkv, b, a, own.weights, self.spec, batch.segments)
-            for slots, end, inputs in zip(batch.slots, ends, qkv.split(batch.segments.lengths), strict=True):
-                write_states(state.states, slots, end)
-                state.windows[slots] = last_inputs(inputs, CONV_WIDTH)
+            batch.fork_states(state, ends, qkv)
         return own.out_proj.infer(own.gated(out, z))
 
 

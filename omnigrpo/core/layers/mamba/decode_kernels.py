@@ -2,27 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from omnigrpo.core.kernels.dispatch import is_fast
 from omnigrpo.core.kernels.segments import IDLE, Cursors
 from omnigrpo.core.layers.state import MambaState, ScanWeights, read_states, write_states
-
-
-def fork_prompt(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, slots: Tensor) -> None:
-    """Give these slots the state after a prompt, whose input projection is [tokens, z + x + B + C + dt]."""
-    _, raw_xbc, raw_dt = state.split(zxbcdt)
-    taps = weights.conv_weight.shape[1]
-    inputs = pad(raw_xbc, (0, 0, taps - 1, 0))
-    x, b, _ = _convolve(inputs.unfold(0, taps, 1), weights, state)
-    dt, log_decay = _steps(raw_dt, weights, state)
-    decay_to_end = (log_decay.flip(0).cumsum(0).flip(0) - log_decay).exp()
-    write_states(
-        state.states,
-        slots,
-        torch.einsum("tghp,tgn->ghpn", x * (dt * decay_to_end)[..., None], b).flatten(0, 1),
-    )
-    state.windows[slots] = inputs[1 - taps :]
 
 
 def mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cursors: Cursors) -> Tensor:

@@ -11,8 +11,11 @@ from omnigrpo.core.kernels.segments import ROOT, Segments
 PLAIN_CHUNK = 32
 
 
-def mamba_scan(zxbcdt: Tensor, *weights: Tensor, segments: Segments, **sizes: int) -> Tensor:
-    """From the input projection [T, z + x + B + C + dt] to the gated output [T, inner], before its norm."""
+def mamba_scan(zxbcdt: Tensor, *weights: Tensor, segments: Segments, **sizes: int) -> tuple[Tensor, Tensor]:
+    """From the input projection [T, z + x + B + C + dt] to the gated output [T, inner], before its norm.
+
+    The state that each run of the row leaves comes with it.
+    """
     if is_fast(zxbcdt):
         from omnigrpo.core.layers.mamba.cuda.mamba import fast_mamba_scan
 
@@ -22,7 +25,7 @@ def mamba_scan(zxbcdt: Tensor, *weights: Tensor, segments: Segments, **sizes: in
 
 def plain_mamba_scan(
     zxbcdt: Tensor, *weights: Tensor, groups: int, head_dim: int, state_dim: int, segments: Segments
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Scan in plain torch. `a` is -exp(A_log). The time step has no floor, as in vLLM and Megatron."""
     conv_weight, conv_bias, dt_bias, a, d = weights
     heads = len(a)
@@ -33,16 +36,16 @@ def plain_mamba_scan(
     x = x.unflatten(-1, (groups, -1, head_dim))
     b, c = b.unflatten(-1, (groups, state_dim)), c.unflatten(-1, (groups, state_dim))
     dt = softplus(dt + dt_bias).unflatten(-1, (groups, -1))
-    y = _scan(x * dt[..., None], dt * a.view(groups, -1), b, c, segments) + x * d.view(groups, -1, 1)
-    return (y.flatten(1) * silu(z)).to(zxbcdt.dtype)
+    y, ends = _scan(x * dt[..., None], dt * a.view(groups, -1), b, c, segments)
+    return ((y + x * d.view(groups, -1, 1)).flatten(1) * silu(z)).to(zxbcdt.dtype), ends.flatten(1, 2)
 
 
-def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segments: Segments) -> Tensor:
+def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
     """state = exp(log_decay) * state + x b, and y = state c: by products within chunks, in turn across them.
 
     Axes: chunk k, positions i and j, group g, head h, head width p, state n.
     """
-    slots, predecessors, tokens = segments.plan(_chunks, x.device)
+    slots, predecessors, last_chunks, tokens = segments.plan(_chunks, x.device)
     x, log_decay, b, c = (to_chunks(tensor, slots, PLAIN_CHUNK) for tensor in (x, log_decay, b, c))
     decayed = log_decay.cumsum(dim=1)
     causal = torch.ones(PLAIN_CHUNK, PLAIN_CHUNK, dtype=torch.bool, device=x.device).tril()
@@ -58,10 +61,10 @@ def _scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segments: Segments
         entering.append(torch.zeros_like(add) if predecessor == ROOT else leaving[predecessor])
         leaving.append(entering[-1] * keep + add)
     y = y + torch.einsum("kign,kghpn->kighp", c, torch.stack(entering)) * decayed.exp()[..., None]
-    return y.flatten(0, 1).index_select(0, tokens)
+    return y.flatten(0, 1).index_select(0, tokens), torch.stack([leaving[it] for it in last_chunks])
 
 
-def _chunks(segments: Segments, device: torch.device) -> tuple[Tensor, list[int], Tensor]:
-    """Each slot's token, each chunk's predecessor, and each token's slot."""
-    table, predecessors, _ = chunk_table(segments, PLAIN_CHUNK)
-    return table.to(device), predecessors, (table < segments.total).nonzero()[:, 0].to(device)
+def _chunks(segments: Segments, device: torch.device) -> tuple[Tensor, list[int], list[int], Tensor]:
+    """Each slot's token, each chunk's predecessor, each run's last chunk, and each token's slot."""
+    table, predecessors, last_chunks = chunk_table(segments, PLAIN_CHUNK)
+    return table.to(device), predecessors, last_chunks, (table < segments.total).nonzero()[:, 0].to(device)

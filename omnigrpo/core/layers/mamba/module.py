@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from omnigrpo.core.kernels.norms import grouped_rms_norm
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
-from omnigrpo.core.layers.mamba.decode_kernels import fork_prompt, mamba_step
+from omnigrpo.core.layers.mamba.decode_kernels import mamba_step
 from omnigrpo.core.layers.mamba.kernels import mamba_scan
 from omnigrpo.core.layers.mamba.spec import MambaSpec
 from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, Prefill, RowParams, cut_by_heads
@@ -45,11 +45,13 @@ class MambaLayer(Layer, mamba_layer.MambaLayer):
         return mixer.out_proj.infer(mixer.norm(gated))
 
     def _prefill(self, zxbcdt: Tensor, weights: ScanWeights, state: MambaState, batch: Prefill) -> Tensor:
-        for slots, own in zip(batch.slots, zxbcdt.split(list(batch.segments.lengths)), strict=True):
-            fork_prompt(own, weights, state, slots)
         dt_bias, a = weights.dt_bias.float(), -weights.a_log.float().exp()
         sizes = {"groups": state.groups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
-        return mamba_scan(zxbcdt, *weights[:2], dt_bias, a, weights.d, segments=batch.segments, **sizes)
+        gated, ends = mamba_scan(
+            zxbcdt, *weights[:2], dt_bias, a, weights.d, segments=batch.segments, **sizes
+        )
+        batch.fork_states(state, ends, state.split(zxbcdt)[1])
+        return gated
 
 
 class Scan(LayerPart, nn.Module):
@@ -69,7 +71,7 @@ class Scan(LayerPart, nn.Module):
     ) -> Tensor:
         sizes = {"groups": ngroups, "head_dim": self.spec.head_dim, "state_dim": self.spec.state_dim}
         row, segments = zxbcdt.squeeze(0), packed_seq_params.segments
-        return mamba_scan(row, *weights, D, segments=segments, **sizes).unsqueeze(0)
+        return mamba_scan(row, *weights, D, segments=segments, **sizes)[0].unsqueeze(0)
 
 
 class GroupedNorm(nn.Module):

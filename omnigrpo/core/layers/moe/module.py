@@ -11,9 +11,10 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer, Tra
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from omnigrpo.core.kernels.streams import on_side_stream
 from omnigrpo.core.layers.adapter import Adapter, ExpertAdapters
 from omnigrpo.core.layers.mlp.module import LINEARS, Mlp
-from omnigrpo.core.layers.module import Batch, Layer, LayerPart, RowParams, new_parameter
+from omnigrpo.core.layers.module import Batch, Decode, Layer, LayerPart, RowParams, new_parameter
 from omnigrpo.core.layers.moe.dispatchers import through_experts
 from omnigrpo.core.layers.moe.kernels import (
     Choose,
@@ -55,17 +56,18 @@ class MoeLayer(Layer, MoETransformerLayer):
         x, tp, ep = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp, batch.groups.ep
         record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
         fp8 = Fp8Experts._make([*cache.tensors, cache.addresses]) if cache.tensors else None
-        shared = self.mlp.shared_experts.infer(x) if self.spec.shared else None
-        if shared is not None and self.spec.gates_shared:
-            shared = shared * linear(x, self.mlp.shared_experts.gate_weight).sigmoid()
+        # A prefill's products fill the GPU, and a second stream would keep memory of its own for them.
+        start = on_side_stream if isinstance(batch, Decode) else partial
+        shared = start(self._shared_expert, x) if self.spec.shared else None
         if tp.size() == ep.size():  # the experts' ranks have these tokens already
             routed = self._own_experts(fp8, record, 0, x)
-            return routed if shared is None else shared + routed
-        out, share = x.new_zeros(x.shape) if shared is None else shared, -(-batch.width // tp.size())
+            return shared() + routed if shared else routed
+        share = -(-batch.width // tp.size())
         own = slice(tp.rank() * share, (tp.rank() + 1) * share)
         tokens = pad(x[own], (0, 0, 0, share - len(x[own])))
         experts = partial(self._own_experts, fp8, None if record is None else record[own], ep.rank() * share)
-        out[own] += batch.dispatch(tokens, experts)[: len(x[own])]
+        routed, out = batch.dispatch(tokens, experts), shared() if shared else x.new_zeros(x.shape)
+        out[own] += routed[: len(x[own])]
         return out
 
     def cache_weights(self, cache: LayerCache) -> None:
@@ -76,6 +78,10 @@ class MoeLayer(Layer, MoETransformerLayer):
                 quantised = to_fp8_rows(weight[own := slice(first, first + _EXPERTS_CAST_AT_ONCE)])
                 assert quantised.scale is not None
                 values[own], scales[own] = quantised.values, quantised.scale[..., 0]
+
+    def _shared_expert(self, x: Tensor) -> Tensor:
+        out = (expert := self.mlp.shared_experts).infer(x)
+        return out * linear(x, expert.gate_weight).sigmoid() if self.spec.gates_shared else out
 
     def _own_experts(self, fp8: Fp8Experts | None, record: Tensor | None, first: int, x: Tensor) -> Tensor:
         """Run this rank's experts. `record` takes the choices of x's tokens from `first` on."""

@@ -16,6 +16,7 @@ from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
 SHARED_QUERIES = 64  # that one program takes through a prompt; the group's other programs find it in L2
+OWN = {"num_warps": 4, "num_stages": 3}
 
 
 def fast_attend_to_cache(
@@ -37,7 +38,7 @@ def fast_attend_to_cache(
         )
     _attend_to_own[rows, heads](
         q, k, v, softmax.sinks, to_prompt, log_mass, out, cursors.slots, cursors.own_lengths, *pages, *sizes,
-        max(16, tile), softmax.window,
+        max(16, tile), softmax.window, **OWN,
     )  # fmt: skip
     return out
 

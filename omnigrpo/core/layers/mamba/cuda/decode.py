@@ -41,7 +41,9 @@ def _step(
     if slot < 0:
         tl.store(out + row * H * P + places, 0.0, is_inside)
         return
-    states = located(states, addresses + 1) + (slot * 2 * H + first) * P * N
+    # The states are most of what is read, so they are asked for first.
+    states, n = located(states, addresses + 1) + slot * 2 * H * P * N, tl.arange(0, BN)[None, None, :]
+    state = tl.load(states + places[:, :, None] * N + n, is_inside[:, :, None] & (n < N), 0.0)
     recent = located(recent, addresses + 2) + slot * KEPT * WIDTH
     keys = recent + H * P + first // (H // G) * N
     c = load_tile(keys + (count - 1) * WIDTH + G * N, 1, 0, N, 1, BN).to(tl.float32)
@@ -53,9 +55,7 @@ def _step(
     y = tl.sum(
         tl.load(recent + tokens[:, :, None] * WIDTH + places[None], is_filed, 0.0) * weights[:, :, None], 0
     )
-    for head in range(HEADS):
-        read = tl.sum(load_tile(states + head * P * N, P, N, N, BP, BN) * c, 1)
-        y += tl.where((heads == first + head)[:, None], read[None, :] * kept[:, None], 0.0)
+    y += tl.sum(state * c[None], 2) * kept[:, None]
     gate = tl.load(z + row * STRIDE + places, is_inside).to(tl.float32)
     tl.store(out + row * H * P + places, y * gate * tl.sigmoid(gate), is_inside)
 

@@ -36,7 +36,7 @@ class _Shape(NamedTuple):
 
 def fast_mamba_scan(
     zxbcdt: Tensor, *weights: Tensor, groups: int, head_dim: int, state_dim: int, segments: Segments
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     shape = _Shape(len(weights[-1]), groups, head_dim, state_dim, block_for(head_dim), block_for(state_dim))
     tensors = (tensor.contiguous() for tensor in (zxbcdt, *weights))
     return _MambaScan.apply(*tensors, shape, segments.plan(Chunks.of, zxbcdt.device))
@@ -54,7 +54,7 @@ class _MambaScan(torch.autograd.Function):
         d: Tensor,
         shape: _Shape,
         chunks: Chunks,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         z, raw_xbc, raw_dt = shape.split(zxbcdt)
         count, stride = len(chunks.spans), zxbcdt.stride(0)
         xbc = conv_forward(raw_xbc, conv_weight, conv_bias, chunks)
@@ -62,7 +62,7 @@ class _MambaScan(torch.autograd.Function):
         scan.make_steps[count, triton.cdiv(shape.heads, HEAD_BLOCK)](
             raw_dt, dt_bias, a, steps, chunks.spans, stride, shape.heads, HEAD_BLOCK
         )
-        states = _states(xbc, xbc, steps, shape, chunks, backward=False)
+        states, ends = _states(xbc, xbc, steps, shape, chunks, backward=False)
         y, gated = z.new_empty(z.shape), z.new_empty(z.shape)
         scan.make_outputs[shape.heads, count](
             xbc, z, d, steps, states, y, gated, chunks.spans, stride, *shape
@@ -70,10 +70,12 @@ class _MambaScan(torch.autograd.Function):
         # The states are not kept: they are large, and quick to make again.
         ctx.save_for_backward(zxbcdt, conv_weight, conv_bias, dt_bias, a, d, xbc, steps, y)
         ctx.shape, ctx.chunks = shape, chunks
-        return gated
+        ctx.mark_non_differentiable(ends)
+        ctx.set_materialize_grads(False)
+        return gated, ends
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         zxbcdt, conv_weight, conv_bias, dt_bias, a, d, xbc, steps, y = ctx.saved_tensors
         shape, chunks = ctx.shape, ctx.chunks
         count, stride = len(chunks.spans), zxbcdt.stride(0)
@@ -85,8 +87,8 @@ class _MambaScan(torch.autograd.Function):
         scan_backward.through_gate[len(y), triton.cdiv(shape.inner, GATE_BLOCK)](
             grad.contiguous(), y, z, grad_y, grad_z, stride, shape.inner, GATE_BLOCK
         )
-        states = _states(xbc, xbc, steps, shape, chunks, backward=False)
-        grad_states = _states(grad_y, xbc, steps, shape, chunks, backward=True)
+        states = _states(xbc, xbc, steps, shape, chunks, backward=False)[0]
+        grad_states = _states(grad_y, xbc, steps, shape, chunks, backward=True)[0]
         scan_backward.to_values[shape.heads, count](
             grad_y, xbc, d, steps, states, grad_states, grad_xbc, grad_steps, partials, chunks.spans, *shape
         )
@@ -113,8 +115,8 @@ class _MambaScan(torch.autograd.Function):
 
 def _states(
     values: Tensor, xbc: Tensor, steps: Tensor, shape: _Shape, chunks: Chunks, *, backward: bool
-) -> Tensor:
-    """The state that enters each chunk, or the gradient of the one that leaves it."""
+) -> tuple[Tensor, Tensor]:
+    """The state that enters each chunk, or the gradient of the one that leaves it; then each run's last."""
     size = (shape.heads, shape.head_dim, shape.state_dim)
     states, ends = xbc.new_empty((len(chunks.spans), *size)), steps.new_empty((len(chunks.runs), *size))
     keys = xbc[:, shape.inner + backward * shape.groups * shape.state_dim :]
@@ -123,4 +125,4 @@ def _states(
             scan.pass_states[shape.heads, len(runs)](
                 values, keys, steps, states, ends, chunks.runs, runs, values.stride(0), backward, *shape
             )
-    return states
+    return states, ends

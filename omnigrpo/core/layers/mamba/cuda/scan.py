@@ -89,8 +89,7 @@ def pass_states(
         key = load_tile(keys + token * KEY_STRIDE, count, KEY_STRIDE, N, CHUNK, BN)
         weight = tl.exp(s) if BACKWARD else tl.exp(last - s) * dt
         state = tl.dot(tl.trans((value * weight[:, None]).to(key.dtype)), key, state * tl.exp(last))
-    if (parent >= 0) if BACKWARD else (branches > 0):
-        store_tile(ends + (run * H + head).to(tl.int64) * P * N, state, P, N, N)
+    store_tile(ends + (run * H + head).to(tl.int64) * P * N, state, P, N, N)
 
 
 @triton.jit

@@ -22,7 +22,10 @@ from omnigrpo.core.precision.quantisers import E4M3
 LIST_BLOCK = 1024
 MOST_LOAD = 4  # times the mean
 PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
-FP8_PRODUCT = PRODUCT | {"BK": 128}
+
+
+def product_tile(load: float, fp8: bool) -> dict[str, int]:
+    return PRODUCT | {"BK": 128} if fp8 else dict(PRODUCT)
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -59,7 +62,7 @@ def fast_decode_experts(
         if fp8:
             weight, weight_scales = fp8[2 * which : 2 * which + 2]
             quantised = *_fp8_rows(inputs.flatten(0, -2)), weight_scales, fp8.addresses[2 * which :]
-        tile = dict(FP8_PRODUCT if fp8 else PRODUCT)
+        tile = product_tile(tokens * top_k / experts, bool(fp8))
         tile["BN"] //= 2 if gated else 1  # a gated program has two tiles of weights
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache. An expert
         # with more tokens than they cover is taken in turns.
@@ -178,43 +181,44 @@ def _product(
 ) -> None:  # fmt: skip
     """With `scales`, from a row for each token to its activations; without, from a row for each choice.
 
-    With adapters of rank R, each program multiplies by A again, which it finds in the L2 cache.
+    Tiles are [outputs, tokens], as Hopper's products take 64 rows but as few as 16 columns. With adapters of
+    rank R, each program multiplies by A again, which it finds in the L2 cache.
     """
     expert, count = tl.program_id(2), tl.load(counts + tl.program_id(2))
     n, k, r = tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, BK), tl.arange(0, BR)
-    columns, has_column = expert * (2 * N if GATED else N) + n[None, :], (n < N)[None, :]
+    outputs, is_output = expert * (2 * N if GATED else N) + n[:, None], (n < N)[:, None]
     if addresses is not None:  # the weight is FP8
         weight, weight_scales = located(weight, addresses), located(weight_scales, addresses + 1)
-    weight += columns.to(tl.int64) * K + k[:, None]
-    factor = (expert.to(tl.int64) * R + r[None, :]) * K + k[:, None]
+    weight += outputs.to(tl.int64) * K + k[None, :]
+    factor = (expert.to(tl.int64) * R + r[:, None]) * K + k[None, :]
     for first in range(tl.program_id(0) * BM, count, tl.num_programs(0) * BM):
         m = first + tl.arange(0, BM)
-        choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)
-        rows, is_row = choices if scales is None else choices // TOP_K, (m < count)[:, None]
-        total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-        low, places = tl.zeros((BM, BR), tl.float32), rows[:, None] * K + k[None, :]
+        choices = tl.load(lists + expert * tokens + m, m < count, 0).to(tl.int64)[None, :]
+        rows, is_row = choices if scales is None else choices // TOP_K, (m < count)[None, :]
+        total, up = tl.zeros((BN, BM), tl.float32), tl.zeros((BN, BM), tl.float32)
+        low, places = tl.zeros((BR, BM), tl.float32), rows * K + k[:, None]
         for done in range(0, K, BK):
-            has_input, mask = is_row & (k < K - done)[None, :], has_column & (k < K - done)[:, None]
-            left = tl.load((inputs if rounded is None else rounded) + places + done, has_input, 0.0)
-            total = tl.dot(left, tl.load(weight + done, mask, 0.0), total)
+            is_deep = k < K - done
+            has_input, mask = is_row & is_deep[:, None], is_output & is_deep[None, :]
+            right = tl.load((inputs if rounded is None else rounded) + places + done, has_input, 0.0)
+            total = tl.dot(tl.load(weight + done, mask, 0.0), right, total)
             if GATED:
-                up = tl.dot(left, tl.load(weight + N * K + done, mask, 0.0), up)
+                up = tl.dot(tl.load(weight + N * K + done, mask, 0.0), right, up)
             if R > 0:
-                exact = left if rounded is None else tl.load(inputs + places + done, has_input, 0.0)
-                has_factor = (r < R)[None, :] & (k < K - done)[:, None]
-                low = tl.dot(exact, tl.load(a + factor + done, has_factor, 0.0), low)
+                exact = right if rounded is None else tl.load(inputs + places + done, has_input, 0.0)
+                low = tl.dot(tl.load(a + factor + done, (r < R)[:, None] & is_deep[None, :], 0.0), exact, low)
         if addresses is not None:
-            row_scale = tl.load(input_scales + rows)[:, None]
-            total *= row_scale * tl.load(weight_scales + columns, has_column, 0.0)
-            up *= row_scale * tl.load(weight_scales + columns + (N if GATED else 0), has_column, 0.0)
+            row_scale = tl.load(input_scales + rows)
+            total *= row_scale * tl.load(weight_scales + outputs, is_output, 0.0)
+            up *= row_scale * tl.load(weight_scales + outputs + (N if GATED else 0), is_output, 0.0)
         if R > 0:
-            shrunk, is_inside = (low * lora_scale).to(out.dtype.element_ty), (r < R)[:, None] & has_column
-            wide = b + columns.to(tl.int64) * R + r[:, None]
-            total = tl.dot(shrunk, tl.load(wide, is_inside, 0.0), total.to(shrunk.dtype).to(tl.float32))
+            shrunk, is_inside = (low * lora_scale).to(out.dtype.element_ty), is_output & (r < R)[None, :]
+            wide = b + outputs.to(tl.int64) * R + r[None, :]
+            total = tl.dot(tl.load(wide, is_inside, 0.0), shrunk, total.to(shrunk.dtype).to(tl.float32))
             if GATED:
-                up = tl.dot(shrunk, tl.load(wide + N * R, is_inside, 0.0), up.to(shrunk.dtype).to(tl.float32))
+                up = tl.dot(tl.load(wide + N * R, is_inside, 0.0), shrunk, up.to(shrunk.dtype).to(tl.float32))
         if scales is not None:
-            total = as_trained(total, bias, columns, has_column, out)
-            up = as_trained(up, bias, columns + (N if GATED else 0), has_column, out)
-            total = activated(total, up, GATED) * tl.load(scales + choices)[:, None]
-        tl.store(out + choices[:, None] * N + n[None, :], total, is_row & has_column)
+            total = as_trained(total, bias, outputs, is_output, out)
+            up = as_trained(up, bias, outputs + (N if GATED else 0), is_output, out)
+            total = activated(total, up, GATED) * tl.load(scales + choices)
+        tl.store(out + choices * N + n[:, None], total, is_row & is_output)

@@ -56,7 +56,7 @@ class Decoder:
             **self._common(width, index_tensor(joined_positions([it.positions for it in prompts]), device)),
             routed_experts=routes,
             segments=Segments.of_roots(lengths),
-            slots=[index_tensor(group.slots, device) for group in groups],
+            slots=index_tensor([group.slots for group in groups], device),
             cache_indices=(
                 index_tensor(torch.cat(pages), device),
                 index_tensor(torch.cat(indices) % size, device),

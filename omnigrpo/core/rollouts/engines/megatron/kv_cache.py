@@ -53,25 +53,35 @@ class KvCache:
         self.free_pages += pages
 
     def swap_out(self, slots: Sequence[int], pages: Sequence[int]) -> list[Tensor]:
-        """Copy these slots and pages to the host, and free them."""
+        """Copy these slots and pages to the host, and free them.
+
+        A state's remainder stays behind, which halves the copy. It only keeps roundings from adding up.
+        """
         self.give_back(slots, pages)
-        pieces = (piece for tensor, own in self._indexed(slots, pages) for piece in _pieces(tensor[own]))
-        return [piece.to("cpu", non_blocking=True) for piece in pieces]
+        kept = (
+            tensor[own, 0] if halved else tensor[own] for tensor, own, halved in self._indexed(slots, pages)
+        )
+        return [piece.to("cpu", non_blocking=True) for values in kept for piece in _pieces(values)]
 
     def swap_in(self, slots: Sequence[int], pages: Sequence[int], copies: Sequence[Tensor]) -> None:
         remaining = iter(copies)
-        for tensor, own in self._indexed(slots, pages):
+        for tensor, own, halved in self._indexed(slots, pages):
+            if halved:
+                tensor, remainder = tensor.unbind(1)
+                remainder.index_fill_(0, own, 0)
             values = tensor.new_empty(len(own), *tensor.shape[1:])
             for piece in _pieces(values):
                 piece.copy_(next(remaining), non_blocking=True)
             tensor[own] = values
         assert next(remaining, None) is None
 
-    def _indexed(self, slots: Sequence[int], pages: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _indexed(self, slots: Sequence[int], pages: Sequence[int]) -> Iterator[tuple[Tensor, Tensor, bool]]:
         indices = {"slot": index_tensor(slots, self.device), "page": index_tensor(pages, self.device)}
         for specs, layer in zip(self._specs, self.by_layer, strict=True):
             pairs = zip(specs, layer.tensors, strict=True)
-            yield from ((tensor, indices[spec.per]) for spec, tensor in pairs if spec.per != "rank")
+            yield from (
+                (tensor, indices[it.per], it.has_remainder) for it, tensor in pairs if it.per != "rank"
+            )
 
 
 def _pieces(values: Tensor) -> tuple[Tensor, ...]:

@@ -38,6 +38,7 @@ class CacheCosts:
     slot: int
     fixed: int
     slot_traffic: float = 0  # the bytes of a slot that a decoding step reads and writes
+    slot_remainder: int = 0  # those that a swap leaves behind
 
     @classmethod
     def of(cls, layers: Iterable[LayerSpec], layout: CacheLayout, value_bytes: int) -> Self:
@@ -46,10 +47,14 @@ class CacheCosts:
             sum(it.size(value_bytes) for it in tensors if it.per == per) for per in ("page", "slot", "rank")
         )
         traffic = sum(it.size(value_bytes) * it.passes for it in tensors if it.per == "slot")
-        return cls(layout.page_tokens, page, slot, fixed, traffic)
+        remainder = sum(it.size(value_bytes) // 2 for it in tensors if it.has_remainder)
+        return cls(layout.page_tokens, page, slot, fixed, traffic, remainder)
 
     def size(self, capacity: Capacity) -> int:
         return self.fixed + capacity.slots * self.slot + capacity.pages * self.page
+
+    def swapped_size(self, capacity: Capacity) -> int:
+        return capacity.slots * (self.slot - self.slot_remainder) + capacity.pages * self.page
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
