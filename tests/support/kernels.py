@@ -1,11 +1,12 @@
 """Comparing two implementations of one differentiable function."""
 
+import os
+from functools import cache
+
 import torch
 
 from omnigrpo.core.kernels.adam_state import AdamSlice
 from omnigrpo.core.layers.moe.spec import MoeSpec
-
-_generator = torch.Generator().manual_seed(0)
 
 ACTIVATIONS = [("squared_relu", 1), ("swiglu", 2)]  # with how many products the first weight fuses
 
@@ -16,7 +17,13 @@ def moe_spec(experts, top_k, scores, normalise=True, **more):
 
 
 def randn(*shape, scale=1.0):
-    return torch.randn(shape, generator=_generator) * scale
+    """Each test has its own stream, so that it fails alone as it did among the others."""
+    return torch.randn(shape, generator=_generator_of(os.environ.get("PYTEST_CURRENT_TEST"))) * scale
+
+
+@cache
+def _generator_of(_test):
+    return torch.Generator().manual_seed(0)
 
 
 def adapter_factors(experts, outputs, inputs, rank):

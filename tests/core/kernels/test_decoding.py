@@ -178,11 +178,13 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
 
 
 @in_triton
-def test_an_expert_that_every_token_chooses():
-    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
+@pytest.mark.parametrize(("tokens", "tile"), [(100, 16), (150, 32), (400, 64)])
+def test_an_expert_that_every_token_chooses(tokens, tile):
+    from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts, product_tile
 
+    assert product_tile(tokens / 16, False)["BM"] == tile
     weights = values(16, 24, 16, scale=0.3), values(16, 16, 24, scale=0.3), "squared_relu"
-    inputs = values(150, 16), integers(*[[5]] * 150), values(150, 1).float(), *weights
+    inputs = values(tokens, 16), integers(*[[5]] * tokens), values(tokens, 1).float(), *weights
     assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])
 
 
@@ -216,6 +218,9 @@ def test_fp8_experts_round_as_their_twin_does(sizes, activation, parts, rank, mo
     fp8 = cache_of(Fp8Experts, *(part for it in quantised for part in (it.values, it.scale[..., 0])))
     found = fast_decode_experts(*inputs, as_a_graph_remembers(fp8)).float()
     rounded, exact = plain_decode_experts(*inputs, fp8).float(), plain_decode_experts(*inputs).float()
+    # Rows weigh alike, or the largest would be most of each norm, and a few of its activations would decide.
+    size = exact.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    found, rounded, exact = found / size, rounded / size, exact / size
     # A last bit of bf16 can move an activation by a whole step of FP8.
     margin = 100 if INTERPRETED else 2
     assert margin * (found - rounded).norm() < (exact - rounded).norm() < 0.1 * exact.norm()

@@ -21,11 +21,12 @@ from omnigrpo.core.precision.quantisers import E4M3
 
 LIST_BLOCK = 1024
 MOST_LOAD = 4  # times the mean
-PRODUCT = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 4}
 
 
 def product_tile(load: float, fp8: bool) -> dict[str, int]:
-    return PRODUCT | {"BK": 128} if fp8 else dict(PRODUCT)
+    """Return the tile for experts that get `load` tokens on average. It has room for twice that, up to 64."""
+    tokens = 16 if load <= 8 else 32 if load <= 16 else 64
+    return {"BM": tokens, "BN": 128, "BK": 128 if fp8 else 64, "num_warps": 4, "num_stages": 4}
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
