@@ -1,9 +1,21 @@
 """RMS norms, computed in fp32 and returned in the input's precision."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 from torch.nn import functional
 
 from omnigrpo.core.kernels.dispatch import is_fast
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    eps: float
+    is_zero_centred: bool
+
+    @property
+    def gain(self) -> Tensor:
+        return 1 + self.weight.float() if self.is_zero_centred else self.weight
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -26,6 +38,15 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
 
         return fast_rms_norm(x, weight, x.shape[-1], eps, gate)
     return (rms_norm(x, weight, eps) * functional.silu(gate.float())).to(x.dtype)
+
+
+def add_and_norm(residual: Tensor, added: Tensor, norm: NormWeights) -> Tensor:
+    """Add to contiguous rows in place, and return their norm, with no gradient."""
+    if is_fast(residual):
+        from omnigrpo.core.kernels.cuda.norms import fast_add_and_norm
+
+        return fast_add_and_norm(residual, added, *norm)
+    return rms_norm(residual.add_(added), norm.gain, norm.eps)
 
 
 def plain_rms_norm(x: Tensor, weight: Tensor, group_size: int, eps: float) -> Tensor:

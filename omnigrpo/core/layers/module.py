@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from omnigrpo.core.devices import compute_device
 from omnigrpo.core.kernels.liger import liger_rms_norm
-from omnigrpo.core.kernels.norms import rms_norm
+from omnigrpo.core.kernels.norms import NormWeights, rms_norm
 from omnigrpo.core.kernels.recurrence import last_tokens
 from omnigrpo.core.kernels.segments import Cursors, Segments
 from omnigrpo.core.layers.decode_groups import DecodeGroups
@@ -79,13 +79,18 @@ class Layer(LayerPart):
     """Mixed into the Megatron layer whose `forward` trains it."""
 
     stack_field: ClassVar[str]  # of Megatron's HybridStackSubmodules
+    norm_field: ClassVar[str]  # of the layer: the norm of its input
 
     @staticmethod
     def megatron_submodules(spec: Any, norm: type) -> Any:
         raise NotImplementedError
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Return this rank's part of what the layer adds to the residual."""
+    @property
+    def input_norm(self) -> NormWeights:
+        return getattr(self, self.norm_field).weights
+
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """From the normed residual, return this rank's part of what the layer adds to it."""
         raise NotImplementedError
 
     def cache_weights(self, cache: LayerCache) -> None:
@@ -112,15 +117,15 @@ class Norm(nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     @property
-    def gain(self) -> Tensor:
-        return 1 + self.weight.float() if self.is_zero_centred else self.weight
+    def weights(self) -> NormWeights:
+        return NormWeights(self.weight, self.eps, self.is_zero_centred)
 
     def infer(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.gain, self.eps)
+        return rms_norm(hidden, self.weights.gain, self.eps)
 
     forward = infer
 
 
 class LigerNorm(Norm):
     def forward(self, hidden: Tensor) -> Tensor:
-        return liger_rms_norm(hidden, self.gain, self.eps)
+        return liger_rms_norm(hidden, self.weights.gain, self.eps)

@@ -21,16 +21,17 @@ class Rope:
         self._tables: dict[tuple[RopeSpec, int], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, heads: Tensor, spec: RopeSpec | None) -> Tensor:
-        if spec is None:
-            return heads
-        if (key := (spec, width := int(heads.shape[-1] * spec.share))) not in self._tables:
+        return rotated(heads, *self.cos_sin(spec, heads.shape[-1])) if spec else heads
+
+    def cos_sin(self, spec: RopeSpec, head_dim: int) -> tuple[Tensor, Tensor]:
+        if (key := (spec, width := int(head_dim * spec.share))) not in self._tables:
             positions = (
                 self._positions[:, None] if self._positions.ndim == 1 else self._positions[:, spec.axes]
             )
-            angles = positions[:, None] * _frequencies(spec, width, heads.device)
+            angles = positions[:, None] * _frequencies(spec, width, positions.device)
             cos, sin = angles.cos(), angles.sin()
             self._tables[key] = (cos * spec.yarn.gain, sin * spec.yarn.gain) if spec.yarn else (cos, sin)
-        return rotated(heads, *self._tables[key])
+        return self._tables[key]
 
 
 def _frequencies(spec: RopeSpec, width: int, device: torch.device) -> Tensor:

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from omnigrpo.core.kernels.block_logsumexp import block_width, plain_block_logsumexp
+from omnigrpo.core.kernels.norms import NormWeights, plain_rms_norm
 from omnigrpo.core.kernels.segments import IDLE, Cursors
 from omnigrpo.core.layers.adapter import Factors
-from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache
+from omnigrpo.core.layers.attention.kernels import plain_attend_to_cache, plain_prepare_heads
 from omnigrpo.core.layers.delta_net.kernels import plain_delta_step
 from omnigrpo.core.layers.delta_net.spec import DeltaNetSpec
 from omnigrpo.core.layers.mamba.decode_kernels import mamba_step, plain_mamba_step
@@ -75,6 +76,33 @@ def ten_rows():
     ]
     rows = [IDLE, *range(8), IDLE], [length for length, _ in prompts], own_lengths, [*range(6), 0, 1, 0, 0]
     return Cursors(*(integers(*column) for column in (*rows, tables)))
+
+
+@in_triton
+@pytest.mark.parametrize(("width", "is_zero_centred"), [(2688, False), (72, True)])
+def test_the_residual_is_added_to_and_normed(width, is_zero_centred):
+    from omnigrpo.core.kernels.cuda.norms import fast_add_and_norm
+
+    residual, added = values(5, width), values(5, width + 8)[:, :width]
+    total, norm = residual + added, NormWeights(values(width), 0.1, is_zero_centred)
+    assert_close(fast_add_and_norm(residual, added, *norm), plain_rms_norm(total, norm.gain, width, 0.1))
+    assert torch.equal(residual, total)
+
+
+@in_triton
+@pytest.mark.parametrize(
+    ("queries", "width", "half", "is_zero_centred"),
+    [(2, 128, 64, False), (3, 256, 32, True), (8, 64, 32, None), (16, 128, 0, None), (1, 80, 20, False)],
+    ids=["qwen3", "qwen3.5", "gpt-oss", "omni", "odd sizes"],
+)
+def test_heads_are_taken_from_their_projection(queries, width, half, is_zero_centred):
+    from omnigrpo.core.layers.attention.cuda.heads import fast_prepare_heads
+
+    fused, angles = values(7, 5, 2 * queries + 2, width)[:, 1:4], randn(7, 1, half, scale=3).to(DEVICE)
+    norms = [NormWeights(values(width), 0.1, is_zero_centred) for _ in "qk"]
+    inputs = fused[:, :, queries:-2], fused[:, :, -2], fused[:, :, -1]
+    inputs += None if is_zero_centred is None else norms, (angles.cos(), angles.sin()) if half else None
+    assert_close(fast_prepare_heads(*inputs), plain_prepare_heads(*inputs))
 
 
 @in_triton

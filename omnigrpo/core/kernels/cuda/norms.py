@@ -21,6 +21,14 @@ def fast_rms_norm(
     return _RmsNorm.apply(rows, weight, gate, group_size, eps).view(x.shape)
 
 
+def fast_add_and_norm(
+    residual: Tensor, added: Tensor, weight: Tensor, eps: float, is_zero_centred: bool
+) -> Tensor:
+    out, sizes = torch.empty_like(residual), (len(weight), block_for(len(weight)))
+    _add_and_norm[(len(out),)](residual, added.contiguous(), weight, out, eps, is_zero_centred, *sizes)
+    return out
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -62,6 +70,21 @@ def _forward(
         raw = load_tile(gate + corner, tokens - token, WIDTH, GROUP, ROWS, BLOCK).to(tl.float32)
         values *= raw * tl.sigmoid(raw)
     store_tile(out + corner, values, tokens - token, WIDTH, GROUP)
+
+
+@triton.jit
+def _add_and_norm(
+    residual: tensor, added: tensor, weight: tensor, out: tensor, eps: tensor, ZERO_CENTRED: constexpr,
+    WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gain = tl.load(weight + columns, inside).to(tl.float32) + (1.0 if ZERO_CENTRED else 0.0)
+    total = tl.load(residual + at, inside, 0.0).to(tl.float32) + tl.load(added + at, inside, 0.0)
+    total = total.to(residual.dtype.element_ty)  # the trainer norms the rounded sum
+    tl.store(residual + at, total, inside)
+    values = total.to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from omnigrpo.core.kernels.dispatch import is_fast, is_hopper
+from omnigrpo.core.kernels.norms import NormWeights, rms_norm
+from omnigrpo.core.kernels.rope import rotated
 from omnigrpo.core.kernels.segments import IDLE, ROOT, Cursors, Segments
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
@@ -127,6 +129,37 @@ def tile_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) 
     scaled = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     heads = zip(scaled.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), strict=True)
     return torch.stack([(query @ key.T).softmax(-1) @ value for query, key, value in heads]).view(q.shape)
+
+
+def prepare_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    norms: tuple[NormWeights, NormWeights] | None,
+    cos_sin: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Norm and rotate q and k, with no gradient.
+
+    Takes views of one projection, q [T, Hkv, Hq / Hkv, D] and k, v [T, Hkv, D]; returns q as [T, Hq, D].
+    """
+    if is_fast(q):
+        from omnigrpo.core.layers.attention.cuda.heads import fast_prepare_heads
+
+        return fast_prepare_heads(q, k, v, norms, cos_sin)
+    return plain_prepare_heads(q, k, v, norms, cos_sin)
+
+
+def plain_prepare_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    norms: tuple[NormWeights, NormWeights] | None,
+    cos_sin: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q = q.flatten(1, 2)
+    if norms:
+        q, k = (rms_norm(it, norm.gain, norm.eps) for it, norm in zip((q, k), norms, strict=True))
+    return (rotated(q, *cos_sin), rotated(k, *cos_sin), v) if cos_sin else (q, k, v)
 
 
 def attend_to_cache(

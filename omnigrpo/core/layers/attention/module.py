@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from omnigrpo.core.kernels.segments import Segments
-from omnigrpo.core.layers.attention.kernels import attend_to_cache, shared_prompt_attention
+from omnigrpo.core.layers.attention.kernels import attend_to_cache, prepare_heads, shared_prompt_attention
 from omnigrpo.core.layers.attention.spec import AttentionSpec
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.linear import ColumnLinear, RowLinear
@@ -34,6 +34,7 @@ from omnigrpo.core.layers.state import KeyValues, LayerCache, Softmax
 
 class AttentionLayer(Layer, TransformerLayer):
     stack_field = "attention_layer"
+    norm_field = "input_layernorm"
     spec: AttentionSpec
 
     @staticmethod
@@ -53,14 +54,12 @@ class AttentionLayer(Layer, TransformerLayer):
             sharded_state_dict_keys_map={"input_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         own, spec, key_values = self.self_attention, self.spec, KeyValues(cache.tensors[0], cache.addresses)
-        q, k, v, *gate = self._own_heads(
-            own.linear_qkv.infer(self.input_layernorm.infer(hidden)), batch.groups
-        )
-        if spec.qk_norm:
-            q, k = own.q_layernorm.infer(q), own.k_layernorm.infer(k)
-        q, k = batch.rope(q, spec.rope), batch.rope(k, spec.rope)
+        q, k, v, *gate = self._own_heads(own.linear_qkv.infer(x), batch.groups)
+        norms = (own.q_layernorm.weights, own.k_layernorm.weights) if spec.qk_norm else None
+        cos_sin = batch.rope.cos_sin(spec.rope, spec.head_dim) if spec.rope else None
+        q, k, v = prepare_heads(q, k, v, norms, cos_sin)
         if isinstance(batch, Decode):
             attended = attend_to_cache(q, k, v, key_values, batch.cursors, own.core_attention.softmax)
         else:
@@ -68,18 +67,18 @@ class AttentionLayer(Layer, TransformerLayer):
             key_values.pages[batch.cache_indices] = torch.stack([k, v], dim=1)
             attended = shared_prompt_attention(q, k, v, batch.segments, own.core_attention.softmax)
         if spec.output_gate:
-            attended = (attended * gate[0].float().sigmoid()).to(attended.dtype)
+            attended = (attended.view_as(gate[0]) * gate[0].float().sigmoid()).to(attended.dtype)
         return own.linear_proj.infer(attended.flatten(1))
 
     def _own_heads(self, fused: Tensor, groups: DecodeGroups) -> tuple[Tensor, ...]:
-        """Return q, k, v and any gate. Megatron keeps a KV head's queries, gates, key and value as one."""
+        """Return views of q, k, v and any gate, by KV head. Megatron keeps each KV head's as one."""
         spec, tp = self.spec, groups.tp
         queries, sharers = spec.heads // spec.kv_heads, max(1, tp.size() // spec.kv_heads)
         if sharers > 1:
             fused = groups.gather_columns(fused).chunk(spec.kv_heads, dim=1)[tp.rank() // sharers]
         heads = fused.unflatten(1, (-1, (1 + spec.output_gate) * queries + 2, spec.head_dim))
         parts = heads[:, :, :-2].split(queries, dim=2)
-        q, *gate = (it.flatten(1, 2).chunk(sharers, dim=1)[tp.rank() % sharers] for it in parts)
+        q, *gate = (it.chunk(sharers, dim=2)[tp.rank() % sharers] for it in parts)
         return q, heads[:, :, -2], heads[:, :, -1], *gate
 
 

@@ -32,6 +32,7 @@ from omnigrpo.core.layers.state import DeltaState, DeltaWeights, LayerCache
 
 class DeltaNetLayer(Layer, TransformerLayer):
     stack_field = "gdn_layer"
+    norm_field = "input_layernorm"
     spec: DeltaNetSpec
 
     @staticmethod
@@ -43,9 +44,9 @@ class DeltaNetLayer(Layer, TransformerLayer):
             sharded_state_dict_keys_map={"input_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         own, state = self.self_attention, DeltaState._make([*cache.tensors, cache.addresses])
-        qkv, z, b, a = split_projection(own.in_proj.infer(self.input_layernorm.infer(hidden)), self.spec)
+        qkv, z, b, a = split_projection(own.in_proj.infer(x), self.spec)
         if isinstance(batch, Decode):
             out = delta_step(qkv, b, a, own.weights, self.spec, state, batch.cursors)
         else:

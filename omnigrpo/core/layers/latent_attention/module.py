@@ -26,6 +26,7 @@ from omnigrpo.core.layers.state import KeyValues, LayerCache, Softmax
 
 class LatentAttentionLayer(Layer, TransformerLayer):
     stack_field = "attention_layer"
+    norm_field = "input_layernorm"
     spec: LatentAttentionSpec
 
     @staticmethod
@@ -36,9 +37,9 @@ class LatentAttentionLayer(Layer, TransformerLayer):
             self_attn_bda=get_bias_dropout_add,
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         own, spec, latents = self.self_attention, self.spec, KeyValues(cache.tensors[0], cache.addresses)
-        down = batch.groups.gather_columns(own.linear_qkv_down_proj.infer(self.input_layernorm.infer(hidden)))
+        down = batch.groups.gather_columns(own.linear_qkv_down_proj.infer(x))
         q, latent, k_rope = down.split(spec.down_widths, dim=1)
         latent = own.kv_layernorm.infer(latent)
         q, k_rope = own.with_positions(

@@ -20,6 +20,7 @@ from omnigrpo.core.layers.state import LayerCache, MambaState, ScanWeights
 
 class MambaLayer(Layer, mamba_layer.MambaLayer):
     stack_field = "mamba_layer"
+    norm_field = "norm"
     spec: MambaSpec
 
     @staticmethod
@@ -31,12 +32,12 @@ class MambaLayer(Layer, mamba_layer.MambaLayer):
             sharded_state_dict_keys_map={"norm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         mixer, state = self.mixer, MambaState._make([*cache.tensors, cache.addresses])
         weights = ScanWeights(
             mixer.conv1d_weight[:, 0], mixer.conv1d_bias, mixer.dt_bias, mixer.A_log, mixer.D
         )
-        zxbcdt = mixer.in_proj.infer(self.norm.infer(hidden))
+        zxbcdt = mixer.in_proj.infer(x)
         if isinstance(batch, Decode):
             gated = mamba_step(zxbcdt, weights, state, batch.cursors)
         else:

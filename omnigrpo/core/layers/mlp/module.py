@@ -20,6 +20,7 @@ LINEARS = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
 
 class MlpLayer(Layer, MLPLayer):
     stack_field = "mlp_layer"
+    norm_field = "pre_mlp_layernorm"
 
     @staticmethod
     def megatron_submodules(spec: MlpSpec, norm: type) -> Any:
@@ -31,8 +32,8 @@ class MlpLayer(Layer, MLPLayer):
             sharded_state_dict_keys_map={"pre_mlp_layernorm.": spec.norm_key.removesuffix("weight")},
         )
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self.mlp.infer(self.pre_mlp_layernorm.infer(hidden))
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        return self.mlp.infer(x)
 
 
 class Mlp(MLP):

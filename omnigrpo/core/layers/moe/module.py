@@ -36,6 +36,7 @@ _MEGATRON_KEYS |= {"up_bias": "linear_fc1.bias", "down_bias": "linear_fc2.bias"}
 
 class MoeLayer(Layer, MoETransformerLayer):
     stack_field = "moe_layer"
+    norm_field = "pre_mlp_layernorm"
     spec: MoeSpec
     moe_index: int  # among the whole model's layers that have experts
 
@@ -52,8 +53,8 @@ class MoeLayer(Layer, MoETransformerLayer):
         choose = replay and partial(replay.choose, self.moe_index)
         return hidden_states + self.mlp(self.pre_mlp_layernorm(hidden_states), choose), None
 
-    def infer(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        x, tp, ep = self.pre_mlp_layernorm.infer(hidden), batch.groups.tp, batch.groups.ep
+    def infer(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        tp, ep = batch.groups.tp, batch.groups.ep
         record = None if batch.routed_experts is None else batch.routed_experts[:, self.moe_index]
         fp8 = Fp8Experts._make([*cache.tensors, cache.addresses]) if cache.tensors else None
         # A prefill's products fill the GPU, and a second stream would keep memory of its own for them.

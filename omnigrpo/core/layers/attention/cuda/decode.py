@@ -16,14 +16,13 @@ from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
 SHARED_QUERIES = 64  # that one program takes through a prompt; the group's other programs find it in L2
-OWN = {"num_warps": 4, "num_stages": 3}
 
 
 def fast_attend_to_cache(
     q: Tensor, k: Tensor, v: Tensor, cache: KeyValues, cursors: Cursors, softmax: Softmax = USUAL_SOFTMAX
 ) -> Tensor:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    (rows, heads, width), out = k.shape, torch.zeros_like(q)
+    (rows, heads, width), out = k.shape, torch.empty_like(q)
     queries = q.shape[1] // heads
     to_prompt, log_mass = (
         torch.empty_like(q, dtype=torch.float32),
@@ -38,7 +37,7 @@ def fast_attend_to_cache(
         )
     _attend_to_own[rows, heads](
         q, k, v, softmax.sinks, to_prompt, log_mass, out, cursors.slots, cursors.own_lengths, *pages, *sizes,
-        max(16, tile), softmax.window, **OWN,
+        max(16, tile), softmax.window,
     )  # fmt: skip
     return out
 
@@ -77,12 +76,13 @@ def _attend_to_own(
     WINDOW: constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
+    at = (row * H + head) * Q
     if tl.load(slots + row) < 0:
+        store_tile(out + at * D, tl.zeros((BQ, BD), tl.float32), Q, D, D)
         return
     pages, length = located(pages, addresses) + head * D, tl.load(own_lengths + row)
     prompt_table, prompt_length = tables + row * table_stride, tl.load(prompt_lengths + row)
     table = prompt_table + tl.cdiv(prompt_length, PAGE)
-    at = (row * H + head) * Q
     queries = load_tile(q + at * D, Q, D, D, BQ, BD)
     key = load_tile(k + (row * H + head) * D, 1, D, D, 1, BD)
     value = load_tile(v + (row * H + head) * D, 1, D, D, 1, BD)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from omnigrpo.core.groups import Prompt
+from omnigrpo.core.kernels.norms import add_and_norm
 from omnigrpo.core.kernels.segments import Cursors, Segments, index_tensor
 from omnigrpo.core.layers.decode_groups import DecodeGroups
 from omnigrpo.core.layers.module import Batch, Decode, Prefill
@@ -98,10 +99,13 @@ class Decoder:
         stages = self.groups.pp
         if not self._model.pre_process:
             dist.recv(hidden, group=stages, group_src=stages.rank() - 1)
+        added = torch.zeros_like(hidden)  # a layer's output joins the residual in the next one's norm
         for layer, own_cache in zip(self.layers, cache.by_layer, strict=True):
-            hidden = hidden + self.groups.all_reduce(layer.infer(hidden, batch, own_cache))
-            if added := deepstack.get(layer.layer_number - 1):
-                hidden.index_add_(0, *added)
+            x = add_and_norm(hidden, added, layer.input_norm)
+            added = self.groups.all_reduce(layer.infer(x, batch, own_cache))
+            if features := deepstack.get(layer.layer_number - 1):
+                added.index_add_(0, *features)
+        hidden += added
         if not self.has_head:
             dist.send(hidden, group=stages, group_dst=stages.rank() + 1)
         return hidden
