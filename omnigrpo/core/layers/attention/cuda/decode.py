@@ -15,7 +15,9 @@ from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, located, stor
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import USUAL_SOFTMAX, KeyValues, Softmax
 
-SHARED_QUERIES = 64  # that one program takes through a prompt; the group's other programs find it in L2
+# That one program takes through a prompt; the group's other programs find it in L2. Of heads wider than 128
+# it takes half as many, which is what its registers and an L40S's shared memory hold.
+SHARED_QUERIES = 64
 
 
 def fast_attend_to_cache(
@@ -32,9 +34,8 @@ def fast_attend_to_cache(
     sizes = (softmax.scale or width**-0.5, heads, queries, width, block_for(width), cache.pages.shape[1])
     tile = triton.next_power_of_2(queries)
     if not softmax.window:
-        _attend_to_prompt[rows, heads](
-            q, to_prompt, log_mass, cursors.places, *pages, *sizes, max(SHARED_QUERIES, tile)
-        )
+        shared = max(SHARED_QUERIES // (2 if width > 128 else 1), tile)
+        _attend_to_prompt[rows, heads](q, to_prompt, log_mass, cursors.places, *pages, *sizes, shared)
     _attend_to_own[rows, heads](
         q, k, v, softmax.sinks, to_prompt, log_mass, out, cursors.slots, cursors.own_lengths, *pages, *sizes,
         max(16, tile), softmax.window,

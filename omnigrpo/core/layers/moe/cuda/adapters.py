@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from omnigrpo.core.layers.adapter import Factors
-from omnigrpo.core.layers.moe.cuda.weight_gradient import tile_size, weight_gradient
+from omnigrpo.core.layers.moe.cuda.weight_gradient import NARROWEST, tile_size, weight_gradient
 
 TILE = {"BM": 64, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 3}
 MOST_RANK = 256
@@ -23,13 +23,16 @@ def add_adapters(product: Tensor, rows: Tensor, adapter: Factors, ends: Tensor) 
     # Each expert's last tile may be partly empty.
     _add_adapters[(triton.cdiv(len(rows), TILE["BM"]) + experts,)](
         product, shrunk, rows, a, b, ends, float(scale), *a.stride()[1:], *b.stride()[1:], experts, inputs,
-        rank, b.shape[1], triton.next_power_of_2(experts), tile_size(rank, MOST_RANK), **for_rank(TILE, rank),
+        rank, b.shape[1], triton.next_power_of_2(experts), tile_size(rank, MOST_RANK),
+        **for_rank(TILE, rank, "BN"),
     )  # fmt: skip
     return shrunk
 
 
-def for_rank(tile: dict[str, int], rank: int) -> dict[str, int]:
-    """Load fewer tiles ahead for a wide adapter, as they would not fit in an Ampere's shared memory."""
+def for_rank(tile: dict[str, int], rank: int, short: str) -> dict[str, int]:
+    """Shrink a wide adapter's tile until it fits in an L40S's shared memory. Side `short` may be halved."""
+    if rank > 128:
+        tile = tile | {short: max(tile[short] // 2, NARROWEST)}
     return tile | {"num_stages": 2} if rank > 64 else tile
 
 

@@ -23,10 +23,10 @@ LIST_BLOCK = 1024
 MOST_LOAD = 4  # times the mean
 
 
-def product_tile(load: float, fp8: bool) -> dict[str, int]:
+def product_tile(load: float, is_all_fp8: bool) -> dict[str, int]:
     """Return the tile for experts that get `load` tokens on average. It has room for twice that, up to 64."""
     tokens = 16 if load <= 8 else 32 if load <= 16 else 64
-    return {"BM": tokens, "BN": 128, "BK": 128 if fp8 else 64, "num_warps": 4, "num_stages": 4}
+    return {"BM": tokens, "BN": 128, "BK": 128 if is_all_fp8 else 64, "num_warps": 4, "num_stages": 4}
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ def fast_decode_experts(
         if fp8:
             weight, weight_scales = fp8[2 * which : 2 * which + 2]
             quantised = *_fp8_rows(inputs.flatten(0, -2)), weight_scales, fp8.addresses[2 * which :]
-        tile = product_tile(tokens * top_k / experts, bool(fp8))
+        tile = for_rank(product_tile(tokens * top_k / experts, bool(fp8) and not adapter), rank, "BM")
         tile["BN"] //= 2 if gated else 1  # a gated program has two tiles of weights
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache. An expert
         # with more tokens than they cover is taken in turns.
@@ -72,7 +72,7 @@ def fast_decode_experts(
         sizes = (tokens, top_k, out.shape[2], weight.shape[2], rank, tile_size(rank, MOST_RANK))
         _product[grid](
             inputs, weight, *quantised, a, b, float(scale), probs.contiguous() if is_up else None,
-            up_bias if is_up else None, out, lists, counts, *sizes, gated, **for_rank(tile, rank),
+            up_bias if is_up else None, out, lists, counts, *sizes, gated, **tile,
         )  # fmt: skip
         return out
 

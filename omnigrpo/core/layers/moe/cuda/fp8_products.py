@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from omnigrpo.core.kernels.dispatch import has_small_shared_memory
 from omnigrpo.core.layers.moe.copies import Copies
 from omnigrpo.core.precision.quantisers import Quantised
 
@@ -24,7 +25,7 @@ def grouped_product(rows: Quantised, weights: Quantised, copies: Copies) -> Tens
     _grouped[(programs,)](
         _tiles(rows.values, TILE_ROWS), _tiles(weights.values.flatten(0, 1), TILE_COLUMNS),
         _tiles(out, TILE_ROWS, TILE_COLUMNS // 2), rows.scale, weights.scale, copies.owners, copies.ends,
-        experts, width, depth, **_TILE, num_stages=3,
+        experts, width, depth, **_TILE, num_stages=2 if has_small_shared_memory(out) else 3,
     )  # fmt: skip
     return out
 
@@ -34,7 +35,7 @@ def add_products(totals: Tensor, left: Quantised, right: Quantised, ends: Tensor
     experts, rows, columns = totals.shape
     _add[(ceil(columns / TILE_COLUMNS), ceil(rows / TILE_ROWS), experts)](
         totals, _tiles(left.values, TILE_ROWS), _tiles(right.values, TILE_COLUMNS), left.scale, right.scale,
-        ends, rows, columns, **_TILE, num_stages=4,
+        ends, rows, columns, **_TILE, num_stages=3 if has_small_shared_memory(totals) else 4,
     )  # fmt: skip
 
 
