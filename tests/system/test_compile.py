@@ -1,6 +1,7 @@
 """Triton's kernels compile for each GPU at the released models' widths, and fit it. Nothing is launched."""
 
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -162,11 +163,10 @@ def test_experts(gpu, spec, rank):
     x, chosen = empty(256, spec.hidden), integers(256, spec.top_k)
     probs, bias = empty(*chosen.shape, dtype=torch.float32), empty(*weights[0].shape[:2])
     rest = spec.activation, adapters, bias if spec.biased else None
-    fast_decode_experts(x, chosen, probs, *weights, *rest[:2], None, rest[2])
-    if gpu.major >= FORMATS["fp8"].first_capability:
-        parts = [(it.to(torch.float8_e4m3fn), empty(*it.shape[:2], dtype=torch.float32)) for it in weights]
-        fp8 = Fp8Experts(*parts[0], *parts[1], integers(4))
-        fast_decode_experts(x, chosen, probs, *weights, *rest[:2], fp8, rest[2])
+    parts = [(it.to(torch.float8_e4m3fn), empty(*it.shape[:2], dtype=torch.float32)) for it in weights]
+    copies = [Fp8Experts(*parts[0], *parts[1], integers(4))] * (gpu.major >= FORMATS["fp8"].first_capability)
+    for fp8, tokens in product([None, *copies], (ROWS, len(x))):  # the smallest tile and the largest
+        fast_decode_experts(x[:tokens], chosen[:tokens], probs[:tokens], *weights, *rest[:2], fp8, rest[2])
     forward_and_backward(lambda x, *it: fast_experts(x, chosen, *it, *rest), x, probs, *weights)
     gpu.assert_fits()
 

@@ -17,8 +17,10 @@ def is_fast(tensor: Tensor) -> bool:
 
 def has_small_shared_memory(tensor: Tensor) -> bool:
     """Whether a program has 99 KiB of it, as on RTX cards, and not an A100's 163 KiB or more."""
-    gpu = torch.cuda.get_device_properties(tensor.device) if tensor.is_cuda else None
-    return gpu is not None and gpu.shared_memory_per_block_optin < 163 * 1024
+    if not tensor.is_cuda:
+        return False
+    gpu = torch.cuda.get_device_properties(tensor.device)
+    return gpu.shared_memory_per_block_optin < 163 * 1024  # type: ignore[attr-defined]  # not in torch's stubs
 
 
 def is_hopper(tensor: Tensor) -> bool:

@@ -56,6 +56,15 @@ def assert_close(found, expected):
         assert (ours.float() - theirs.float()).norm() <= TOLERANCE * theirs.float().norm()
 
 
+@pytest.fixture(params=[4] if INTERPRETED else [4, 12, 48], ids="load{}".format)
+def each_tile(request, monkeypatch):
+    """Each load takes a tile of its own, which a GPU compiles to other instructions."""
+    from omnigrpo.core.layers.moe.cuda import decode
+
+    tile_for = decode.product_tile
+    monkeypatch.setattr(decode, "product_tile", lambda _, is_all_fp8: tile_for(request.param, is_all_fp8))
+
+
 def five_slots(kind, channels, *shape):
     leftovers, states = values(5, 16, channels + shape[0]).fill_(torch.nan), values(5, 2, *shape)
     write_states(states, integers(*range(5)), randn(5, *shape).to(DEVICE))
@@ -191,7 +200,7 @@ def test_steps_of_the_delta_rule(sizes):
 @pytest.mark.parametrize("sizes", [(150, 72, 136)] if INTERPRETED else [(150, 72, 136), (700, 2688, 1856)])
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
 @pytest.mark.parametrize("rank", [0, 6] if INTERPRETED else [0, 6, 16, 256])
-def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation, parts, rank):
+def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation, parts, rank, each_tile):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
     tokens, hidden, width = sizes
@@ -217,7 +226,7 @@ def test_an_expert_that_every_token_chooses(tokens, tile):
 
 
 @in_triton
-def test_clamped_experts_with_biases():
+def test_clamped_experts_with_biases(each_tile):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
     probs, chosen = randn(70, 6).to(DEVICE).sigmoid().topk(3)
@@ -230,7 +239,7 @@ def test_clamped_experts_with_biases():
 @pytest.mark.parametrize("sizes", [(70, 144, 80)] if INTERPRETED else [(70, 144, 80), (700, 2688, 1856)])
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
 @pytest.mark.parametrize("rank", [0, 16])
-def test_fp8_experts_round_as_their_twin_does(sizes, activation, parts, rank, monkeypatch):
+def test_fp8_experts_round_as_their_twin_does(sizes, activation, parts, rank, each_tile, monkeypatch):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts
 
     if INTERPRETED:
