@@ -48,13 +48,13 @@ pytestmark = pytest.mark.system
 GPUS = {"A100": (80, 163), "L40S": (89, 99), "H100": (90, 227), "B200": (100, 227), "RTX 5090": (120, 99)}
 TENSOR_MEMORY_COLUMNS = 512
 MODELS = ("omni-30b", "qwen3-vl-2b", "qwen3.5-4b", "qwen3-moe-slice", "gpt-oss-slice", "deepseek-v3-slice")
+LAYERS = [(name, spec) for name in MODELS for spec in family_of(random_config(name)).language.kinds]
 EXPERTS = "omnigrpo.core.layers.moe.cuda"
 ROWS, ROW = 16, Segments((128, 64, 64), (ROOT, 0, 0))
 
 
 def each_layer(kind):
-    kinds = {name: family_of(random_config(name)).language.kinds for name in MODELS}
-    found = [pytest.param(it, id=name) for name in MODELS for it in kinds[name] if isinstance(it, kind)]
+    found = [pytest.param(spec, id=name) for name, spec in LAYERS if isinstance(spec, kind)]
     assert found
     return pytest.mark.parametrize("spec", found)
 
@@ -106,8 +106,7 @@ def forward_and_backward(function, *inputs):
 
 
 def expert_weights(spec, rank):
-    parts = 1 if spec.activation == "squared_relu" else 2
-    shapes = (parts * spec.width, spec.hidden), (spec.hidden, spec.width)
+    shapes = [weight.shape for weight in spec.expert.weights]
     factors = [Factors(empty(16, rank, inputs), empty(16, outputs, rank), 1.0) for outputs, inputs in shapes]
     return [empty(16, *it) for it in shapes], factors if rank else None
 
