@@ -122,6 +122,7 @@ def _config(workload: StepWorkload, out: Path, recompute: bool, micro_batch: int
         use_vllm=vllm,
         vllm_mode="colocate",
         vllm_max_model_length=workload.processor().context,
+        vllm_importance_sampling_correction=False,  # it takes another forward pass, and our recipe has none
         bf16=workload.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=recompute,
