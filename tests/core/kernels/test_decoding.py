@@ -215,7 +215,7 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
 
 
 @in_triton
-@pytest.mark.parametrize(("tokens", "tile"), [(100, 16), (150, 32), (400, 64)])
+@pytest.mark.parametrize(("tokens", "tile"), [(60, 16), (150, 32), (400, 64)])
 def test_an_expert_that_every_token_chooses(tokens, tile):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts, product_tile
 

@@ -38,7 +38,7 @@ def fast_attend_to_cache(
         _attend_to_prompt[rows, heads](q, to_prompt, log_mass, cursors.places, *pages, *sizes, shared)
     _attend_to_own[rows, heads](
         q, k, v, softmax.sinks, to_prompt, log_mass, out, cursors.slots, cursors.own_lengths, *pages, *sizes,
-        max(16, tile), softmax.window,
+        max(16, tile), softmax.window, num_warps=2, num_stages=2,
     )  # fmt: skip
     return out
 

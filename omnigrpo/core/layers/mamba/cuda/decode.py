@@ -1,6 +1,6 @@
 """A Mamba2 step, with one program for each row and a few heads of one group."""
 
-from math import gcd
+from math import gcd, prod
 
 import triton
 import triton.language as tl
@@ -12,18 +12,21 @@ from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, located
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import MambaState, ScanWeights
 
-STEP = {"HEADS": 2, "num_warps": 4}
-WRITE = {"HEADS": 4, "num_warps": 8}
+STEP = {"HEADS": 1, "num_warps": 1, "maxnreg": 168}
+WRITE = {"HEADS": 4, "num_warps": 4}
+TIMED_STATE = 64 * 128  # the entries of a head's state for which these were chosen; more get more warps
 
 
 def fast_mamba_step(zxbcdt: Tensor, weights: ScanWeights, state: MambaState, cursors: Cursors) -> Tensor:
     z, raw_xbc, _ = state.split(zxbcdt)
     (heads, *widths), out = state.states.shape[2:], z.new_empty(z.shape)
     where = convolve_step(raw_xbc, weights.conv_weight, weights.conv_bias, state, cursors)
-    shared = (weights.dt_bias, weights.a_log, state.states, *where, heads, state.groups, *widths)
+    blocks = [block_for(width) for width in widths]
+    shared = (weights.dt_bias, weights.a_log, state.states, *where, heads, state.groups, *widths, *blocks)
     for kernel, own, tile in ((_step, (z, weights.d, out), STEP), (_write_states, (), WRITE)):
         tile = tile | {"HEADS": gcd(tile["HEADS"], heads // state.groups)}
-        kernel[heads // tile["HEADS"], len(z)](*own, *shared, *map(block_for, widths), **tile)
+        tile["num_warps"] *= triton.cdiv(prod(blocks), TIMED_STATE)
+        kernel[heads // tile["HEADS"], len(z)](*own, *shared, **tile)
     return out
 
 
