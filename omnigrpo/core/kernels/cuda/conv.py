@@ -1,4 +1,8 @@
-"""The recurrent layers' causal convolution with SiLU. A branch's window reaches back into its root."""
+"""The recurrent layers' causal convolution with SiLU. A branch's window reaches back into its root.
+
+A program takes some channels through one chunk, token by token, with the window of four inputs in registers.
+It loads AHEAD tokens at a time, because Triton does not pipeline such loads.
+"""
 
 import torch
 import triton
@@ -6,142 +10,142 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from omnigrpo.core.kernels.cuda.chunks import CHUNK, Chunks, read_run, read_span
-from omnigrpo.core.kernels.cuda.tiles import load_tile, silu_slope, store_tile
+from omnigrpo.core.kernels.cuda.chunks import Chunks, read_run, read_span
+from omnigrpo.core.kernels.cuda.tiles import silu_slope
 
-BLOCK = 32
-WARPS = 2
+TILE = {"BLOCK": 128, "AHEAD": 4, "num_warps": 1}
+TAPS = tl.constexpr(4)
 
 
 def conv_forward(x: Tensor, weight: Tensor, bias: Tensor, chunks: Chunks) -> Tensor:
-    out = x.new_empty(x.shape)
-    grid = (triton.cdiv(x.shape[1], BLOCK), len(chunks.spans))
-    _forward[grid](
-        x,
-        weight,
-        bias,
-        out,
-        chunks.runs,
-        chunks.spans,
-        x.stride(0),
-        *weight.shape,
-        BLOCK,
-        num_warps=WARPS,
-    )
+    out, grid = x.new_empty(x.shape), (triton.cdiv(len(weight), TILE["BLOCK"]), len(chunks.spans))
+    _forward[grid](x, weight, bias, out, chunks.runs, chunks.spans, x.stride(0), len(weight), **TILE)
     return out
 
 
 def conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, grad_x: Tensor, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
-    """Overwrites `grad`, fills `grad_x`, and returns the gradients of weight and bias."""
-    channels, taps = weight.shape
-    partials = x.new_empty((len(chunks.spans), taps + 1, channels), dtype=torch.float32)
-    grid = (triton.cdiv(channels, BLOCK), len(chunks.spans))
-    layout = (chunks.runs, chunks.spans, x.stride(0), channels, taps, BLOCK)
-    _backward_weights[grid](grad, x, weight, bias, partials, *layout, num_warps=WARPS)
-    _backward_inputs[grid](grad, weight, grad_x, *layout, num_warps=WARPS)
+    """Fill `grad_x`, which has x's strides, and return the gradients of weight and bias."""
+    partials = x.new_empty((len(chunks.spans), TAPS.value + 1, len(weight)), dtype=torch.float32)
+    _backward[triton.cdiv(len(weight), TILE["BLOCK"]), len(chunks.spans)](
+        grad, x, weight, bias, grad_x, partials, chunks.runs, chunks.spans, x.stride(0), len(weight), **TILE
+    )
     sums = partials.sum(dim=0)
-    return sums[:taps].T, sums[taps]
+    return sums[:-1].T, sums[-1]
 
 
 @triton.jit
-def _earlier(
-    x: tensor, runs: tensor, spans: tensor, back: constexpr, columns: tensor,
-    STRIDE: constexpr, CHANNELS: constexpr,
-) -> tensor:  # fmt: skip
-    """For each token of this chunk, the input `back` tokens before it."""
-    start, count, run = read_span(spans, tl.program_id(1))
-    run_start, _, _, parent, _ = read_run(runs, run)
+def _read_weights(weight: tensor, bias: tensor, columns: tensor, inside: tensor) -> tuple[tensor, ...]:
+    """The four taps, from the oldest input's to the newest's, and then the bias."""
+    weight += columns * TAPS
+    return (
+        tl.load(weight, inside).to(tl.float32),
+        tl.load(weight + 1, inside).to(tl.float32),
+        tl.load(weight + 2, inside).to(tl.float32),
+        tl.load(weight + 3, inside).to(tl.float32),
+        tl.load(bias + columns, inside).to(tl.float32),
+    )
+
+
+@triton.jit
+def _read_bounds(runs: tensor, run: tensor) -> tuple[tensor, ...]:
+    """A run's first token and length, and the end and length of its root. A root's own root is empty."""
+    start, length, _, parent, _ = read_run(runs, run)
     root_start, root_length, _, _, _ = read_run(runs, tl.maximum(parent, 0))
-    rows = tl.arange(0, CHUNK)
-    place = (start - run_start).to(tl.int32) + rows - back
-    tokens = place + tl.where(place >= 0, run_start, root_start + root_length)
-    exists = (rows < count) & (place >= tl.where(parent >= 0, -root_length, 0))
-    mask = exists[:, None] & (columns < CHANNELS)[None, :]
-    return tl.load(x + tokens[:, None] * STRIDE + columns[None, :], mask, 0.0).to(tl.float32)
+    return start, length, root_start + root_length, tl.where(parent >= 0, root_length, 0)
 
 
 @triton.jit
-def _tap(weight: tensor, back: constexpr, columns: tensor, CHANNELS: constexpr, TAPS: constexpr) -> tensor:
-    return tl.load(weight + columns * TAPS + TAPS - 1 - back, columns < CHANNELS, 0.0).to(tl.float32)[None, :]
-
-
-@triton.jit
-def _convolve(
-    x: tensor, weight: tensor, bias: tensor, runs: tensor, spans: tensor, columns: tensor,
-    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr,
-) -> tensor:  # fmt: skip
-    total = tl.load(bias + columns, columns < CHANNELS, 0.0).to(tl.float32)[None, :]
-    for back in tl.static_range(TAPS):
-        total += _earlier(x, runs, spans, back, columns, STRIDE, CHANNELS) * _tap(
-            weight, back, columns, CHANNELS, TAPS
-        )
-    return total
+def _input(x: tensor, inside: tensor, bounds: tensor, place: tensor, STRIDE: constexpr) -> tensor:
+    """The input at a place in a run. Negative places count back from its root's end."""
+    start, length, root_end, root_length = bounds
+    token, exists = place + tl.where(place >= 0, start, root_end), (place >= -root_length) & (place < length)
+    return tl.load(x + token * STRIDE, inside & exists, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _forward(
     x: tensor, weight: tensor, bias: tensor, out: tensor, runs: tensor, spans: tensor,
-    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
+    STRIDE: constexpr, CHANNELS: constexpr, BLOCK: constexpr, AHEAD: constexpr,
 ) -> None:  # fmt: skip
-    first = tl.program_id(0) * BLOCK
-    start, count, _ = read_span(spans, tl.program_id(1))
-    total = _convolve(x, weight, bias, runs, spans, first + tl.arange(0, BLOCK), STRIDE, CHANNELS, TAPS)
-    store_tile(out + start * CHANNELS + first, total * tl.sigmoid(total), count, CHANNELS, CHANNELS - first)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    start, count, run = read_span(spans, tl.program_id(1))
+    x, inside, bounds = x + columns, columns < CHANNELS, _read_bounds(runs, run)
+    w0, w1, w2, w3, offset = _read_weights(weight, bias, columns, inside)
+    first = (start - bounds[0]).to(tl.int32)
+    x0 = _input(x, inside, bounds, first - 3, STRIDE)
+    x1 = _input(x, inside, bounds, first - 2, STRIDE)
+    x2 = _input(x, inside, bounds, first - 1, STRIDE)
+    for done in range(0, count, AHEAD):
+        loaded: tl.tuple = ()
+        for step in tl.static_range(AHEAD):
+            loaded += (tl.load(x + (start + done + step) * STRIDE, inside & (done + step < count)),)
+        for step in tl.static_range(AHEAD):
+            x3, at = loaded[step].to(tl.float32), (start + done + step) * CHANNELS + columns
+            total = offset + w3 * x3 + w2 * x2 + w1 * x1 + w0 * x0
+            tl.store(out + at, total * tl.sigmoid(total), inside & (done + step < count))
+            x0, x1, x2 = x1, x2, x3
 
 
 @triton.jit
-def _backward_weights(
-    grad: tensor, x: tensor, weight: tensor, bias: tensor, partials: tensor, runs: tensor, spans: tensor,
-    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    """Takes `grad` back through the SiLU in place, and sums this chunk's share of the weights' gradient."""
-    first = tl.program_id(0) * BLOCK
-    columns = first + tl.arange(0, BLOCK)
-    start, count, _ = read_span(spans, tl.program_id(1))
-    corner = grad + start * CHANNELS + first
-    slope = silu_slope(_convolve(x, weight, bias, runs, spans, columns, STRIDE, CHANNELS, TAPS))
-    slope *= load_tile(corner, count, CHANNELS, CHANNELS - first, CHUNK, BLOCK)
-    partials += tl.program_id(1) * (TAPS + 1) * CHANNELS + columns
-    for back in tl.static_range(TAPS):
-        share = tl.sum(slope * _earlier(x, runs, spans, back, columns, STRIDE, CHANNELS), 0)
-        tl.store(partials + (TAPS - 1 - back) * CHANNELS, share, columns < CHANNELS)
-    tl.store(partials + TAPS * CHANNELS, tl.sum(slope, 0), columns < CHANNELS)
-    store_tile(corner, slope, count, CHANNELS, CHANNELS - first)
+def _walk_back(
+    grad: tensor, x: tensor, grad_x: tensor, weights: tensor, inside: tensor, bounds: tensor,
+    end: tensor, count: tensor, owed: tensor, STRIDE: constexpr, CHANNELS: constexpr, AHEAD: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
+    """Take the gradient through the `count` tokens before a run's place `end`, and store it in any `grad_x`.
+
+    `owed` is what later tokens send to the three inputs before `end`, the nearest first. Return that for the
+    inputs before this walk, and its share of the weights' gradients.
+    """
+    w0, w1, w2, w3, offset = weights
+    to_x3, to_x2, to_x1 = owed
+    x3 = _input(x, inside, bounds, end - 1, STRIDE)
+    x2 = _input(x, inside, bounds, end - 2, STRIDE)
+    x1 = _input(x, inside, bounds, end - 3, STRIDE)
+    zero = tl.zeros_like(offset)
+    to_w0, to_w1, to_w2, to_w3, to_offset = zero, zero, zero, zero, zero
+    for done in range(0, count, AHEAD):
+        loaded: tl.tuple = ()
+        for step in tl.static_range(AHEAD):
+            place = end - 1 - done - step
+            exists = (done + step < count) & (place >= 0) & (place < bounds[1])
+            upstream = tl.load(grad + (bounds[0] + place) * CHANNELS, inside & exists, 0.0)
+            loaded += (upstream, _input(x, inside, bounds, place - 3, STRIDE))
+        for step in tl.static_range(AHEAD):
+            x0, token = loaded[2 * step + 1], bounds[0] + end - 1 - done - step
+            slope = loaded[2 * step] * silu_slope(offset + w3 * x3 + w2 * x2 + w1 * x1 + w0 * x0)
+            if grad_x is not None:
+                tl.store(grad_x + token * STRIDE, to_x3 + w3 * slope, inside & (done + step < count))
+            to_w0, to_w1, to_w2 = to_w0 + x0 * slope, to_w1 + x1 * slope, to_w2 + x2 * slope
+            to_w3, to_offset = to_w3 + x3 * slope, to_offset + slope
+            to_x3, to_x2, to_x1 = to_x2 + w2 * slope, to_x1 + w1 * slope, w0 * slope
+            x3, x2, x1 = x2, x1, x0
+    return (to_x3, to_x2, to_x1), (to_w0, to_w1, to_w2, to_w3, to_offset)
 
 
 @triton.jit
-def _from_readers(
-    grad: tensor, weight: tensor, start: tensor, length: tensor, place: tensor, columns: tensor,
-    CHANNELS: constexpr, TAPS: constexpr,
-) -> tensor:  # fmt: skip
-    """What the tokens of one run send back to the inputs at `place`, counted from that run's start."""
-    total = tl.zeros((CHUNK, columns.shape[0]), tl.float32)
-    for back in tl.static_range(TAPS):
-        reader = (place + back)[:, None]
-        mask = (reader >= 0) & (reader < length) & (columns < CHANNELS)[None, :]
-        sent = tl.load(grad + (start + reader) * CHANNELS + columns[None, :], mask, 0.0)
-        total += sent * _tap(weight, back, columns, CHANNELS, TAPS)
-    return total
-
-
-@triton.jit
-def _backward_inputs(
-    grad: tensor, weight: tensor, grad_x: tensor, runs: tensor, spans: tensor,
-    STRIDE: constexpr, CHANNELS: constexpr, TAPS: constexpr, BLOCK: constexpr,
+def _backward(
+    grad: tensor, x: tensor, weight: tensor, bias: tensor, grad_x: tensor, partials: tensor, runs: tensor,
+    spans: tensor, STRIDE: constexpr, CHANNELS: constexpr, BLOCK: constexpr, AHEAD: constexpr,
 ) -> None:  # fmt: skip
-    first = tl.program_id(0) * BLOCK
-    columns = first + tl.arange(0, BLOCK)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start, count, run = read_span(spans, tl.program_id(1))
     run_start, length, _, _, branches = read_run(runs, run)
-    offset = (start - run_start).to(tl.int32)
-    place = offset + tl.arange(0, CHUNK)
-    total = _from_readers(grad, weight, run_start, length, place, columns, CHANNELS, TAPS)
-    # The last tokens of a root are also read by the first tokens of each of its branches.
-    for branch in range(tl.where(offset + count + TAPS > length, branches, 0)):
-        branch_start, branch_length, _, _, _ = read_run(runs, run + 1 + branch)
-        total += _from_readers(
-            grad, weight, branch_start, branch_length, place - length, columns, CHANNELS, TAPS
-        )
-    store_tile(grad_x + start * STRIDE + first, total, count, STRIDE, CHANNELS - first)
+    grad, x, inside = grad + columns, x + columns, columns < CHANNELS
+    weights, zero = _read_weights(weight, bias, columns, inside), tl.zeros((BLOCK,), tl.float32)
+    end, near, middle, far = (start - run_start).to(tl.int32) + count, zero, zero, zero
+    # The chunk's last inputs are also read by the run's next tokens, and near a root's end by its branches'.
+    for reader in range(run, run + 1 + tl.where(end + 3 > length, branches, 0)):
+        beyond = end + 3 - tl.where(reader > run, length, 0)
+        sent = _walk_back(
+            grad, x, None, weights, inside, _read_bounds(runs, reader), beyond, 3, (zero, zero, zero),
+            STRIDE, CHANNELS, 3,
+        )[0]  # fmt: skip
+        near, middle, far = near + sent[0], middle + sent[1], far + sent[2]
+    shares = _walk_back(
+        grad, x, grad_x + columns, weights, inside, _read_bounds(runs, run), end, count, (near, middle, far),
+        STRIDE, CHANNELS, AHEAD,
+    )[1]  # fmt: skip
+    for part in tl.static_range(TAPS + 1):
+        tl.store(partials + (tl.program_id(1) * (TAPS + 1) + part) * CHANNELS + columns, shares[part], inside)
