@@ -6,9 +6,10 @@ what a pause costs: the Megatron engine's cache goes to the host and back, and v
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -105,24 +106,26 @@ def _time_side(
     names = {tensor.name for tensor in family.model_tensors}
     engine.refit((it for it in random_tensors(family, device=str(compute_device())) if it[0] in names), 0)
     stop_at_random(engine.processor)
-    _warm_up(engine, recipe, recipe.train.prompts_per_step * (max_staleness + 1))
-    result: dict[str, Any] = {"synchronous": _rate(_sample(engine, recipe, 1))}
-    if max_staleness:
-        carrying = changed(recipe, {"generation.max_staleness": max_staleness})
-        result["carried_over"] = _rate(_sample(engine, carrying, FILLING_STEPS + steps)[FILLING_STEPS:])
-    if trace:
-        full = _brief(recipe, 2 * recipe.train.prompts_per_step, 32)
-        result["kernel_seconds"] = write_trace(lambda: _sample(engine, full, 1), trace)
+    with Grader(recipe.rewards, False) as grader:
+        sample = partial(_sample, engine, grader)
+        _warm_up(sample, recipe, recipe.train.prompts_per_step * (max_staleness + 1))
+        result: dict[str, Any] = {"synchronous": _rate(sample(recipe, 1))}
+        if max_staleness:
+            carrying = changed(recipe, {"generation.max_staleness": max_staleness})
+            result["carried_over"] = _rate(sample(carrying, FILLING_STEPS + steps)[FILLING_STEPS:])
+        if trace:
+            full = _brief(recipe, 2 * recipe.train.prompts_per_step, 32)
+            result["kernel_seconds"] = write_trace(lambda: sample(full, 1), trace)
     return result
 
 
-def _warm_up(engine: EngineRank, recipe: Recipe, groups: int) -> None:
+def _warm_up(sample: Callable[[Recipe, int], object], recipe: Recipe, groups: int) -> None:
     """Compile the kernels, and capture a graph for each size of batch, which vLLM did when it started."""
     size = recipe.train.group_size
     most = 1 if recipe.generation.engine == "vllm" else min(groups, MOST_SEQUENCES // size)
     for count in {graph_width(count * size): count for count in range(1, most + 1)}.values():
-        _sample(engine, _brief(recipe, count, 3), 1)
-    _sample(engine, _brief(recipe, recipe.train.prompts_per_step, 32), 1)
+        sample(_brief(recipe, count, 3), 1)
+    sample(_brief(recipe, recipe.train.prompts_per_step, 32), 1)
 
 
 def _brief(recipe: Recipe, prompts: int, tokens: int) -> Recipe:
@@ -150,17 +153,15 @@ def _start(recipe: Recipe, peer: _Peer, carries_over: bool) -> EngineRank:
     return VllmEngine(folder, *settings, False, overrides=overrides)
 
 
-def _sample(engine: EngineRank, recipe: Recipe, steps: int) -> list[dict[str, float]]:
+def _sample(engine: EngineRank, grader: Grader, recipe: Recipe, steps: int) -> list[dict[str, float]]:
     rows = ragged_rows(recipe.train.prompts_per_step * (steps + recipe.generation.max_staleness + 1))
-    history = []
-    with Grader(recipe.rewards, False) as grader:
-        source = RolloutSource(recipe, rows, {}, engine.processor, grader)
-        with closing(RolloutBuffer(engine, source, BufferState())) as buffer:
-            for step in range(1, steps + 1):
-                engine.finish_refit(step - 1)
-                with buffer.take(step, timer := PhaseTimer()) as batch:
-                    history.append(batch.metrics | timer.metrics())
-                print(f"step {step}: {history[-1]}", file=sys.stderr, flush=True)
+    source, history = RolloutSource(recipe, rows, {}, engine.processor, grader), []
+    with closing(RolloutBuffer(engine, source, BufferState())) as buffer:
+        for step in range(1, steps + 1):
+            engine.finish_refit(step - 1)
+            with buffer.take(step, timer := PhaseTimer()) as batch:
+                history.append(batch.metrics | timer.metrics())
+            print(f"step {step}: {history[-1]}", file=sys.stderr, flush=True)
     return history
 
 
