@@ -100,7 +100,8 @@ class VllmRequests:
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
-                bad_words=list(processor.reserved_tokens),
+                # `bad_words` would be tokenised again for every request.
+                _bad_words_token_ids=[[token] for token in processor.banned_token_ids],
                 ignore_eos=True,  # the processor's stop tokens are the only ones
                 stop_token_ids=[] if sampling.ignore_stop else list(processor.stop_token_ids),
                 logprobs=0,
