@@ -70,7 +70,8 @@ def gpu(request, monkeypatch):
     )
     monkeypatch.setattr(driver, "_active", pretended)
     monkeypatch.setattr(f"{EXPERTS}.experts.is_hopper", lambda _: capability == 90)
-    monkeypatch.setattr(f"{EXPERTS}.fp8_products.has_small_shared_memory", lambda _: shared_kib == 99)
+    for module in ("fp8_products", "weight_gradient"):
+        monkeypatch.setattr(f"{EXPERTS}.{module}.has_small_shared_memory", lambda _: shared_kib == 99)
     monkeypatch.setattr(
         JITFunction, "run", lambda *args, **named: kernels.append(launch(*args, **named | {"warmup": True}))
     )

@@ -171,7 +171,7 @@ def either_up_projection(request, monkeypatch):
 
 @in_triton
 @pytest.mark.parametrize(
-    "sizes", [(50, 3, 16, 24)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
+    "sizes", [(50, 3, 16, 264)] if INTERPRETED else [(1500, 3, 2688, 1856), (3, 3, 64, 32), (700, 1, 128, 64)]
 )
 @pytest.mark.parametrize(("activation", "parts"), ACTIVATIONS)
 def test_experts(sizes, activation, parts, either_up_projection):

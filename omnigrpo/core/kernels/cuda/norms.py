@@ -50,9 +50,8 @@ class _RmsNorm(torch.autograd.Function):
         grad_x, partials = torch.empty_like(x), x.new_empty((grid[0], len(weight)), dtype=torch.float32)
         grad_gate = None if gate is None else torch.empty_like(gate)
         _backward[grid](
-            grad.contiguous(), x, weight, gate, grad_x, grad_gate, partials, *ctx.layout, BACKWARD_TILES,
-            num_warps=8,
-        )  # fmt: skip
+            grad.contiguous(), x, weight, gate, grad_x, grad_gate, partials, *ctx.layout, BACKWARD_TILES
+        )
         return grad_x, partials.sum(dim=0), grad_gate, None, None
 
 

@@ -19,8 +19,8 @@ from omnigrpo.core.kernels.segments import ROOT, Segments, index_tensor
 
 WIDTHS = (64, 128)
 FORWARD = {"BQ": 64, "BK": 64, "num_warps": 4, "num_stages": 3}
-TO_QUERIES = {"BQ": 64, "BK": 32, "num_warps": 4, "num_stages": 3}
-TO_KEYS = {"BQ": 32, "BK": 64, "num_warps": 4, "num_stages": 3}
+TO_QUERIES = {"BQ": 64, "BK": 64, "num_warps": 4, "num_stages": 2}
+TO_KEYS = {"BQ": 64, "BK": 64, "num_warps": 4, "num_stages": 2}
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 

@@ -14,6 +14,7 @@ from omnigrpo.core.layers.mamba.cuda import scan, scan_backward
 
 HEAD_BLOCK = 16
 GATE_BLOCK = 1024
+OUTPUT_REGISTERS = 168  # of a thread, so that a multiprocessor holds three programs
 
 
 class _Shape(NamedTuple):
@@ -65,7 +66,7 @@ class _MambaScan(torch.autograd.Function):
         states, ends = _states(xbc, xbc, steps, shape, chunks, backward=False)
         y, gated = z.new_empty(z.shape), z.new_empty(z.shape)
         scan.make_outputs[shape.heads, count](
-            xbc, z, d, steps, states, y, gated, chunks.spans, stride, *shape
+            xbc, z, d, steps, states, y, gated, chunks.spans, stride, *shape, maxnreg=OUTPUT_REGISTERS
         )
         # The states are not kept: they are large, and quick to make again.
         ctx.save_for_backward(zxbcdt, conv_weight, conv_bias, dt_bias, a, d, xbc, steps, y)
