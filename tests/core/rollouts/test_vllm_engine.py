@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.rollouts.engine import RefitError, Request
-from tests.support.engines import new_engine, unchanged_engine
+from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
+from tests.support.engines import new_engine, refit_engine, unchanged_engine
 from tests.support.models import OMNI
 from tests.support.rollouts import SAMPLING, matching_trainer, requests
 
@@ -40,3 +40,27 @@ def test_vllm_still_needs_each_patch():
     assert "gen.set_offset(gen.get_offset() - 4)" in inspect.getsource(gpu_model_runner)
     assert "F.scaled_dot_product_attention(" in inspect.getsource(vit_attn_wrappers)
     assert 'else init_method.split(":")[-1]' in inspect.getsource(cpu_worker)
+
+
+@pytest.mark.parametrize("name", [OMNI, "random:tiny-gpt-oss"])
+def test_a_step_that_asks_for_no_blocks_would_have_got_none(name, monkeypatch):
+    engine, asked, skipped = refit_engine(name), [], []
+    engine.refit(matching_trainer(name).weights(trained_only=False), 0)
+    cache = engine._llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
+    patch = vars(type(cache))["allocate_slots"]
+    (original,) = patch.args
+
+    def checked(request, tokens, **options):
+        def ask(*arguments, **named):
+            asked.append(request.num_computed_tokens)
+            return original(*arguments, **named)
+
+        before = len(asked)
+        blocks = patch.func(cache, ask, request, tokens, **options)
+        if len(asked) == before:
+            skipped.extend(original(cache, request, tokens, **options).blocks)
+        return blocks
+
+    monkeypatch.setattr(cache, "allocate_slots", checked)
+    engine.generate(requests(name)[:1], Sampling(2, 140, ignore_stop=True))
+    assert any(asked) and len(skipped) > 10 * len(asked) and not any(skipped)

@@ -15,6 +15,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models import nano_nemotron_vl, nemotron_h
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import vit_attn_wrappers
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import RequestStatus
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from omnigrpo.core.layers.attention.kernels import tile_attention
@@ -26,6 +28,8 @@ def patch_vllm() -> None:
     replace_attribute(nano_nemotron_vl.NemotronH_Nano_VL_V2, "extract_feature_dynamic", _image_features)
     # The trainer routes on fp32 logits. bf16 ones would tie experts, and so choose others.
     replace_attribute(GateLinear, "__init__", partialmethod(GateLinear.__init__, out_dtype=torch.float32))
+    allocate = partialmethod(_allocate_at_block_starts, KVCacheManager.allocate_slots)
+    replace_attribute(KVCacheManager, "allocate_slots", allocate)
     if current_platform.is_cpu():
         from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
         from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -54,6 +58,24 @@ def reset_layer_scales(model: nn.Module) -> list[str]:
     for scale in scales.values():
         scale.data.fill_(1)
     return list(scales)
+
+
+def _allocate_at_block_starts(
+    cache: Any, allocate: Callable[..., Any], request: Any, tokens: int, **options: Any
+) -> Any:
+    """Ask for blocks only when a running request's next token starts one.
+
+    vLLM asks each group of layers at every step. For a hybrid, that is half of what its scheduler and output
+    processor spend on a token, and with hundreds of sequences the GPU waits for them.
+    """
+    if tokens == 1 and request.status == RequestStatus.RUNNING and not any(options.values()):
+        for group in cache.coordinator.single_type_managers:
+            moves_states = getattr(group, "mamba_cache_mode", None) == "align"
+            if moves_states or request.num_computed_tokens % group.block_size == 0:
+                break
+        else:
+            return cache.empty_kv_cache_blocks
+    return allocate(cache, request, tokens, **options)
 
 
 def _image_features(model: Any, pixel_values: Tensor, imgs_sizes: list[tuple[int, int]]) -> Tensor:
