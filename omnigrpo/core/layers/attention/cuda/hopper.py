@@ -78,7 +78,8 @@ class _Attention(torch.autograd.Function):
         sums = k.new_zeros(2, *k.shape, dtype=torch.float32)
         tiles = ctx.segments.plan(_key_tiles, TO_KEYS["BK"], q.device)
         queries, grads = (_by_tile(it, TO_KEYS["BQ"]) for it in (q, grad))
-        _to_keys[k.shape[1], len(tiles)](
+        # A long root has tiles for each branch, which can be more than a grid's second axis takes.
+        _to_keys[(k.shape[1] * len(tiles),)](
             queries, k, v, grads, log_mass, along, *sums, tiles, len(q), *ctx.sizes, **TO_KEYS
         )
         return grad_q, *sums.to(k.dtype), None, None
@@ -171,9 +172,10 @@ def _to_keys(
     scale: tensor, H: constexpr, KV: constexpr, D: constexpr, BQ: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """Add the share of some queries, in every head that reads this KV head."""
-    tiles += tl.program_id(1) * 4
+    kv_head = tl.program_id(0) % KV
+    tiles += tl.program_id(0) // KV * 4
     first, key_end, start, end = tl.load(tiles), tl.load(tiles + 1), tl.load(tiles + 2), tl.load(tiles + 3)
-    corner, rate = (first.to(tl.int64) * KV + tl.program_id(0)) * D, scale * _LOG2_E
+    corner, rate = (first.to(tl.int64) * KV + kv_head) * D, scale * _LOG2_E
     keys = load_tile(k + corner, key_end - first, KV * D, D, BK, D)
     values = load_tile(v + corner, key_end - first, KV * D, D, BK, D)
     to_keys, to_values = tl.zeros((BK, D), tl.float32), tl.zeros((BK, D), tl.float32)
@@ -181,7 +183,7 @@ def _to_keys(
     on_diagonal = tl.minimum(steps, tl.cdiv(BK, BQ)) * (start == first)
     for MASKED in tl.static_range(2):
         for step in range((on_diagonal if MASKED else steps - on_diagonal) * (H // KV)):
-            head = tl.program_id(0) * (H // KV) + step % (H // KV)
+            head = kv_head * (H // KV) + step % (H // KV)
             at = start + (step // (H // KV) + (0 if MASKED else on_diagonal)) * BQ
             rows = at + tl.arange(0, BQ)
             query, upstream = queries.load([at, head * D]), grads.load([at, head * D])
