@@ -66,7 +66,8 @@ def _allocate_at_block_starts(
     """Ask for blocks only when a running request's next token starts one.
 
     vLLM asks each group of layers at every step. For a hybrid, that is half of what its scheduler and output
-    processor spend on a token, and with hundreds of sequences the GPU waits for them.
+    processor spend on a token, and with hundreds of sequences the GPU waits for them. The price is that a
+    block may enter the prefix cache, or leave a sliding window's, up to one block later.
     """
     if tokens == 1 and request.status == RequestStatus.RUNNING and not any(options.values()):
         for group in cache.coordinator.single_type_managers:
