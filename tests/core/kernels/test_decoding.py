@@ -62,7 +62,7 @@ def each_tile(request, monkeypatch):
     from omnigrpo.core.layers.moe.cuda import decode
 
     tile_for = decode.product_tile
-    monkeypatch.setattr(decode, "product_tile", lambda _, is_all_fp8: tile_for(request.param, is_all_fp8))
+    monkeypatch.setattr(decode, "product_tile", lambda _, *rest: tile_for(request.param, *rest))
 
 
 def five_slots(kind, channels, *shape):
@@ -219,7 +219,7 @@ def test_a_ranks_experts_leave_out_the_choices_of_other_ranks(sizes, activation,
 def test_an_expert_that_every_token_chooses(tokens, tile):
     from omnigrpo.core.layers.moe.cuda.decode import fast_decode_experts, product_tile
 
-    assert product_tile(tokens / 16, False)["BM"] == tile
+    assert product_tile(tokens / 16)["BM"] == tile
     weights = values(16, 24, 16, scale=0.3), values(16, 16, 24, scale=0.3), "squared_relu"
     inputs = values(tokens, 16), integers(*[[5]] * tokens), values(tokens, 1).float(), *weights
     assert_close([fast_decode_experts(*inputs)], [plain_decode_experts(*inputs)])

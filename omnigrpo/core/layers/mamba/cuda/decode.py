@@ -12,7 +12,7 @@ from omnigrpo.core.kernels.cuda.tiles import block_for, load_tile, located
 from omnigrpo.core.kernels.segments import Cursors
 from omnigrpo.core.layers.state import MambaState, ScanWeights
 
-STEP = {"HEADS": 1, "num_warps": 1, "maxnreg": 168}
+STEP = {"HEADS": 1, "num_warps": 1, "maxnreg": 168}  # without an axis for heads, the kernel is 14% slower
 WRITE = {"HEADS": 4, "num_warps": 4}
 TIMED_STATE = 64 * 128  # the entries of a head's state for which these were chosen; more get more warps
 

@@ -23,17 +23,14 @@ LIST_BLOCK = 1024
 MOST_LOAD = 4  # times the mean
 
 
-def product_tile(load: float, is_all_fp8: bool) -> dict[str, int]:
+def product_tile(load: float, is_fp8: bool = False, is_gated: bool = False, rank: int = 0) -> dict[str, int]:
     """Return the tile for experts that get `load` tokens on average, as timed on an H200 with Omni's."""
     tokens = 16 if load <= 4 else 32 if load <= 16 else 64
-    outputs, stages = (128, 4) if tokens == 64 else (64, 6)
-    return {
-        "BM": tokens,
-        "BN": outputs,
-        "BK": 128 if is_all_fp8 else 64,
-        "num_warps": 4,
-        "num_stages": stages,
-    }
+    # Shared memory has no room for more stages beside a second tile of weights, or an adapter's.
+    stages = 6 if tokens < 64 and not (is_gated or rank) else 4
+    outputs, depth = 64 if is_gated or stages == 6 else 128, 128 if is_fp8 and not rank else 64
+    tile = {"BM": tokens, "BN": outputs, "BK": depth, "num_warps": 4, "num_stages": stages}
+    return for_rank(tile, rank, "BM")
 
 
 def fast_route(logits: Tensor, bias: Tensor | None, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -70,9 +67,7 @@ def fast_decode_experts(
         if fp8:
             weight, weight_scales = fp8[2 * which : 2 * which + 2]
             quantised = *_fp8_rows(inputs.flatten(0, -2)), weight_scales, fp8.addresses[2 * which :]
-        tile = product_tile(tokens * top_k / experts, bool(fp8) and not adapter)
-        if gated or adapter:  # shared memory then also holds a second tile of weights, or A's
-            tile = for_rank(tile | {"BN": 64 if gated else 128, "num_stages": 4}, rank, "BM")
+        tile = product_tile(tokens * top_k / experts, bool(fp8), bool(gated), rank)
         # The programs that read one tile of weights are neighbours, and find it in the L2 cache. An expert
         # with more tokens than they cover is taken in turns.
         covered = min(tokens, triton.cdiv(MOST_LOAD * tokens * top_k, experts))
