@@ -165,7 +165,7 @@ def test_experts(gpu, spec, rank):
     rest = spec.activation, adapters, bias if spec.biased else None
     parts = [(it.to(torch.float8_e4m3fn), empty(*it.shape[:2], dtype=torch.float32)) for it in weights]
     copies = [Fp8Experts(*parts[0], *parts[1], integers(4))] * (gpu.major >= FORMATS["fp8"].first_capability)
-    for fp8, tokens in product([None, *copies], (ROWS, len(x))):  # the smallest tile and the largest
+    for fp8, tokens in product([None, *copies], (4, 32, len(x))):  # a tile of each size
         fast_decode_experts(x[:tokens], chosen[:tokens], probs[:tokens], *weights, *rest[:2], fp8, rest[2])
     forward_and_backward(lambda x, *it: fast_experts(x, chosen, *it, *rest), x, probs, *weights)
     gpu.assert_fits()
