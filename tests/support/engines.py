@@ -34,6 +34,12 @@ def refit_engine(name, precision="fp32", logprobs="processed", kind="vllm"):
     return _engine(name, precision, False, logprobs, kind)
 
 
+def refitted(kind, name, trainer):
+    engine = refit_engine(name, kind=kind)
+    engine.refit(trainer.weights(trained_only=False), 0)
+    return engine
+
+
 @functools.cache
 def _engine(name, precision, load_weights, logprobs, kind):
     return new_engine(name, precision, load_weights, logprobs=logprobs, engine=kind)

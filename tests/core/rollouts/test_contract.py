@@ -15,7 +15,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
 from omnigrpo.core.training.checkpoint_trainer import start_trainer
 from omnigrpo.core.training.packing import GroupChunk
-from tests.support.engines import refit_engine, unchanged_engine
+from tests.support.engines import refit_engine, refitted, unchanged_engine
 from tests.support.models import (
     OMNI,
     SMOLVLM,
@@ -31,12 +31,6 @@ from tests.support.rollouts import SAMPLING, assert_same_samples, matching_train
 @pytest.fixture(params=["vllm", "megatron"])
 def kind(request):
     return request.param
-
-
-def refitted(kind, name, trainer):
-    engine = refit_engine(name, kind=kind)
-    engine.refit(trainer.weights(trained_only=False), 0)
-    return engine
 
 
 def test_an_engine_that_loaded_the_folder_itself_agrees_with_the_trainer(kind):

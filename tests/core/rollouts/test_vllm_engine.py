@@ -7,7 +7,7 @@ import pytest
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
-from tests.support.engines import new_engine, refit_engine, unchanged_engine
+from tests.support.engines import new_engine, refitted, unchanged_engine
 from tests.support.models import OMNI
 from tests.support.rollouts import SAMPLING, matching_trainer, requests
 
@@ -44,8 +44,7 @@ def test_vllm_still_needs_each_patch():
 
 @pytest.mark.parametrize("name", [OMNI, "random:tiny-gpt-oss"])
 def test_a_step_that_asks_for_no_blocks_would_have_got_none(name, monkeypatch):
-    engine, asked, skipped = refit_engine(name), [], []
-    engine.refit(matching_trainer(name).weights(trained_only=False), 0)
+    engine, asked, skipped = refitted("vllm", name, matching_trainer(name)), [], []
     cache = engine._llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
     patch = vars(type(cache))["allocate_slots"]
     (original,) = patch.args
