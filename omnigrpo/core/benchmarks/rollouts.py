@@ -101,7 +101,7 @@ def _speedups(timed: dict[str, dict[str, Any]]) -> dict[str, float]:
 def _time_side(
     recipe: Recipe, max_staleness: int, steps: int, peer: _Peer, trace: Path | None
 ) -> dict[str, Any]:
-    engine = _start(recipe, peer, max_staleness > 0)
+    engine = _start(recipe, peer)
     family = engine.processor.family
     names = {tensor.name for tensor in family.model_tensors}
     engine.refit((it for it in random_tensors(family, device=str(compute_device())) if it[0] in names), 0)
@@ -133,7 +133,7 @@ def _brief(recipe: Recipe, prompts: int, tokens: int) -> Recipe:
     return changed(recipe, {"train.prompts_per_step": prompts, "generation.max_new_tokens": tokens})
 
 
-def _start(recipe: Recipe, peer: _Peer, carries_over: bool) -> EngineRank:
+def _start(recipe: Recipe, peer: _Peer) -> EngineRank:
     folder = resolve_model(recipe.model).metadata_folder()
     if recipe.generation.engine != "vllm":
         return start_engine(folder, recipe, load_weights=False)
@@ -144,12 +144,11 @@ def _start(recipe: Recipe, peer: _Peer, carries_over: bool) -> EngineRank:
         if isinstance(layer, MoeSpec) and torch.cuda.is_available():
             tune_experts(layer, peer.tuning)
     settings = recipe.model, changed(recipe.generation, {"colocated": False}), recipe.train.precision
-    # By default its graphs stop at 512 sequences, and a hybrid's cache matches only blocks of thousands.
-    overrides: dict[str, Any] = {"max_cudagraph_capture_size": MOST_SEQUENCES} if carries_over else {}
+    overrides: dict[str, Any] = {}
     if peer.prefix_cache is not None:
         overrides["enable_prefix_caching"] = peer.prefix_cache
     if peer.prefix_cache and not family.vllm_caches_prefixes:
-        overrides["prefix_match_unit"] = 16
+        overrides["prefix_match_unit"] = 16  # or a hybrid's cache matches only blocks of thousands
     return VllmEngine(folder, *settings, False, overrides=overrides)
 
 

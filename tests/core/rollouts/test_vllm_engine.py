@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -9,7 +10,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.rollouts.engine import RefitError, Request, Sampling
 from tests.support.engines import new_engine, refitted, unchanged_engine
 from tests.support.models import OMNI
-from tests.support.rollouts import SAMPLING, matching_trainer, requests
+from tests.support.rollouts import SAMPLING, assert_same_samples, matching_trainer, requests
 
 
 def test_a_dummy_start_must_be_sent_every_tensor_and_keeps_the_mamba_state_in_fp32():
@@ -63,3 +64,20 @@ def test_a_step_that_asks_for_no_blocks_would_have_got_none(name, monkeypatch):
     monkeypatch.setattr(cache, "allocate_slots", checked)
     engine.generate(requests(name)[:1], Sampling(2, 140, ignore_stop=True))
     assert any(asked) and len(skipped) > 10 * len(asked) and not any(skipped)
+
+
+def test_waiting_sequences_go_in_together_and_are_sampled_as_without_a_wait(monkeypatch):
+    engine, prompt, batches = unchanged_engine(), requests(OMNI)[0].prompt, []
+    ragged = [Request(prompt, seed, max_new_tokens=2 + seed % 64) for seed in range(80)]
+    expected, inner = engine.generate(ragged, sampling := Sampling(1, 65)), engine._llm.llm_engine
+
+    def step(own=inner.step):
+        batches.append(set(inner.output_processor.request_states))
+        return own()
+
+    monkeypatch.setattr(inner.vllm_config.scheduler_config, "max_num_seqs", 64)
+    monkeypatch.setattr(inner, "step", step)
+    assert_same_samples(engine.generate(ragged, sampling), expected)
+    admitted = [len(now - before) for before, now in pairwise(batches) if now - before]
+    assert max(map(len, batches)) == 64 and sum(admitted) == 16
+    assert min(admitted[:-1]) >= 4

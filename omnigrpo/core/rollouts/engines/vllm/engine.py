@@ -77,7 +77,7 @@ class VllmEngine(ReplicatedEngine):
             self._cache_asleep = False
         new = VllmRequests(self._llm, self.processor, sampling)
         self._current, self._stream_version = (stream, self._paused.pop(stream, new)), version
-        return self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+        return new.capacity
 
     def run_round(self, requests: Mapping[int, Request]) -> Progress:
         assert self._current

@@ -13,7 +13,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.recipes.generation import GenerationSettings
 from omnigrpo.core.recipes.model import ModelSettings
-from omnigrpo.core.rollouts.engines.vllm.sizes import SHARED_GPU_LIMITS
+from omnigrpo.core.rollouts.engines.vllm.sizes import LARGE_GPU_LIMITS, SHARED_GPU_LIMITS
 from omnigrpo.core.rollouts.weight_sync import Rendezvous
 
 # FlashInfer and DeepGEMM compile at first use, with nvcc. Hosts with and without it must take one path.
@@ -121,6 +121,7 @@ def gpu_options(family: Family, generation: GenerationSettings, dtype: torch.dty
         "gdn_prefill_backend": "triton",
         "attention_backend": next(own_backends, "TRITON_ATTN" if dtype == torch.float32 else "FLASH_ATTN"),
         "enable_flashinfer_autotune": False,
+        "max_cudagraph_capture_size": LARGE_GPU_LIMITS.sequences,  # on Hopper, its own graphs stop at half
         "compilation_config": {
             "pass_config": {"fuse_allreduce_rms": False},
             "inductor_compile_config": inductor,
@@ -139,6 +140,7 @@ def shared_gpu_options(generation: GenerationSettings, ranks: int) -> dict[str, 
         "kv_cache_memory_bytes": int(share * torch.cuda.get_device_properties().total_memory),
         "max_num_seqs": SHARED_GPU_LIMITS.sequences,
         "max_num_batched_tokens": SHARED_GPU_LIMITS.tokens,
+        "max_cudagraph_capture_size": SHARED_GPU_LIMITS.sequences,
     }
 
 

@@ -4,7 +4,8 @@ A pause takes the unfinished requests out of vLLM, whose cache a refit or sleep 
 with its tokens so far as part of its prompt, which vLLM then computes again under the new weights.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -17,6 +18,9 @@ from omnigrpo.core.rollouts.stream import round_steps
 from omnigrpo.core.seeds import derive_seed
 
 _QUEUED_STEPS = 2  # that async scheduling may have begun
+# Sequences go in when one slot in so many is free. vLLM would admit one for each that ends, and a step with
+# a prefill has no whole CUDA graph.
+_TOP_UP_SHARE = 16
 _request_ids = count()
 
 
@@ -47,23 +51,25 @@ class VllmRequests:
     def __init__(self, llm: Any, processor: Processor, sampling: Sampling) -> None:
         self._llm, self._processor, self._sampling = llm, processor, sampling
         self._groups: dict[int, _Group] = {}
-        self._outside: list[int] = []  # the keys of groups that are new or paused
+        self._outside: deque[tuple[int, int]] = deque()  # new or paused sequences, by key and index
         self._inside: dict[str, tuple[int, _Sequence]] = {}  # by request id
         self._version = self._sampled = 0
+        self.capacity: int = llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
 
     @property
     def unfinished(self) -> int:
-        return sum(not it.last_output for group in self._groups.values() for it in group.sequences)
+        return len(self._inside) + len(self._outside)
 
     def run(self, requests: Mapping[int, Request], version: int) -> Completions:
         """Take one round, and return the groups that finished in it."""
         self._version, finished = version, {}
         for key, request in requests.items():
             self._groups[key] = _Group(request, [_Sequence() for _ in range(self._sampling.samples)])
-        keys, self._outside = sorted([*self._outside, *requests]), []
-        for key in keys:
-            self._submit(key, self._groups[key])
+        self._outside = deque(sorted([*self._outside, *self._unfinished_of(requests)]))
         for _ in range(round_steps(self._sampling)):
+            if (free := self.capacity - len(self._inside)) >= self.capacity / _TOP_UP_SHARE:
+                for _ in range(min(free, len(self._outside))):
+                    self._submit(*self._outside.popleft())
             for output in self._llm.llm_engine.step() if self._inside else ():
                 (key, sequence), (sample,) = self._inside.pop(output.request_id), output.outputs
                 self._sampled += sequence.extend(sample.token_ids, sample.logprobs, version)
@@ -82,36 +88,42 @@ class VllmRequests:
             engine.abort_request([state.external_req_id])  # one by one, in the same order on every rank
         for _ in range(_QUEUED_STEPS if self._groups else 0):
             engine.step()
-        self._outside, sampled, self._sampled = list(self._groups), self._sampled, 0
+        self._outside, sampled, self._sampled = deque(self._unfinished_of(self._groups)), self._sampled, 0
         return sampled
 
-    def _submit(self, key: int, group: _Group) -> None:
+    def _unfinished_of(self, keys: Iterable[int]) -> list[tuple[int, int]]:
+        return [
+            (key, index)
+            for key in keys
+            for index, sequence in enumerate(self._groups[key].sequences)
+            if not sequence.last_output
+        ]
+
+    def _submit(self, key: int, index: int) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        request, sampling, processor = group.request, self._sampling, self._processor
+        group, sampling, processor = self._groups[key], self._sampling, self._processor
+        request, sequence = group.request, group.sequences[index]
         group.rendered = group.rendered or self._render(request.prompt)
-        for index, sequence in enumerate(group.sequences):
-            if sequence.last_output:
-                continue
-            seed, done = request.seed + index, len(sequence.token_ids)
-            parameters = SamplingParams(
-                seed=derive_seed(seed, done) if done else seed,  # or it would repeat its first random numbers
-                max_tokens=(request.max_new_tokens or 0) - done,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                # `bad_words` would be tokenised again for every request.
-                _bad_words_token_ids=[[token] for token in processor.banned_token_ids],
-                ignore_eos=True,  # the processor's stop tokens are the only ones
-                stop_token_ids=[] if sampling.ignore_stop else list(processor.stop_token_ids),
-                logprobs=0,
-                flat_logprobs=True,  # else each token costs a dict and an object
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            prompt = group.rendered | {"prompt_token_ids": [*request.prompt.token_ids, *sequence.token_ids]}
-            self._llm.llm_engine.add_request(name := str(next(_request_ids)), prompt, parameters)
-            self._inside[name] = key, sequence
+        seed, done = request.seed + index, len(sequence.token_ids)
+        parameters = SamplingParams(
+            seed=derive_seed(seed, done) if done else seed,  # or it would repeat its first random numbers
+            max_tokens=(request.max_new_tokens or 0) - done,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            # `bad_words` would be tokenised again for every request.
+            _bad_words_token_ids=[[token] for token in processor.banned_token_ids],
+            ignore_eos=True,  # the processor's stop tokens are the only ones
+            stop_token_ids=[] if sampling.ignore_stop else list(processor.stop_token_ids),
+            logprobs=0,
+            flat_logprobs=True,  # else each token costs a dict and an object
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = group.rendered | {"prompt_token_ids": [*request.prompt.token_ids, *sequence.token_ids]}
+        self._llm.llm_engine.add_request(name := str(next(_request_ids)), prompt, parameters)
+        self._inside[name] = key, sequence
 
     def _render(self, prompt: Prompt) -> Any:
         given: dict[str, Any] = {"prompt_token_ids": list(prompt.token_ids)}

@@ -15,6 +15,7 @@ class BatchLimits:
     tokens: int  # max_num_batched_tokens
 
 
+LARGE_GPU_LIMITS = BatchLimits(1024, 16384)
 # Ranks that share a GPU take turns on it, so every collective is slow, also those of the warm-up.
 SHARED_GPU_LIMITS = BatchLimits(32, 2048)
 
@@ -22,7 +23,7 @@ SHARED_GPU_LIMITS = BatchLimits(32, 2048)
 def default_limits(gpu_name: str | None, gpu_gib: float | None) -> BatchLimits:
     """Return the limits that `vllm.LLM` chooses. A GPU of unknown size is taken to be large."""
     is_small = gpu_name == "A100" or (gpu_gib or math.inf) < _LARGE_GPU_GIB
-    return BatchLimits(256, 8192) if is_small else BatchLimits(1024, 16384)
+    return BatchLimits(256, 8192) if is_small else LARGE_GPU_LIMITS
 
 
 @dataclass(frozen=True)
