@@ -2,7 +2,7 @@
 format_version: 1
 title: GPT-OSS-120B
 model: openai/gpt-oss-120b
-summary: Only a tiny random model of this family has run.
+summary: Only random models of this family have run, a tiny one and a slice at the real widths.
 setups:
   h100:
     title: bf16

@@ -2,7 +2,7 @@
 format_version: 1
 title: Qwen3-235B-A22B
 model: Qwen/Qwen3-235B-A22B
-summary: Only a tiny random model of this family has run.
+summary: Only random models of this family have run, a tiny one and a slice of Qwen3-30B-A3B.
 setups:
   h100:
     title: bf16

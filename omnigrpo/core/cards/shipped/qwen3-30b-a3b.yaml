@@ -2,7 +2,7 @@
 format_version: 1
 title: Qwen3-30B-A3B
 model: Qwen/Qwen3-30B-A3B
-summary: Only a tiny random model of this family has run.
+summary: Only random models of this family have run, a tiny one and a slice at the real widths.
 setups:
   h100:
     title: bf16
