@@ -30,19 +30,14 @@ def run(
     trainer = build_trainer(family, row_tokens=one_row, optimizer={"state": "compact"})
     (logprobs,) = trainer.logprobs(plan_update(trainer, groups).rows)
     assert logprobs is not None
-    ours = _errors(logprobs, exact)
+    ours = _errors(logprobs.cpu(), exact)
     return {"device": device_name(), "error_ratio": ours["mean"] / peer["mean"], "ours": ours, "peer": peer}
 
 
 @torch.no_grad()
 def _transformers_logprobs(family: Family, groups: Sequence[Group], dtype: torch.dtype) -> Tensor:
     release_memory()
-    peer = TransformersPeer(family, compute_device(), dtype)
-    logprobs = [
-        peer.logits(batch).float().log_softmax(dim=-1).gather(-1, batch.labels[..., None]).flatten()
-        for batch in peer.batches(groups, micro_batch=1)
-    ]
-    return torch.cat(logprobs)
+    return TransformersPeer(family, compute_device(), dtype).logprobs(groups, micro_batch=1).flatten()
 
 
 def _errors(logprobs: Tensor, exact: Tensor) -> dict[str, float]:

@@ -103,11 +103,11 @@ class TransformersPeer:
         by_group = batched((Completion(tuple(own), tuple(values), "length") for own, values in pairs), size)
         return [Group(group.prompt, own) for group, own in zip(groups, by_group, strict=True)]
 
-    def logprobs(self, groups: Sequence[Group]) -> Tensor:
+    def logprobs(self, groups: Sequence[Group], micro_batch: int = _PROBE_COMPLETIONS) -> Tensor:
         """Return the logprobs of equally long completions, as [completions, tokens]."""
         losses = [
             _losses(self.logits(batch).flatten(0, 1).float(), batch.labels.flatten()).view_as(batch.labels)
-            for batch in self.batches(groups, _PROBE_COMPLETIONS)
+            for batch in self.batches(groups, micro_batch)
         ]
         return -torch.cat(losses).cpu()
 

@@ -2,7 +2,7 @@
 format_version: 1
 title: Qwen3.5-35B-A3B
 model: Qwen/Qwen3.5-35B-A3B
-summary: Only tiny random models of this family have run.
+summary: Only random models of this family have run, and only tiny ones have taken GRPO steps.
 setups:
   geo3k:
     title: Geometry3K, 8 GPUs

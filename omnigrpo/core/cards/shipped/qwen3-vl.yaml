@@ -2,7 +2,7 @@
 format_version: 1
 title: Qwen3-VL-8B
 model: Qwen/Qwen3-VL-8B-Instruct
-summary: Only random models of this family have run, and only tiny ones have taken GRPO steps.
+summary: Only random models of this family have run, tiny ones and one of the 2B model's shape.
 setups:
   geo3k:
     title: Geometry3K, 8 GPUs
