@@ -25,7 +25,9 @@ _QUOTED = r"'[^']*'|\"[^\"]*\""
 _NUMPY_TEXTS = re.compile(rf"\[(?:(?:{_QUOTED})\s+)+(?:{_QUOTED})\]")
 _BETWEEN_TEXTS = re.compile(f"({_QUOTED})")
 # These count only as a whole name: in `mmmu_eval_rows`, "eval" may just say where the rows came from.
-_HELD_OUT = re.compile(r"(?:^|/)(?:eval(?:uation)?|h[eo]ld[ _-]?out)(?:$|[./])", re.IGNORECASE)
+_HELD_OUT_WORD = r"(?:eval(?:uation)?|h[eo]ld[ _-]?out)"
+_HELD_OUT = re.compile(rf"(?:^|/){_HELD_OUT_WORD}(?:$|[./])", re.IGNORECASE)
+HINTS_AT_HELD_OUT = re.compile(rf"(?<![a-z]){_HELD_OUT_WORD}(?![a-z])", re.IGNORECASE)
 
 
 class Reason(StrEnum):

@@ -258,7 +258,7 @@ def test_every_table_is_read_or_named(tmp_path):
     csv_file(source / "val/metadata.csv", [4])
     csv_file(source / "dev_train.csv", [0])
     row = {"image": "0.png", "question": "Again?", "answer": 1, "split": "phase 2", "thumbnail": "1.png"}
-    write(source / "second.json", sets.json_lines([row]))
+    write(source / "second_eval.json", sets.json_lines([row]))
     write(source / "classes.csv", "id,name\n1,cat\n")
     write(source / "more.xlsx", "")
     write(source / "val/raw/boxes.jsonl", json.dumps({"image": "0.png", "label": "cat"}))
@@ -267,6 +267,7 @@ def test_every_table_is_read_or_named(tmp_path):
     named = (
         "classes.csv, more.xlsx, val/raw/boxes.jsonl",
         "dev_train.csv names several",
+        "second_eval.json names no split",
         "'phase 2'",
         "thumbnail",
         "1 rows are duplicates",

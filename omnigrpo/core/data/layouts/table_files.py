@@ -12,7 +12,7 @@ from omnigrpo.core.data.layouts.table import Table, table_records
 from omnigrpo.core.data.layouts.table_columns import roles_in
 from omnigrpo.core.data.prepared import INDEX
 from omnigrpo.core.data.records import TABLE_SUFFIXES, NoHeaderError, is_json_array
-from omnigrpo.core.data.rows import Drop, RowFile, split_named_in, splits_named_in
+from omnigrpo.core.data.rows import HINTS_AT_HELD_OUT, Drop, RowFile, split_named_in, splits_named_in
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.recipes.data import DataSettings
 
@@ -70,6 +70,11 @@ def notes(folder: Path, parts: Sequence[RowFile], passed_over: Sequence[Path]) -
         f"{part.name} names several splits, and is read as {part.split}. Rename it if that is wrong."
         for part in parts
         if len(splits_named_in(Path(part.name).name)) > 1
+    ]
+    found += [
+        f"{part.name} names no split. If it must not be trained on, put `val` in its name."
+        for part in parts
+        if len(parts) > 1 and not part.split and HINTS_AT_HELD_OUT.search(Path(part.name).name)
     ]
     names = []
     for parent, files in itertools.groupby(passed_over, lambda path: path.parent):
