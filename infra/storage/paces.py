@@ -14,7 +14,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.results.manifest import digest
 from omnigrpo.core.training.guards import MetricsHistory
 from omnigrpo.infra.host.home import home
-from omnigrpo.infra.storage.nights import StateFile
+from omnigrpo.infra.storage.state_file import StateFile
 
 _FILE = "pace.json"
 _RECENT_STEPS = 20

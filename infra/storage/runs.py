@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from omnigrpo.core.errors import UserError
 from omnigrpo.infra.host.home import home, lock_file
 from omnigrpo.infra.storage.in_use_locks import try_lock
-from omnigrpo.infra.storage.nights import StateFile
+from omnigrpo.infra.storage.state_file import StateFile
 
 RUNNING = "running"
 

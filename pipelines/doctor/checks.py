@@ -137,7 +137,7 @@ class DoctorChecks:
         return self._trainer.train(rewarded, step)["grad_norm"]
 
     def _tmpe_by_rank(self, groups: Sequence[Group]) -> dict[int, np.ndarray]:
-        """Return the TMPE of each rank that has logprobs, by replica. Groups go to replicas round-robin."""
+        """Return the TMPE of each rank that has logprobs, by replica. Idle replicas take groups in turn."""
         packer = Packer.of(self._recipe.train, self._processor.family)
         rows = [packer.row([GroupChunk.whole(group)]) for group in groups]
         tmpe = {}

@@ -15,7 +15,8 @@ from omnigrpo.core.results.manifest import digest
 from omnigrpo.infra.jobs.folder import JobFolder
 from omnigrpo.infra.jobs.runtime import JobPausedError
 from omnigrpo.infra.jobs.specs import TRAINING_STAGES
-from omnigrpo.infra.storage.nights import StateFile, nights_folder
+from omnigrpo.infra.storage.nights import nights_folder
+from omnigrpo.infra.storage.state_file import StateFile
 from omnigrpo.tasks.stages.keys import StageJob
 
 NIGHTS_KEPT = 366

@@ -30,7 +30,7 @@ from omnigrpo.infra.host.home import home
 from omnigrpo.infra.jobs.folder import JOURNAL
 from omnigrpo.infra.jobs.runtime import Resources
 from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, PublishSpec, Spec, TrainSpec
-from omnigrpo.infra.storage.nights import StateFile
+from omnigrpo.infra.storage.state_file import StateFile
 from omnigrpo.tasks.stages.inputs import Inputs, manifest_in, with_runtime_engine
 
 # Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
@@ -38,7 +38,7 @@ CODE_VERSIONS = {"convert": 1, "prepare": 1, "sft": 1, "train": 1, "export": 1, 
 
 
 class _Claim(StateFile):
-    lineage: dict[str, Any] = {}  # noqa: RUF012
+    lineage: dict[str, Any] = {}  # noqa: RUF012  the training's `identity`
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ class EarlierTraining:
     """
 
     history: Path
-    lineage: dict[str, Any]  # the inputs of its old key, without the steps
+    identity: dict[str, Any]  # the inputs of its old key, without the steps
     key: str  # today's key
 
     def claim(self) -> None:
         """Tie the training to today's key, so that it is not reused after a reward's import is edited."""
         self.history.mkdir(parents=True, exist_ok=True)
-        _Claim(lineage=self.lineage).write(self.history / f"continued-as-{self.key}.json")
+        _Claim(lineage=self.identity).write(self.history / f"continued-as-{self.key}.json")
 
     @property
     def is_claimed(self) -> bool:
@@ -167,11 +167,11 @@ def sft_job(inputs: Inputs) -> StageJob:
         "targets": TargetFormat.of(recipe).identity,
         "train": {name: value for name, value in train.items() if name not in ("steps", *GRPO_ONLY)},
     }
-    lineage = {"model": converted.key, "data": prepared.key, "settings": settings}
-    history = _history(lineage, "sft")
+    identity = {"model": converted.key, "data": prepared.key, "settings": settings}
+    history = _history(identity, "sft")
     fields = _training_fields(inputs, converted, prepared, history)
     options = {"resources": _whole_cluster(recipe), "history": history}
-    return _stage_job("sft", lineage | {"steps": recipe.sft.steps}, TrainSpec, fields, **options)
+    return _stage_job("sft", identity | {"steps": recipe.sft.steps}, TrainSpec, fields, **options)
 
 
 def next_training_job(inputs: Inputs) -> StageJob:
@@ -186,7 +186,7 @@ def train_job(inputs: Inputs) -> StageJob:
     warm_up = sft_job(inputs) if inputs.recipe.sft.steps else None
     settings = training_settings(inputs.recipe)
     steps = settings["train"].pop("steps")
-    lineage = {
+    identity = {
         "model": converted.key,
         "data": prepared.key,
         "reward_code": inputs.training_rewards,
@@ -194,14 +194,14 @@ def train_job(inputs: Inputs) -> StageJob:
         **_engine(with_runtime_engine(inputs.recipe)),
         **({"sft": {"key": warm_up.key, "weights": _weights_of(warm_up)}} if warm_up else {}),
     }
-    earlier = _earlier_training(inputs, lineage, steps)
-    history = earlier.history if earlier else _history(lineage)
-    if earlier and _has_result(earlier.lineage, steps):
-        lineage = earlier.lineage
+    earlier = _earlier_training(inputs, identity, steps)
+    history = earlier.history if earlier else _history(identity)
+    if earlier and _has_result(earlier.identity, steps):
+        identity = earlier.identity
     fields = _training_fields(inputs, warm_up or converted, prepared, history)
     fields["reward_code"] = inputs.reward_code
     options = {"resources": _whole_cluster(inputs.recipe), "history": history, "earlier": earlier}
-    return _stage_job("train", lineage | {"steps": steps}, TrainSpec, fields, **options)
+    return _stage_job("train", identity | {"steps": steps}, TrainSpec, fields, **options)
 
 
 def checkpoint_of(model: ModelSource, converted: Result | None) -> tuple[Path, str, ModelPin | None]:
@@ -351,31 +351,31 @@ def _weights_of(job: StageJob) -> str | None:
     return digest({name: it for name, it in manifest.files.items() if not name.startswith(f"{JOURNAL}/")})
 
 
-def _history(lineage: dict[str, Any], stage: str = "train") -> Path:
+def _history(identity: dict[str, Any], stage: str = "train") -> Path:
     """Return a training's folder. Its key omits the steps, so that a longer run continues a shorter one."""
-    return home() / "training" / digest([CODE_VERSIONS[stage], lineage])
+    return home() / "training" / digest([CODE_VERSIONS[stage], identity])
 
 
-def _has_result(lineage: dict[str, Any], steps: int) -> bool:
-    return _stage_job("train", lineage | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
+def _has_result(identity: dict[str, Any], steps: int) -> bool:
+    return _stage_job("train", identity | {"steps": steps}, TrainSpec, {}).slot.folder.exists()
 
 
-def _earlier_training(inputs: Inputs, lineage: dict[str, Any], steps: int) -> EarlierTraining | None:
+def _earlier_training(inputs: Inputs, identity: dict[str, Any], steps: int) -> EarlierTraining | None:
     """Return this training as the first release stored it, if it did so under another key."""
-    history = _history(lineage)
+    history = _history(identity)
     if history.exists() or not inputs.reward_code:
         return None
     if claimed := claimed_by(history.name):
         return claimed
     called = inputs.recipe.rewards.used()
-    old = lineage | {
+    old = identity | {
         "reward_code": {
             it.name: it.modules[0].sha256 for it in inputs.reward_code.rewards if it.name in called
         },
-        "settings": lineage["settings"] | {"rewards": keyed_values(inputs.recipe.rewards, "rewards")},
+        "settings": identity["settings"] | {"rewards": keyed_values(inputs.recipe.rewards, "rewards")},
     }
     earlier = EarlierTraining(_history(old), old, history.name)
-    is_stored = old != lineage and (earlier.history.exists() or _has_result(old, steps))
+    is_stored = old != identity and (earlier.history.exists() or _has_result(old, steps))
     return earlier if is_stored and not earlier.is_claimed else None
 
 

@@ -138,7 +138,7 @@ class Slurm:
         return folder.path
 
     def _environment(self, needs: Resources) -> dict[str, str]:
-        """Return `sbatch`'s environment, which carries the job's secrets. An offline job gets none."""
+        """Return `sbatch`'s environment, with the job's secrets. An offline job gets no hub or AWS keys."""
         withheld = {*secrets.FOR_FLOWS, *(secrets.FOR_JOBS if self._cluster.slurm.offline else ())}
         variables = {**secrets.job_secrets(), **os.environ}
         variables["NVIDIA_VISIBLE_DEVICES"] = "all" if needs.gpus else "void"  # Pyxis adds the driver by this

@@ -123,10 +123,14 @@ class Family(ABC):
             longest_context=self.setting("max_position_embeddings"),
             norm_eps=self.setting(self.norm_eps_key),
             tied_head=self.has_tied_head,
-            mtp_forbids_cp=bool(self.text.get("num_nextn_predict_layers")),
+            mtp_forbids_cp=self.mtp_forbids_cp,
             zero_centred_norms=self.zero_centred_norms,
             deepstack_blocks=self.deepstack_blocks,
         )
+
+    @property
+    def mtp_forbids_cp(self) -> bool:
+        return False
 
     @property
     def deepstack_blocks(self) -> int:

@@ -47,10 +47,12 @@ def build_language_model(language: LanguageSpec, settings: TrainSettings, dtype:
 
 
 def _stack_spec(language: LanguageSpec, norm: type) -> Any:
-    layers = {}
+    layers: dict[str, Any] = {}
     for spec in language.kinds:
         module = resolve_name(spec.module)
-        layers[module.stack_field] = ModuleSpec(module, submodules=module.megatron_submodules(spec, norm))
+        own = ModuleSpec(module, submodules=module.megatron_submodules(spec, norm))
+        assert layers.get(module.stack_field, own).module is module, f"two kinds take {module.stack_field}"
+        layers[module.stack_field] = own
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**layers, final_norm=norm))
 
 

@@ -22,7 +22,7 @@ _FAULT_COUNTS = {
     "skipped_updates": "updates were skipped because their gradient was not finite",
 }
 _NOTHING_LEARNT = "No group's rewards ever differed, so nothing was learnt. Check the rewards and the prompt."
-_MUST_BE_FINITE = ("loss", "reward", "tmpe", "grad_norm")
+_MUST_BE_FINITE = ("loss", "reward", "tmpe")
 _REFERENCE_STEPS = 20
 _STANDARD_ERRORS = 5  # many, as the test is made at every step, against the best stretch of the run
 _SIGNAL = signal.SIGRTMIN  # the named ones belong to schedulers and test runners

@@ -1,8 +1,6 @@
 """DeepSeek-V3's config and tensor names."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import TINY_TOKEN_IDS, TINY_VOCAB, Config, require_settings
@@ -70,11 +68,6 @@ class DeepSeekV3(LlamaLike):
             **{"normalise": "norm_topk_prob", "scale": "routed_scaling_factor"},
         },
     }
-
-    @cached_property
-    def language(self) -> LanguageSpec:
-        """Its MTP layer is never built, so it puts no limit on the layout."""
-        return replace(super().language, mtp_forbids_cp=False)
 
     @property
     def optional_tensors(self) -> str:  # type: ignore[override]

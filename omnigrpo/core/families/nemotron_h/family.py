@@ -114,6 +114,10 @@ class NemotronH(Family):
         super().__init__(source_config)
         self.text.setdefault(self.norm_eps_key, _MAMBA_SETTINGS[self.norm_eps_key])
 
+    @property
+    def mtp_forbids_cp(self) -> bool:
+        return bool(self.text.get("num_nextn_predict_layers"))
+
     def read_layers(self) -> Sequence[LayerSpec]:
         require_settings(self.text, _LAYER_SETTINGS)
         kinds = self.text.get("layers_block_type")
