@@ -16,6 +16,7 @@ from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.groups import Group, Prompt, RewardedGroup
 from omnigrpo.core.images import png_file
+from omnigrpo.core.precision.formats import FORMATS
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.seeds import derive_seed
@@ -167,6 +168,8 @@ class DoctorChecks:
 
 def tmpe_limit(recipe: Recipe) -> float:
     """Return the highest acceptable TMPE. On GPUs, vLLM's kernels may round fp32 products to TF32."""
+    if format := FORMATS.get(recipe.train.precision):
+        return format.rounding_tmpe
     if recipe.train.precision != "fp32" or recipe.generation.precision == "fp8":
         return 1.1
     return 1.01 if recipe.cluster.gpus_per_node else 1.001

@@ -22,10 +22,12 @@ def test_every_family_is_planned_with_no_slow_import(tmp_path):
 
 
 @pytest.mark.parametrize("cluster", ["cpu_ranks", "gpus_per_node"])
+@pytest.mark.parametrize("precision", ["bf16", "mxfp8"])
 @pytest.mark.parametrize("name", EVERY_FAMILY)
-def test_the_shrunken_model_has_every_kind_of_layer_and_suits_the_layout(name, cluster):
+def test_the_shrunken_model_has_every_kind_of_layer_and_suits_the_layout(name, precision, cluster):
     (ranks, parallel), real = widest_layout(name), processor(name).family
-    recipe = load_recipe(None, [f"cluster.{cluster}={ranks}", f"train.parallel={json.dumps(parallel)}"])
+    layout = [f"cluster.{cluster}={ranks}", f"train.parallel={json.dumps(parallel)}"]
+    recipe = load_recipe(None, [*layout, f"train.precision={precision}"])
     small = family_of(shrunken_config(recipe, real))
     assert type(small) is type(real) and set(small.language.pattern) == set(real.language.pattern)
     assert small.language.layout_problems(recipe.train.parallel, ranks) == []

@@ -39,6 +39,11 @@ STEPS = {
     ("arguments", "processes"),
     [
         ("smoke", "2 trainer and 1 engine"),
+        (
+            "smoke --set model.source=random:tiny-gpt-oss --set train.parallel={} "
+            "--set train.precision=nvfp4 --set train.emulate_precision=true",
+            "the engine is vllm",
+        ),
         ("omni-clevr-1n8g --cpu --set generation.engine=vllm", "8 trainer and 2 engine"),
         *((f"{name} --cpu", "8 trainer and") for name in shipped_recipes() if name.endswith("-math")),
     ],

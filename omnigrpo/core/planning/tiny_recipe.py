@@ -30,7 +30,7 @@ def shrunken_config(recipe: Recipe, model: Family) -> Config:
     kinds = list(dict.fromkeys(batched(real.layers, len(real.names.block))))
     blocks = kinds * -(-max(parallel.pp, 2) // len(kinds))
     if recipe.train.precision in FORMATS:  # which leaves out the first block and the last
-        blocks = [kinds[-1], *blocks, kinds[0]]
+        blocks += (2 * kinds)[:2]
     # The vocabulary is cut by a multiple of its padding, so that it is padded as the real one is.
     surplus, step = max(real.vocab - _LEAST_VOCAB, 0), _VOCAB_ALIGNMENT * shards
     vocab = to.width(real.vocab - surplus // step * step, TINY_VOCAB)

@@ -135,6 +135,7 @@ def test_a_warm_up_target_is_taught_in_channels_and_reads_back():
     [
         ("tiny-gpt-oss", {"swiglu_limit": 5.0}),
         ("tiny-gpt-oss", {"layer_types": ["chunked_attention"] * 3}),
+        ("tiny-gpt-oss", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
         ("tiny-deepseek-v3", {"q_lora_rank": None}),
         ("tiny-deepseek-v3", {"scoring_func": "softmax"}),
         ("tiny-deepseek-v3", {"rope_interleave": False}),

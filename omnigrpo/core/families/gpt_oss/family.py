@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.experts import stacked_and_transposed
 from omnigrpo.core.families.family import TINY_TOKEN_IDS, TINY_VOCAB, Config
 from omnigrpo.core.families.gpt_oss import harmony
@@ -73,7 +74,11 @@ class GptOss(LlamaLike):
     read_response, response_parts = staticmethod(harmony.from_channels), staticmethod(harmony.to_channels)
 
     def mixer(self, block: int) -> LayerSpec:
-        kind = self.layer_type(block, (_SLIDING, _FULL)[block % 2], (_SLIDING, _FULL))
+        kind = (_SLIDING, _FULL)[block % 2]
+        if self.layer_type(block, kind, (_SLIDING, _FULL)) != kind:
+            raise UserError(
+                f"The model's layer_types must alternate from {_SLIDING}, as vLLM assumes that they do."
+            )
         window = self.setting("sliding_window") if kind == _SLIDING else 0
         return self.layer(
             AttentionSpec, rope=self.rope(), window=window, sinks=True, qkv_bias=True, out_bias=True
