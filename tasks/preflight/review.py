@@ -144,6 +144,7 @@ def _review_training(result: Review, model: Family) -> None:
     recipe, found = result.recipe, result.found
     found.problems += problems.training_problems(recipe, model)
     result.notes = capabilities.format_notes(recipe, model)
+    found.warnings += capabilities.rounding_warnings(recipe)
     out_of_reach = capabilities.link_problems(recipe, result.gpu)
     if too_large := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:
         found.problems += too_large

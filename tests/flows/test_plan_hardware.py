@@ -35,7 +35,7 @@ def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
         assert found["needed_gib_per_gpu"] < found["gpu_gib"] == GPUS[gpu].memory_gib
         assert {len(devices) for devices in found["nodes"].values()} == {GPUS[gpu].gpus_per_node}
         if "train.recompute=false" in found["preset"]:
-            assert found["warnings"] == []  # not even for rows of large images
+            assert [it for it in found["warnings"] if "TMPE" not in it] == []  # not even for large images
 
 
 @pytest.mark.parametrize("name", [it for it in shipped_recipes() if it.endswith(("-math", "-geo3k"))])
@@ -53,9 +53,11 @@ def test_the_other_recipes_fit_each_gpu_in_each_precision_that_it_has(name, monk
     [
         ("cluster.gpu=H200", 128, 8),
         ("cluster.gpu=B200", 64, 4),
-        ("cluster.gpu=B200 train.precision=mxfp8", 128, 8),
+        ("cluster.gpu=B200 train.precision=mxfp8", 64, 4),
         ("cluster.gpu=GB300 train.precision=nvfp4", 64, 4),
         ("cluster.gpu=B200 cluster.nodes=16", 128, 8),
+        ("cluster.gpu=B200 cluster.nodes=8", 64, 4),
+        ("cluster.gpu=GB300 cluster.nodes=16 train.parallel.ep=8", 64, 4),
         ("cluster.gpu=B200 train.parallel.ep=8", 128, 8),
     ],
 )
@@ -79,6 +81,17 @@ def test_larger_gpus_get_fewer_nodes_unless_the_layout_is_the_users(overrides, g
 )
 def test_a_recipe_with_a_flex_dispatcher_gets_one_that_reaches_its_experts(name, overrides, dispatcher):
     assert load_recipe(f"{name}-math", overrides.split()).train.dispatcher == dispatcher
+
+
+@pytest.mark.parametrize(
+    "cluster", ["cluster.gpu=GB300 cluster.nodes=18", "cluster.gpu=B200 cluster.nodes=24"]
+)
+def test_deepseek_gets_a_layout_for_any_number_of_nodes_that_holds_it(cluster, monkeypatch):
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=MODELS["deepseek-ai/DeepSeek-V3"]))
+    found = as_shipped("deepseek-v3-math", cluster)
+    assert not found["ok"] and not found["lora_suggestion"]
+    mended = as_shipped("deepseek-v3-math", " ".join([cluster, *found["suggestion"]]))
+    assert mended["ok"] and mended["gpus"] == found["gpus"]
 
 
 def test_deepseek_cannot_be_evaluated_on_one_node(monkeypatch):
@@ -111,6 +124,8 @@ def test_what_the_hardware_lacks_is_refused(overrides, cause):
         ("train.dispatcher=hybridep cluster.image=own", "ep (16) leaves an NVLink domain"),
         ("cluster.nodes=8 cluster.gpus_per_node=4", "train.parallel.tp (8), every layer's sums cross"),
         ("train.dispatcher=deepep", "the default image lacks it"),
+        ("train.precision=fp8", "set train.watchdog.tmpe to 1.4"),
+        ("train.precision=fp8 train.watchdog.tmpe=1.4", None),
         ("train.precision=mxfp8 cluster.gpu=null cluster.runtime=ray", "can run mxfp8 was not judged"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
@@ -298,6 +299,10 @@ class Family(ABC):
     @cached_property
     def language_tensors(self) -> list[HubTensor]:
         return self.language.hub_tensors()
+
+    @cached_property
+    def largest_tensor_size(self) -> int:
+        return max(math.prod(tensor.shape) for tensor in self.language_tensors)
 
     @cached_property
     def model_tensors(self) -> list[HubTensor]:

@@ -42,6 +42,16 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
         )
 
 
+def rounding_warnings(recipe: Recipe) -> Iterator[str]:
+    """Warn that a low precision's rounding may stop the training, as the sampler does not share it."""
+    format, limit = FORMATS.get(recipe.train.precision), recipe.train.watchdog.tmpe
+    if format and limit < format.rounding_tmpe:
+        yield (
+            f"{format.name}'s rounding can take TMPE to {format.rounding_tmpe:g}, and the watchdog stops at "
+            f"{limit:g}. If you accept that gap, set train.watchdog.tmpe to {format.rounding_tmpe:g}."
+        )
+
+
 def tp_crosses_nodes(recipe: Recipe, tp: int) -> bool:
     """Whether a tensor-parallel group of this size has GPUs on two nodes."""
     return recipe.cluster.nodes > 1 and recipe.cluster.gpus_per_node % tp > 0
@@ -79,7 +89,7 @@ def format_notes(recipe: Recipe, model: Family) -> list[str]:
     kept = ["the first and last layers", "the embeddings", "the output layer"]
     kept += ["the router"] * shape.has_experts + ["the vision tower and its projector"] * bool(model.tower)
     return [
-        f"The other layers' projections are in {precision}. Kept in bf16: {', '.join(kept)}.",
+        f"The layers' projections are in {precision}. Kept in bf16: {', '.join(kept)}.",
         *precision_notes(shape, recipe.train),
     ]
 

@@ -60,7 +60,7 @@ def trainer_phases(recipe: Recipe, model: Family, workload: Workload, stage: int
     held = held_bytes(model, train, recipe.trainer_ranks, stage)
     loaded = {"weights": held.weights, "gradients": held.gradients}
     ready = loaded | {"optimizer": 0 if train.offload_optimizer else held.optimizer}
-    largest = size * max(math.prod(tensor.shape) for tensor in model.language_tensors)
+    largest = size * model.largest_tensor_size
     passes = {"activations": activation_bytes(model, train, fullest_row(recipe, workload), stage)}
     layers = model.language.stage_range(stage, train.parallel.pp)
     if quantised := quantised_weight_bytes(model.language, train, layers):

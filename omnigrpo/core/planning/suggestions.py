@@ -18,6 +18,8 @@ from omnigrpo.core.recipes.train import LoraSettings
 
 MORE_NODES = (1, 2, 4, 8, 16)  # multiples of cluster.nodes to try
 _DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
+_ENGINE_TPS = (*_DEGREES["tp"], 16, 32)
+_MOST_STAGES = 16
 _FRACTIONS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 # Roughly how much changing each key slows a run. Other keys cost 1.
 _COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp": 4, "train.row_tokens": 1.5}
@@ -30,7 +32,7 @@ def suggest(
     is_possible: Callable[[Recipe], bool],
     gpu: Gpu | None = None,
 ) -> list[str]:
-    """Return `--set` overrides that fit on the fewest nodes, with tensor parallelism inside each node.
+    """Return `--set` overrides that fit on the fewest nodes, with the trainer's TP inside each node.
 
     `is_possible` says whether a recipe's `cluster` section can be met.
     """
@@ -78,8 +80,10 @@ def _engines(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[C
     generation = recipe.generation
     fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
     eps = (generation.ep, *(_DEGREES["ep"] if generation.engine == "megatron" else ()))
-    for tp, ep, fraction in product((generation.tp, *_DEGREES["tp"]), eps, fractions):
-        if (tp % ep and ep % tp) or (tp_crosses_nodes(recipe, tp) and not generation.shares_weights):
+    tps = _ENGINE_TPS if recipe.evaluate.across_nodes else _DEGREES["tp"]
+    may_cross = generation.shares_weights or recipe.evaluate.across_nodes
+    for tp, ep, fraction in product((generation.tp, *tps), eps, fractions):
+        if (tp % ep and ep % tp) or (tp_crosses_nodes(recipe, tp) and not may_cross):
             continue
         engine = {"generation.tp": tp, "generation.ep": ep, "generation.gpu_memory_fraction": fraction}
         candidate = changed(recipe, engine)
@@ -107,6 +111,8 @@ def _trainers(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[
 
 def _layouts(recipe: Recipe, model: Family) -> Iterator[Changes]:
     degrees = _DEGREES | {"cp": (1,)} | ({"tp": (1,)} if recipe.train.liger.cross_entropy else {})
+    if recipe.train.parallel.pp > 1:  # stages may be uneven, so a rack of 72 GPUs can have nine
+        degrees["pp"] = tuple(it for it in range(1, _MOST_STAGES + 1) if recipe.trainer_ranks % it == 0)
     options = {
         f"train.parallel.{name}": sorted({getattr(recipe.train.parallel, name), *values})
         for name, values in degrees.items()

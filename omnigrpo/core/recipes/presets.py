@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Collection
-from typing import get_args
 
 from omnigrpo.core.hardware import DEEPEP_NODE, GPUS, Gpu
 from omnigrpo.core.recipes.changes import Changes, changed, differing
 from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.demand import Demand
 from omnigrpo.core.recipes.recipe import Recipe
-from omnigrpo.core.recipes.train import LowPrecision
 
 ROOM_FOR_ACTIVATIONS = 1.5  # times the memory that a layout needed with recomputation
-ROOM_FOR_CASTS = 1.2  # the same in a low precision, which keeps two casts of each weight
 
 
 def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ()) -> Changes:
@@ -20,17 +17,26 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
     if not (recipe.cluster.gpu and recipe.cluster.gpus_per_node and written.gpu):
         return {}
     changes: Changes = {}
-    has_own_layout = any(key.startswith(("train.parallel.", "cluster.nodes")) for key in kept)
     for rule in (
         _fit_the_nodes,
-        *[_shorten_the_pipeline] * (not has_own_layout),
+        *[_shorten_the_pipeline] * _may_shorten(recipe, written, kept),
         _stay_on_nvlink,
         _choose_the_dispatcher,
-        _use_the_memory,
+        *[_use_the_memory] * ("train.parallel.pp" not in kept),  # a shorter pipeline has used it
     ):
         wanted = rule(changed(recipe, changes), GPUS[recipe.cluster.gpu], written)
         changes |= {key: value for key, value in wanted.items() if key not in kept}
     return differing(recipe, changes)
+
+
+def _may_shorten(recipe: Recipe, written: ClusterSettings, kept: Collection[str]) -> bool:
+    """Whether the user has asked for fewer GPUs than were written, or has left the layout to us."""
+    cluster = recipe.cluster
+    if "cluster.nodes" not in kept:
+        return not any(key.startswith("train.parallel.") for key in kept)
+    assert cluster.gpu
+    per_node = min(cluster.gpus_per_node, GPUS[cluster.gpu].gpus_per_node)
+    return cluster.nodes * per_node < written.nodes * written.gpus_per_node
 
 
 def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
@@ -49,11 +55,10 @@ def _fit_the_nodes(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Change
 def _shorten_the_pipeline(recipe: Recipe, gpu: Gpu, written: ClusterSettings) -> Changes:
     """Halve the stages and the nodes if each GPU has room for twice the layers."""
     pp, nodes = recipe.train.parallel.pp, recipe.cluster.nodes
-    need = 2 * (ROOM_FOR_CASTS if recipe.train.precision in get_args(LowPrecision.__value__) else 1)
-    if pp % 2 or written.nodes % 2 or _room(recipe, gpu, written) < need:
+    if written.nodes % 2 or _room(recipe, gpu, written) < 2:
         return {}
     engine = {"generation.tp": recipe.generation.tp // 2} if _spans_nodes(recipe, written) else {}
-    return {"train.parallel.pp": pp // 2, "cluster.nodes": nodes // 2, **engine}
+    return engine | ({} if pp % 2 else {"train.parallel.pp": pp // 2, "cluster.nodes": nodes // 2})
 
 
 def _stay_on_nvlink(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Changes:
