@@ -17,6 +17,7 @@ from omnigrpo.tasks.preflight.sources import data_sources
 from omnigrpo.tasks.stages.inputs import is_local
 
 _ROWS = 3
+_FAIL_ANYWHERE = ("has no function", "missing a required argument", "has no column", "SyntaxError", "iou: ")
 
 
 def task_probe(recipe: Recipe, grades: bool) -> Probe:
@@ -86,10 +87,7 @@ def _try_rewards(recipe: Recipe, examples: list[Example], found: Findings) -> No
         with collecting_errors(found.problems):
             require_metric(recipe.metric.name, [grade for grade in grades if not grade.failed])
     for text in failures:
-        is_anywhere = any(
-            cause in text for cause in ("has no function", "has no column", "SyntaxError", "iou: ")
-        )
-        if here or is_anywhere:
+        if here or any(cause in text for cause in _FAIL_ANYWHERE):
             found.problems.append(text)
         else:
             found.warnings.append(f"{text} That is on this machine; the jobs may have what it lacks.")

@@ -84,6 +84,8 @@ def check_reward(name: str, snapshot: Snapshot | None = None) -> bool:
         names = vars(_run_file(snapshot.modules[place])) if snapshot else runpy.run_path(place)
     if not callable(names.get(function)):
         raise LookupError(f"{place} has no function {function!r}")
+    if inspect.isfunction(names[function]):
+        inspect.signature(names[function], follow_wrapped=False).bind("response", "example")
     _loaded[name] = names[function]
     return inspect.isclass(names[function])
 

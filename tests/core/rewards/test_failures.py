@@ -87,7 +87,12 @@ def test_a_reward_is_found_by_its_import_path():
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("no.such.module:f", "No module named"), ("math:nope", "no function")]
+    ("name", "cause"),
+    [
+        ("no.such.module:f", "No module named"),
+        ("math:nope", "no function"),
+        ("re:sub", r"missing a required argument: 'string'. Name a function of \(response, example\)"),
+    ],
 )
 def test_a_reward_that_cannot_be_loaded_is_refused_at_once(name, cause):
     with pytest.raises(UserError, match=cause):
