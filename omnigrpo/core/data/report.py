@@ -55,7 +55,7 @@ def refuse_heavy_losses(index: RowIndex, source: DataSource, share: float | None
         return
     list_drops(index, out)
     lines = [
-        f"  {count} × {reason}, such as {row_id} {detail}".rstrip()
+        f"  {count} × {reason}, such as {row_id}{detail and f' ({detail})'}"
         for reason, count, row_id, detail, _ in reasons
     ]
     raise UserError("\n".join([problem, *lines, *index.notes, f"They are all listed in {out / DROPPED}."]))

@@ -211,7 +211,9 @@ class Table:
                 also = "" if has_question else ", and the question's in data.columns.question"
                 raise Drop(
                     Reason.NO_IMAGE,
-                    how_to_name("image", record, self._columns, f" or set data.text_only_rows{also}"),
+                    how_to_name(
+                        "image", record, self._columns, f" or set data.text_only_rows for text alone{also}"
+                    ),
                 )
             raise Drop(Reason.NO_IMAGE, "set data.text_only_rows to keep such rows")
         notes += (
