@@ -39,10 +39,12 @@ STEPS = {
     ("arguments", "processes"),
     [
         ("smoke", "2 trainer and 1 engine"),
-        (
-            "smoke --set model.source=random:tiny-gpt-oss --set train.parallel={} "
+        pytest.param(
+            "gpt-oss-120b-math --cpu --set cluster={} --set train.parallel={} "
+            "--set cluster.cpu_ranks=2 --set generation.tp=1 "
             "--set train.precision=nvfp4 --set train.emulate_precision=true",
             "the engine is vllm",
+            id="low-precision",
         ),
         ("omni-clevr-1n8g --cpu --set generation.engine=vllm", "8 trainer and 2 engine"),
         *((f"{name} --cpu", "8 trainer and") for name in shipped_recipes() if name.endswith("-math")),
