@@ -20,7 +20,6 @@ from omnigrpo.core.planning.parameters import rank_blocks
 from omnigrpo.core.recipes.train import ParallelSettings
 from omnigrpo.core.verification.parity import check_parity
 from tests.support.gradients import assert_same_gradients, gradients, transformers_gradients
-from tests.support.layouts import doubled
 from tests.support.models import (
     EVERY_FAMILY,
     converted,
@@ -76,7 +75,8 @@ def test_the_plan_counts_the_parameters_that_are_stored(name):
 
 def test_a_config_is_written_from_the_keys_that_it_is_read_from(name):
     family = processor(name).family
-    wider = replace(family.language, vocab=576, layers=doubled(family.language))
+    layers, block = family.language.layers, len(family.language.names.block)
+    wider = replace(family.language, vocab=576, layers=layers + layers[-2 * block :])
     written = family_of(family.shrunken_config(wider, keep_widths=True, engine_tp=1))
     assert written.language == wider
     assert family_of(written.config.to_dict()).language == wider
