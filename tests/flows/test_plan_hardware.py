@@ -26,7 +26,7 @@ NATIVE = {"bf16": GPUS, "fp8": ("H100", "H200", *BLACKWELL), "mxfp8": BLACKWELL,
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
     for precision, native in NATIVE.items():
-        found = plan(name, chosen := f"cluster.gpu={gpu} train.precision={precision}")
+        found = plan(name, chosen := f"cluster.gpu={gpu} train.precision={precision} train.watchdog.tmpe=2")
         if gpu not in native:
             assert len(found["problems"]) == 1 and f"or later, not {gpu}" in found["problems"][0]
             found = plan(name, f"{chosen} train.emulate_precision=true")
@@ -35,7 +35,7 @@ def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
         assert found["needed_gib_per_gpu"] < found["gpu_gib"] == GPUS[gpu].memory_gib
         assert {len(devices) for devices in found["nodes"].values()} == {GPUS[gpu].gpus_per_node}
         if "train.recompute=false" in found["preset"]:
-            assert [it for it in found["warnings"] if "TMPE" not in it] == []  # not even for large images
+            assert found["warnings"] == []  # not even for rows of large images
 
 
 @pytest.mark.parametrize("name", [it for it in shipped_recipes() if it.endswith(("-math", "-geo3k"))])
