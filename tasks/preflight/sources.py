@@ -111,7 +111,7 @@ def _briefly_if_released(source: str) -> Iterator[None]:
 
 
 def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict[str, Any]:
-    if settings.source.startswith(RANDOM_PREFIX):
+    if settings.source.startswith(RANDOM_PREFIX) and settings.thinking is None:  # its files need torch
         return random_config(settings.source.removeprefix(RANDOM_PREFIX))
     if is_remote(settings.source):
         return _published_config(settings.source)
@@ -122,18 +122,18 @@ def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict
             weight_files(folder)
             with collecting_errors(found.problems):
                 HubWeights(folder)
-                _check_files(folder, is_prompted)
+                _check_files(folder, settings, is_prompted)
         return config
     folder = resolve_model(settings).metadata_folder()
     with collecting_errors(found.problems):
-        _check_files(folder, is_prompted)
+        _check_files(folder, settings, is_prompted)
     return read_config(folder)
 
 
-def _check_files(folder: Path, is_prompted: bool) -> None:
+def _check_files(folder: Path, settings: ModelSettings, is_prompted: bool) -> None:
     check_processor_files(folder, load_family(folder))
     if is_prompted:
-        chat_template(folder)
+        chat_template(folder, settings.thinking)
 
 
 def _published_config(model: str) -> dict[str, Any]:

@@ -7,9 +7,11 @@ import time
 
 import pytest
 
+from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.registry import random_config
 from omnigrpo.core.recipes.loading import load_recipe
+from omnigrpo.core.recipes.model import ModelSettings
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight.review import require_runnable
 from omnigrpo.tasks.stages.inputs import Inputs
@@ -33,6 +35,17 @@ def test_a_mistyped_learning_rate_gets_a_warning(key, rate, warns):
     found = plan("sft.steps=1", f"{key}={rate}")
     named = [text.partition(" is high enough")[0] for text in found["warnings"] if "ruin" in text]
     assert found["ok"] and named == [f"{key} ({rate})"] * warns
+
+
+@pytest.mark.parametrize(("name", "has_switch"), [("tiny-smolvlm", False), ("tiny-qwen3.5", True)])
+@pytest.mark.parametrize("is_a_folder", [False, True])
+def test_thinking_is_refused_where_the_template_has_no_switch(name, has_switch, is_a_folder):
+    source = f"random:{name}"
+    if is_a_folder:
+        source = resolve_model(ModelSettings(source=source)).weights_folder()
+    found = plan(f"model.source={source}", "model.thinking=false", "train.parallel={}")
+    refusal = "The model's chat template has no enable_thinking switch. Unset model.thinking."
+    assert found["problems"] == ([] if has_switch else [refusal])
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("omni-clevr-1n8g", 8), ("omni-mmpr-4n8g", 32)])
