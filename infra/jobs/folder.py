@@ -109,6 +109,7 @@ class JobFolder:
     def forget_outcome(self) -> None:
         for name in ("outcome.json", PAUSE_FILE, DEADLINE_FILE):
             (self.path / name).unlink(missing_ok=True)
+        self.journal.progress_file.unlink(missing_ok=True)  # the next job takes seconds to write its own
 
     def _read(self, name: str) -> str:
         try:

@@ -23,6 +23,7 @@ def main(spec, journal):
     (spec.work / str(attempts)).touch()
     (spec.out / f"made-by-{attempts}").write_text("data")
     journal.log_metrics(attempts, {"reward": attempts})
+    journal.progress(attempts)
     print("working")
     while (spec.control / "hold").exists():
         time.sleep(0.1)

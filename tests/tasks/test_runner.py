@@ -83,6 +83,22 @@ def test_a_crash_commits_nothing_and_the_next_job_resumes_its_work(cluster, job,
     assert "ZeroDivisionError" not in "".join(log)
 
 
+@pytest.mark.parametrize("ending", ["crashed", "was killed with its flow"])
+def test_a_job_never_shows_the_progress_of_the_one_that(ending, cluster, job, tmp_path):
+    if ending == "crashed":
+        (tmp_path / "crash").touch()
+        with pytest.raises(JobError):
+            build(cluster, job)
+        (tmp_path / "crash").unlink()
+    else:
+        (journal := JobFolder(job.slot.staging).journal).begin_attempt()
+        journal.progress(1)
+        (JobFolder(job.slot.staging).work / "1").mkdir(parents=True)
+    shown = []
+    assert build(cluster, job, progress=shown.append).summary == {"attempts": 2}
+    assert shown and 1 not in {it.done for it in shown}
+
+
 def test_a_job_is_resumed_for_as_long_as_each_crash_leaves_a_later_save(cluster, job, tmp_path):
     (tmp_path / "crash").touch()
     (tmp_path / "save").write_text("2")
