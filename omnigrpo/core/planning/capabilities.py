@@ -26,8 +26,7 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     if asked and recipe.cluster.gpus_per_node and not gpu:
         yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
     degrees = {"train.parallel.tp": train.parallel.tp}
-    # With across_nodes, the user has asked for a replica that crosses them.
-    if not (recipe.generation.shares_weights or recipe.evaluate.across_nodes):
+    if not engine_may_cross_nodes(recipe):
         degrees["generation.tp"] = recipe.generation.tp
     spread = [f"{key} ({tp})" for key, tp in degrees.items() if tp_crosses_nodes(recipe, tp)]
     if spread and not (gpu and gpu.is_in_rack):
@@ -55,6 +54,11 @@ def rounding_warnings(recipe: Recipe) -> Iterator[str]:
 def tp_crosses_nodes(recipe: Recipe, tp: int) -> bool:
     """Whether a tensor-parallel group of this size has GPUs on two nodes."""
     return recipe.cluster.nodes > 1 and recipe.cluster.gpus_per_node % tp > 0
+
+
+def engine_may_cross_nodes(recipe: Recipe) -> bool:
+    """Whether `generation.tp` may span nodes: the user has asked for that, or training does not use it."""
+    return recipe.evaluate.across_nodes or recipe.generation.shares_weights
 
 
 def nvls_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import Gpu
-from omnigrpo.core.planning.capabilities import link_problems, tp_crosses_nodes
+from omnigrpo.core.planning.capabilities import engine_may_cross_nodes, link_problems, tp_crosses_nodes
 from omnigrpo.core.planning.engines import engine_problems, evaluation_problems
 from omnigrpo.core.planning.memory import TRAINER_PHASES, gpu_phases, total
 from omnigrpo.core.planning.problems import fit_problems, layout_problems
@@ -81,9 +81,8 @@ def _engines(recipe: Recipe, model: Family, gpu_gib: float | None) -> Iterator[C
     fractions = (generation.gpu_memory_fraction, *(_FRACTIONS if gpu_gib else ()))
     eps = (generation.ep, *(_DEGREES["ep"] if generation.engine == "megatron" else ()))
     tps = _ENGINE_TPS if recipe.evaluate.across_nodes else _DEGREES["tp"]
-    may_cross = generation.shares_weights or recipe.evaluate.across_nodes
     for tp, ep, fraction in product((generation.tp, *tps), eps, fractions):
-        if (tp % ep and ep % tp) or (tp_crosses_nodes(recipe, tp) and not may_cross):
+        if (tp % ep and ep % tp) or (tp_crosses_nodes(recipe, tp) and not engine_may_cross_nodes(recipe)):
             continue
         engine = {"generation.tp": tp, "generation.ep": ep, "generation.gpu_memory_fraction": fraction}
         candidate = changed(recipe, engine)
