@@ -117,17 +117,26 @@ def _items(card_name: str, card: VerificationCard) -> list[dict[str, Any]]:
 
 
 def _section(card_name: str, card: VerificationCard) -> str:
-    parts = [f"## {as_text(card.title)}", f"`{card.model}`. {card.summary}", _status_table(card)]
-    for name, setup in card.setups.items():
-        changes = f", with `{'`, `'.join(setup.overrides)}`" if setup.overrides else ""
-        parts += [
-            f"### {as_text(card.title)}: {as_text(setup.title)}",
-            f"The recipe `{setup.recipe}`{changes}. {setup.note}".strip(),
-            f"```sh\n{verifying_command(card_name, name, setup)}\n```",
-            *_evidence(setup),
-            _unsupported(setup),
-        ]
+    setups = card.setups.values()
+    commands = [
+        [as_text(setup.title), _recipe(setup), f"`{verifying_command(card_name, name, setup)}`"]
+        for name, setup in card.setups.items()
+    ]
+    reasons = dict.fromkeys(line for setup in setups for line in _unsupported(setup).splitlines())
+    parts = [
+        f"### {as_text(card.title)}",
+        f"`{card.model}`. {card.summary}",
+        _status_table(card),
+        _table(["Setup", "Recipe", "To verify it"], commands),
+        "\n".join(reasons),
+        *(run for setup in setups for run in _evidence(setup)),
+    ]
     return "\n\n".join(filter(None, parts))
+
+
+def _recipe(setup: Setup) -> str:
+    changes = f", with `{'`, `'.join(setup.overrides)}`" if setup.overrides else ""
+    return " ".join(f"`{setup.recipe}`{changes}. {setup.note}".split()).replace("|", r"\|")
 
 
 def _unsupported(setup: Setup, where: str = "") -> str:
@@ -144,7 +153,8 @@ def _evidence(setup: Setup) -> list[str]:
     for workflow, item in setup.verified.items():
         metrics = ", ".join(f"`{name}` {value}" for name, value in item.metrics.items())
         by_run.setdefault(_run_of(item), []).append([_label(workflow), metrics])
-    return [f"{run}\n\n{_table(['Workflow', 'Metrics'], rows)}" for run, rows in by_run.items()]
+    title, header = as_text(setup.title), ["Workflow", "Metrics"]
+    return [f"**{title}.** {run}\n\n{_table(header, rows)}" for run, rows in by_run.items()]
 
 
 def _run_of(item: Verified) -> str:

@@ -236,4 +236,4 @@ def test_the_pages_give_each_items_status_and_the_command_that_verifies_it(check
     assert {item["verify"] for item in card["items"]} == {command}
     table = (checkout.root / SUPPORT_TABLE).read_text()
     assert "| Two GPUs | Hopper |" + " unverified |" * 3 + " **verified** |" in table
-    assert command in table
+    assert f"| `{command}` |" in table
