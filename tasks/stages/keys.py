@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.source import ModelPin, ModelSource
 from omnigrpo.core.data.prepared import lacks_columns
 from omnigrpo.core.data.targets import TargetFormat
@@ -221,7 +222,9 @@ def export_job(
     """Return the export job. `prompted_as` becomes the model's default in transformers and vLLM."""
     fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin, "prompted_as": prompted_as}
     depends_on = {"checkpoint": identity, **({"model": _prompting(prompted_as)} if prompted_as else {})}
-    return _stage_job("export", depends_on, ExportSpec, fields)
+    # Only these are made again: the first release rounded them to the nearest, and lost much of their gain.
+    rounding = {"rounding": "stochastic"} if Checkpoint(checkpoint).is_rounded_on_export else {}
+    return _stage_job("export", depends_on | rounding, ExportSpec, fields)
 
 
 def evaluate_job(inputs: Inputs, weights: Weights, anew: str | None = None) -> StageJob:

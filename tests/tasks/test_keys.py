@@ -7,7 +7,8 @@ from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.tasks.stages import keys
 from omnigrpo.tasks.stages.inputs import Inputs, resolve_other_model
 from tests.support.data import facts, json_lines, own_json_lines, own_rows, write
-from tests.support.models import hub_folder
+from tests.support.lora import saved
+from tests.support.models import SMOLVLM, converted, hub_folder, new_trainer
 
 EXPORT = keys.Weights("/export", "content")
 
@@ -204,3 +205,10 @@ def test_a_score_names_the_prompt_form_of_the_model_that_is_scored():
     inputs = Inputs.resolve(load_recipe(None, ["model.source=random:tiny-smolvlm"]))
     omni = keys.Weights.of_source(resolve_other_model(inputs.recipe, "random:tiny-omni"))
     assert keys.evaluate_job(inputs, omni).inputs["settings"]["prompt_version"] == 2
+
+
+@pytest.mark.parametrize(("precision", "added"), [("bf16", {}), ("fp32", {"rounding": "stochastic"})])
+def test_only_an_export_that_is_rounded_loses_the_first_releases_key(precision, added):
+    checkpoint = saved(new_trainer(converted(SMOLVLM), precision=precision))
+    job = keys.export_job(load_recipe("smoke"), checkpoint.folder, "content")
+    assert job.inputs == {"code_version": 1, "checkpoint": "content", **added}

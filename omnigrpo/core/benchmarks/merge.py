@@ -16,9 +16,10 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.data.synthetic import QUESTION, draw_scene
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import IMAGE_PLACEHOLDER, Example
-from omnigrpo.core.families.adapters import InitialAdapters, round_stochastically
+from omnigrpo.core.families.adapters import InitialAdapters
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.images import png_file
+from omnigrpo.core.precision.bf16 import round_stochastically
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.rollouts.engine import Request, Sampling

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.registry import load_family, read_config
@@ -86,6 +87,13 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> list[HubTensor]:
         return [self.family.locate(name, tensor.shape) for name, tensor in self.source_tensors.items()]
+
+    @cached_property
+    def is_rounded_on_export(self) -> bool:
+        """Whether the weights were trained in fp32, and their source's dtype is bf16."""
+        embedding = self.family.language_tensors[0]
+        stored = read_index(self.base.folder)[embedding.regions[0].key]
+        return (stored.dtype, self.source_tensors[embedding.name].dtype) == ("float32", "bfloat16")
 
 
 def damaged_small_files(folder: Path) -> list[str]:

@@ -29,6 +29,8 @@ from omnigrpo.core.hub.tensors import (
     require_tensors,
 )
 from omnigrpo.core.parallel import ParallelMap
+from omnigrpo.core.precision.bf16 import round_stochastically
+from omnigrpo.core.seeds import derive_seed
 
 
 def hub_weights(weights: HubWeights, family: Family) -> RenamedWeights:
@@ -185,7 +187,12 @@ def _open_checkpoint(checkpoint: Checkpoint) -> HubReader:
 
     def read(name: str) -> Tensor:
         listed = checkpoint.source_tensors[name]
-        return checkpoint.family.locate(name, listed.shape).assemble(reader).to(getattr(torch, listed.dtype))
+        tensor = checkpoint.family.locate(name, listed.shape).assemble(reader)
+        # A vector has too few values for the noise to average out.
+        if checkpoint.is_rounded_on_export and listed.dtype == "bfloat16" and tensor.ndim > 1:
+            matrix = tensor.flatten(1).to(torch.float32, copy=True)
+            return round_stochastically(matrix, derive_seed(name)).reshape(tensor.shape)
+        return tensor.to(getattr(torch, listed.dtype))
 
     return HubReader({name: tensor.shape for name, tensor in checkpoint.source_tensors.items()}, read)
 

@@ -15,11 +15,11 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.families.vision import vision_part
 from omnigrpo.core.hub.tensors import Box, HubTensor, Region, Shape, StoredTensors
+from omnigrpo.core.precision.bf16 import round_stochastically
 from omnigrpo.core.recipes.train import LoraSettings
 from omnigrpo.core.seeds import derive_seed
 
 _B = ".lora_B"
-_DROPPED_BITS = 16  # from fp32 to bf16
 
 
 @dataclass(frozen=True)
@@ -139,18 +139,3 @@ class MergedWeights:
         if weight.dtype != torch.bfloat16:
             return merged.to(weight.dtype)
         return round_stochastically(merged, derive_seed(region.key, *region.box.offset))
-
-
-def round_stochastically(matrix: Tensor, seed: int) -> Tensor:
-    """Round fp32 to bf16 without bias, overwriting it. A value that bf16 holds stays as it is.
-
-    Rounding to the nearest would undo every change of less than half a step.
-    The noise is a row's number plus a column's: that is pairwise independent, and the same on any device.
-    """
-    generator, step = torch.Generator().manual_seed(seed), 1 << _DROPPED_BITS
-    rows, columns = (
-        torch.randint(step, (size,), generator=generator, dtype=torch.int32).to(matrix.device)
-        for size in matrix.shape[-2:]
-    )
-    noise = (rows[:, None] + columns).bitwise_and_(step - 1)
-    return matrix.view(torch.int32).add_(noise).bitwise_and_(-step).view(torch.float32).bfloat16()

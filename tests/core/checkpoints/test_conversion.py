@@ -21,6 +21,7 @@ from omnigrpo.core.hub import folder as hf_folder
 from omnigrpo.core.rollouts.engine import Request, Sampling
 from omnigrpo.core.verification.parity import check_parity
 from tests.support.engines import new_engine
+from tests.support.lora import saved
 from tests.support.meta_models import megatron_regions, transformers_shapes
 from tests.support.models import (
     HYBRID,
@@ -139,6 +140,26 @@ def test_the_released_form_trains_and_its_export_loads_in_transformers_and_vllm(
     theirs = reference_logprobs(model, group.prompt, group.completions[0])
     # vLLM's are a little higher, as it leaves the banned tokens out.
     torch.testing.assert_close(theirs, torch.tensor(group.completions[0].logprobs), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("name", [SMOLVLM, OMNI])
+def test_an_fp32_trainings_export_keeps_changes_that_are_far_smaller_than_a_step_of_bf16(name, tmp_path):
+    trainer = new_trainer(converted(name), optimizer={"lr": 1e-6, "weight_decay": 0}, freeze=["tower"])
+    trainer.train(recorded_groups(name), 1)
+    export(saved(trainer).folder, tmp_path)
+    before, after = hf_folder.HubWeights(hub_folder(name)), hf_folder.HubWeights(tmp_path)
+    trained = {key: weight for key, weight in trainer.weights() if weight.ndim > 1}
+
+    def change(read):
+        return torch.cat([(read(key).float() - before.read(key).float()).flatten() for key in trained])
+
+    def share_kept(read):
+        return (change(read) @ change(trained.get) / change(trained.get).square().sum()).item()
+
+    assert share_kept(lambda key: trained[key].bfloat16()) < 0.1
+    assert share_kept(after.read) == pytest.approx(1, abs=0.15)
+    frozen = before.shapes.keys() - dict(trainer.weights()).keys()
+    assert frozen and all(torch.equal(before.read(key), after.read(key)) for key in frozen)
 
 
 def test_an_exports_processor_loads(tmp_path):

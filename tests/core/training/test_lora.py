@@ -12,9 +12,9 @@ from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.checkpoints.torch_dist_index import read_index
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.families.adapters import round_stochastically
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.planning.parameters import held_bytes
+from omnigrpo.core.precision.bf16 import round_stochastically
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engines.start import start_engine
 from omnigrpo.core.training.checkpointing import Saves
