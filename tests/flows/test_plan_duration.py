@@ -22,8 +22,8 @@ SLICE = (
 @pytest.mark.parametrize(
     ("setup", "own", "lengths", "measured"),
     [
-        (LORA, ON_H200, Lengths(358, 858, 2048), 61.5),
-        (LORA, f"{ON_H200} generation.max_staleness=4", Lengths(358, 840, 2048), 45.7),
+        (LORA, ON_H200, Lengths(358, 907, 2048), 60.6),
+        (LORA, f"{ON_H200} generation.max_staleness=4", Lengths(358, 860, 2048), 38.9),
         (LORA, "cluster.gpu=H100", Lengths(358, 891, 2048), 50.8),
         (SLICE, "cluster.gpu=H200 train.recompute=false", Lengths(360, 256, 256), 1.72),
         (SLICE, "cluster.gpu=H100 train.recompute=false", Lengths(360, 256, 256), 1.80),

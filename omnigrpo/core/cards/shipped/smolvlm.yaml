@@ -107,6 +107,7 @@ setups:
     hardware: Hopper
     recipe: quickstart
     overrides: [cluster.gpus_per_node=1, generation.engine=vllm, train.checkpoints.every=14]
+    note: Other jobs shared the GPU of the recorded run, so its times say nothing of speed.
     items:
       convert:
         status: verified
