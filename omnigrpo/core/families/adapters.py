@@ -127,7 +127,7 @@ class MergedWeights:
         weight, settings = self.base.read(region), self.adapters.settings
         if not (linears := self.adapters.fused_in(region)):
             return weight
-        merged = weight.to(torch.float32, copy=True)
+        terms = []
         for linear in linears:
             boxes = (own.box.overlap(region.box) for own in linear.regions if own.key == region.key)
             for box in filter(None, boxes):
@@ -135,7 +135,13 @@ class MergedWeights:
                 a, b = (
                     self.factors.read(it) for it in (linear.a_within(shared), b_region(shared, linear.rank))
                 )
-                merged[box.within(region.box)] += settings.scale * b.float() @ a.float()
+                terms.append((box.within(region.box), a, b))
+        # Adapters in bf16 learnt on the base in bf16, and are evaluated so, whatever the source's dtype.
+        if any(a.dtype == torch.bfloat16 for _, a, _ in terms):
+            weight = weight.bfloat16()
+        merged = weight.to(torch.float32, copy=True)
+        for place, a, b in terms:
+            merged[place] += settings.scale * b.float() @ a.float()
         if weight.dtype != torch.bfloat16:
             return merged.to(weight.dtype)
         return round_stochastically(merged, derive_seed(region.key, *region.box.offset))

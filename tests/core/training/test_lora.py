@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from pydantic import ValidationError
+from safetensors.torch import load_file, save_file
 
 from omnigrpo.core.benchmarks import merge
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
@@ -111,6 +112,21 @@ def test_an_export_holds_what_vllm_was_refitted_with_and_untouched_weights_keep_
             exported.read(name), refitted[name] if name in refitted else original.read(name)
         ), name
     assert not any(torch.equal(original.read(name), weight) for name, weight in refitted.items())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_wider_sources_export_is_what_vllm_was_refitted_with_once_it_is_loaded_in_bf16(dtype, tmp_path):
+    wider = shutil.copytree(hub_folder(SMOLVLM), tmp_path / "wider")
+    weights = load_file(wider / "model.safetensors")
+    save_file(
+        {name: (1.001 * it.float()).to(dtype) for name, it in weights.items()}, wider / "model.safetensors"
+    )
+    trainer = resumed(adapted(str(wider)), precision="bf16")
+    export(saved(trainer).folder, tmp_path / "export")
+    exported, refitted = HubWeights(tmp_path / "export"), dict(trainer.weights())
+    assert refitted and {exported.read(name).dtype for name in refitted} == {dtype}
+    for name, weight in refitted.items():  # fp16 lacks bf16's smallest numbers
+        torch.testing.assert_close(exported.read(name).bfloat16(), weight, rtol=0, atol=2**-24)
 
 
 def test_rounding_keeps_a_change_that_is_far_smaller_than_a_step_of_bf16():
