@@ -1,12 +1,13 @@
 """A runtime that runs jobs in this process, for testing what flows decide.
 
-Preparing and publishing are real. A model is the tiny one with a number beside it, its skill: training sets
+Converting, preparing, exporting and publishing are real. A model is the tiny one with a number beside it, its skill: training sets
 that to `train.seed` percent, and it answers that share of the rows.
 """
 
 import shutil
 from pathlib import Path
 
+from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.checkpoints.source import resolve_model
 from omnigrpo.core.data.prepare import prepare
 from omnigrpo.core.data.prepared import PreparedData
@@ -40,19 +41,22 @@ class ScriptedRuntime:
         return Finished()
 
     def convert(self, spec):
-        copy_model(resolve_model(spec.recipe.model).weights_folder(), spec.out)
+        convert(model := resolve_model(spec.recipe.model), spec.out)
+        copy_skill(model.weights_folder(), spec.out)
 
     def prepare(self, spec):
         prepare(spec.recipe, spec.out)
 
     def train(self, spec):
-        copy_model(spec.checkpoint, spec.out)
+        ours = shutil.ignore_patterns("manifest.json", "lineage", "journal")
+        shutil.copytree(spec.checkpoint, spec.out, ignore=ours, dirs_exist_ok=True)
         (spec.out / "skill").write_text(str(spec.recipe.train.seed))
         next_row = spec.recipe.train.first_row + 8
         return {"next_row": next_row, "median_tmpe": 1.1, "health_problems": self.health_problems}
 
     def export(self, spec):
-        copy_model(spec.checkpoint, spec.out)
+        export(spec.checkpoint, spec.out)
+        copy_skill(spec.checkpoint, spec.out)
 
     def evaluate(self, spec):
         file = resolve_model(spec.recipe.model).weights_folder() / "skill"
@@ -72,9 +76,9 @@ class Finished:
         return ""
 
 
-def copy_model(source: Path, out: Path):
-    ours = shutil.ignore_patterns("manifest.json", "lineage", "journal")
-    shutil.copytree(source, out, ignore=ours, dirs_exist_ok=True)
+def copy_skill(source: Path, out: Path):
+    if (source / "skill").exists():
+        shutil.copy(source / "skill", out)
 
 
 def answered(rows, skill):

@@ -92,8 +92,9 @@ class Checkpoint:
     def is_rounded_on_export(self) -> bool:
         """Whether the weights were trained in fp32, and their source's dtype is bf16."""
         embedding = self.family.language_tensors[0]
-        stored = read_index(self.base.folder)[embedding.regions[0].key]
-        return (stored.dtype, self.source_tensors[embedding.name].dtype) == ("float32", "bfloat16")
+        stored = read_index(self.base.folder).get(embedding.regions[0].key)
+        listed = self.source_tensors.get(embedding.name)
+        return bool(stored and listed and (stored.dtype, listed.dtype) == ("float32", "bfloat16"))
 
 
 def damaged_small_files(folder: Path) -> list[str]:
