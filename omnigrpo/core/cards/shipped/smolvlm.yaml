@@ -107,7 +107,7 @@ setups:
     hardware: Hopper
     recipe: quickstart
     overrides: [cluster.gpus_per_node=1, generation.engine=vllm, train.checkpoints.every=14]
-    note: Other jobs shared the GPU of the recorded run, so its times say nothing of speed.
+    note: Other jobs shared the GPU of the recorded run, so its times say nothing of speed. Serving was tried, but that machine lacked a package that `vllm serve` needs.
     items:
       convert:
         status: verified
