@@ -1,7 +1,7 @@
 """A runtime that runs jobs in this process, for testing what flows decide.
 
-Converting, preparing, exporting and publishing are real. A model is the tiny one with a number beside it, its skill: training sets
-that to `train.seed` percent, and it answers that share of the rows.
+Converting, preparing, exporting and publishing are real. A model is the tiny one with a number beside it,
+its skill: training sets that to `train.seed` percent, and it answers that share of the rows.
 """
 
 import shutil
