@@ -110,6 +110,7 @@ def test_each_family_follows_its_refits(name, tmp_path, monkeypatch):
         f"train.parallel={parallel}",
         f"generation.tp={parallel.get('tp', 1)}",
         "train.optimizer.lr=1.0e-3",
+        "train.group_size=16",  # in a smaller batch, the routers' near-ties alone can exceed the limit
     ]
     own.append("rewards.weights={'tests.support.rewards:scattered': 1}")
     recipe = load_recipe("smoke", [*on_gpus(2), *SETTINGS, *own])
