@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
 from omnigrpo.core.checkpoints.convert import convert, differing_tensors, export
@@ -65,6 +66,20 @@ def ragged_omni():
 
 def source(folder):
     return resolve_model(ModelSettings(source=str(folder)))
+
+
+def edited(folder, scratch, edit):
+    """A copy of the model, whose dict of tensors `edit` has changed in place."""
+    copy = Path(shutil.copytree(folder, scratch / "edited"))
+    tensors = load_file(copy / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, copy / "model.safetensors")
+    return copy
+
+
+def with_each_tensor(folder, scratch, change):
+    """A copy of the model, with `change(name, tensor)` for each tensor."""
+    return edited(folder, scratch, lambda own: own.update({it: change(it, own[it]) for it in own}))
 
 
 def round_trip(folder, scratch):

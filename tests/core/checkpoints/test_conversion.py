@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from omnigrpo.core.checkpoints.convert import convert, export
@@ -28,6 +27,7 @@ from tests.support.models import (
     OMNI,
     SMOLVLM,
     converted,
+    edited,
     examples,
     hub_folder,
     new_trainer,
@@ -50,14 +50,6 @@ SOUND = {
     "projection_bias": False,
     "sampling_rate": 16000,
 }
-
-
-def edited(folder, scratch, edit):
-    copy = Path(shutil.copytree(folder, scratch / "edited"))
-    tensors = load_file(copy / "model.safetensors")
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, copy / "model.safetensors")
-    return copy
 
 
 @pytest.fixture(scope="module")

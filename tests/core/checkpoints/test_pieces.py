@@ -1,16 +1,12 @@
 """Conversion in pieces, against conversion in one."""
 
-import shutil
-
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from omnigrpo.core.checkpoints import pieces
 from omnigrpo.core.checkpoints.convert import convert, export
 from omnigrpo.core.errors import UserError
 from tests.core.checkpoints.test_transforms import in_fp8
-from tests.support.models import HYBRID, OMNI, converted, hub_folder, same_bits, source
+from tests.support.models import HYBRID, OMNI, converted, hub_folder, same_bits, source, with_each_tensor
 from tests.support.pieces import contents, written_at
 
 
@@ -78,16 +74,9 @@ def test_resuming_keeps_only_intact_pieces_and_gives_the_same_bytes(name, damage
     assert contents(out) == contents(tmp_path / "unbroken")
 
 
-def edited(scratch, edit):
-    folder = shutil.copytree(hub_folder(HYBRID), scratch / "edited")
-    tensors = load_file(folder / "model.safetensors")
-    save_file({name: edit(name, tensor) for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return folder
-
-
 def test_the_pieces_of_another_model_are_not_kept(tmp_path, monkeypatch):
     in_pieces(monkeypatch)
-    interrupted(edited(tmp_path, lambda _, tensor: -tensor), tmp_path / "ours")
+    interrupted(with_each_tensor(hub_folder(HYBRID), tmp_path, lambda _, tensor: -tensor), tmp_path / "ours")
     convert(source(hub_folder(HYBRID)), tmp_path / "ours")
     export(tmp_path / "ours", tmp_path / "hf")
     assert same_bits(hub_folder(HYBRID), tmp_path / "hf")
@@ -95,6 +84,8 @@ def test_the_pieces_of_another_model_are_not_kept(tmp_path, monkeypatch):
 
 def test_fused_tensors_of_two_dtypes_are_refused_across_pieces(tmp_path, monkeypatch):
     in_pieces(monkeypatch, 1)
-    folder = edited(tmp_path, lambda name, tensor: tensor.to(torch.float32) if "k_proj" in name else tensor)
+    folder = with_each_tensor(
+        hub_folder(HYBRID), tmp_path, lambda name, it: it.float() if "k_proj" in name else it
+    )
     with pytest.raises(UserError, match=r"linear_qkv\.weight differ in dtype"):
         convert(source(folder), tmp_path / "ours")

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from pydantic import ValidationError
-from safetensors.torch import load_file, save_file
 
 from omnigrpo.core.benchmarks import merge
 from omnigrpo.core.checkpoints.checkpoint import Checkpoint
@@ -31,6 +30,7 @@ from tests.support.models import (
     round_trip,
     same_bits,
     train_settings,
+    with_each_tensor,
 )
 from tests.support.precision import two_steps, without_rounding
 from tests.support.rollouts import matching_trainer, rollouts, tmpe
@@ -116,11 +116,7 @@ def test_an_export_holds_what_vllm_was_refitted_with_and_untouched_weights_keep_
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_wider_sources_export_is_what_vllm_was_refitted_with_once_it_is_loaded_in_bf16(dtype, tmp_path):
-    wider = shutil.copytree(hub_folder(SMOLVLM), tmp_path / "wider")
-    weights = load_file(wider / "model.safetensors")
-    save_file(
-        {name: (1.001 * it.float()).to(dtype) for name, it in weights.items()}, wider / "model.safetensors"
-    )
+    wider = with_each_tensor(hub_folder(SMOLVLM), tmp_path, lambda _, it: (1.001 * it.float()).to(dtype))
     trainer = resumed(adapted(str(wider)), precision="bf16")
     export(saved(trainer).folder, tmp_path / "export")
     exported, refitted = HubWeights(tmp_path / "export"), dict(trainer.weights())
