@@ -129,7 +129,7 @@ def test_attention(gpu, spec):
 def test_latent_attention(gpu, spec):
     width = sum(spec.down_widths[1:])
     q, cache = empty(ROWS, spec.heads, width), KeyValues(empty(9, 64, 1, 1, width), integers(1))
-    fast_attend_to_latents(q, empty(ROWS, 1, width), cache, cursors(), spec.latent, 0.1)
+    fast_attend_to_latents(q, empty(ROWS, 1, width), cache, cursors(), spec.kv_lora_rank, 0.1)
     gpu.assert_fits()
 
 

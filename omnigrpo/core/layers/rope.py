@@ -30,7 +30,8 @@ class Rope:
             )
             angles = positions[:, None] * _frequencies(spec, width, positions.device)
             cos, sin = angles.cos(), angles.sin()
-            self._tables[key] = (cos * spec.yarn.gain, sin * spec.yarn.gain) if spec.yarn else (cos, sin)
+            gain = spec.yarn and spec.yarn.attention_factor
+            self._tables[key] = (cos * gain, sin * gain) if gain else (cos, sin)
         return self._tables[key]
 
 
@@ -39,9 +40,9 @@ def _frequencies(spec: RopeSpec, width: int, device: torch.device) -> Tensor:
     frequencies = 1.0 / spec.theta ** (channels / width)
     if not (yarn := spec.yarn):
         return frequencies
-    turns = yarn.fast_turns, yarn.slow_turns
+    turns = yarn.beta_fast, yarn.beta_slow
     first, last = (width / 2 * math.log(yarn.context / (it * math.tau), spec.theta) for it in turns)
-    if yarn.rounds_bounds:
+    if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, width - 1)
     slowed = ((channels / 2 - first) / (last - first or 1e-3)).clamp(0, 1)

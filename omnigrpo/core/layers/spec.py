@@ -75,10 +75,10 @@ class Yarn(NamedTuple):
 
     factor: float
     context: int  # that the model first learnt
-    fast_turns: float  # a frequency that turns this often within that context is kept
-    slow_turns: float
-    rounds_bounds: bool
-    gain: float  # of queries and of keys
+    beta_fast: float  # a frequency that turns this often within that context is kept
+    beta_slow: float
+    truncate: bool
+    attention_factor: float  # of queries and of keys
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def test_a_key_that_is_left_out_has_transformers_default(name):
     if "mrope_section" in (rope := text.get("rope_parameters", {})):  # they must cover that width
         rope["mrope_section"] = [int(width * rope.get("partial_rotary_factor", 1)) // 2 - 2, 1, 1]
     layers = [it for it in family_of(config).language.kinds if it.symbol == AttentionSpec.symbol]
-    assert {getattr(it, "value_dim" if key == "v_head_dim" else key) for it in layers} == {width}
+    assert {getattr(it, key) for it in layers} == {width}
 
 
 def test_the_released_omni_has_its_published_number_of_parameters():

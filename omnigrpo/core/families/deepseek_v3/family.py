@@ -1,6 +1,6 @@
 """DeepSeek-V3's config and tensor names."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import TINY_TOKEN_IDS, TINY_VOCAB, Config, require_settings
@@ -54,8 +54,9 @@ class DeepSeekV3(LlamaLike):
     takes_yarn = True
     layer_keys = {
         LatentAttentionSpec: {
-            **{"heads": "num_attention_heads", "query_rank": "q_lora_rank", "latent": "kv_lora_rank"},
-            **{"plain_dim": "qk_nope_head_dim", "rope_dim": "qk_rope_head_dim", "value_dim": "v_head_dim"},
+            "heads": "num_attention_heads",
+            **{key: key for key in ("q_lora_rank", "kv_lora_rank", "v_head_dim")},
+            **{key: key for key in ("qk_nope_head_dim", "qk_rope_head_dim")},
         },
         MlpSpec: LlamaLike.layer_keys[MlpSpec],
         MoeSpec: {
@@ -104,6 +105,9 @@ class DeepSeekV3(LlamaLike):
         config = super().portable_config()
         config.pop("auto_map", None)
         return config | _SETTINGS
+
+    def suits_vllm(self, tensor_names: Collection[str]) -> bool:
+        return _SETTINGS.keys() <= self.source_config.keys() and super().suits_vllm(tensor_names)
 
     def native_renames(self) -> Renames:
         return UNSTACK_EXPERTS

@@ -72,7 +72,7 @@ class LatentAttention(LayerPart, MegatronModule):
         }
         down, queries, expand, out = (it.shape[::-1] for it in spec.weights if it.role == "linear")
         self.linear_qkv_down_proj = ColumnLinear(*down, **common)
-        self.q_layernorm, self.kv_layernorm = Norm(config, spec.query_rank), Norm(config, spec.latent)
+        self.q_layernorm, self.kv_layernorm = Norm(config, spec.q_lora_rank), Norm(config, spec.kv_lora_rank)
         self.linear_q_up_proj = ColumnLinear(*queries, **common)
         self.linear_kv_up_proj = ColumnLinear(*expand, **common)
         self.linear_proj = RowLinear(*out, input_is_parallel=True, skip_bias_add=True, **common)
@@ -98,38 +98,40 @@ class LatentAttention(LayerPart, MegatronModule):
         def rotate(heads: Tensor) -> Tensor:
             return rope(rearrange(heads, "t h (d two) -> t h (two d)", two=2), self.spec.rope)
 
-        q, split = q.unflatten(1, (-1, self.spec.key_dim)), self.spec.plain_dim
+        q, split = q.unflatten(1, (-1, self.spec.key_dim)), self.spec.qk_nope_head_dim
         return torch.cat([q[..., :split], rotate(q[..., split:])], dim=2), rotate(k_rope[:, None])
 
     def attend(
         self, q: Tensor, expanded: Tensor, k_rope: Tensor, segments: Segments, kernel: Callable[..., Tensor]
     ) -> Tensor:
         spec, heads = self.spec, q.shape[1]
-        k, v = expanded.unflatten(1, (heads, -1)).split([spec.plain_dim, spec.value_dim], dim=2)
+        k, v = expanded.unflatten(1, (heads, -1)).split([spec.qk_nope_head_dim, spec.v_head_dim], dim=2)
         k = torch.cat([k, k_rope.expand(-1, heads, -1)], dim=2)
-        v = pad(v, (0, spec.key_dim - spec.value_dim))  # flash attention takes one width for both
-        return kernel(q, k, v, segments, Softmax(spec.scale))[..., : spec.value_dim]
+        v = pad(v, (0, spec.key_dim - spec.v_head_dim))  # flash attention takes one width for both
+        return kernel(q, k, v, segments, Softmax(spec.scale))[..., : spec.v_head_dim]
 
     def attend_to_latents(self, q: Tensor, entry: Tensor, cache: KeyValues, cursors: Cursors) -> Tensor:
         """Take the queries into the latent's space and the result out, so that no key or value is made."""
         spec, adapter = self.spec, self.linear_kv_up_proj.weight_adapter
 
         def by_head(weight: Tensor) -> tuple[Tensor, ...]:
-            return weight.unflatten(0, (q.shape[1], -1)).split([spec.plain_dim, spec.value_dim], dim=1)
+            return weight.unflatten(0, (q.shape[1], -1)).split(
+                [spec.qk_nope_head_dim, spec.v_head_dim], dim=1
+            )
 
-        (to_keys, to_values), plain = by_head(self.linear_kv_up_proj.weight), q[..., : spec.plain_dim]
+        (to_keys, to_values), plain = by_head(self.linear_kv_up_proj.weight), q[..., : spec.qk_nope_head_dim]
         inward = torch.einsum("rhd,hdl->rhl", plain, to_keys)
         if adapter:
             b_keys, b_values = by_head(adapter.b * adapter.scale)
             inward = inward + torch.einsum("rhd,hdk->rhk", plain, b_keys) @ adapter.a
-        queries = torch.cat([inward, q[..., spec.plain_dim :]], dim=2)
+        queries = torch.cat([inward, q[..., spec.qk_nope_head_dim :]], dim=2)
         if is_fast(q):
             from omnigrpo.core.layers.latent_attention.cuda.decode import fast_attend_to_latents
 
-            mixed = fast_attend_to_latents(queries, entry, cache, cursors, spec.latent, spec.scale)
+            mixed = fast_attend_to_latents(queries, entry, cache, cursors, spec.kv_lora_rank, spec.scale)
         else:
             mixed = plain_attend_to_cache(queries, entry, entry, cache, cursors, Softmax(spec.scale))
-            mixed = mixed[..., : spec.latent]
+            mixed = mixed[..., : spec.kv_lora_rank]
         out = torch.einsum("rhl,hdl->rhd", mixed, to_values)
         return out + torch.einsum("rhk,hdk->rhd", adapter.shrink(mixed), b_values) if adapter else out
 

@@ -27,17 +27,17 @@ class LatentAttentionSpec(LayerSpec):
     vllm_takes_fp32 = False
 
     heads: int
-    query_rank: int
-    latent: int  # the width from which keys and values are made
-    plain_dim: int  # of a query's or key's channels that have no position
-    rope_dim: int  # the others, which all heads' keys share
-    value_dim: int
+    q_lora_rank: int
+    kv_lora_rank: int  # the width from which keys and values are made
+    qk_nope_head_dim: int  # of a query's or key's channels that have no position
+    qk_rope_head_dim: int  # the others, which all heads' keys share
+    v_head_dim: int
     rope: RopeSpec
     score_gain: float = 1  # YaRN's, on all of a score
 
     @property
     def key_dim(self) -> int:
-        return self.plain_dim + self.rope_dim
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
 
     @property
     def scale(self) -> float:
@@ -45,7 +45,7 @@ class LatentAttentionSpec(LayerSpec):
 
     @property
     def down_widths(self) -> tuple[int, int, int]:
-        return self.query_rank, self.latent, self.rope_dim
+        return self.q_lora_rank, self.kv_lora_rank, self.qk_rope_head_dim
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -59,19 +59,22 @@ class LatentAttentionSpec(LayerSpec):
             key, hub = f"self_attention.{of}_layernorm.weight", f"{of}_a_layernorm.weight"
             return Weight(key, (width,), hub, shard_axis=None)
 
-        down = {"q_a_proj.weight": self.query_rank, "kv_a_proj_with_mqa.weight": self.latent + self.rope_dim}
-        keys_and_values = self.heads * (self.plain_dim + self.value_dim)
+        down = {
+            "q_a_proj.weight": self.q_lora_rank,
+            "kv_a_proj_with_mqa.weight": self.kv_lora_rank + self.qk_rope_head_dim,
+        }
+        keys_and_values = self.heads * (self.qk_nope_head_dim + self.v_head_dim)
         return (
             linear("qkv_down_proj", (sum(self.down_widths), self.hidden), down, "input"),
-            norm("q", self.query_rank),
-            norm("kv", self.latent),
-            linear("q_up_proj", (self.heads * self.key_dim, self.query_rank), "q_b_proj.weight", "query"),
-            linear("kv_up_proj", (keys_and_values, self.latent), "kv_b_proj.weight", "key and value"),
-            linear("proj", (self.hidden, self.heads * self.value_dim), "o_proj.weight", "output", axis=1),
+            norm("q", self.q_lora_rank),
+            norm("kv", self.kv_lora_rank),
+            linear("q_up_proj", (self.heads * self.key_dim, self.q_lora_rank), "q_b_proj.weight", "query"),
+            linear("kv_up_proj", (keys_and_values, self.kv_lora_rank), "kv_b_proj.weight", "key and value"),
+            linear("proj", (self.hidden, self.heads * self.v_head_dim), "o_proj.weight", "output", axis=1),
         )
 
     def megatron_config(self) -> dict[str, Any]:
-        return {"num_attention_heads": self.heads, "kv_channels": self.value_dim}
+        return {"num_attention_heads": self.heads, "kv_channels": self.v_head_dim}
 
     def divisions(self, parallel: ParallelSettings) -> list[Division]:
         return [
@@ -85,20 +88,20 @@ class LatentAttentionSpec(LayerSpec):
     def activations(self, parallel: ParallelSettings) -> Activations:
         """Values and the result are padded to the width of a key. Backward is as in plain attention."""
         padded = self.heads * self.key_dim
-        kept = 3 * sum(self.down_widths) + 4 * padded + self.heads * (self.value_dim + 2)
+        kept = 3 * sum(self.down_widths) + 4 * padded + self.heads * (self.v_head_dim + 2)
         return Activations(kept, kept + 10 * padded)
 
     def shrunken(self, to: Shrinking) -> Self:
         """The latent keeps its width, as vLLM's kernels take no other."""
-        return self if to.keep_widths else replace(self, query_rank=64, plain_dim=64, value_dim=32)
+        return self if to.keep_widths else replace(self, q_lora_rank=64, qk_nope_head_dim=64, v_head_dim=32)
 
     @property
     def pair_flops(self) -> int:
-        return 2 * self.heads * (self.key_dim + self.value_dim)
+        return 2 * self.heads * (self.key_dim + self.v_head_dim)
 
     def cache(self, layout: CacheLayout) -> tuple[CacheTensor, ...]:
         """It is that of one KV head whose key is also its value, and every rank has all of it."""
-        return (CacheTensor("page", (layout.page_tokens, 1, 1, self.latent + self.rope_dim)),)
+        return (CacheTensor("page", (layout.page_tokens, 1, 1, self.kv_lora_rank + self.qk_rope_head_dim)),)
 
     def vllm_cache_bytes(self, tp: int, value_bytes: int) -> tuple[int, float]:
-        return (self.latent + self.rope_dim) * value_bytes, 0
+        return (self.kv_lora_rank + self.qk_rope_head_dim) * value_bytes, 0
