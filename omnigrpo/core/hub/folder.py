@@ -97,15 +97,17 @@ def weight_files(folder: Path) -> list[Path]:
 class HubWeights:
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, Shape] = {}
+        self.in_fp8: set[str] = set()
         self._files: dict[str, Path] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise UserError(f"{path} is damaged ({error}). Download or save it again.") from None
-            self.shapes |= shapes
-            self._files |= dict.fromkeys(shapes, path)
+            self.shapes |= {name: tuple(it.get_shape()) for name, it in slices.items()}
+            self.in_fp8 |= {name for name, it in slices.items() if it.get_dtype().startswith("F8")}
+            self._files |= dict.fromkeys(slices, path)
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor, or one entry of its first axis."""

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.hub.tensors import Shape
 
@@ -53,7 +54,12 @@ class RenamedWeights:
         self._weights = weights
         self._parts: dict[str, list[_Part]] = defaultdict(list)
         self._transposed: set[str] = set()
-        scales = {name + _SCALES for name in weights.shapes if self._is_block_fp8(name)}
+        if unscaled := min((name for name in weights.in_fp8 if not self._is_block_fp8(name)), default=None):
+            raise UserError(
+                f"{unscaled} is in FP8, but has no {unscaled}{_SCALES} with a scale for each "
+                f"{_FP8_BLOCK} x {_FP8_BLOCK} block. Download the model again, or use its bf16 release."
+            )
+        scales = {name + _SCALES for name in weights.in_fp8}
         scales |= {_fp4_scales(name) for name in weights.shapes if self._is_mxfp4(name)}
         for name in sorted(
             weights.shapes.keys() - scales, key=lambda name: name.replace(".q_proj", ".a_proj")
@@ -89,14 +95,14 @@ class RenamedWeights:
         tensor = self._weights.read(part.name, part.expert)
         if self._is_mxfp4(part.name):
             return _from_mxfp4(tensor, self._weights.read(_fp4_scales(part.name)))
-        if self._is_block_fp8(part.name):
+        if part.name in self._weights.in_fp8:
             scales = self._weights.read(part.name + _SCALES, part.expert).float()
             scales = scales.repeat_interleave(_FP8_BLOCK, -2).repeat_interleave(_FP8_BLOCK, -1)
             tensor = (tensor.float() * scales[..., : tensor.shape[-2], : tensor.shape[-1]]).bfloat16()
         return tensor.chunk(part.shares)[part.share] if part.shares > 1 else tensor
 
     def _is_block_fp8(self, name: str) -> bool:
-        """Whether it has a scale for each 128 x 128 block. Other scales are refused as strange tensors."""
+        """Whether it has a scale for each 128 x 128 block."""
         shape = self._weights.shapes[name]
         blocks = (*shape[:-2], *(-(-size // _FP8_BLOCK) for size in shape[-2:]))
         return len(shape) > 1 and self._weights.shapes.get(name + _SCALES) == blocks

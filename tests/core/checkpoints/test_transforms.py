@@ -13,7 +13,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.hub.tensors import HubTensor, Interleave, Transpose, interleaved_regions, whole_region
 from omnigrpo.core.verification.parity import check_parity
-from tests.support.models import hub_folder, round_trip, source
+from tests.support.models import edited, hub_folder, round_trip, source
 
 MOE = "random:tiny-qwen3-moe"
 
@@ -76,5 +76,18 @@ def test_block_fp8_is_dequantised_and_exported_as_a_plain_model(tmp_path):
 
 
 def test_fp8_in_other_blocks_is_refused(tmp_path):
-    with pytest.raises(UserError, match="weight_scale_inv is not part of this model"):
+    with pytest.raises(UserError, match="a scale for each 128 x 128 block"):
         round_trip(in_fp8(tmp_path, block=64)[0], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda tensors, name: tensors.pop(f"{name}_scale_inv"), "is in FP8, but has no"),
+        (lambda tensors, name: tensors.update({name: tensors[name].bfloat16()}), "is not part of this model"),
+    ],
+)
+def test_an_fp8_weight_without_its_scale_or_a_scale_without_its_weight_is_refused(spoil, message, tmp_path):
+    name = "model.layers.0.self_attn.o_proj.weight"
+    with pytest.raises(UserError, match=message):
+        round_trip(edited(in_fp8(tmp_path)[0], tmp_path, lambda tensors: spoil(tensors, name)), tmp_path)
