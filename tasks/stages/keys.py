@@ -34,7 +34,8 @@ from omnigrpo.infra.jobs.specs import EvaluateSpec, ExportSpec, PrepareSpec, Pub
 from omnigrpo.infra.storage.state_file import StateFile
 from omnigrpo.tasks.stages.inputs import Inputs, manifest_in, with_runtime_engine
 
-# Raise one when a change to that stage's code changes its result. Evaluation hashes its own code.
+# Raising one abandons all of that stage's results, and all that was built on them, paused trainings too.
+# If a change alters only some results, add to the keys of those. Evaluation hashes its own code.
 CODE_VERSIONS = {"convert": 1, "prepare": 1, "sft": 1, "train": 1, "export": 1, "evaluate": 1, "publish": 1}
 
 
@@ -222,7 +223,7 @@ def export_job(
     """Return the export job. `prompted_as` becomes the model's default in transformers and vLLM."""
     fields = {"recipe": recipe, "checkpoint": checkpoint, "pinned_model": pin, "prompted_as": prompted_as}
     depends_on = {"checkpoint": identity, **({"model": _prompting(prompted_as)} if prompted_as else {})}
-    # Only these are made again: the first release rounded them to the nearest, and lost much of their gain.
+    # Only these exports have a key of their own, so that every other stored one is still reused.
     rounding = {"rounding": "stochastic"} if Checkpoint(checkpoint).is_rounded_on_export else {}
     return _stage_job("export", depends_on | rounding, ExportSpec, fields)
 

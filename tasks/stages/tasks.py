@@ -58,6 +58,11 @@ def convert(session: Session, recipe: Recipe, model: ModelSource, label: str = "
         name: converted.summary[name] for name in converted.summary.keys() & {"tensors", "logprob_gap"}
     }
     session.run.log_metrics({0: metrics}, f"{label}/")
+    if recipe.model.check_parity and "logprob_gap" not in metrics:
+        session.say(
+            f"{label}: This conversion was stored with model.check_parity off, so it was never compared with "
+            f"transformers. To have it made and checked anew, remove {converted.folder}."
+        )
     return converted
 
 

@@ -1,12 +1,14 @@
 """Estimates the memory that conversion and its parity check take, in GiB."""
 
+import os
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 
 from omnigrpo.core.families.family import Family
 from omnigrpo.core.hardware import GIB
 from omnigrpo.core.planning.parameters import whole_model
 from omnigrpo.core.planning.storage import STORED_BYTES
+from omnigrpo.core.recipes.cluster import ClusterSettings
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.train import ParallelSettings
 
@@ -19,6 +21,14 @@ def conversion_memory(recipe: Recipe, model: Family) -> float:
     """Return the least that the convert stage needs. It uses more workers, and fp32, if there is room."""
     parity = recipe.model.check_parity * parity_memory(model, STORED_BYTES)
     return _PROCESS_GIB + max(worker_memory(model), parity)
+
+
+def granted_memory(cluster: ClusterSettings) -> float:
+    """In a job without GPUs, return what its pod or its Slurm allocation lets it take of the host."""
+    if cluster.runtime == "kuberay":
+        return cluster.kuberay.memory_gib - _PROCESS_GIB
+    mib = int(os.environ.get("SLURM_MEM_PER_NODE", 0))  # 0 is all of the node's
+    return mib / 1024 - _PROCESS_GIB if mib else inf
 
 
 def worker_memory(model: Family) -> float:

@@ -1,5 +1,6 @@
 """A converted checkpoint must give the logprobs that transformers gives on the source's weights."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -34,17 +35,18 @@ _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 _ANSWERS = ("The picture shows a smooth blend of red, green and blue.", "There are no objects to count.")
 
 
-def check_parity(source: ModelSource, checkpoint: Path) -> float:
+def check_parity(source: ModelSource, checkpoint: Path, limit_gib: float = math.inf) -> float:
     """Return the largest gap between the two routes' logprobs, on an image and a shared prompt.
 
     The two models run one after the other, and each holds one block's weights at a time.
+    `limit_gib` is the host memory that the job was granted, which may be less than is free.
     """
     converted = Checkpoint(checkpoint)
-    dtype = _widest_dtype_that_fits(converted.family)
-    piece = _probe(Processor(converted.metadata_folder, source.settings))
+    dtype = _widest_dtype_that_fits(converted.family, limit_gib)
+    chunk = _probe(Processor(converted.metadata_folder, source.settings))
     with torch.no_grad():
         gaps = (
-            _our_logprobs(converted, piece, dtype) - _their_logprobs(source, converted, piece, dtype)
+            _our_logprobs(converted, chunk, dtype) - _their_logprobs(source, converted, chunk, dtype)
         ).abs()
     if not gaps.mean() <= _LIMITS[dtype]:
         raise UserError(
@@ -55,14 +57,15 @@ def check_parity(source: ModelSource, checkpoint: Path) -> float:
     return float(gaps.max())
 
 
-def _widest_dtype_that_fits(family: Family) -> torch.dtype:
-    free = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else psutil.virtual_memory().available
+def _widest_dtype_that_fits(family: Family, limit_gib: float) -> torch.dtype:
+    on_host = min(psutil.virtual_memory().available, limit_gib * GIB)
+    free = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else on_host
     for dtype in _LIMITS:
         if (needed := parity_memory(family, dtype.itemsize)) < free / GIB:
             return dtype
     raise UserError(
         f"The parity check needs {needed:.0f} GiB, and {free / GIB:.0f} GiB are free. "
-        "Convert on a larger machine, or set model.check_parity to false."
+        "Give the job more memory, or set model.check_parity to false."
     )
 
 
@@ -77,23 +80,23 @@ def _probe(processor: Processor) -> GroupChunk:
     return GroupChunk(processor.encode(example), samples)
 
 
-def _our_logprobs(checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype) -> torch.Tensor:
+def _our_logprobs(checkpoint: Checkpoint, chunk: GroupChunk, dtype: torch.dtype) -> torch.Tensor:
     settings = TrainSettings(precision="fp32" if dtype == torch.float32 else "bf16")
     join_world()
     arrange_ranks(settings.parallel)
     policy = load_layerwise(checkpoint.family, settings, TorchDistReader(checkpoint.folder))
-    logprobs = policy(Packer.of(settings, checkpoint.family).row([piece])).cpu()
+    logprobs = policy(Packer.of(settings, checkpoint.family).row([chunk])).cpu()
     for parameter in policy.parameters():
         parameter.data = parameter.new_empty(0)  # at once, whatever still refers to the model
     return logprobs
 
 
 def _their_logprobs(
-    source: ModelSource, checkpoint: Checkpoint, piece: GroupChunk, dtype: torch.dtype
+    source: ModelSource, checkpoint: Checkpoint, chunk: GroupChunk, dtype: torch.dtype
 ) -> torch.Tensor:
     family, weights = _their_weights(source, checkpoint)
     model = load_blockwise(family, weights.shapes, weights.read, dtype)
-    return torch.cat([reference_logprobs(model, piece.prompt, s.completion) for s in piece.samples]).cpu()
+    return torch.cat([reference_logprobs(model, chunk.prompt, s.completion) for s in chunk.samples]).cpu()
 
 
 def _their_weights(source: ModelSource, checkpoint: Checkpoint) -> tuple[Family, HubWeights | HubReader]:

@@ -23,6 +23,7 @@ from omnigrpo.core.evaluation.evaluate import evaluate
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.registry import RANDOM_PREFIX
 from omnigrpo.core.model.process_groups import join_world
+from omnigrpo.core.planning.conversion import granted_memory
 from omnigrpo.core.rewards.grader import Grader
 from omnigrpo.core.rollouts.in_flight import RolloutSource
 from omnigrpo.core.tracking import SampleRollout
@@ -92,7 +93,8 @@ class LibraryVerifier(Verifier):
             shutil.rmtree(self._scratch / "export", ignore_errors=True)
 
     def _parity(self) -> None:
-        self.record.figures["forward_parity"] = {"logprob_gap": check_parity(self._model, self._checkpoint)}
+        gap = check_parity(self._model, self._checkpoint, granted_memory(self._recipe.cluster))
+        self.record.figures["forward_parity"] = {"logprob_gap": gap}
 
     def _train(self) -> None:
         recipe = self._recipe

@@ -30,7 +30,7 @@ CASES = [
 @torch.no_grad()
 def test_the_gap_is_that_of_the_whole_models(name, precision, monkeypatch):
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-    monkeypatch.setattr(parity, "_widest_dtype_that_fits", lambda _: dtype)
+    monkeypatch.setattr(parity, "_widest_dtype_that_fits", lambda *_: dtype)
     model, checkpoint = source(hub_folder(name)), converted(name)
     gap = parity.check_parity(model, checkpoint.folder)
 
