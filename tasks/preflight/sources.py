@@ -111,7 +111,8 @@ def _briefly_if_released(source: str) -> Iterator[None]:
 
 
 def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict[str, Any]:
-    if settings.source.startswith(RANDOM_PREFIX) and settings.thinking is None:  # its files need torch
+    needs_template = settings.thinking is not None or settings.reasoning_effort
+    if settings.source.startswith(RANDOM_PREFIX) and not needs_template:  # its files need torch
         return random_config(settings.source.removeprefix(RANDOM_PREFIX))
     if is_remote(settings.source):
         return _published_config(settings.source)
@@ -133,7 +134,7 @@ def _config(settings: ModelSettings, is_prompted: bool, found: Findings) -> dict
 def _check_files(folder: Path, settings: ModelSettings, is_prompted: bool) -> None:
     check_processor_files(folder, load_family(folder))
     if is_prompted:
-        chat_template(folder, settings.thinking)
+        chat_template(folder, settings)
 
 
 def _published_config(model: str) -> dict[str, Any]:

@@ -97,6 +97,7 @@ def processor_identity(folder: Path, recipe: Recipe) -> str:
     newer = recipe.model.min_pixels, recipe.model.max_pixels, recipe.model.thinking
     if any(it is not None for it in newer):
         digest.update(repr(newer).encode())
+    digest.update((recipe.model.reasoning_effort or "").encode())
     for file in metadata_files(folder):
         digest.update(file.name.encode() + file.read_bytes())
     if (version := prompt_version(folder)) > 1:

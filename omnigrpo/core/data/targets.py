@@ -69,7 +69,7 @@ class TargetFormat:
         prompt = processor.encode(example)
         target = self.target(example, opens_thinking(prompt.text))
         token_ids = processor.encode_response(prompt, target.text)
-        if not processor.control_token_ids.isdisjoint(token_ids[:-1]):
+        if processor.has_stray_controls(target.text, token_ids):
             raise Drop(Reason.MALFORMED, "its response would be read as an image or as the end of the turn")
         if (length := len(prompt.token_ids) + len(token_ids)) > processor.context:
             detail = f"{length} tokens with its prompt; model.context is {processor.context}"

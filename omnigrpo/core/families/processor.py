@@ -38,7 +38,7 @@ class Processor:
         self._tokenizer.backend_tokenizer.no_padding()
         if problems := self.family.settings_problems(settings):
             raise UserError(problems[0])
-        self._template = chat_template(folder, settings.thinking)
+        self._template = chat_template(folder, settings)
         self.images = self.family.image_processing(folder, settings)
         self._placeholder_ids = lru_cache(maxsize=4096)(self._tokenize_placeholder)
         known = self._tokenizer.get_added_vocab()
@@ -84,6 +84,12 @@ class Processor:
                 befores = [stop_text] if start or header else [prompt.text, stop_text]
                 token_ids += self._tokenize_after(befores, part[start:end])
         return (*token_ids, stop)
+
+    def has_stray_controls(self, text: str, token_ids: Sequence[int]) -> bool:
+        """Whether an encoded response has a control token besides its parts' headers and its last."""
+        headers = self.tokenize("".join(header for header, _ in self.family.response_parts(text) or ()))
+        is_control = self.control_token_ids.__contains__
+        return [*filter(is_control, token_ids[:-1])] != [*filter(is_control, headers)]
 
     @cached_property
     def control_token_ids(self) -> frozenset[int]:

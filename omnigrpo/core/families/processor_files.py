@@ -7,6 +7,7 @@ from typing import Any
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.families.family import Family, text_config
 from omnigrpo.core.hub.folder import metadata_files, read_json
+from omnigrpo.core.recipes.model import ModelSettings
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -15,7 +16,7 @@ OLDER_TEMPLATE = "chat_template.json"
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_CONFIG = "preprocessor_config.json"
 GENERATION_CONFIG = "generation_config.json"
-_THINKING = "enable_thinking"
+_SWITCHES = {"thinking": "enable_thinking", "reasoning_effort": "reasoning_effort"}  # by key of `model`
 BATCHING = ("truncation", "padding")  # a tokenizer is saved with those of its last call
 REMEDY = "Copy it from the model that this one was made from, or save the processor into this folder."
 
@@ -41,10 +42,10 @@ def image_config(folder: Path) -> dict[str, Any] | None:
     return nested or optional_json(folder / IMAGE_CONFIG) or None
 
 
-def chat_template(folder: Path, thinking: bool | None = None) -> str:
+def chat_template(folder: Path, settings: ModelSettings | None = None) -> str:
     """Return the processor's template, where it has one of its own, or else the tokenizer's.
 
-    `thinking` becomes the default of the template's own switch.
+    The settings for thinking become the defaults of the template's own switches.
     """
     if (file := folder / TEMPLATE).exists():
         try:
@@ -58,12 +59,14 @@ def chat_template(folder: Path, thinking: bool | None = None) -> str:
         template = next((it["template"] for it in template if it["name"] == "default"), "")
     if not template:
         raise UserError(f"{folder} has no chat template. Use an instruct model, or add {TEMPLATE}.")
-    if thinking is None:
-        return template
-    if _THINKING not in template:
-        raise UserError(f"The model's chat template has no {_THINKING} switch. Unset model.thinking.")
-    default = f"{{%- set {_THINKING} = {_THINKING} | default({str(thinking).lower()}) %}}"
-    return template if template.startswith(default) else default + template
+    defaults = ""
+    for key, switch in _SWITCHES.items():
+        if (value := getattr(settings, key, None)) is None:
+            continue
+        if switch not in template:
+            raise UserError(f"The model's chat template has no {switch} switch. Unset model.{key}.")
+        defaults += f"{{%- set {switch} = {switch} | default({json.dumps(value)}) %}}"
+    return template if template.startswith(defaults) else defaults + template
 
 
 def generation_config(folder: Path) -> dict[str, Any]:

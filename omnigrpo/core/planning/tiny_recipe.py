@@ -54,7 +54,8 @@ def shrunken_recipe(recipe: Recipe, hidden: int = 128) -> Recipe:
         {
             "model.context": 512,
             "model.split_images": False,
-            **dict.fromkeys(("model.min_pixels", "model.max_pixels", "model.thinking")),
+            **dict.fromkeys(("model.min_pixels", "model.max_pixels")),
+            **dict.fromkeys(("model.thinking", "model.reasoning_effort")),
             "generation.max_new_tokens": 16,
             "generation.cpu_cache_gib": 0.2,
             # A share of the real size would be millions of this model's cache blocks.

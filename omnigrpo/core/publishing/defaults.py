@@ -25,7 +25,7 @@ def changed_files(folder: Path, settings: ModelSettings) -> dict[str, str]:
     changed = _whole_prompts(folder) | _stops(folder, processor)
     if processor.images:
         changed |= _image_settings(folder, processor)
-    template = _preamble(processor) + files.chat_template(folder, settings.thinking)
+    template = _preamble(processor) + files.chat_template(folder, settings)
     if template != files.chat_template(folder):
         changed[files.TEMPLATE] = template
         if (folder / files.OLDER_TEMPLATE).exists():  # processors read it first

@@ -1,6 +1,6 @@
 """The `model` section: the starting checkpoint, and how prompts are encoded for it."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -29,6 +29,9 @@ class ModelSettings(Section):
     )
     thinking: bool | None = convergence(
         None, "Turn thinking on or off, in a chat template that has `enable_thinking`. Unset is its default."
+    )
+    reasoning_effort: Literal["low", "medium", "high"] | None = convergence(
+        None, "How long to think, in a chat template that has `reasoning_effort`. Unset is its default."
     )
     check_parity: bool = execution(True, "After converting, compare logprobs with transformers.")
 

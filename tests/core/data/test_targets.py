@@ -15,7 +15,7 @@ from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rewards.grader import Grader
 from tests.support.data import every_example, json_lines, png, write, write_parquet
-from tests.support.models import OMNI, hub_folder, image_file, model_settings, processor
+from tests.support.models import EVERY_FAMILY, OMNI, hub_folder, image_file, model_settings, processor
 
 WORKED = "One and two. <answer>3</answer>"
 ASKING = {"role": "user", "content": "<image>How many?"}
@@ -152,6 +152,16 @@ def test_a_row_without_a_usable_target_says_why(answer, columns, named, detail):
     with pytest.raises(Drop) as dropped:
         target_format.encode(Example("row", "?", answer, columns=Columns(columns)), processor(OMNI))
     assert detail in dropped.value.detail
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+@pytest.mark.parametrize("response", [WORKED, "<think>Count.</think><answer>3</answer>"])
+def test_every_family_is_taught_a_response_that_reads_back(name, response):
+    example = Example("row", "?", "3", columns=Columns(response=response))
+    group, _ = TargetFormat.of(recipe_with()).encode(example, own := processor(name))
+    token_ids = group.completions[0].token_ids
+    assert own.decode(token_ids).strip() == response
+    assert own.has_stray_controls(response, (token_ids[-1], *token_ids))
 
 
 def test_a_response_that_does_not_fit_is_left_out_whole():

@@ -9,20 +9,24 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from omnigrpo.core.data.source import processor_identity
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example
-from omnigrpo.core.families.gpt_oss.harmony import from_channels
+from omnigrpo.core.families.processor import Processor
+from omnigrpo.core.families.processor_files import chat_template
 from omnigrpo.core.families.reference import reference_logprobs
 from omnigrpo.core.families.registry import family_of, random_config
 from omnigrpo.core.groups import RewardedGroup
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.planning.released import MODELS
+from omnigrpo.core.publishing.defaults import changed_files, write_defaults
 from omnigrpo.core.recipes.generation import GenerationSettings
+from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.rewards import RewardSettings
 from omnigrpo.core.rewards.grader import Grader, Responses
 from omnigrpo.core.rollouts.engine import Sampling
 from omnigrpo.core.training.checkpoint_trainer import engine_on
-from tests.support.models import processor, reference_model, round_trip, same_bits
+from tests.support.models import hub_folder, processor, reference_model, round_trip, same_bits, source
 from tests.support.rollouts import matching_trainer, requests, tmpe
 from tests.support.saved_models import copy_of, edit_json
 
@@ -107,6 +111,9 @@ def test_deepseeks_mtp_layer_is_carried_along(tmp_path):
         (f"{ANALYSIS}It is \\boxed{{4}}", 0),
         (f"{ANALYSIS}So </think> \\boxed{{4}}", 0),
         ("<|channel|>final<|message|>\\boxed{4}", 1),
+        ("<|message|>\\boxed{4}", 0),
+        (f"{ANALYSIS}Hm.{FINAL}\\boxed{{3}}<|end|><|start|>assistant{ANALYSIS}\\boxed{{4}}", 0.1),
+        (f"{ANALYSIS}I need no <think> tag.{FINAL}\\boxed{{4}}", 1),
     ],
 )
 def test_answers_are_read_from_the_final_channel(response, reward):
@@ -127,7 +134,32 @@ def test_a_warm_up_target_is_taught_in_channels_and_reads_back():
         thought, answer = ("".join(draw.choices("ab<|>\\{ ", k=9)).strip() for _ in range(2))
         for text in (answer, f"<think>{thought}</think>{answer}"):
             assert own.decode(own.encode_response(prompt, text)) == text
-    assert from_channels("4") == "4"
+
+
+def test_the_reasoning_effort_reaches_the_prompt_the_data_and_the_published_template(tmp_path):
+    folder, question = copy_of(GPT_OSS, tmp_path), Example("row", "2 + 2?", "4")
+    system = (  # the release's template also reads it inside a macro
+        "{% macro system() %}{% if reasoning_effort is not defined %}{% set reasoning_effort = 'medium' %}"
+        "{% endif %}Reasoning: {{ reasoning_effort }}{% endmacro %}{{ system() }}"
+    )
+    (template := folder / "chat_template.jinja").write_text(system + chat_template(folder))
+    recipes = [Recipe(model={"reasoning_effort": it}) for it in (None, "low")]
+    usual, low = (Processor(folder, it.model).encode(question).text for it in recipes)
+    assert usual.startswith("Reasoning: medium") and low == usual.replace("medium", "low")
+    assert len({processor_identity(folder, it) for it in recipes}) == 2
+    write_defaults(folder, recipes[1].model)
+    assert Processor(folder, recipes[0].model).encode(question).text == low
+    assert template.name not in changed_files(folder, recipes[1].model)
+    with pytest.raises(UserError, match=r"Unset model\.reasoning_effort"):
+        Processor(hub_folder(DEEPSEEK), recipes[1].model)
+
+
+@pytest.mark.parametrize("key", ["scoring_func", "topk_method"])
+def test_a_deepseek_that_vllm_would_route_by_its_own_defaults_is_exported_first(key, tmp_path):
+    config = json.loads((file := copy_of(DEEPSEEK, tmp_path) / "config.json").read_text())
+    assert source(file.parent).is_servable
+    file.write_text(json.dumps({name: it for name, it in config.items() if name != key}))
+    assert not source(file.parent).is_servable and source(round_trip(file.parent, tmp_path)).is_servable
 
 
 @pytest.mark.parametrize(

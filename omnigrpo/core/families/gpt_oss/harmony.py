@@ -9,14 +9,12 @@ _HEADER = re.compile(r"(?:<\|start\|>[^<]*)?<\|channel\|>.*?<\|message\|>|<\|end
 
 def from_channels(response: str) -> str:
     """Return the final channel after a think block of the rest, which stays open if there is no final one."""
-    if CHANNEL not in response:
-        return response
     before, *finals = _FINAL.split(response, maxsplit=1)
-    # A tag that the model writes while it thinks must not pass for the end of its thinking.
-    thought = _HEADER.sub("", before.removesuffix(NEXT)).replace("</think>", "</ think>")
+    # A tag that the model writes while it thinks must not pass for one of the think block's own.
+    thought = re.sub(r"(</?)think>", r"\1 think>", _HEADER.sub("", before.removesuffix(NEXT)))
     if not finals:
         return f"<think>{thought}"
-    return f"<think>{thought}</think>" * bool(before) + finals[0].removesuffix("<|end|>")
+    return f"<think>{thought}</think>" * bool(before) + finals[0].partition("<|end|>")[0]
 
 
 def to_channels(response: str) -> list[tuple[str, str]]:
