@@ -31,6 +31,10 @@ class Gpu:
         return _FORMATS[self.architecture]
 
     @property
+    def nodes_per_domain(self) -> int:
+        return self.nvlink_domain // self.gpus_per_node
+
+    @property
     def is_in_rack(self) -> bool:
         """Whether NVLink reaches beyond the node."""
         return self.nvlink_domain > self.gpus_per_node

@@ -1,5 +1,6 @@
 """Estimates how long training takes, and how much of the data it sees."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,16 @@ def estimate_duration(recipe: Recipe, model: Family, gpu: Gpu | None) -> Duratio
         return Duration(None, lengths, "", rows)
     gpu = gpu or ASSUMED_GPU
     return Duration(step_seconds(recipe, model, lengths, gpu), lengths, f"the {gpu.name}'s limits", rows)
+
+
+def save_warnings(recipe: Recipe, duration: Duration) -> Iterator[str]:
+    """Warn if a step outlasts the time that Slurm's warning leaves for it and a save."""
+    step, allowed = duration.step_seconds or 0, recipe.cluster.slurm.save_seconds
+    if recipe.cluster.runtime == "slurm" and step > allowed:
+        yield (
+            f"A step takes about {step:.0f} s, and cluster.slurm.save_seconds is {allowed}. Raise it to hold "
+            "a step and a save, or each time limit may cost the steps since the last regular save."
+        )
 
 
 def _within_limit(pace: Pace, limit: int) -> Lengths:

@@ -51,7 +51,7 @@ def as_text(review: Review) -> str:
         sections += [list(_gpu_memory(review, found.model)), list(_storage(review)), list(_duration(review))]
     ok = "The recipe is valid" + (", but this machine lacks what it needs." if found.missing_here else ".")
     sections += [
-        _listed("Precision:", review.notes),
+        _listed("Notes:", review.notes),
         _listed("Warnings:", found.warnings),
         _listed("Missing on this machine, so a run from here would be refused:", found.missing_here),
         _listed("Problems:", found.problems),

@@ -20,7 +20,7 @@ from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.infra.host.gpus import visible_gpus
 from omnigrpo.infra.mlflow import reach
 from omnigrpo.tasks.preflight import machine, sft, sources, task
-from omnigrpo.tasks.preflight.duration import Duration, estimate_duration
+from omnigrpo.tasks.preflight.duration import Duration, estimate_duration, save_warnings
 from omnigrpo.tasks.preflight.findings import Findings, run_probes
 from omnigrpo.tasks.preflight.machine import disk_shortage, trains
 from omnigrpo.tasks.stages.inputs import with_runtime_engine
@@ -43,7 +43,7 @@ class Review:
     gpu: Gpu | None = None
     gpu_gib: float | None = None  # also known for a local GPU that the hardware table lacks
     preset: list[str] = field(default_factory=list)  # the overrides that `cluster.gpu` made
-    notes: list[str] = field(default_factory=list)  # what a low precision keeps in bf16, or pads
+    notes: list[str] = field(default_factory=list)  # what follows from the precision and the experts' keys
     nodes: dict[str, list[Device]] = field(default_factory=dict)
     phases: Phases = field(default_factory=dict)
     host_gib: dict[str, float] = field(default_factory=dict)  # on the fullest node, by stage
@@ -99,6 +99,7 @@ def review(recipe: Recipe, stages: Collection[str], seconds: float | None) -> Re
         _review_training(result, model)
         if seconds is not None and result.nodes:  # a run has no use for it
             result.duration = estimate_duration(recipe, model, result.gpu)
+            found.warnings += save_warnings(recipe, result.duration)
     if "sft" in stages:
         _review_warm_up(result, model)
     if "evaluate" in stages:
@@ -143,7 +144,7 @@ def _review_hardware(result: Review, stages: Collection[str]) -> None:
 def _review_training(result: Review, model: Family) -> None:
     recipe, found = result.recipe, result.found
     found.problems += problems.training_problems(recipe, model)
-    result.notes = capabilities.format_notes(recipe, model)
+    result.notes = [*capabilities.format_notes(recipe, model), *capabilities.routing_notes(recipe, model)]
     found.warnings += capabilities.rounding_warnings(recipe)
     out_of_reach = capabilities.link_problems(recipe, result.gpu)
     if too_large := [*out_of_reach, *problems.fit_problems(recipe, model, result.gpu_gib)]:

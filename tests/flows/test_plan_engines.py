@@ -40,6 +40,8 @@ def test_replay_is_refused_where_vllm_cannot_return_routes(monkeypatch):
 def test_one_gpu_is_told_that_lora_would_fit():
     found = as_shipped(CLEVR, "cluster.gpus_per_node=1")
     assert not found["ok"] and found["lora_suggestion"][0] == "train.lora.rank=16"
+    rates = [load_recipe(CLEVR, it).train.optimizer.lr for it in ([], found["lora_suggestion"])]
+    assert rates[1] == pytest.approx(10 * rates[0])
     assert as_shipped(CLEVR, " ".join(["cluster.gpus_per_node=1", *found["lora_suggestion"]]))["ok"]
 
 

@@ -8,12 +8,16 @@ import pytest
 
 from omnigrpo.core.families.registry import family_of
 from omnigrpo.core.hardware import GPUS
+from omnigrpo.core.planning.capabilities import rounding_warnings
 from omnigrpo.core.planning.released import MODELS
 from omnigrpo.core.planning.tiny_recipe import shrunken_config
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe, shipped_recipes
+from omnigrpo.core.verification.card import read_card
+from omnigrpo.core.verification.checkout import CARDS, Checkout
 from omnigrpo.flows.cli import checks
 from omnigrpo.tasks.preflight import review
 from omnigrpo.tasks.preflight.findings import Findings
+from omnigrpo.tasks.preflight.task import reward_findings
 from tests.support.plans import CLEVR, MMPR, as_shipped, plan, without_probes  # noqa: F401
 from tests.support.released import OMNI_30B
 
@@ -26,7 +30,8 @@ NATIVE = {"bf16": GPUS, "fp8": ("H100", "H200", *BLACKWELL), "mxfp8": BLACKWELL,
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_precision_fits_natively_or_is_refused_until_emulated(name, gpu):
     for precision, native in NATIVE.items():
-        found = plan(name, chosen := f"cluster.gpu={gpu} train.precision={precision} train.watchdog.tmpe=2")
+        limits = "train.watchdog.tmpe=3 train.mismatch.limit=6"
+        found = plan(name, chosen := f"cluster.gpu={gpu} train.precision={precision} {limits}")
         if gpu not in native:
             assert len(found["problems"]) == 1 and f"or later, not {gpu}" in found["problems"][0]
             found = plan(name, f"{chosen} train.emulate_precision=true")
@@ -46,6 +51,42 @@ def test_the_other_recipes_fit_each_gpu_in_each_precision_that_it_has(name, monk
         for gpu in native:
             found = as_shipped(name, f"cluster.gpu={gpu} train.precision={precision}")
             assert found["problems"] == [], (gpu, precision)
+            assert not any("save_seconds" in warning for warning in found["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "kind", "text"),
+    [
+        (
+            "qwen3-30b-a3b",
+            "cluster.gpu=A100 cluster.slurm.save_seconds=600",
+            "warnings",
+            "save_seconds is 600",
+        ),
+        ("qwen3-30b-a3b", "cluster.image=/own.sqsh", "notes", "hybridep needs DeepEP in cluster.image"),
+        ("gpt-oss-120b", "", "notes", "Router replay is off"),
+        ("gpt-oss-120b", "train.precision=fp8 train.lora.rank=16", "notes", "LoRA trains faster in bf16"),
+    ],
+)
+def test_what_a_maths_recipe_would_not_show_is_said(name, overrides, kind, text, monkeypatch):
+    model = MODELS[load_recipe(f"{name}-math").model.source]
+    monkeypatch.setattr(review, "_run_probes", lambda *_: Findings(model=model))
+    assert text in " ".join(as_shipped(f"{name}-math", overrides)[kind])
+    assert text not in " ".join(as_shipped(f"{name}-math", "generation.engine=megatron")[kind])
+
+
+def test_think_tags_are_not_for_a_model_that_thinks_in_a_channel():
+    recipe = load_recipe("gpt-oss-120b-math", ["rewards.think=true"])
+    assert "Set rewards.think to false" in reward_findings(recipe, MODELS[recipe.model.source]).warnings[0]
+    assert reward_findings(recipe, OMNI_30B).warnings == []
+
+
+def test_no_cards_command_is_stopped_by_the_rounding_that_it_verifies():
+    for file in (Checkout().root / CARDS).glob("*.yaml"):
+        for name, setup in read_card(file).setups.items():
+            if not setup.library_only:
+                recipe = load_recipe(setup.recipe, setup.overrides)
+                assert [*rounding_warnings(recipe)] == [], (file.name, name)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +167,7 @@ def test_what_the_hardware_lacks_is_refused(overrides, cause):
         ("train.dispatcher=deepep", "the default image lacks it"),
         ("train.precision=fp8", "set train.watchdog.tmpe to 1.4"),
         ("train.precision=fp8 train.watchdog.tmpe=1.4", None),
+        ("train.precision=nvfp4 cluster.gpu=B200 train.watchdog.tmpe=3", "set train.mismatch.limit to 6"),
         ("train.precision=mxfp8 cluster.gpu=null cluster.runtime=ray", "can run mxfp8 was not judged"),
     ],
 )
@@ -207,8 +249,8 @@ def test_padding_and_what_stays_in_bf16_are_reported():
     values, text = checks.plan(CLEVR, ["train.precision=fp8"])
     assert "Kept in bf16: the first and last layers" in values["notes"][0]
     assert "Mamba's input projection is 1288 x 2688" in text and "1296 x 2688" in values["notes"][1]
-    assert len(plan(MMPR, "train.precision=fp8 train.parallel.tp=4")["notes"]) == 1
-    assert plan(CLEVR)["notes"] == []
+    assert len(as_shipped(MMPR, "train.precision=fp8 train.parallel.tp=4")["notes"]) == 1
+    assert as_shipped(CLEVR)["notes"] == []
     # 31.6 B parameters, less the two tables and the outer layers, with their transposes, on eight ranks.
     assert values["phases"]["train"]["quantised"] == pytest.approx(2 * 29.5e9 / 8 / 2**30, rel=0.01)
 

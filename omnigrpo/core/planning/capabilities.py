@@ -24,7 +24,10 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
     asked: list[str] = [train.precision] * _needs_format(recipe) + [train.dispatcher] * uses_flex(recipe)
     asked += ["nvls"] * (recipe.generation.dispatcher == "nvls")
     if asked and recipe.cluster.gpus_per_node and not gpu:
-        yield f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu."
+        yield (
+            f"Whether the GPUs can run {' and '.join(asked)} was not judged. Name them in cluster.gpu if it "
+            "knows them, or try them with `omnigrpo doctor`."
+        )
     degrees = {"train.parallel.tp": train.parallel.tp}
     if not engine_may_cross_nodes(recipe):
         degrees["generation.tp"] = recipe.generation.tp
@@ -43,11 +46,19 @@ def hardware_warnings(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
 
 def rounding_warnings(recipe: Recipe) -> Iterator[str]:
     """Warn that a low precision's rounding may stop the training, as the sampler does not share it."""
-    format, limit = FORMATS.get(recipe.train.precision), recipe.train.watchdog.tmpe
-    if format and limit < format.rounding_tmpe:
+    if not (format := FORMATS.get(recipe.train.precision)):
+        return
+    tmpe, watchdog, mismatch = format.rounding_tmpe, recipe.train.watchdog.tmpe, recipe.train.mismatch.limit
+    cause = f"{format.name}'s rounding can take TMPE to {tmpe:g}"
+    if watchdog < tmpe:
         yield (
-            f"{format.name}'s rounding can take TMPE to {format.rounding_tmpe:g}, and the watchdog stops at "
-            f"{limit:g}. If you accept that gap, set train.watchdog.tmpe to {format.rounding_tmpe:g}."
+            f"{cause}, and the watchdog stops at {watchdog:g}. "
+            f"If you accept that gap, set train.watchdog.tmpe to {tmpe:g}."
+        )
+    if mismatch <= tmpe:
+        yield (
+            f"{cause}, and a run stops if most completions are above {mismatch:g}. "
+            f"If you accept that gap, set train.mismatch.limit to {2 * tmpe:g}."
         )
 
 
@@ -95,7 +106,19 @@ def format_notes(recipe: Recipe, model: Family) -> list[str]:
     return [
         f"The layers' projections are in {precision}. Kept in bf16: {', '.join(kept)}.",
         *precision_notes(shape, recipe.train),
+        *["LoRA trains faster in bf16."] * bool(recipe.train.lora),
     ]
+
+
+def routing_notes(recipe: Recipe, model: Family) -> Iterator[str]:
+    """Say what the recipe's keys for experts come to, where its file would let one think otherwise."""
+    if recipe.train.router_replay == "auto" and model.language.has_experts and not recipe.replays_routes:
+        yield "Router replay is off, because `auto` replays only with the megatron engine."
+    if uses_flex(recipe) and recipe.cluster.image:
+        yield (
+            f"{recipe.train.dispatcher} needs DeepEP in cluster.image (docs/clusters.md#dispatchers). "
+            "`omnigrpo doctor` checks that."
+        )
 
 
 def _needs_format(recipe: Recipe) -> bool:
@@ -163,7 +186,7 @@ def _domain_problems(recipe: Recipe, gpu: Gpu | None) -> Iterator[str]:
 
 def _nvlink_reach(recipe: Recipe, gpu: Gpu) -> int:
     """Return the most of this run's GPUs that one NVLink domain can hold."""
-    return gpu.nvlink_domain // gpu.gpus_per_node * recipe.cluster.gpus_per_node
+    return gpu.nodes_per_domain * recipe.cluster.gpus_per_node
 
 
 def _named(gpu: Gpu | None) -> str:

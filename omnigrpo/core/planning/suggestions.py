@@ -20,6 +20,7 @@ MORE_NODES = (1, 2, 4, 8, 16)  # multiples of cluster.nodes to try
 _DEGREES = {"tp": (1, 2, 3, 4, 8), "pp": (1, 2, 4, 8), "ep": (1, 2, 4, 8, 16, 32, 64, 128)}
 _ENGINE_TPS = (*_DEGREES["tp"], 16, 32)
 _MOST_STAGES = 16
+_LORA_RATE_FACTOR = 10  # adapters need a higher learning rate than full training
 _FRACTIONS = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 # Roughly how much changing each key slows a run. Other keys cost 1.
 _COSTS = {"train.recompute": 2, "train.offload_optimizer": 3, "train.parallel.pp": 4, "train.row_tokens": 1.5}
@@ -59,7 +60,9 @@ def suggest_lora(recipe: Recipe, model: Family, gpu_gib: float | None, gpu: Gpu 
     ):
         changes = _cheapest(changed(recipe, engine | {"train.lora": lora}), model, gpu_gib, gpu)
         if changes is not None:
-            return as_overrides({"train.lora.rank": lora.rank} | differing(recipe, engine) | changes)
+            rate = float(f"{_LORA_RATE_FACTOR * recipe.train.optimizer.lr:.3g}")
+            learning: Changes = {"train.lora.rank": lora.rank, "train.optimizer.lr": rate}
+            return as_overrides(learning | differing(recipe, engine) | changes)
     return []
 
 

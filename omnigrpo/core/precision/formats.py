@@ -14,7 +14,7 @@ class Format:
     value_bytes: float  # with a value's share of its block's scale
     first_generation: str  # of the GPUs that multiply it
     first_capability: int  # that generation's major compute capability
-    rounding_tmpe: float  # a TMPE that its rounding alone stays below, in a few random layers
+    rounding_tmpe: float  # above each TMPE that its rounding alone has been measured to give
 
 
 FORMATS = {
@@ -22,7 +22,7 @@ FORMATS = {
     for format in (
         Format("fp8", 16, 16, 1, "Hopper", 9, 1.4),
         Format("mxfp8", 32, 32, 1 + 1 / 32, "Blackwell", 10, 1.4),
-        Format("nvfp4", 32, 128, 1 / 2 + 1 / 16, "Blackwell", 10, 2),
+        Format("nvfp4", 32, 128, 1 / 2 + 1 / 16, "Blackwell", 10, 3),
     )
 }
 

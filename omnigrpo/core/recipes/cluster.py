@@ -176,7 +176,8 @@ class ClusterSettings(Section):
     )
     gpu_memory_gib: float | None = execution(
         None,
-        "The memory per GPU that `plan` checks against. It overrides `gpu` and this machine's GPUs.",
+        "The memory per GPU that `plan` checks against, and that presets adapt to. It overrides `gpu` and"
+        " this machine's GPUs.",
         gt=0,
         le=4096,
     )

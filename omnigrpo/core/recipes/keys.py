@@ -71,6 +71,11 @@ def explain(details: ErrorDetails, root: type[Section]) -> str:
             return f"{key}: use only A-Z a-z 0-9, and _ . - after the first, not {details['input']!r}"
         case _ if details["input"] is None:
             return f"{key}: it has no value; give it one, or remove the key"
+        case "literal_error" if key == "cluster.gpu":
+            return (
+                f"{key}: should be {details['ctx']['expected']}, not {details['input']!r}. "
+                "For another GPU, set it to null, and set cluster.gpu_memory_gib."
+            )
         case "missing":
             return f"{key}: this key is required"
         case "model_type":

@@ -22,7 +22,7 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
         *[_shorten_the_pipeline] * _may_shorten(recipe, written, kept),
         _stay_on_nvlink,
         _choose_the_dispatcher,
-        *[_use_the_memory] * ("train.parallel.pp" not in kept),  # a shorter pipeline has used it
+        *[_use_the_memory] * ("train.parallel.pp" not in kept),  # the user's may have used it
     ):
         wanted = rule(changed(recipe, changes), GPUS[recipe.cluster.gpu], written)
         changes |= {key: value for key, value in wanted.items() if key not in kept}
@@ -74,8 +74,11 @@ def _choose_the_dispatcher(recipe: Recipe, gpu: Gpu, _: ClusterSettings) -> Chan
     train, cluster = recipe.train, recipe.cluster
     if train.dispatcher == "alltoall":
         return {}
+    if gpu.architecture == "Ampere":  # our image with DeepEP does not build for it
+        return {"train.dispatcher": "alltoall"}
+    nodes_in_reach = min(cluster.segment_size or 1, gpu.nodes_per_domain)
     reaches = {
-        "hybridep": train.parallel.ep <= cluster.gpus_per_node * (cluster.segment_size or 1),
+        "hybridep": train.parallel.ep <= cluster.gpus_per_node * nodes_in_reach,
         "deepep": cluster.gpus_per_node == DEEPEP_NODE,
     }
     usable = (it for it in reaches if reaches[it] and it in gpu.dispatchers and train.precision != "fp32")

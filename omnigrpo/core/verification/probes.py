@@ -58,13 +58,15 @@ def check_round_trip(source: Path, exported: Path) -> Metrics:
 def check_serving(folder: Path, recipe: Recipe) -> Metrics:
     """Check that an export answers in `vllm serve`, without our patches, as it does in transformers."""
     dtype = resolve_dtype(weight_precision(recipe.train.precision))
-    picture = png_file(draw_scene(12, 512, random.Random(0)).crop((0, 0, 512, 128)))  # narrow: few tiles
+    processor, example = Processor(folder, recipe.model), Example("serve", QUESTION, "")
+    if processor.family.tower:
+        picture = png_file(draw_scene(12, 512, random.Random(0)).crop((0, 0, 512, 128)))  # narrow: few tiles
+        example = Example("serve", IMAGE_PLACEHOLDER + QUESTION, "", (picture,))
     with _server(folder, recipe, dtype) as client:
-        reply = client.post("/v1/chat/completions", json=_request(picture.data))
+        reply = client.post("/v1/chat/completions", json=_request(example))
     if reply.is_error:
-        raise UserError(f"`vllm serve` refused a question about an image: {reply.text[:300]}")
-    processor = Processor(folder, recipe.model)
-    prompt = processor.encode(Example("serve", IMAGE_PLACEHOLDER + QUESTION, "", (picture,)))
+        raise UserError(f"`vllm serve` refused a question: {reply.text[:300]}")
+    prompt = processor.encode(example)
     if tuple(reply.json()["prompt_token_ids"]) != prompt.token_ids:
         raise UserError("`vllm serve` makes other tokens of a prompt than the trainer does.")
     [choice] = reply.json()["choices"]
@@ -79,9 +81,10 @@ def check_serving(folder: Path, recipe: Recipe) -> Metrics:
     return {"tokens": len(logprobs), "tmpe": tmpe}
 
 
-def _request(picture: bytes) -> dict[str, Any]:
-    url = "data:image/png;base64," + base64.b64encode(picture).decode()
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+def _request(example: Example) -> dict[str, Any]:
+    urls = ["data:image/png;base64," + base64.b64encode(it.data).decode() for it in example.images]
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    content += [{"type": "text", "text": QUESTION}]
     return {
         "messages": [{"role": "user", "content": content}],
         "max_tokens": _NEW_TOKENS,

@@ -3,6 +3,7 @@
 import base64
 
 import httpx
+import pytest
 import torch
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
@@ -10,7 +11,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from omnigrpo.core.checkpoints.convert import export
 from omnigrpo.core.example import Example
 from omnigrpo.core.publishing.defaults import write_defaults
+from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.core.rollouts.engines.vllm.options import import_vllm
+from omnigrpo.core.verification.probes import check_serving
 from tests.support.models import OMNI, SMOLVLM, converted, hub_folder, image_file, model_settings, processor
 from tests.support.saved_models import copy_of
 from tests.support.vllm_server import vllm_serve
@@ -63,3 +66,11 @@ def test_vllm_writes_a_chat_about_an_image_as_omni_was_trained_on_it(tmp_path):
     ours = processor(OMNI).render_chat(["<image>\nHow many?"])
     write_defaults(published := copy_of(OMNI, tmp_path), model_settings(OMNI))
     assert vllms_prompt(published) == ours != vllms_prompt(hub_folder(OMNI))
+
+
+@pytest.mark.system
+@pytest.mark.timeout(900)
+def test_a_text_model_passes_the_cards_check_of_serving(tmp_path):
+    write_defaults(folder := copy_of(name := "random:tiny-qwen3", tmp_path), model_settings(name))
+    found = check_serving(folder, load_recipe(None, ["train.precision=fp32"]))
+    assert found["tokens"] > 0 and found["tmpe"] < 1.001

@@ -4,6 +4,7 @@ from typing import get_args
 import pytest
 import yaml
 
+from omnigrpo.core.errors import UserError
 from omnigrpo.core.hardware import GPUS
 from omnigrpo.core.recipes.cluster import GpuName
 from omnigrpo.core.recipes.loading import SHIPPED, load_recipe, load_with_preset, shipped_recipes
@@ -53,3 +54,20 @@ def test_the_segment_follows_the_users_layout():
 def test_every_key_in_a_users_file_is_theirs(tmp_path):
     copy = shutil.copy(SHIPPED / f"{OMNI}.yaml", tmp_path)
     assert load_with_preset(copy, ["cluster.gpu=GB200"])[1] == {}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dispatcher"),
+    [
+        ("cluster.gpu=A100", "alltoall"),
+        ("cluster.segment_size=2", "deepep"),  # InfiniBand joins two nodes of H100s, wherever they stand
+        ("cluster.gpu=GB200", "hybridep"),
+    ],
+)
+def test_the_dispatcher_is_one_that_our_image_runs_there(overrides, dispatcher):
+    assert load_recipe("qwen3-235b-a22b-math", [overrides]).train.dispatcher == dispatcher
+
+
+def test_an_unknown_gpu_is_refused_with_the_way_to_plan_for_it():
+    with pytest.raises(UserError, match=r"'GB300', not 'GH200'.*set cluster\.gpu_memory_gib"):
+        load_recipe(OMNI, ["cluster.gpu=GH200"])

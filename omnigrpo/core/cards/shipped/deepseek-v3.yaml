@@ -17,12 +17,12 @@ setups:
       resume: {status: unverified}
       long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
       evaluate: {status: unverified}
-      serve: {status: unsupported, reason: That check asks about an image.}
+      serve: {status: unsupported, reason: "That check starts the server on one node, which cannot hold the bf16 weights."}
   b200:
     title: MXFP8
     hardware: B200
     recipe: deepseek-v3-math
-    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8]
+    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8, train.watchdog.tmpe=1.4]
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
@@ -31,12 +31,12 @@ setups:
       resume: {status: unverified}
       long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
       evaluate: {status: unverified}
-      serve: {status: unsupported, reason: That check asks about an image.}
+      serve: {status: unsupported, reason: "That check starts the server on one node, which cannot hold the bf16 weights."}
   gb200:
     title: NVFP4
     hardware: GB200
     recipe: deepseek-v3-math
-    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4]
+    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.watchdog.tmpe=3, train.mismatch.limit=6]
     note: These hosts are Arm, so build the image on one.
     items:
       convert: {status: unverified}
@@ -46,4 +46,4 @@ setups:
       resume: {status: unverified}
       long_context: {status: unsupported, reason: The recipe's context is 5120 tokens.}
       evaluate: {status: unverified}
-      serve: {status: unsupported, reason: That check asks about an image.}
+      serve: {status: unsupported, reason: "That check starts the server on one node, which cannot hold the bf16 weights."}

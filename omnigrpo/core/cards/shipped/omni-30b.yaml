@@ -151,7 +151,7 @@ setups:
     title: FP8
     hardware: H100
     recipe: omni-clevr-1n8g
-    overrides: [train.steps=12, train.precision=fp8, train.emulate_precision=false]
+    overrides: [train.steps=12, train.precision=fp8, train.emulate_precision=false, train.watchdog.tmpe=1.4]
     items:
       train: {status: unverified}
   deepep:
@@ -165,7 +165,7 @@ setups:
     title: MXFP8
     hardware: B200
     recipe: omni-clevr-1n8g
-    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8, train.emulate_precision=false]
+    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8, train.emulate_precision=false, train.watchdog.tmpe=1.4]
     items:
       convert: {status: unverified}
       round_trip: {status: unverified}
@@ -178,7 +178,7 @@ setups:
     title: MXFP8, 32K context
     hardware: B200
     recipe: omni-mmpr-32k-4n8g
-    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8, train.emulate_precision=false]
+    overrides: [train.steps=12, cluster.gpu=B200, train.precision=mxfp8, train.emulate_precision=false, train.watchdog.tmpe=1.4]
     note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`.
     items:
       long_context: {status: unverified}
@@ -186,7 +186,7 @@ setups:
     title: NVFP4
     hardware: GB200
     recipe: omni-clevr-1n8g
-    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false]
+    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false, train.watchdog.tmpe=3, train.mismatch.limit=6]
     note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, so build the
       image on one.
     items:
@@ -201,7 +201,7 @@ setups:
     title: NVFP4, 32K context
     hardware: GB200
     recipe: omni-mmpr-32k-4n8g
-    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false]
+    overrides: [train.steps=12, cluster.gpu=GB200, train.precision=nvfp4, train.emulate_precision=false, train.watchdog.tmpe=3, train.mismatch.limit=6]
     note: Add your cluster with `--set`, such as `--set cluster.runtime=slurm`. These hosts are Arm, so build the
       image on one.
     items:

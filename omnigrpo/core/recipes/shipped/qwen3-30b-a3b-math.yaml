@@ -33,3 +33,4 @@ cluster:
   gpus_per_node: 8
   gpu: H100
   rdma: true
+  slurm: {save_seconds: 1800}
