@@ -23,6 +23,7 @@ ADAPTER_FOLDER = "adapter"  # apart, or transformers would add the adapter to th
 WEIGHTS_KEY = "transformers_weights"
 QUANTISATION_KEY = "quantization_config"
 _SHARD_BYTES = 2**30  # a shard is held in memory until it is written
+_FP8_VALUES = ("F8_E4M3", "F8_E5M2")  # and not E8M0, in which scales may come
 # What a model needs beside its weights: config, tokenizer, chat template, processor and licence.
 METADATA_PATTERNS = (
     "config.json",
@@ -106,7 +107,7 @@ class HubWeights:
             except SafetensorError as error:
                 raise UserError(f"{path} is damaged ({error}). Download or save it again.") from None
             self.shapes |= {name: tuple(it.get_shape()) for name, it in slices.items()}
-            self.in_fp8 |= {name for name, it in slices.items() if it.get_dtype().startswith("F8")}
+            self.in_fp8 |= {name for name, it in slices.items() if it.get_dtype().startswith(_FP8_VALUES)}
             self._files |= dict.fromkeys(slices, path)
 
     def read(self, name: str, index: int | None = None) -> Tensor:

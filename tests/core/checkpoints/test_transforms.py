@@ -13,7 +13,7 @@ from omnigrpo.core.errors import UserError
 from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.hub.tensors import HubTensor, Interleave, Transpose, interleaved_regions, whole_region
 from omnigrpo.core.verification.parity import check_parity
-from tests.support.models import edited, hub_folder, round_trip, source
+from tests.support.models import edited, hub_folder, round_trip, same_bits, source, with_each_tensor
 
 MOE = "random:tiny-qwen3-moe"
 
@@ -73,6 +73,17 @@ def test_block_fp8_is_dequantised_and_exported_as_a_plain_model(tmp_path):
     assert "quantization_config" not in json.loads((exported / "config.json").read_bytes())
     assert source(exported).is_servable and not source(folder).is_servable
     assert check_parity(source(folder), tmp_path / "ours") < 1e-4
+
+
+def test_scales_in_e8m0_give_what_they_give_in_fp32(tmp_path):
+    def exported(dtype):
+        def change(name, tensor):
+            return tensor.to(torch.float8_e8m0fnu).to(dtype) if name.endswith("_scale_inv") else tensor
+
+        return round_trip(with_each_tensor(release, own := tmp_path / str(dtype), change), own)
+
+    release = in_fp8(tmp_path)[0]
+    assert same_bits(exported(torch.float8_e8m0fnu), exported(torch.float32))
 
 
 def test_fp8_in_other_blocks_is_refused(tmp_path):
