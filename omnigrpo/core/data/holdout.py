@@ -9,6 +9,7 @@ from omnigrpo.core.recipes.data import DataSettings
 
 _KEYS_IN = "SELECT key FROM kept JOIN shown USING (position) WHERE {}"
 _ROWS_SHOWING = "SELECT position FROM shown WHERE key IN ({})"
+_TEXT_ONLY = "position NOT IN (SELECT position FROM uses)"
 _SPLIT_ATTEMPTS = 50  # each raises the threshold by one image, until some row is held out
 
 
@@ -32,14 +33,19 @@ def assign_splits(source: DataSource, index: RowIndex, settings: DataSettings) -
 
 
 def remove_leaks(index: RowIndex) -> None:
-    """Drop the training rows that show a held-out image, so that named held-out sets stay whole."""
+    """Drop the training rows that have a held-out image or text-only question, so named sets stay whole."""
     _return_to_training(index)
-    held_out_images = _KEYS_IN.format("split != :train")
-    index.execute(
-        f"UPDATE rows SET reason = :reason, detail = '' WHERE split = :train AND reason IS NULL"
-        f" AND position IN ({_ROWS_SHOWING.format(held_out_images)})",
-        {"train": TRAIN, "reason": Reason.HELD_OUT_IMAGE.value},
-    )
+    questions = f"SELECT question FROM kept WHERE split != :train AND {_TEXT_ONLY}"
+    leaks = {
+        Reason.HELD_OUT_IMAGE: f"position IN ({_ROWS_SHOWING.format(_KEYS_IN.format('split != :train'))})",
+        Reason.HELD_OUT_QUESTION: f"{_TEXT_ONLY} AND question IN ({questions})",
+    }
+    for reason, leak in leaks.items():
+        index.execute(
+            f"UPDATE rows SET reason = :reason, detail = ''"
+            f" WHERE split = :train AND reason IS NULL AND {leak}",
+            {"train": TRAIN, "reason": reason.value},
+        )
 
 
 def _split_by_image(index: RowIndex, source: int, name: str, share: float) -> list[str]:

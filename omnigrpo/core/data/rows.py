@@ -48,6 +48,7 @@ class Reason(StrEnum):
     RESERVED_TOKEN = "reserved token in the question"
     PROMPT_TOO_LONG = "prompt too long"
     HELD_OUT_IMAGE = "image is in a held-out set"
+    HELD_OUT_QUESTION = "question is in a held-out set"  # of a row without images
     DUPLICATE = "duplicate"
     UNCHECKABLE = "no checkable answer"
     NO_RESPONSE = "no response"  # these two leave a row out of the warm-up only

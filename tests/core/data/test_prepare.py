@@ -195,6 +195,17 @@ def test_named_sets_stay_whole_and_their_images_leave_training(tmp_path):
         prepared(source, tmp_path, held_out={"same": str(source)})
 
 
+def test_a_held_out_question_without_an_image_leaves_training(tmp_path):
+    def table(name, numbers):
+        rows = [{"question": f"What is {it} + 1?", "answer": str(it + 1)} for it in numbers]
+        return str(sets.write(tmp_path / name, sets.json_lines(rows)))
+
+    held_out = {"val": table("theirs.jsonl", range(19, 23))}
+    data = prepared(table("ours.jsonl", range(20)), tmp_path, held_out=held_out, text_only_rows=True)
+    assert (len(data.train), len(data.held_out["val"])) == (19, 4)
+    assert data.summary.dropped == {"question is in a held-out set": 1}
+
+
 @pytest.mark.parametrize(("weight", "counts"), [(1, (12, 12)), (3, (12, 36)), (0.1, (40, 4))])
 def test_mixed_sources_fill_their_shares_and_lose_no_row(weight, counts, tmp_path):
     first, second, held_out = (
