@@ -201,8 +201,9 @@ def _stored(recipe: Recipe, needs: Mapping[str, float]) -> float:
     for job in (convert_job(inputs.recipe, inputs.model), sft_job(inputs), training):
         if job.stage in needs and job.slot.folder.exists():
             stored += needs[job.stage]
-        elif job.stage in needs and job.history:
-            stored += sum(file.stat().st_size for file in job.history.rglob("*.distcp")) / GIB
+        elif job.stage in needs:  # a training's saves, or a conversion's finished pieces
+            kept = (job.history or job.slot.staging).rglob("*.distcp")
+            stored += sum(file.stat().st_size for file in kept) / GIB
     return stored
 
 
