@@ -300,17 +300,19 @@ def _card(
     scores: Summary,
     training: Summary | None,
 ) -> str:
+    family = family_of(read_config(model.metadata_folder()))
     return model_card(
         recipe.name,
         lineage.base,
         scores,
         training,
         len(lineage.runs),
-        takes_images=family_of(read_config(model.metadata_folder())).tower is not None,
+        takes_images=family.tower is not None,
         prompting=trained_prompting(lineage),
         temperature=recipe.evaluate.temperature,
         methods=lineage.methods,
         has_adapter=weights.has_adapter,
+        has_channels=family.has_channels,
     )
 
 

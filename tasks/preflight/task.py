@@ -43,7 +43,7 @@ def reward_findings(recipe: Recipe, model: Family | None = None) -> Findings:
             "The model is asked for pixels of the stored image, but it sees a resized one. Unless all images "
             "have one size, set rewards.iou.responses to 0-1000."
         )
-    if rewards.think and model and model.response_parts(""):
+    if rewards.think and model and model.has_channels:
         found.warnings.append(
             f"{model.name} thinks in a channel of its own. rewards.think also asks it for think tags, "
             "which lose the format reward in its answer. Set rewards.think to false."

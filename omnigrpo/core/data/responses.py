@@ -17,6 +17,7 @@ from omnigrpo.core.data.sample import as_example
 from omnigrpo.core.data.shards import inspect_image
 from omnigrpo.core.errors import UserError
 from omnigrpo.core.example import Example, ImageFile
+from omnigrpo.core.families.gpt_oss.harmony import as_graded
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.recipe import Recipe
 from omnigrpo.core.recipes.rewards import RewardSettings
@@ -39,7 +40,8 @@ def grade_file(
     rows = list(_ResponseTable(path, recipe).rows())  # a bad row is refused before any is graded
     rewards, also = recipe.rewards, recipe.metric.reward
     with Grader(rewards, opens_thinking, reward_snapshot(rewards, also), also) as grader:
-        return [grade for (grade,) in grader.grade_groups([Responses([text], it) for text, it in rows])]
+        groups = [Responses([as_graded(text)], example) for text, example in rows]
+        return [grade for (grade,) in grader.grade_groups(groups)]
 
 
 class _ResponseTable:

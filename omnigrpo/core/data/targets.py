@@ -9,6 +9,7 @@ from omnigrpo.core.data.layouts.chats import is_chat, last_reply
 from omnigrpo.core.data.layouts.table_columns import CHATS, REPLIES, cell, column_for, how_to_name
 from omnigrpo.core.data.rows import Drop, RawRow, Reason, answer_text, attempt
 from omnigrpo.core.example import Columns, Example
+from omnigrpo.core.families.gpt_oss.harmony import as_graded
 from omnigrpo.core.groups import Completion, Group, opens_thinking
 from omnigrpo.core.recipes.changes import changed
 from omnigrpo.core.recipes.data import NO_COLUMN, ColumnSettings
@@ -52,7 +53,7 @@ class TargetFormat:
     def target(self, example: Example, opens_thinking: bool) -> Target:
         """Return a row's target, after a prompt that may have begun a think block. Raise Drop if none."""
         if (response := self.response(example)) is not None:
-            text = _with_whole_think_block(response, opens_thinking)
+            text = _with_whole_think_block(as_graded(response), opens_thinking)
         else:
             answer = right_response(example, changed(self.rewards, {"think": False}))
             thinks = self.rewards.think or opens_thinking

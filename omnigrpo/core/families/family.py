@@ -210,6 +210,11 @@ class Family(ABC):
         """Undo `read_response`, as pairs of control tokens and text. None leaves it to the chat template."""
         return None
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether control tokens, and not think tags, set a response's thinking apart."""
+        return self.response_parts("") is not None
+
     # Images
 
     @property

@@ -30,6 +30,7 @@ def model_card(
     temperature: float = 0,
     methods: str = "GRPO",
     has_adapter: bool = False,
+    has_channels: bool = False,
 ) -> str:
     """Return the model card as Markdown.
 
@@ -47,7 +48,7 @@ def model_card(
         f"# {as_text(name)}",
         f"{origin} {as_text(base_model)} by omnigrpo.{history}",
         _scores_section(scores, temperature),
-        use_section(takes_images, prompting),
+        use_section(takes_images, prompting, has_channels),
         _ADAPTER_SECTION if has_adapter else "",
         _training_section(training) if training else "",
     ]

@@ -41,7 +41,7 @@ def ask(question{parameters}):
 """
 _ANSWERING = """\
     output = model.generate(**inputs.to(model.device), max_new_tokens={max_new_tokens}, do_sample=False)
-    return processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={skip})
 
 
 if __name__ == "__main__":
@@ -86,7 +86,7 @@ def trained_prompting(lineage: Lineage) -> Prompting | None:
     )
 
 
-def use_section(takes_images: bool, prompting: Prompting | None) -> str:
+def use_section(takes_images: bool, prompting: Prompting | None, has_channels: bool = False) -> str:
     """Return the model card's section on how to prompt the model, with an example program."""
     asked = prompting or Prompting(ModelSettings(), "", _NEW_TOKENS)
     command = 'python ask.py "QUESTION"' + " IMAGE_FILE" * takes_images
@@ -95,7 +95,7 @@ def use_section(takes_images: bool, prompting: Prompting | None) -> str:
         "## Use",
         *(_prompt_paragraphs(takes_images, prompting) if prompting else ()),
         f"Save this as `ask.py`, and run `{command}` in the model's folder:",
-        f"```python\n{_program(takes_images, asked)}```",
+        f"```python\n{_program(takes_images, asked, has_channels)}```",
         "To check the files and serve the model:",
         "```sh\nsha256sum --check SHA256SUMS\nvllm serve .\n```",
         "The licences of the base model and of the training data apply.",
@@ -103,7 +103,7 @@ def use_section(takes_images: bool, prompting: Prompting | None) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _program(takes_images: bool, prompting: Prompting) -> str:
+def _program(takes_images: bool, prompting: Prompting, has_channels: bool) -> str:
     instruction = " + " + repr(f"\n{prompting.instruction}") if prompting.instruction else ""
     blanks = dict.fromkeys(("imports", "constants", "parameters", "system"), "")
     blanks |= {
@@ -127,8 +127,9 @@ def _program(takes_images: bool, prompting: Prompting) -> str:
         }
         blanks["content"] = f"lead + {blanks['content']}"
     program = (_WITH_IMAGES if takes_images else _TEXT_ONLY) + _ANSWERING
+    filled = program.format(**blanks, max_new_tokens=prompting.max_new_tokens, skip=not has_channels)
     # Backticks can only be inside a string, where they might be taken for the end of the code block.
-    return program.format(**blanks, max_new_tokens=prompting.max_new_tokens).replace("```", r"\x60\x60\x60")
+    return filled.replace("```", r"\x60\x60\x60")
 
 
 def _prompt_paragraphs(takes_images: bool, prompting: Prompting) -> list[str]:
@@ -139,6 +140,8 @@ def _prompt_paragraphs(takes_images: bool, prompting: Prompting) -> list[str]:
     }
     image = "the image, unless the text places it, and then " * takes_images
     paragraphs = [f"In training, the user's turn held {image}the question. Prompt the model in the same way."]
+    if effort := prompting.model.reasoning_effort:
+        paragraphs.append(f"Its `reasoning_effort` was `{effort}`. Send that with each request to a server.")
     for what, text in texts.items():
         if text:  # indented rather than fenced, so that no text can end the block
             paragraphs += [f"It was trained with {what}:", "\n".join(f"    {it}" for it in text.splitlines())]

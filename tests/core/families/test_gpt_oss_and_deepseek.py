@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from omnigrpo.core.data.responses import grade_file
 from omnigrpo.core.data.source import processor_identity
+from omnigrpo.core.data.targets import TargetFormat
 from omnigrpo.core.errors import UserError
-from omnigrpo.core.example import Example
+from omnigrpo.core.example import Columns, Example
 from omnigrpo.core.families.processor import Processor
 from omnigrpo.core.families.processor_files import chat_template
 from omnigrpo.core.families.reference import reference_logprobs
@@ -116,13 +118,23 @@ def test_deepseeks_mtp_layer_is_carried_along(tmp_path):
         (f"{ANALYSIS}I need no <think> tag.{FINAL}\\boxed{{4}}", 1),
     ],
 )
-def test_answers_are_read_from_the_final_channel(response, reward):
+def test_answers_are_read_from_the_final_channel(response, reward, tmp_path):
     text = processor(GPT_OSS).decode(processor(GPT_OSS).tokenize(response + "<|return|>"))
-    with Grader(
-        RewardSettings(answer_format="boxed", weights={"format": 0.1, "exact": 0.9}), False
-    ) as grader:
+    settings = RewardSettings(answer_format="boxed", weights={"format": 0.1, "exact": 0.9})
+    with Grader(settings, False) as grader:
         ((grade,),) = grader.grade_groups([Responses([text], Example("row", "2 + 2?", "4"))])
     assert grade.reward == pytest.approx(reward)
+    if response.startswith("<|channel|>"):
+        (file := tmp_path / "rows.jsonl").write_text(json.dumps({"response": response, "answer": "4"}))
+        assert grade_file(file, settings)[0].reward == grade.reward
+
+
+def test_a_warm_up_target_may_be_written_in_channels():
+    response, own = f"{ANALYSIS}Add.{FINAL}4<|return|>", processor(GPT_OSS)
+    group, _ = TargetFormat.of(Recipe()).encode(
+        Example("row", "?", "4", columns=Columns(response=response)), own
+    )
+    assert list(group.completions[0].token_ids) == own.tokenize(response)
 
 
 def test_a_warm_up_target_is_taught_in_channels_and_reads_back():

@@ -124,3 +124,16 @@ def test_a_text_models_program_runs_as_the_card_says(tmp_path, monkeypatch):
     assert program.inputs["input_ids"][0].tolist() == list(scored.token_ids)
     (folder / "ask.py").write_text(program_text(card))
     assert subprocess.check_output([sys.executable, "ask.py", "Why?"], cwd=folder).decode() == f"{answer}\n"
+
+
+def test_the_card_of_a_model_with_channels_shows_them_and_names_its_effort(tmp_path, monkeypatch):
+    folder, prompting = (
+        copy_of("random:tiny-gpt-oss", tmp_path),
+        Prompting(ModelSettings(reasoning_effort="low"), "", 3),
+    )
+    card = model_card("mine", "base", {}, None, takes_images=False, prompting=prompting, has_channels=True)
+    (folder / "README.md").write_text(card)
+    said, program = "<|channel|>final<|message|>4", cards_program(folder, monkeypatch)
+    reply = torch.tensor([Processor(folder, ModelSettings()).tokenize(said)])
+    program.model.generate = lambda input_ids, **_: torch.cat([input_ids, reply], dim=1)
+    assert program.ask("2 + 2?") == said and "`reasoning_effort` was `low`" in card

@@ -17,6 +17,11 @@ def from_channels(response: str) -> str:
     return f"<think>{thought}</think>" * bool(before) + finals[0].partition("<|end|>")[0]
 
 
+def as_graded(response: str) -> str:
+    """Return a response from a user's file as rewards read it, whether or not it is written in channels."""
+    return from_channels(response.removesuffix("<|return|>")) if response.startswith(CHANNEL) else response
+
+
 def to_channels(response: str) -> list[tuple[str, str]]:
     """Return each message's header and text."""
     thought, closed, answer = response.removeprefix("<think>").partition("</think>")
