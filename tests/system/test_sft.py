@@ -6,9 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from mlflow import MlflowClient
 
+from omnigrpo.core.checkpoints.checkpoint import Checkpoint
+from omnigrpo.core.checkpoints.torch_dist import TorchDistReader
+from omnigrpo.core.hub.folder import HubWeights
 from omnigrpo.core.promotion.lineage import Lineage
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.infra.storage.retention import unfinished
@@ -98,8 +102,13 @@ def test_the_warm_up_is_reused_and_its_model_can_be_exported_published_and_train
     refused = site.command("train", site.file, settings=[*from_it, *leaking], expect=2)
     assert "Held-out rows are in the training lineage" in refused["error"]
     continued = site.command("train", site.file, settings=[*from_it, "train.group_size=4"])
-    theirs, ours = (site.curve(it["mlflow_run_id"], "train/entropy") for it in (other, continued))
-    assert ours == pytest.approx(theirs, rel=0.02)  # an export rounds the weights to the source's bf16
+    assert site.curve(continued["mlflow_run_id"], "train/reward")[0] > 0  # the base model earns none
+    # An export rounds to the source's bf16, which changes some draws, so the weights are compared instead.
+    weights = HubWeights(Path(published["published_uri"]))
+    family, warmed = Checkpoint(Path(folder)).family, TorchDistReader(Path(folder))
+    for tensor in family.model_tensors:
+        found, trained = weights.read(tensor.name), tensor.assemble(warmed)
+        assert torch.allclose(found.float(), trained.float(), rtol=2**-7, atol=0), tensor.name
 
 
 def test_a_night_from_the_champion_does_not_warm_up_again(site):
