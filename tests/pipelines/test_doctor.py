@@ -19,6 +19,7 @@ from omnigrpo.core.planning.tiny_recipe import (
 from omnigrpo.core.recipes.loading import load_recipe
 from omnigrpo.flows.cli import checks as commands
 from omnigrpo.infra.services.service import free_port
+from omnigrpo.pipelines.doctor.checks import tmpe_limit
 from omnigrpo.pipelines.doctor.links import LinkMeasurement, judge, transports_in
 from omnigrpo.pipelines.doctor.main import main
 from omnigrpo.pipelines.doctor.report import DoctorReport
@@ -137,3 +138,9 @@ def test_a_step_that_hangs_is_named(journal):
 def test_a_recipe_with_problems_is_not_checked_on_the_cluster():
     values, _ = commands.doctor("smoke", cpu=True, overrides=["train.parallel.ep=3"])
     assert (values["ok"], values["checks"]) == (False, []) and "ep (3)" in values["problems"][0]
+
+
+def test_the_limits_on_tmpe_are_the_manuals():
+    limits = {"fp32": 1.01, "bf16": 1.1, "fp8": 1.4, "mxfp8": 1.4, "nvfp4": 2}
+    recipes = {it: load_recipe("omni-clevr-1n8g", [f"train.precision={it}"]) for it in limits}
+    assert {it: tmpe_limit(recipe) for it, recipe in recipes.items()} == limits

@@ -48,7 +48,8 @@ def rounding_warnings(recipe: Recipe) -> Iterator[str]:
     """Warn that a low precision's rounding may stop the training, as the sampler does not share it."""
     if not (format := FORMATS.get(recipe.train.precision)):
         return
-    tmpe, watchdog, mismatch = format.rounding_tmpe, recipe.train.watchdog.tmpe, recipe.train.mismatch.limit
+    tmpe = format.whole_model_tmpe
+    watchdog, mismatch = recipe.train.watchdog.tmpe, recipe.train.mismatch.limit
     cause = f"{format.name}'s rounding can take TMPE to {tmpe:g}"
     if watchdog < tmpe:
         yield (

@@ -14,15 +14,16 @@ class Format:
     value_bytes: float  # with a value's share of its block's scale
     first_generation: str  # of the GPUs that multiply it
     first_capability: int  # that generation's major compute capability
-    rounding_tmpe: float  # above each TMPE that its rounding alone has been measured to give
+    rounding_tmpe: float  # a TMPE that its rounding alone stays below, in a few random layers
+    whole_model_tmpe: float  # the same, as far as it has been measured, in a whole model
 
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("fp8", 16, 16, 1, "Hopper", 9, 1.4),
-        Format("mxfp8", 32, 32, 1 + 1 / 32, "Blackwell", 10, 1.4),
-        Format("nvfp4", 32, 128, 1 / 2 + 1 / 16, "Blackwell", 10, 3),
+        Format("fp8", 16, 16, 1, "Hopper", 9, 1.4, 1.4),
+        Format("mxfp8", 32, 32, 1 + 1 / 32, "Blackwell", 10, 1.4, 1.4),
+        Format("nvfp4", 32, 128, 1 / 2 + 1 / 16, "Blackwell", 10, 2, 3),
     )
 }
 
