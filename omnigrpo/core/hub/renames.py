@@ -54,7 +54,7 @@ class RenamedWeights:
         self._weights = weights
         self._parts: dict[str, list[_Part]] = defaultdict(list)
         self._transposed: set[str] = set()
-        if unscaled := min((name for name in weights.in_fp8 if not self._is_block_fp8(name)), default=None):
+        if unscaled := min((it for it in weights.in_fp8 if not self._has_block_scales(it)), default=None):
             raise UserError(
                 f"{unscaled} is in FP8, but has no {unscaled}{_SCALES} with a scale for each "
                 f"{_FP8_BLOCK} x {_FP8_BLOCK} block. Download the model again, or use its bf16 release."
@@ -101,7 +101,7 @@ class RenamedWeights:
             tensor = (tensor.float() * scales[..., : tensor.shape[-2], : tensor.shape[-1]]).bfloat16()
         return tensor.chunk(part.shares)[part.share] if part.shares > 1 else tensor
 
-    def _is_block_fp8(self, name: str) -> bool:
+    def _has_block_scales(self, name: str) -> bool:
         """Whether it has a scale for each 128 x 128 block."""
         shape = self._weights.shapes[name]
         blocks = (*shape[:-2], *(-(-size // _FP8_BLOCK) for size in shape[-2:]))

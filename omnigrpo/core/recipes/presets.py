@@ -22,7 +22,7 @@ def preset(recipe: Recipe, written: ClusterSettings, kept: Collection[str] = ())
         *[_shorten_the_pipeline] * _may_shorten(recipe, written, kept),
         _stay_on_nvlink,
         _choose_the_dispatcher,
-        *[_use_the_memory] * ("train.parallel.pp" not in kept),  # the user's may have used it
+        *[_use_the_memory] * ("train.parallel.pp" not in kept),  # fewer stages may need that room
     ):
         wanted = rule(changed(recipe, changes), GPUS[recipe.cluster.gpu], written)
         changes |= {key: value for key, value in wanted.items() if key not in kept}
